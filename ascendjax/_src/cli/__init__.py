@@ -1,0 +1,1 @@
+"""The command line. Modules here import JAX inside commands only, so `--help` is instant."""

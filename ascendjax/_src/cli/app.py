@@ -1,0 +1,23 @@
+"""The `ascendjax` command."""
+
+import typer
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _ascendjax() -> None:
+    """A reference for Huawei Ascend's low-precision arithmetic.
+
+    Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
+    """
+
+
+def main() -> None:
+    """Runs the command line."""
+    app(prog_name="ascendjax")

@@ -1,0 +1,50 @@
+"""What every command shares: exit codes, refusals, output and shapes typed as text."""
+
+import enum
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from ascendjax._src.errors import AscendError
+
+
+class Exit(enum.IntEnum):
+    """The exit codes."""
+
+    PASS = 0
+    FAIL = 1
+    BAD_INPUT = 2
+    SUSPECT = 3
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that prints users' text as it is, never as markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def refusing(command: Callable[..., None]) -> Callable[..., None]:
+    """Makes a command report bad input in one message, with no traceback."""
+
+    @functools.wraps(command)
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise
+        except (AscendError, OSError) as error:
+            console(stderr=True).print(f"error: {error}")
+            raise typer.Exit(Exit.BAD_INPUT) from None
+
+    return guarded
+
+
+def parse_shape(text: str, flag: str) -> tuple[int, ...]:
+    """Reads a shape typed as 64x256, 64,256 or (64, 256)."""
+    sizes = re.split(r"\s*[x,*]\s*|\s+", text.lower().strip(" ()[],"))
+    if not all(size.isdecimal() for size in sizes):
+        raise AscendError(f"{flag} is {text!r}; give a shape, such as 64x256.")
+    return tuple(map(int, sizes))

@@ -1,0 +1,66 @@
+"""The one error type, and the argument checks that every layer shares."""
+
+import importlib
+import operator
+from collections.abc import Collection, Iterable
+from types import ModuleType
+from typing import Any
+
+
+class AscendError(ValueError):
+    """A refused call. The message names the argument, what came, what was expected and the fix.
+
+    Attributes:
+        status: the aclnn status code of the same refusal, or None where there is none.
+
+    Example:
+        >>> try:
+        ...     aj.decode(np.zeros(4, np.uint8))
+        ... except aj.AscendError as error:
+        ...     print(error.status)
+        None
+    """
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def one_of(choices: Iterable[object]) -> str:
+    """Joins choices for a message: "a, b or c"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_choice(argument: str, value: object, choices: Collection[object]) -> None:
+    """Refuses a value that is not among `choices`."""
+    if not isinstance(value, str | None) or value not in choices:
+        raise AscendError(f"{argument} is {value!r}; use {one_of(map(repr, choices))}.")
+
+
+def static_int(argument: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    """Returns `value` as a Python int within [low, high], refusing bools, floats and tracers."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise AscendError(
+            f"{argument} is {value!r}; it must be a Python int, known while tracing. "
+            "Under jit, close over it or list it in static_argnames."
+        ) from None
+    if (low is not None and number < low) or (high is not None and number > high):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise AscendError(f"{argument} is {number}; it must be {bounds}.")
+    return number
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, naming the extra that brings it if it is missing."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise AscendError(
+            f"This needs {module.partition('.')[0]}, from the '{extra}' extra. "
+            f'In a clone of ascendjax, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,73 @@
+"""Float32 steps that XLA must not rewrite.
+
+XLA fuses `a * b + c`, turns a division by a broadcast value into a multiplication, and reads
+subnormals as zero. The guards here work because its optimiser cannot see through them, so each
+has a canary in `tests/test_exact.py`.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from ascendjax._src.gradients import straight_through
+
+SIGN = np.int32(-(2**31))
+MAGNITUDE = np.int32(0x7FFFFFFF)
+INFINITY = np.int32(0x7F800000)
+FRACTION = np.int32(0x007FFFFF)
+IMPLICIT_ONE = np.int32(0x00800000)
+NAN = np.float32("nan")
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """The int32 pattern of a float32 array."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    """The float32 array with this 32-bit pattern."""
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def pin(x: jax.Array) -> jax.Array:
+    """The identity, but for one NaN payload. Stops fused multiply-adds and reassociation."""
+    return jnp.where(to_bits(x) == np.int32(0x7FC00001), NAN, x)
+
+
+def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
+    """The correctly rounded `a / b`, also where `b` is constant or broadcast to a's shape."""
+    return a / jnp.where(jnp.isnan(a), NAN, b)
+
+
+def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds float32 to `dtype` and widens it again. The gradient passes through unrounded."""
+    if np.dtype(dtype) == np.float32:
+        return pin(x)
+    return straight_through(lax.stop_gradient(x).astype(dtype).astype(jnp.float32), x)
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """2**exponent for int32 exponents from -126 to 127, and 0 for -127. `exp2` is inexact."""
+    return from_bits((exponent + 127) << 23)
+
+
+def shift_ties_even(value: jax.Array, shift: jax.Array | int) -> jax.Array:
+    """`value / 2**shift` rounded to nearest even, for non-negative int32 and shift >= 1."""
+    return (value + ((1 << (shift - 1)) - 1) + ((value >> shift) & 1)) >> shift
+
+
+def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
+    """The correctly rounded `x * 2**exponent`, with subnormal inputs and results kept."""
+    bits = to_bits(x)
+    magnitude = bits & MAGNITUDE
+    subnormal = magnitude < IMPLICIT_ONE
+    normalised = jnp.where(subnormal, to_bits(magnitude.astype(jnp.float32)), magnitude)
+    field = (normalised >> 23) + jnp.where(subnormal, exponent - 149, exponent)
+    fraction = normalised & FRACTION
+    tiny = shift_ties_even(fraction | IMPLICIT_ONE, jnp.clip(1 - field, 1, 25))
+    scaled = jnp.where(field > 0, (field << 23) | fraction, tiny)
+    scaled = jnp.where(field > 254, INFINITY, scaled)
+    unchanged = (magnitude == 0) | (magnitude >= INFINITY)
+    return from_bits(jnp.where(unchanged, bits, scaled | (bits & SIGN)))

@@ -1,0 +1,1 @@
+"""Number formats: names, bit layouts, casts and storage packings."""

@@ -1,0 +1,138 @@
+"""Casts from floats to the codes of a low-precision format."""
+
+import functools
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ascendjax._src import exact
+from ascendjax._src.errors import AscendError
+from ascendjax._src.formats import hifloat8
+from ascendjax._src.formats.decode import as_array, codes_from_bytes
+from ascendjax._src.formats.rounding import round_magnitude
+from ascendjax._src.formats.table import E8M0, E8M0_BIAS, E8M0_NAN, Format, get_format
+from ascendjax._src.gradients import refuse_gradient
+
+
+def encode(
+    x: chex.Array,
+    format: str,
+    *,
+    saturate: bool,
+    rounding: str | None = None,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Rounds each value, once and with no scale, to a code of `format`.
+
+    With `saturate`, overflow and Inf become the largest value of their sign and NaN becomes 0.
+    Without it, overflow gives NaN in E4M3FN and Inf in E5M2 and HiFloat8, and int8 wraps. E2M1
+    always saturates. E8M0 keeps NaN; saturating, it drops the sign and takes 0 to 2**-127, and
+    otherwise 0, negatives and Inf are NaN. Differentiating raises: use `fake_quantize`.
+
+    Args:
+        x: real values of any shape.
+        format: "int8", "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn" or
+            "float8_e8m0fnu".
+        saturate: whether to clamp to the finite range.
+        rounding: "ties_even", "ties_away", "floor" (toward -Inf), "stochastic" or, for HiFloat8,
+            "hybrid". None is ties away for HiFloat8, floor for E8M0 and ties to even otherwise.
+        key: a PRNG key, for stochastic rounding.
+
+    Returns:
+        Codes shaped like `x`, in the format's JAX dtype; uint8 for HiFloat8.
+
+    Example:
+        >>> aj.decode(aj.encode(np.float32([17, 465]), "float8_e4m3fn", saturate=True)).tolist()
+        [16.0, 448.0]
+    """
+    spec = get_format(format)
+    rounding = spec.resolve_rounding(rounding)
+    if not isinstance(saturate, bool | np.bool_):
+        raise AscendError(f"saturate is {saturate!r}; pass True or False, static under jit.")
+    check_key(rounding, key)
+    return _encode(_narrow(as_array(x, "x")), spec, bool(saturate), rounding, key)
+
+
+def check_key(rounding: str, key: jax.Array | None) -> None:
+    """Refuses stochastic rounding without a key."""
+    if rounding == "stochastic" and key is None:
+        raise AscendError("Stochastic rounding needs a key; pass key=jax.random.key(0).")
+
+
+def _narrow(x: Any) -> Any:
+    """Brings `x` to 32 bits or fewer, by rounding to odd, which no later rounding can notice."""
+    if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise AscendError(f"x is {x.dtype}; pass real numbers.")
+    if x.dtype != np.float64:
+        return x
+    xp = x.__array_namespace__()
+    with np.errstate(over="ignore"):
+        near = x.astype(np.float32)
+    error = xp.abs(near.astype(np.float64)) - xp.abs(xp.where(xp.isfinite(x), x, 0))
+    inexact = xp.isfinite(x) & (error != 0)
+    odd = (near.view(np.int32) - (error > 0).astype(np.int32)) | 1
+    return xp.where(inexact, odd.view(np.float32), near)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _encode(
+    x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    x = refuse_gradient(x, "encode has no gradient. For a straight-through one, use fake_quantize.")
+    if format.name == "hifloat8":
+        return hifloat8.encode(x, saturate, rounding, key)
+    bits = exact.to_bits(x.astype(jnp.float32))
+    if format.name == "int8":
+        return _encode_int8(bits, saturate, rounding, key)
+    if format.name == E8M0:
+        return codes_from_bytes(_encode_e8m0(bits, saturate, rounding, key), format)
+    return codes_from_bytes(_encode_minifloat(bits, format, saturate, rounding, key), format)
+
+
+def _encode_minifloat(
+    bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    magnitude = bits & exact.MAGNITUDE
+    step = jnp.maximum((magnitude >> 23) - (127 + format.mantissa_bits), format.min_exponent)
+    count = round_magnitude(bits, step, rounding, key)
+    code = ((step - format.min_exponent) << format.mantissa_bits) + count
+    sign = lax.shift_right_logical(bits & exact.SIGN, np.int32(32 - format.bits))
+    is_nan = magnitude > exact.INFINITY
+    if saturate or format.nan_code is None or format.overflow_code is None:
+        max_code = int(np.array(format.max, format.dtype).view(np.uint8))
+        code = jnp.where(is_nan, 0, jnp.minimum(code, max_code) | sign)
+    else:
+        code = jnp.where(is_nan, format.nan_code, jnp.minimum(code, format.overflow_code)) | sign
+    return code.astype(jnp.uint8)
+
+
+def _encode_e8m0(
+    bits: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    magnitude = bits & exact.MAGNITUDE
+    field = magnitude >> 23
+    count = round_magnitude(magnitude, field - E8M0_BIAS, rounding, key)
+    code = jnp.maximum(field + count - 1, 0)
+    if saturate:
+        code = jnp.where(magnitude > exact.INFINITY, E8M0_NAN, jnp.minimum(code, E8M0_NAN - 1))
+    else:
+        code = jnp.where(bits <= 0, E8M0_NAN, jnp.minimum(code, E8M0_NAN))
+    return code.astype(jnp.uint8)
+
+
+def _encode_int8(
+    bits: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    magnitude = bits & exact.MAGNITUDE
+    size = exact.from_bits(magnitude)
+    # From 2**23 on every float32 is whole, and from 2**31 on a multiple of 256.
+    whole = jnp.where(size < 2.0**31, size, 0).astype(jnp.int32)
+    count = jnp.where(size < 2.0**23, round_magnitude(bits, 0, rounding, key), whole)
+    clamps = size >= 128 if saturate else magnitude == exact.INFINITY
+    count = jnp.where(clamps, 128, count)
+    value = jnp.where(bits < 0, -count, jnp.where(clamps | saturate, count.clip(max=127), count))
+    return jnp.where(magnitude > exact.INFINITY, 0, value).astype(jnp.int8)

@@ -1,0 +1,117 @@
+"""How a device lays matrices out in memory: FP4 nibbles and FRACTAL_NZ.
+
+These only move bytes. NumPy input gives NumPy output, and JAX input gives JAX output.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ascendjax._src.errors import AscendError, static_int
+
+_FRACTAL_ROWS = 16
+_FRACTAL_ROW_BYTES = 32
+
+
+def _namespace(x: Any, argument: str) -> ModuleType:
+    if not hasattr(x, "__array_namespace__"):
+        raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy or JAX array.")
+    return x.__array_namespace__()
+
+
+def pack_fp4(codes: Any) -> Any:
+    """Packs E2M1 codes two to a byte along the last axis, the even index in the low nibble.
+
+    Args:
+        codes: `(..., 2 * n)`, float4_e2m1fn.
+
+    Returns:
+        `(..., n)` uint8. There is no gradient.
+
+    Example:
+        >>> codes = aj.encode(np.float32([0.5, -6]), "float4_e2m1fn", saturate=True)
+        >>> hex(aj.aclnn.pack_fp4(codes)[0])
+        '0xf1'
+    """
+    xp = _namespace(codes, "codes")
+    if codes.dtype != ml_dtypes.float4_e2m1fn or codes.ndim == 0 or codes.shape[-1] % 2:
+        raise AscendError(
+            f"codes is {codes.dtype}{list(codes.shape)}; packing takes float4_e2m1fn with an even "
+            "last axis. Use encode first, and pad an odd axis with a zero."
+        )
+    nibbles = codes.view(np.uint8) if xp is np else codes.view(ml_dtypes.uint4).astype(np.uint8)
+    return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
+
+
+def unpack_fp4(packed: Any) -> Any:
+    """The inverse of `pack_fp4`: `(..., n)` uint8 to `(..., 2 * n)` float4_e2m1fn.
+
+    Example:
+        >>> aj.decode(aj.aclnn.unpack_fp4(np.uint8([0xF1]))).tolist()
+        [0.5, -6.0]
+    """
+    xp = _namespace(packed, "packed")
+    if packed.dtype != np.uint8 or packed.ndim == 0:
+        raise AscendError(
+            f"packed is {packed.dtype}{list(packed.shape)}; pass uint8 with at least one axis."
+        )
+    shape = (*packed.shape[:-1], 2 * packed.shape[-1])
+    nibbles = xp.stack([packed & 15, packed >> 4], axis=-1).reshape(shape)
+    return (nibbles if xp is np else nibbles.astype(ml_dtypes.uint4)).view(ml_dtypes.float4_e2m1fn)
+
+
+def fractal_nz_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    """The FRACTAL_NZ shape of a `(..., rows, columns)` array."""
+    if len(shape) < 2 or dtype.itemsize > 2 or dtype == ml_dtypes.float4_e2m1fn:
+        raise AscendError(
+            f"FRACTAL_NZ is defined for matrices of 8- or 16-bit elements, not {dtype}"
+            f"{list(shape)}. Keep other arrays in plain row-major order."
+        )
+    *batch, rows, columns = shape
+    width = _FRACTAL_ROW_BYTES // dtype.itemsize
+    return (*batch, -(-columns // width), -(-rows // _FRACTAL_ROWS), _FRACTAL_ROWS, width)
+
+
+def pack_fractal_nz(matrix: Any) -> Any:
+    """Lays a matrix out as FRACTAL_NZ: `nz[j // c, i // 16, i % 16, j % c] = matrix[i, j]`.
+
+    Args:
+        matrix: `(..., rows, columns)` as stored, of 8-bit (c = 32) or 16-bit (c = 16) elements.
+
+    Returns:
+        `(..., ceil(columns / c), ceil(rows / 16), 16, c)`, padded with zeros.
+
+    Example:
+        >>> aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8)).shape
+        (2, 2, 16, 32)
+    """
+    xp = _namespace(matrix, "matrix")
+    *batch, across, down, height, width = fractal_nz_shape(matrix.shape, matrix.dtype)
+    rows, columns = matrix.shape[-2:]
+    padding = [(0, 0)] * len(batch) + [(0, down * height - rows), (0, across * width - columns)]
+    tiles = xp.pad(matrix, padding).reshape(*batch, down, height, across, width)
+    return xp.moveaxis(tiles, -2, -4).copy()
+
+
+def unpack_fractal_nz(nz: Any, shape: tuple[int, int]) -> Any:
+    """The inverse of `pack_fractal_nz`. `shape` is the matrix's `(rows, columns)` as stored.
+
+    Example:
+        >>> nz = aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8))
+        >>> aj.aclnn.unpack_fractal_nz(nz, (20, 40)).shape
+        (20, 40)
+    """
+    xp = _namespace(nz, "nz")
+    if np.shape(shape) != (2,):
+        raise AscendError(f"shape is {shape!r}; pass the matrix's (rows, columns).")
+    rows, columns = (static_int("shape", size, 0) for size in shape)
+    across, down, height, width = expected = fractal_nz_shape((rows, columns), nz.dtype)
+    if nz.shape[-4:] != expected:
+        raise AscendError(
+            f"nz has shape {nz.shape}, but a {nz.dtype} matrix of {rows} x {columns} is laid out "
+            f"as {expected}. Check shape; a transposed weight is (n, k)."
+        )
+    padded = xp.moveaxis(nz, -4, -2).reshape(*nz.shape[:-4], down * height, across * width)
+    return padded[..., :rows, :columns]

@@ -1,0 +1,96 @@
+"""The low-precision formats, as data."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError, check_choice, one_of
+from ascendjax._src.formats.names import dtype_name, storage_dtype
+
+WIDE_FLOATS = ("float16", "bfloat16", "float32")
+E8M0 = "float8_e8m0fnu"
+E8M0_BIAS = 127
+E8M0_NAN = 255
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A number format of 8 bits or fewer.
+
+    Attributes:
+        name: the name that users give.
+        bits: the width of a code.
+        max: the largest finite value.
+        min_exponent: every value is a multiple of 2**min_exponent.
+        mantissa_bits: stored mantissa bits; for HiFloat8, the most that any value has.
+        rounding: the format's own rounding mode.
+        nan_code: what a NaN becomes in a cast that does not saturate, where the format has one.
+        overflow_code: the magnitude code that an overflow becomes in such a cast.
+    """
+
+    name: str
+    bits: int
+    max: float
+    min_exponent: int
+    mantissa_bits: int
+    rounding: str
+    nan_code: int | None = None
+    overflow_code: int | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of this format's codes."""
+        return storage_dtype(self.name)
+
+    @property
+    def max_exponent(self) -> int:
+        """floor(log2(max))."""
+        return int(self.max).bit_length() - 1
+
+    def resolve_rounding(self, rounding: str | None) -> str:
+        """Checks a rounding mode; None is the format's own."""
+        modes = [None, "ties_even", "ties_away", "floor", "stochastic"]
+        if self.name == "hifloat8":
+            modes.append("hybrid")
+        check_choice(f"rounding for {self.name}", rounding, modes)
+        return rounding or self.rounding
+
+
+FORMATS = {
+    row.name: row
+    for row in (
+        Format("int8", 8, 127.0, 0, 7, "ties_even"),
+        Format("float8_e4m3fn", 8, 448.0, -9, 3, "ties_even", 0x7F, 0x7F),
+        Format("float8_e5m2", 8, 57344.0, -16, 2, "ties_even", 0x7E, 0x7C),
+        Format("hifloat8", 8, 32768.0, -22, 3, "ties_away", 0x80, 0x6F),
+        Format("float4_e2m1fn", 4, 6.0, -1, 1, "ties_even"),
+        Format(E8M0, 8, 2.0**127, -127, 0, "floor", E8M0_NAN, E8M0_NAN),
+    )
+}
+
+
+def get_format(format: Any, argument: str = "format") -> Format:
+    """Looks a format up by name or dtype."""
+    try:
+        return FORMATS[dtype_name(format)]
+    except (AscendError, KeyError):
+        raise AscendError(f"{argument} is {format!r}; use {one_of(FORMATS)}.") from None
+
+
+def element_type(dtype: np.dtype, label: Any, argument: str, label_argument: str) -> str:
+    """The type of an array's elements: its dtype, or the format that `label` gives its bytes."""
+    if label is None:
+        if dtype == np.uint8:
+            raise AscendError(
+                f"{argument} is uint8, which does not say what its codes mean. "
+                f'Name their format, as in {label_argument}="hifloat8".'
+            )
+        return dtype.name
+    name = dtype_name(label, label_argument)
+    if name != dtype.name and not (dtype == np.uint8 and name in FORMATS):
+        raise AscendError(
+            f"{label_argument} is {name}, but {argument} is {dtype.name}. Only uint8 codes take a "
+            "label, which names a low-precision format; to convert values, use encode or quantize."
+        )
+    return name
