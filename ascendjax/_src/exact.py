@@ -31,6 +31,14 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def widen(x: jax.Array) -> jax.Array:
+    """Converts to float32. A plain cast lets XLA skip the rounding that made a bfloat16."""
+    if x.dtype != jnp.bfloat16:
+        return x.astype(jnp.float32)
+    half = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.uint16)
+    return straight_through(from_bits(half.astype(jnp.int32) << 16), x.astype(jnp.float32))
+
+
 def pin(x: jax.Array) -> jax.Array:
     """The identity, but for one NaN payload. Stops fused multiply-adds and reassociation."""
     return jnp.where(to_bits(x) == np.int32(0x7FC00001), NAN, x)

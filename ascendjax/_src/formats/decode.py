@@ -39,6 +39,7 @@ def decode(codes: chex.Array, format: str | None = None) -> jax.Array:
     """
     codes = as_array(codes, "codes")
     name = element_type(codes.dtype, format, "codes", "format")
+    check_unpacked(codes, name, "codes")
     return _decode(plain_codes(codes), get_format(name, "The type of codes"))
 
 
@@ -50,19 +51,40 @@ def _decode(codes: jax.Array, format: Format) -> jax.Array:
 def element_values(x: jax.Array, name: str) -> jax.Array:
     """Widens an array whose elements have type `name`, a format or a wide float, to float32."""
     if name not in FORMATS:
-        return x.astype(jnp.float32)
-    x = refuse_gradient(
-        x,
-        f"{name} codes have no gradient: it would be rounded to {name}. Differentiate with respect "
-        "to the scale alone, or keep the values in floats and use fake_quantize or a layer.",
-    )
+        return exact.widen(x)
+    x = refuse_code_gradient(x, name)
     if name == "hifloat8":
         return jnp.asarray(hifloat8.values()).at[x.astype(jnp.int32)].get(mode="promise_in_bounds")
     if name == E8M0:
         field = x.view(jnp.uint8).astype(jnp.int32)
         value = exact.from_bits(jnp.maximum(field << 23, exact.IMPLICIT_ONE >> 1))
         return jnp.where(field == E8M0_NAN, exact.NAN, value)
-    return codes_from_bytes(x, FORMATS[name]).astype(jnp.float32)
+    values = codes_from_bytes(x, FORMATS[name]).astype(jnp.float32)
+    return jnp.where(packed_by_mistake(x, name), exact.NAN, values)
+
+
+def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
+    """Returns `x`, which cannot then be differentiated if it holds the codes of a format."""
+    message = (
+        f"{name} codes have no gradient: it would be rounded to {name}. Differentiate with respect "
+        "to the scale alone, or keep the values in floats and use fake_quantize or a layer."
+    )
+    return refuse_gradient(x, message) if name in FORMATS else x
+
+
+def packed_by_mistake(codes: Any, name: str) -> Any:
+    """Marks bytes that hold two FP4 codes. Traced ones cannot be refused, so they become NaN."""
+    return codes > 15 if name == "float4_e2m1fn" and codes.dtype == np.uint8 else False
+
+
+def check_unpacked(codes: Any, name: str, argument: str) -> None:
+    """Refuses packed FP4 where the values are known."""
+    known = isinstance(codes, np.ndarray | jax.Array) and not isinstance(codes, jax.core.Tracer)
+    if known and name == "float4_e2m1fn" and np.any(packed_by_mistake(np.asarray(codes), name)):
+        raise AscendError(
+            f"{argument} holds two FP4 codes a byte, but each must have its own; "
+            "use aclnn.unpack_fp4 first."
+        )
 
 
 def codes_from_bytes(x: jax.Array, format: Format) -> jax.Array:

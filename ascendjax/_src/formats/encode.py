@@ -85,7 +85,7 @@ def _encode(
     x = refuse_gradient(x, "encode has no gradient. For a straight-through one, use fake_quantize.")
     if format.name == "hifloat8":
         return hifloat8.encode(x, saturate, rounding, key)
-    bits = exact.to_bits(x.astype(jnp.float32))
+    bits = exact.to_bits(exact.widen(x))
     if format.name == "int8":
         return _encode_int8(bits, saturate, rounding, key)
     if format.name == E8M0:

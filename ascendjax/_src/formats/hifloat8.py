@@ -75,7 +75,7 @@ def _magnitude_code(magnitude: jax.Array) -> jax.Array:
 
 def encode(x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None) -> jax.Array:
     """Rounds float16, bfloat16 or float32 values to uint8 codes."""
-    bits = exact.to_bits(x.astype(jnp.float32))
+    bits = exact.to_bits(exact.widen(x))
     magnitude = bits & exact.MAGNITUDE
     step = _step(jnp.minimum((magnitude >> 23) - 127, 127))
     if rounding == "hybrid":

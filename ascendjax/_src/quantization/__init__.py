@@ -1,0 +1,1 @@
+"""Quantizers, quantized arrays, and the rules and layouts of their scales."""

@@ -1,0 +1,100 @@
+"""What a quantization is: a format, and which elements share a scale."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+from ascendjax._src.errors import AscendError, check_choice, one_of, static_int
+from ascendjax._src.formats.table import E8M0, get_format
+
+MX_BLOCK = 32
+_MX_FORMATS = ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """How to quantize an array. Frozen and hashable, so it can be a static argument of jit.
+
+    Attributes:
+        format: "int8", "float8_e4m3fn", "float8_e5m2", "hifloat8" or "float4_e2m1fn".
+        granularity: which elements share a scale. "tensor": all. "channel": each line along the
+            contracted axis, so per token for activations. "mx": each 32 along that axis, with a
+            power-of-two scale. `(kept, contracted)`: a 2-D block, however the matrix is stored.
+        rounding: as for `encode`.
+        scale_rule: MX only. "floor" (the default) is the OCP rule, under which the top of a block
+            can saturate; "ceil" rounds the scale up so that it cannot.
+        min_scale: 2-D blocks only. The vendor's option, which despite its name caps the scale at
+            `1 / min_scale`.
+        dst_type_max: HiFloat8 only. The value that a block's largest magnitude maps to, in place
+            of 32768.
+
+    Example:
+        >>> aj.Quantizer("float8_e4m3fn", "mx").scale_rule
+        'floor'
+    """
+
+    format: str
+    granularity: str | tuple[int, int]
+    _: dataclasses.KW_ONLY
+    rounding: str | None = None
+    scale_rule: str | None = None
+    min_scale: float | None = None
+    dst_type_max: float | None = None
+
+    def __post_init__(self) -> None:
+        # Defaults are filled in, so that quantizers which act alike compare equal.
+        format = get_format(self.format)
+        granularity = _granularity(self.granularity)
+        is_mx = granularity == "mx"
+        if format.name == E8M0:
+            raise AscendError(f'{E8M0} is a format for scales. Use granularity "mx" to get them.')
+        if is_mx and format.name not in _MX_FORMATS:
+            raise AscendError(f"MX elements cannot be {format.name}; use {one_of(_MX_FORMATS)}.")
+        check_choice("scale_rule", self.scale_rule, (None, "floor", "ceil"))
+        settled = {
+            "format": format.name,
+            "granularity": granularity,
+            "rounding": format.resolve_rounding(self.rounding),
+            "scale_rule": self.scale_rule or ("floor" if is_mx else None),
+            "min_scale": _positive("min_scale", self.min_scale, math.inf),
+            "dst_type_max": _positive("dst_type_max", self.dst_type_max, 32768),
+        }
+        for option, applies, where in (
+            ("scale_rule", is_mx, 'granularity "mx"'),
+            ("min_scale", isinstance(granularity, tuple), "2-D blocks"),
+            ("dst_type_max", format.name == "hifloat8", "hifloat8"),
+        ):
+            if settled[option] is not None and not applies:
+                raise AscendError(f"{option} applies to {where} only; leave it out.")
+        for field, value in settled.items():
+            object.__setattr__(self, field, value)
+
+
+def check_quantizer(quantizer: Any, argument: str = "quantizer") -> None:
+    """Refuses anything but a Quantizer."""
+    if not isinstance(quantizer, Quantizer):
+        raise AscendError(
+            f'{argument} is {quantizer!r}; pass one such as Quantizer("float8_e4m3fn", "mx"). '
+            "Under jit, close over it or make it a static argument."
+        )
+
+
+def _granularity(value: Any) -> str | tuple[int, int]:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return static_int("granularity[0]", value[0], 1), static_int("granularity[1]", value[1], 1)
+    if not isinstance(value, str) or value not in ("tensor", "channel", "mx"):
+        raise AscendError(
+            f'granularity is {value!r}; use "tensor", "channel" (also for per-token), "mx" or a '
+            "block (kept, contracted) such as (128, 128)."
+        )
+    return value
+
+
+def _positive(argument: str, value: Any, high: float) -> float | None:
+    """The vendor's convention: 0 turns an option off."""
+    if value is None:
+        return None
+    if not (isinstance(value, numbers.Real) and math.isfinite(value) and 0 <= float(value) <= high):
+        raise AscendError(f"{argument} is {value!r}; give a finite number from 0 to {high}.")
+    return float(value) or None

@@ -1,0 +1,42 @@
+"""The rules that turn a block's largest magnitude into its scale, as on the Ascend 950."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ascendjax._src import exact
+from ascendjax._src.formats.table import E8M0_NAN, FORMATS
+from ascendjax._src.quantization.quantizer import Quantizer
+
+
+def float_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
+    """The float32 scale. NaN and Inf pass into it, since the cast sends them to 0."""
+    top = np.float32(quantizer.dst_type_max or FORMATS[quantizer.format].max)
+    if isinstance(quantizer.granularity, str):
+        # This kernel multiplies by a rounded reciprocal; the block kernel divides.
+        return exact.pin(amax * (np.float32(1) / top))
+    scale = exact.pin(exact.divide(amax, top))
+    if quantizer.min_scale is None:
+        return scale
+    cap = np.float32(1) / np.float32(quantizer.min_scale)
+    return jnp.where(jnp.isfinite(scale), jnp.minimum(scale, cap), scale)
+
+
+def mx_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
+    """The E8M0 code as uint8: 0 for an all-zero block, 255 for one with NaN or Inf."""
+    format = FORMATS[quantizer.format]
+    bits = exact.to_bits(amax)
+    if quantizer.scale_rule == "floor":
+        code = jnp.maximum((bits >> 23) - format.max_exponent, 0)
+    else:
+        reciprocal = np.float32(1) / np.float32(format.max)
+        code = (exact.to_bits(amax * reciprocal) + exact.FRACTION) >> 23
+        # XLA flushes a subnormal product, whose code is 1 if it rounds to more than 2**-127.
+        code = jnp.maximum(code, (amax > _largest_with_code_0(reciprocal)).astype(jnp.int32))
+    return jnp.where(bits >= exact.INFINITY, E8M0_NAN, code).astype(jnp.uint8)
+
+
+def _largest_with_code_0(reciprocal: np.float32) -> np.float32:
+    bound = (2.0**-127 + 2.0**-150) / float(reciprocal)
+    nearest = np.float32(bound)
+    return nearest if float(nearest) <= bound else np.nextafter(nearest, np.float32(0))

@@ -1,0 +1,74 @@
+"""Splitting the contracted axis over ranks."""
+
+from typing import Any, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.formats.decode import as_array
+from ascendjax._src.quantization import blocks
+from ascendjax._src.quantization.array import QuantizedArray, scale_grid
+
+Splittable = TypeVar("Splittable", bound=chex.Array | QuantizedArray)
+
+
+def split_k(x: Splittable, ranks: int, *, axis: int = -1) -> Splittable:
+    """Cuts the contracted axis into equal shards and stacks them on a new leading rank axis.
+
+    The values do not change. A QuantizedArray's scales are regrouped, which is exact when no
+    block of a shard straddles two of the original blocks; any other split is refused.
+    Differentiable in a float array or a float scale.
+
+    Args:
+        x: an array or a QuantizedArray.
+        ranks: the number of shards, which must divide k.
+        axis: the contracted axis. A QuantizedArray knows its own, so the default serves.
+
+    Example:
+        >>> aj.split_k(jnp.ones((256, 16)), 4, axis=0).shape
+        (4, 64, 16)
+    """
+    ranks = static_int("ranks", ranks, 1)
+    if not isinstance(x, QuantizedArray):
+        array = as_array(x, "x")
+        return _split(array, ranks, blocks.axis_from_end(axis, array.ndim))
+    if axis != -1 and blocks.axis_from_end(axis, len(x.shape)) != x.axis:
+        raise AscendError(
+            f"axis is {axis}, but x was quantized with contracted axis {x.axis + len(x.shape)}. "
+            "Leave axis out, or quantize along the axis that the matmul contracts."
+        )
+    codes = _split(x.codes, ranks, x.axis)
+    return type(x)(codes, _split_scale(x, ranks), x.quantizer, x.axis, codes.shape[x.axis])
+
+
+def _split(x: Any, ranks: int, axis: int) -> Any:
+    k, position = x.shape[axis], x.ndim + axis
+    if k % ranks:
+        raise AscendError(
+            f"k is {k}, which {ranks} ranks cannot share equally. "
+            f"Pad it with zeros to {blocks.ceil_div(k, ranks) * ranks}, or check axis."
+        )
+    shards = x.reshape(*x.shape[:position], ranks, k // ranks, *x.shape[position + 1 :])
+    return x.__array_namespace__().moveaxis(shards, position, 0)
+
+
+def _split_scale(q: QuantizedArray, ranks: int) -> jax.Array:
+    grid, block = scale_grid(q)
+    if q.quantizer.granularity in ("tensor", "channel"):
+        return jnp.broadcast_to(q.scale, (ranks, *q.scale.shape))
+    k, width = q.shape[q.axis], block[q.axis]
+    shard = k // ranks
+    starts = np.arange(0, shard, width)
+    offsets = shard * np.arange(ranks)[:, None]
+    source = (offsets + starts) // width
+    if (source != (offsets + np.minimum(starts + width, shard) - 1) // width).any():
+        raise AscendError(
+            f"k = {k} over {ranks} ranks gives shards of {shard}, so a shard starts inside a block "
+            f"of {width} and no regrouping of the scales is exact. Split the float array first and "
+            f"quantize each shard, or pad k to a multiple of {ranks * width}."
+        )
+    grids = _split(jnp.take(grid, source.ravel(), axis=q.axis), ranks, q.axis)
+    return blocks.pair_scales(grids, q.axis) if q.quantizer.granularity == "mx" else grids
