@@ -5,16 +5,37 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from ascendjax import aclnn as aclnn
     from ascendjax._src.errors import AscendError as AscendError
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
+    from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
+    from ascendjax._src.ops.fused import all_gather_matmul as all_gather_matmul
+    from ascendjax._src.ops.fused import matmul_reduce_scatter as matmul_reduce_scatter
+    from ascendjax._src.ops.fused import quant_matmul as quant_matmul
+    from ascendjax._src.ops.reduce import reduce_scatter as reduce_scatter
+    from ascendjax._src.ops.simulate import simulate as simulate
+    from ascendjax._src.quantization.array import QuantizedArray as QuantizedArray
+    from ascendjax._src.quantization.quantize import quantize as quantize
+    from ascendjax._src.quantization.quantizer import Quantizer as Quantizer
+    from ascendjax._src.quantization.split import split_k as split_k
 
 _HOMES = {
     "AscendError": "errors",
     "decode": "formats.decode",
     "encode": "formats.encode",
+    "use_virtual_devices": "ops.devices",
+    "all_gather_matmul": "ops.fused",
+    "matmul_reduce_scatter": "ops.fused",
+    "quant_matmul": "ops.fused",
+    "reduce_scatter": "ops.reduce",
+    "simulate": "ops.simulate",
+    "QuantizedArray": "quantization.array",
+    "quantize": "quantization.quantize",
+    "Quantizer": "quantization.quantizer",
+    "split_k": "quantization.split",
 }
-_SUBMODULES = ("aclnn", "files", "vector")
+_SUBMODULES = ("aclnn",)
 
 __all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"

@@ -1,0 +1,201 @@
+"""The vendor's two-phase call: check and plan from shapes, then run."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import chex
+import jax
+from jax.typing import DTypeLike
+
+from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.ops import admission, collectives
+from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix, Operands, describe
+from ascendjax._src.ops.fused import run_rank
+from ascendjax._src.ops.plan import Plan, check_bias, make_plan
+from ascendjax._src.targets import (
+    INVALID_ARGUMENT,
+    NULL_ARGUMENT,
+    TILING_FAILED,
+    Target,
+    get_target,
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Executor:
+    """A call that a chip has accepted. It is hashable and holds no arrays, so it can be reused.
+
+    Attributes:
+        output: the shape and dtype of each rank's result.
+    """
+
+    output: jax.ShapeDtypeStruct
+    _call: Call = dataclasses.field(repr=False)
+    _group: Hashable = dataclasses.field(repr=False)
+
+
+def matmul_reduce_scatter_v2_get_workspace_size(
+    x1: Matrix | jax.ShapeDtypeStruct,
+    x2: Matrix | jax.ShapeDtypeStruct,
+    *,
+    world_size: int,
+    target: str,
+    group: Hashable = "rank",
+    quant_scale: Any = None,
+    block_size: int = 0,
+    reduce_op: str = "sum",
+    comm_turn: int = 0,
+    stream_mode: int = 1,
+    amax_out: Any = None,
+    bias: chex.Array | jax.ShapeDtypeStruct | None = None,
+    x1_scale: chex.Numeric | jax.ShapeDtypeStruct | None = None,
+    x2_scale: chex.Numeric | jax.ShapeDtypeStruct | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool = False,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    comm_mode: str | None = None,
+) -> tuple[int, Executor]:
+    """The first phase: decides whether a chip takes a call, with no device and no allocation.
+
+    Tensors are one rank's, as arrays or `jax.ShapeDtypeStruct`s. The arguments not listed here
+    are those of `quant_matmul`; a zero in `group_size` is derived as the chip derives it.
+
+    Args:
+        world_size: the number of ranks.
+        target: "A2", "A3" or "950".
+        group: the name of the mapped axis.
+        quant_scale: must be None.
+        block_size: must be 0, except that the 950 ignores it for 8-bit floats.
+        reduce_op: must be "sum".
+        comm_turn: must be 0.
+        stream_mode: must be 1.
+        amax_out: must be None, or on A2 and A3 empty.
+
+    Returns:
+        A workspace size and the executor. The size is this model's, not the chip's: the bytes of
+        one float32 partial. Nothing needs to be allocated for it.
+
+    Raises:
+        AscendError: with the chip's code in `.status`.
+
+    Example:
+        >>> x = jax.ShapeDtypeStruct((256, 256), jnp.float16)
+        >>> _, executor = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size(
+        ...     x, x, world_size=4, target="A2")
+        >>> executor.output.shape
+        (64, 256)
+    """
+    for name, value in (("x1", x1), ("x2", x2), ("group", group), ("reduce_op", reduce_op)):
+        if value is None:
+            raise AscendError(f"{name} is None; it is required.", NULL_ARGUMENT)
+    chip = get_target(target)
+    ranks = static_int("world_size", world_size)
+    if ranks < 1:
+        raise AscendError(f"world_size is {ranks}; give the number of ranks.", TILING_FAILED)
+    for name, value, only in (
+        ("reduce_op", reduce_op, "sum"),
+        ("comm_turn", comm_turn, 0),
+        ("stream_mode", stream_mode, 1),
+    ):
+        if value != only:
+            raise AscendError(f"{name} is {value!r}; only {only!r} is supported.", INVALID_ARGUMENT)
+    errors = list(_output_quantization_refusals(chip, quant_scale, amax_out))
+    try:
+        call, arrays = describe(
+            Operands(x1, x2, bias, x1_scale, x2_scale),
+            group_size=group_size,
+            transpose_x2=transpose_x2,
+            x1_dtype=x1_dtype,
+            x2_dtype=x2_dtype,
+            output_dtype=output_dtype,
+            target=target,
+            comm_mode=comm_mode,
+            ranks=ranks,
+        )
+        plan = make_plan(call)
+        if block_size != 0 and not admission.admit(call, chip).signature.ignores_block_size:
+            raise admission.refusal(chip, "block_size", f"block_size must be 0, not {block_size}.")
+        check_bias(plan, arrays.bias, stacklevel=3)
+    except AscendError as error:
+        errors.append(error)
+    if errors:
+        raise admission.first_refusal(errors)
+    output = jax.ShapeDtypeStruct((plan.m // ranks, plan.n), plan.output_dtype)
+    return 4 * plan.m * plan.n, Executor(output, call, group)
+
+
+def _output_quantization_refusals(
+    chip: Target, quant_scale: Any, amax_out: Any
+) -> Iterator[AscendError]:
+    if quant_scale is not None:
+        yield admission.refusal(
+            chip, "quant_scale", "the output is never quantized; leave quant_scale out."
+        )
+    if amax_out is not None and not (chip.empty_amax_out and 0 in getattr(amax_out, "shape", ())):
+        yield admission.refusal(chip, "amax_out", "no amax is produced; leave amax_out out.")
+
+
+def matmul_reduce_scatter_v2(
+    executor: Executor,
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    bias: chex.Array | None = None,
+    x1_scale: chex.Numeric | None = None,
+    x2_scale: chex.Numeric | None = None,
+) -> jax.Array:
+    """The second phase: runs an executor on this rank's tensors, inside pmap, shard_map or vmap.
+
+    The tensors must have the shapes and dtypes that the first phase saw. The result, its special
+    values and its gradients are those of `matmul_reduce_scatter`.
+
+    Example:
+        >>> x = np.ones((2, 256, 256), np.float16)
+        >>> _, executor = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size(
+        ...     x[0], x[0], world_size=2, target="A2")
+        >>> run = lambda x1, x2: aj.aclnn.matmul_reduce_scatter_v2(executor, x1, x2)
+        >>> float(jax.pmap(run, axis_name="rank")(x, x)[0, 0, 0])
+        512.0
+    """
+    if not isinstance(executor, Executor):
+        raise AscendError(
+            f"executor is a {type(executor).__name__}; pass the second of the two values that "
+            "matmul_reduce_scatter_v2_get_workspace_size returns.",
+            NULL_ARGUMENT if executor is None else INVALID_ARGUMENT,
+        )
+    planned = executor._call
+    call, arrays = describe(
+        Operands(x1, x2, bias, x1_scale, x2_scale),
+        transpose_x2=planned.transpose_x2,
+        x1_dtype=_label(x1, planned.x1.type),
+        x2_dtype=_label(x2, planned.x2.type),
+        group_size=planned.group_size,
+        output_dtype=planned.output_type,
+        target=planned.target,
+        comm_mode=planned.comm_mode,
+        ranks=collectives.axis_size(executor._group),
+    )
+    for name in (*Operands._fields, "ranks", "transpose_x2"):
+        if getattr(call, name) != getattr(planned, name):
+            raise AscendError(
+                f"{'world_size' if name == 'ranks' else name} is {getattr(call, name)}, but the "
+                f"executor was made for {getattr(planned, name)}. Run the first phase again.",
+                INVALID_ARGUMENT,
+            )
+    plan = make_plan(call)
+    check_bias(plan, arrays.bias, stacklevel=3)
+    return run_rank(plan, arrays, executor._group)
+
+
+def _label(x: Any, planned: str) -> str | None:
+    """The first phase's label, for codes that come as plain bytes."""
+    return planned if getattr(x, "dtype", None) == "uint8" else None
+
+
+def plan_of(executor: Executor) -> Plan:
+    """What an accepted call will compute."""
+    return make_plan(executor._call)

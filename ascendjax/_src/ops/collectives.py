@@ -1,0 +1,48 @@
+"""Moving bits between the ranks of a mapped axis."""
+
+from collections.abc import Callable, Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ascendjax._src.errors import AscendError
+
+
+def axis_size(axis_name: Hashable) -> int:
+    """The number of ranks, refusing a name that no enclosing map binds."""
+    try:
+        if axis_name is not None:
+            return lax.axis_size(axis_name)
+    except (NameError, TypeError):
+        pass
+    raise AscendError(
+        f"axis_name {axis_name!r} is not bound. Call this inside jax.pmap, jax.vmap or "
+        "jax.shard_map with that axis name, or use simulate on arrays with a leading rank axis."
+    )
+
+
+def vary(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Marks `x` as differing by rank. Under vmap, a collective mishandles one that does not."""
+    return jnp.where(lax.axis_index(axis_name) >= 0, x, x)
+
+
+def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Sends `x[d]` to rank d. The result's entry r came from rank r."""
+    return _as_bits(x, lambda bits: lax.all_to_all(vary(bits, axis_name), axis_name, 0, 0))
+
+
+def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Concatenates every rank's `x` along the first axis. Differentiable in wide floats."""
+
+    def gather(rows: jax.Array) -> jax.Array:
+        return lax.all_gather(vary(rows, axis_name), axis_name, tiled=True)
+
+    return _as_bits(x, gather) if x.dtype.itemsize == 1 else gather(x)
+
+
+def _as_bits(x: jax.Array, move: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Moves unsigned integers, since XLA widens narrow floats and rewrites their NaNs."""
+    if x.dtype == jnp.float4_e2m1fn:
+        return move(x.view(jnp.uint4).astype(jnp.uint8)).astype(jnp.uint4).view(x.dtype)
+    return move(x.view(f"uint{8 * x.dtype.itemsize}")).view(x.dtype)

@@ -1,0 +1,46 @@
+"""Virtual CPU devices, on which pmap and shard_map run without an accelerator."""
+
+import os
+
+import jax
+
+from ascendjax._src.errors import AscendError, static_int
+
+# By default XLA aborts the whole process when one rank keeps the others waiting for a minute.
+_PATIENCE = {
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
+    "--xla_cpu_collective_call_terminate_timeout_seconds": 86400,
+    "--xla_cpu_collective_timeout_seconds": 86400,
+}
+
+
+def use_virtual_devices(count: int) -> None:
+    """Makes JAX start with at least `count` CPU devices, which wait for a slow rank.
+
+    Call it before any array is made. Afterwards it does nothing if there are enough devices, and
+    raises otherwise. It sets `jax_num_cpu_devices` and adds collective timeouts to `XLA_FLAGS`,
+    keeping any that are set already.
+
+    Example:
+        >>> aj.use_virtual_devices(4)
+        >>> jax.local_device_count() >= 4
+        True
+    """
+    count = static_int("count", count, 1)
+    configured = jax.config.jax_num_cpu_devices
+    try:
+        # JAX refuses any change once it has started, so this also tells whether it has.
+        jax.config.update("jax_num_cpu_devices", max(count, configured) + 1)
+    except RuntimeError:
+        found = len(jax.local_devices(backend="cpu"))
+        if found < count:
+            raise AscendError(
+                f"JAX has started with {found} CPU device(s), so it is too late to ask for "
+                f"{count}. Call use_virtual_devices before any other use of JAX; in a notebook, "
+                "restart first."
+            ) from None
+        return
+    jax.config.update("jax_num_cpu_devices", max(count, configured))
+    flags = os.environ.get("XLA_FLAGS", "")
+    missing = [f"{flag}={seconds}" for flag, seconds in _PATIENCE.items() if flag not in flags]
+    os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()

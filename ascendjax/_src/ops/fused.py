@@ -1,0 +1,204 @@
+"""The operator on one rank: alone, before a ReduceScatter, or after an AllGather."""
+
+import functools
+from collections.abc import Hashable
+
+import chex
+import jax
+from jax.typing import DTypeLike
+
+from ascendjax._src.formats.decode import refuse_code_gradient
+from ascendjax._src.ops import collectives
+from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands
+from ascendjax._src.ops.load import load
+from ascendjax._src.ops.partial import partial
+from ascendjax._src.ops.plan import Plan, plan_call
+from ascendjax._src.ops.reduce import sum_over_ranks
+from ascendjax._src.quantization import blocks
+from ascendjax._src.targets import get_target
+
+
+def quant_matmul(
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    bias: chex.Array | None = None,
+    x1_scale: chex.Numeric | None = None,
+    x2_scale: chex.Numeric | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool = False,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: str | None = None,
+    comm_mode: str | None = None,
+) -> jax.Array:
+    """One rank's partial product, rounded once to the output dtype.
+
+    The scales select the scheme. With `target=None` it computes the published formulas:
+
+    - unquantized: `x1 @ x2 + bias`
+    - per-tensor and per-channel: `(x1_scale * x2_scale) * (x1 @ x2 + bias)`
+    - per-block and MX: `sum over k-blocks of (x1_b @ x2_b) * (x1_scale_b * x2_scale_b) + bias`
+
+    int8 accumulates exactly, all else in float32. NaN and Inf follow IEEE rules, and values below
+    2**-126 count as zero. Differentiable to any order in 16- and 32-bit matrices, float32 scales
+    and bias; each rounding passes its gradient straight through.
+
+    Args:
+        x1: `(m, k)`, an array or a QuantizedArray, which brings its own scale, block and axis.
+        x2: `(k, n)`, likewise.
+        bias: `(n,)`, in float16, bfloat16 or float32.
+        x1_scale: float32 `(1,)`, `(m, 1)` or a grid of blocks; or E8M0 `(m, ceil(k / 64), 2)`.
+        x2_scale: float32 `(1,)`, `(1, n)` or a grid of blocks; E8M0 `(ceil(k / 64), n, 2)`; or
+            int64 words `(1, n)`.
+        group_size: the block `(M, N, K)`, or the vendor's packed integer. None is 128 each for
+            float grids and `(1, 1, 32)` for MX.
+        transpose_x2: x2 is stored `(n, k)`, and its block or MX scale n-first.
+        x1_dtype: the format of uint8 codes, such as "hifloat8".
+        x2_dtype: the same for x2.
+        output_dtype: float16, bfloat16 or float32. The default is x1's dtype where it is one of
+            those, float16 with int64 words, and otherwise bfloat16.
+        target: "A2", "A3" or "950", for what that chip refuses and where it rounds.
+        comm_mode: the chip's; by default "aiv" on A2 and A3, and "ai_cpu" on 950.
+
+    Returns:
+        `(m, n)`.
+
+    Example:
+        >>> x1, x2 = np.int8([[1, 2]]), np.int8([[3], [4]])
+        >>> aj.quant_matmul(x1, x2, x2_scale=np.float32([[0.5]])).tolist()
+        [[5.5]]
+    """
+    plan, arrays = plan_call(
+        Operands(x1, x2, bias, x1_scale, x2_scale),
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+    )
+    return _quant_matmul(plan, arrays)
+
+
+def matmul_reduce_scatter(
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    axis_name: Hashable,
+    bias: chex.Array | None = None,
+    x1_scale: chex.Numeric | None = None,
+    x2_scale: chex.Numeric | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool = False,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: str | None = None,
+    comm_mode: str | None = None,
+) -> jax.Array:
+    """MatmulReduceScatterV2: sums `quant_matmul` over R ranks, and gives each m / R of the rows.
+
+    Call it inside pmap, shard_map or vmap, on this rank's shard of k. Every rank adds its own
+    bias. With `target=None` the rounded partials are summed in float32 by `lax.psum_scatter` and
+    rounded once; a chip sums them its own way. The other arguments, special values and gradients
+    are those of `quant_matmul`.
+
+    Args:
+        axis_name: the mapped axis of the ranks.
+
+    Returns:
+        `(m / R, n)`.
+
+    Example:
+        >>> f = lambda x1, x2: aj.matmul_reduce_scatter(x1, x2, axis_name="rank")
+        >>> jax.pmap(f, axis_name="rank")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
+        [[[64.0]], [[64.0]]]
+    """
+    plan, arrays = plan_call(
+        Operands(x1, x2, bias, x1_scale, x2_scale),
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+        ranks=collectives.axis_size(axis_name),
+    )
+    return run_rank(plan, arrays, axis_name)
+
+
+def all_gather_matmul(
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    axis_name: Hashable,
+    bias: chex.Array | None = None,
+    x1_scale: chex.Numeric | None = None,
+    x2_scale: chex.Numeric | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool = False,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: str | None = None,
+    comm_mode: str | None = None,
+) -> jax.Array:
+    """AllGatherMatmulV2: `quant_matmul` of every rank's x1, stacked in rank order, with this x2.
+
+    Rows travel with their scales, except that the 950 applies this rank's per-tensor x1_scale to
+    all of them. Nothing is summed over ranks, so the bias counts once. The other arguments,
+    special values and gradients are those of `quant_matmul`.
+
+    Args:
+        axis_name: the mapped axis of the ranks.
+
+    Returns:
+        `(R * m, n)`.
+
+    Example:
+        >>> f = lambda x1, x2: aj.all_gather_matmul(x1, x2, axis_name="rank")
+        >>> jax.pmap(f, axis_name="rank")(np.ones((4, 2, 32)), np.ones((4, 32, 3))).shape
+        (4, 8, 3)
+    """
+    plan, arrays = plan_call(
+        Operands(x1, x2, bias, x1_scale, x2_scale),
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+        ranks=collectives.axis_size(axis_name),
+        gather=True,
+    )
+    return _all_gather_matmul(plan, arrays, axis_name)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _quant_matmul(plan: Plan, stored: Operands) -> jax.Array:
+    return partial(plan, load(plan, stored)).astype(plan.output_dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def run_rank(plan: Plan, stored: Operands, axis_name: Hashable) -> jax.Array:
+    """This rank's share of a planned matmul and ReduceScatter."""
+    own = partial(plan, load(plan, stored))
+    return sum_over_ranks(own, plan.output_dtype, plan.rank_sum, axis_name)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _all_gather_matmul(plan: Plan, stored: Operands, axis_name: Hashable) -> jax.Array:
+    loaded = load(plan, stored)
+    whole = plan._replace(m=plan.m * collectives.axis_size(axis_name))
+    x1 = collectives.all_gather(refuse_code_gradient(loaded.x1, plan.x1.type), axis_name)
+    scale = loaded.x1_scale
+    if plan.target and plan.scheme in get_target(plan.target).ungathered_scales:
+        scale = blocks.expand(scale[:1], (whole.m, 1), (whole.m, 1))
+    elif scale is not None:
+        scale = collectives.all_gather(scale, axis_name)
+    return partial(whole, loaded._replace(x1=x1, x1_scale=scale)).astype(plan.output_dtype)

@@ -1,0 +1,17 @@
+"""The one fact about this machine that the arithmetic's speed depends on."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+
+@functools.cache
+def has_fast_bfloat16_dot() -> bool:
+    """Whether a bfloat16 dot beats a float32 one. Without instructions for it, it is slower."""
+    if jax.default_backend() != "cpu":
+        return True
+    try:
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return False

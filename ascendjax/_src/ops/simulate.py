@@ -1,0 +1,149 @@
+"""Running every rank of the operator from one call."""
+
+import functools
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from ascendjax._src.errors import AscendError, check_choice
+from ascendjax._src.ops import dot, reduce
+from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands
+from ascendjax._src.ops.fused import run_rank
+from ascendjax._src.ops.load import load
+from ascendjax._src.ops.partial import partial
+from ascendjax._src.ops.plan import Plan, plan_call
+
+_AXIS = "rank"
+
+
+def simulate(
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    driver: str | None = None,
+    bias: chex.Array | None = None,
+    x1_scale: chex.Numeric | None = None,
+    x2_scale: chex.Numeric | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool = False,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: str | None = None,
+    comm_mode: str | None = None,
+) -> jax.Array:
+    """Runs `matmul_reduce_scatter` on all R ranks. Every array has a leading rank axis.
+
+    The other arguments, special values and gradients are those of `quant_matmul`. All drivers
+    give the same bits for the same partials. A call on devices returns when they have finished,
+    since collectives that pile up can deadlock.
+
+    Args:
+        x1: `(R, m, k)`.
+        x2: `(R, k, n)`.
+        driver: "pmap" or "shard_map", which need R devices, or "serial", which needs none and
+            holds one partial at a time. None is pmap where there are R devices and no input is
+            traced, and otherwise serial.
+
+    Returns:
+        `(R, m / R, n)`. Reshape it to `(m, n)` for the whole sum.
+
+    Example:
+        >>> x1, x2 = aj.split_k(jnp.ones((4, 64)), 4), aj.split_k(jnp.ones((64, 1)), 4, axis=0)
+        >>> aj.simulate(x1, x2).ravel().tolist()
+        [64.0, 64.0, 64.0, 64.0]
+    """
+    check_choice("driver", driver, (None, "pmap", "shard_map", "serial"))
+    plan, arrays = plan_call(
+        Operands(x1, x2, bias, x1_scale, x2_scale),
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+        stacked=True,
+    )
+    return run_ranks(plan, arrays, driver)
+
+
+def run_ranks(plan: Plan, stacked: Operands, driver: str | None) -> jax.Array:
+    """Runs a planned call, whose arrays have a leading rank axis."""
+    ranks, available = len(stacked.x1), jax.local_device_count()
+    traced = any(isinstance(x, jax.core.Tracer) for x in stacked)
+    if driver == "serial" or (driver is None and (traced or available < ranks)):
+        return _serial(plan, stacked)
+    if available < ranks:
+        raise AscendError(
+            f"driver={driver!r} needs {ranks} devices, but JAX has {available}. Call "
+            f'use_virtual_devices({ranks}) before any other use of JAX, or pass driver="serial".'
+        )
+    sharding = _rank_sharding(ranks)
+    # pmap refuses an array that is committed to other devices, or laid out otherwise.
+    placed = jax.tree.map(lambda x: _place(x, sharding), stacked)
+    if driver == "shard_map":
+        return jax.block_until_ready(_shard_mapped(plan, placed, sharding))
+    return jax.block_until_ready(_pmapped(ranks)(plan, placed, _AXIS))
+
+
+@functools.cache
+def _rank_sharding(ranks: int) -> NamedSharding:
+    return NamedSharding(Mesh(jax.local_devices()[:ranks], (_AXIS,)), PartitionSpec(_AXIS))
+
+
+def _place(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    in_place = not isinstance(x, jax.core.Tracer) and getattr(x, "sharding", None) == sharding
+    return x if in_place else jax.device_put(x, sharding)
+
+
+@functools.cache
+def _pmapped(ranks: int) -> Callable[..., jax.Array]:
+    devices = jax.local_devices()[:ranks]
+    return jax.pmap(run_rank, _AXIS, static_broadcasted_argnums=(0, 2), devices=devices)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _shard_mapped(plan: Plan, stacked: Operands, sharding: NamedSharding) -> jax.Array:
+    def one_rank(own: Operands) -> jax.Array:
+        return run_rank(plan, jax.tree.map(lambda x: x[0], own), _AXIS)[None]
+
+    specs = sharding.spec
+    return jax.shard_map(one_rank, mesh=sharding.mesh, in_specs=specs, out_specs=specs)(stacked)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _serial(plan: Plan, stacked: Operands) -> jax.Array:
+    ranks = len(stacked.x1)
+    shape = (ranks, plan.m // ranks, plan.n)
+
+    def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        rank, starts, adds = stop
+        own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
+        shards = partial(plan, load(plan, own)).reshape(shape)
+        added = reduce.add(total, shards, plan.output_dtype, plan.rank_sum)
+        return jnp.where(starts, shards, jnp.where(adds, added, total)), None
+
+    start = dot.zeros_like_result(shape, *jax.tree.leaves(stacked))
+    total, _ = lax.scan(visit, start, _itinerary(plan.rank_sum.order, ranks))
+    return reduce.close(total, plan.output_dtype, plan.rank_sum)
+
+
+def _itinerary(order: str | None, ranks: int) -> tuple[np.ndarray, ...]:
+    """The ranks to visit, and for each visit the shards that start with it and that add it.
+
+    Each shard may want the ranks in another order, so the ranks are swept until all are served.
+    Computing a partial twice costs less memory than keeping it.
+    """
+    turns = reduce.rank_order(order, ranks)
+    sweep = np.cumsum(np.diff(turns, prepend=-1, axis=1) < 0, axis=1)
+    visits = sweep * ranks + turns
+    stops = np.unique(visits)
+    served = (visits == stops[:, None, None])[..., None, None]
+    return (stops % ranks).astype(np.int32), served[:, :, 0], served.any(axis=2)
