@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-jax.config.update("jax_num_cpu_devices", 8)
+import ascendjax as aj
+
+aj.use_virtual_devices(8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -3,27 +3,37 @@
 import functools
 
 import jax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from ascendjax._src.errors import AscendError
 
 
-@jax.custom_jvp
 def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
     """Returns `value`, with the derivatives of `surrogate` to every order.
 
     Compute `value` from `stop_gradient` of the inputs. Both have one shape and dtype. Under jit
     the surrogate costs nothing unless it is differentiated.
     """
-    del surrogate
-    return value
+    if jax.typeof(value) != jax.typeof(surrogate):
+        # Selecting gives both the same type, down to the mesh axes over which they vary.
+        value, surrogate = lax.select(True, value, surrogate), lax.select(True, surrogate, value)
+    return _straight_through_p.bind(value, surrogate)
 
 
-@straight_through.defjvp
-def _straight_through_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return straight_through(*primals), tangents[1]
+# A primitive, because JAX 0.10 drops a custom_jvp rule inside a differentiated scan, which makes
+# second derivatives silently wrong.
+_straight_through_p = Primitive("straight_through")
+_straight_through_p.def_impl(lambda value, surrogate: value)
+_straight_through_p.def_abstract_eval(lambda value, surrogate: value)
+mlir.register_lowering(_straight_through_p, lambda context, value, surrogate: [value])
+batching.defbroadcasting(_straight_through_p)
+ad.primitive_jvps[_straight_through_p] = lambda primals, tangents: (
+    straight_through(*primals),
+    tangents[1],
+)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,15 +1,16 @@
-"""Formats by enumeration: list every value, then search the list. Shares no code with the library."""
+"""Formats by enumeration: list every value, then search the list."""
 
 import functools
 
 import ml_dtypes
 import numpy as np
 
-DTYPES = {
-    name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in ["int8", "int32", "int64", "float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float8_e8m0fnu"]
-} | {"hifloat8": np.dtype(np.uint8)}
+WIDE = ("float16", "bfloat16", "float32")
 ELEMENT_FORMATS = ("int8", "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn")
+DTYPES = {
+    name: np.dtype(np.uint8 if name == "hifloat8" else getattr(ml_dtypes, name, name))
+    for name in (*WIDE, *ELEMENT_FORMATS, "float8_e8m0fnu", "int32", "int64")
+}
 
 
 def raw(x):
@@ -60,7 +61,7 @@ def table(format):
 
 
 def values(x, format):
-    if format in ("float16", "bfloat16", "float32"):
+    if format in WIDE:
         return np.asarray(x).astype(np.float64)
     return table(format)[raw(x)]
 

@@ -59,8 +59,10 @@ def encode(
 
 def check_key(rounding: str, key: jax.Array | None) -> None:
     """Refuses stochastic rounding without a key."""
-    if rounding == "stochastic" and key is None:
-        raise AscendError("Stochastic rounding needs a key; pass key=jax.random.key(0).")
+    dtype = getattr(key, "dtype", np.dtype(object))
+    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32
+    if rounding == "stochastic" and not is_key:
+        raise AscendError(f"key is {key!r}; stochastic rounding needs key=jax.random.key(0), say.")
 
 
 def _narrow(x: Any) -> Any:

@@ -121,8 +121,8 @@ def _side(x: _Given, block: tuple[int, int], explicit: bool, lines: bool) -> Sid
     if isinstance(x.granularity, tuple):
         if explicit and x.granularity != block:
             raise AscendError(
-                f"{x.name} was quantized in blocks of {x.granularity}, but this call takes {block}. "
-                "Quantize it with that block, or leave group_size and target out.",
+                f"{x.name} was quantized in blocks of {x.granularity}, but this call takes "
+                f"{block}. Quantize it with that block, or leave group_size and target out.",
                 TILING_FAILED,
             )
         return x.side("block", x.granularity)
@@ -144,12 +144,13 @@ def _side(x: _Given, block: tuple[int, int], explicit: bool, lines: bool) -> Sid
         expected = f"blocks of {block} need {grid}, a ragged last block included"
         if not explicit:
             expected = (
-                f"it must be (1,) per tensor or {_line_shapes(x)[0]} per channel, while {expected}. "
-                "For other blocks give group_size"
+                f"it must be (1,) per tensor or {_line_shapes(x)[0]} per channel, while "
+                f"{expected}. For other blocks give group_size"
             )
     stored = " (stored n-first)" if x.name == "x2" and x.axis == -1 else ""
     raise AscendError(
-        f"{x.name}_scale has shape {shape}, but {x.name} is {x.matrix.shape}{stored} and {expected}.",
+        f"{x.name}_scale has shape {shape}, but {x.name} is {x.matrix.shape}{stored} "
+        f"and {expected}.",
         TILING_FAILED,
     )
 
@@ -159,7 +160,7 @@ def _check_none_missing(x1: Side, x2: Side) -> None:
     for name, side, optional in (("x2", x2, False), ("x1", x1, per_token_optional)):
         if side.type in FORMATS and side.scaling is None and not optional:
             raise AscendError(
-                f"{name} is {side.type}, but {name}_scale is missing. Pass it, or a QuantizedArray; "
-                f"for codes that need no scale, pass {name}_scale=np.ones(1, np.float32).",
+                f"{name} is {side.type}, but {name}_scale is missing. Pass it or a QuantizedArray. "
+                f"For codes that need no scale, pass {name}_scale=np.ones(1, np.float32).",
                 INVALID_ARGUMENT,
             )

@@ -78,13 +78,14 @@ def run_ranks(plan: Plan, stacked: Operands, driver: str | None) -> jax.Array:
     """Runs a planned call, whose arrays have a leading rank axis."""
     ranks, available = len(stacked.x1), jax.local_device_count()
     traced = any(isinstance(x, jax.core.Tracer) for x in stacked)
-    if driver == "serial" or (driver is None and (traced or available < ranks)):
-        return _serial(plan, stacked)
-    if available < ranks:
+    if driver in ("pmap", "shard_map") and available < ranks:
         raise AscendError(
             f"driver={driver!r} needs {ranks} devices, but JAX has {available}. Call "
             f'use_virtual_devices({ranks}) before any other use of JAX, or pass driver="serial".'
         )
+    empty = 0 in (plan.m, plan.k, plan.n)  # JAX cannot shard arrays that hold nothing.
+    if driver == "serial" or empty or (driver is None and (traced or available < ranks)):
+        return _serial(plan, jax.tree.map(_on_one_device, stacked))
     sharding = _rank_sharding(ranks)
     # pmap refuses an array that is committed to other devices, or laid out otherwise.
     placed = jax.tree.map(lambda x: _place(x, sharding), stacked)
@@ -96,6 +97,11 @@ def run_ranks(plan: Plan, stacked: Operands, driver: str | None) -> jax.Array:
 @functools.cache
 def _rank_sharding(ranks: int) -> NamedSharding:
     return NamedSharding(Mesh(jax.local_devices()[:ranks], (_AXIS,)), PartitionSpec(_AXIS))
+
+
+def _on_one_device(x: jax.Array) -> jax.Array:
+    committed = not isinstance(x, jax.core.Tracer) and getattr(x, "committed", False)
+    return jax.device_put(x, jax.local_devices()[0]) if committed else x
 
 
 def _place(x: jax.Array, sharding: NamedSharding) -> jax.Array:

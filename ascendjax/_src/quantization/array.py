@@ -99,7 +99,8 @@ class QuantizedArray:
         A NaN or Inf scale makes its whole block NaN. Differentiable in a float scale.
 
         Example:
-            >>> aj.quantize(jnp.array([1.0, 17.0]), aj.Quantizer("e4m3", "mx")).dequantize().tolist()
+            >>> q = aj.quantize(jnp.array([1.0, 17.0]), aj.Quantizer("float8_e4m3fn", "mx"))
+            >>> q.dequantize().tolist()
             [1.0, 16.0]
         """
         return _dequantize(self)
