@@ -1,8 +1,13 @@
 """Interleaved timing. Times drift between runs, so only ratios within one run are reported."""
 
 import dataclasses
+import importlib.util
+import math
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -44,20 +49,48 @@ class Comparison:
     rounds: int = 11
 
 
-def measure(comparison: Comparison) -> dict[str, list[float]]:
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """The peak memory of a fresh process that runs `code`, over `gigabytes`, which `over` names."""
+
+    work: str
+    code: str
+    over: str = "1 GB"
+    gigabytes: float = 1.0
+    at_most: float | None = None
+
+
+def footprint(item: Footprint) -> tuple[float, float]:
+    """The process's seconds, and its peak resident gigabytes. Linux only."""
+    # Unlike getrusage, this figure does not inherit the parent's peak.
+    report = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    start = time.perf_counter()
+    output = subprocess.check_output(
+        [sys.executable, "-c", item.code + report], cwd=Path(__file__).parents[1]
+    )
+    return time.perf_counter() - start, int(output.split()[-1]) * 1024 / 1e9
+
+
+def optional(module: str) -> Any:
+    """A peer's module, or None if it is not installed."""
+    installed = importlib.util.find_spec(module.partition(".")[0])
+    return importlib.import_module(module) if installed else None
+
+
+def measure(comparison: Comparison, rounds: int | None = None) -> dict[str, list[float]]:
     """Warms up, checks that results agree, and returns each contender's seconds per round."""
-    ours = jax.block_until_ready(comparison.contenders[OURS]())
-    for name, run in comparison.contenders.items():
-        result = jax.block_until_ready(run())
-        if name in comparison.tolerances:
-            _check_agreement(
-                f"{comparison.work}: {name}", result, ours, comparison.tolerances[name]
-            )
-    del ours, result
-    names = list(comparison.contenders)
+    first = _warm_up(comparison)
+    # A rival many times slower than another of the same goals cannot be the one that counts.
+    best = {
+        goal: min((first.get(name, math.inf) for name in goal.rivals)) for goal in comparison.goals
+    }
+    outclassed = {name for name in first if any(name in goal.rivals for goal in best)} - {
+        name for goal in best for name in goal.rivals if first.get(name, 0) < 10 * best[goal]
+    }
+    names = [name for name in first if name not in outclassed]
     seconds: dict[str, list[float]] = {name: [] for name in names}
     shuffler = np.random.default_rng(0)
-    for _ in range(comparison.rounds):
+    for _ in range(rounds or comparison.rounds):
         for index in shuffler.permutation(len(names)):
             start = time.perf_counter()
             jax.block_until_ready(comparison.contenders[names[index]]())
@@ -72,6 +105,22 @@ def ratio(seconds: Mapping[str, list[float]], goal: Goal) -> tuple[str, float] |
         return None
     rival = min(present, key=lambda name: statistics.median(seconds[name]))
     return rival, float(np.median(np.divide(seconds[OURS], seconds[rival])))
+
+
+def _warm_up(comparison: Comparison) -> dict[str, float]:
+    """Runs and checks each contender, and returns the seconds of that first run."""
+    seconds, ours = {}, None
+    for name in sorted(comparison.contenders, key=lambda name: name != OURS):
+        start = time.perf_counter()
+        result = jax.block_until_ready(comparison.contenders[name]())
+        seconds[name] = time.perf_counter() - start
+        if name == OURS:
+            ours = result
+        elif name in comparison.tolerances:
+            _check_agreement(
+                f"{comparison.work}: {name}", result, ours, comparison.tolerances[name]
+            )
+    return seconds
 
 
 def _check_agreement(label: str, theirs: Any, ours: Any, tolerance: float) -> None:

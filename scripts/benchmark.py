@@ -1,0 +1,94 @@
+"""Measures ascendjax against a bare matmul and its peers, as ratios within one run.
+
+Each suite runs in a process of its own, once with a warm allocator and once with glibc's default.
+Peers that are not installed are left out; `pip install ".[benchmark]"` brings them.
+"""
+
+import argparse
+import importlib
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+SUITES = sorted(
+    path.stem
+    for path in Path(__file__).with_name("benchmarks").glob("*.py")
+    if "def suite(" in path.read_text(encoding="utf-8")
+)
+# By default glibc maps every large temporary afresh, and each call pays for its page faults.
+WARM = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592:glibc.malloc.arena_max=1"
+ROW = "{:<46} {:>10} {:<32} {:>7} {:>7} {}"
+
+
+def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
+    """Prints one suite's rows. This process already has the allocator."""
+    import ascendjax as aj
+
+    module = importlib.import_module(f"benchmarks.{name}")
+    if allocator not in getattr(module, "ALLOCATORS", ("warm", "default")):
+        return
+    aj.use_virtual_devices(4)
+    import jax
+
+    from benchmarks import harness
+
+    print(f"\n{name}: {allocator} allocator, JAX {jax.__version__}, {jax.default_backend()}")
+    print(ROW.format("work", "ours", "over", "ratio", "goal", ""))
+    for item in module.suite():
+        if only not in item.work:
+            continue
+        if isinstance(item, harness.Footprint):
+            seconds, gigabytes = harness.footprint(item)
+            print_row(item.work, seconds, item.over, gigabytes / item.gigabytes, item.at_most)
+            continue
+        times = harness.measure(item, rounds)
+        for goal in item.goals:
+            if found := harness.ratio(times, goal):
+                limit = goal.at_most if allocator == "warm" else goal.default
+                print_row(item.work, statistics.median(times[harness.OURS]), *found, limit)
+
+
+def print_row(work: str, seconds: float, over: str, ratio: float, limit: float | None) -> None:
+    """One ratio, marked if it misses its goal."""
+    goal, verdict = ("", "") if limit is None else (f"{limit:.3g}", "MISSED" * (ratio > limit))
+    print(
+        ROW.format(work, f"{seconds * 1e3:.4g} ms", over, f"{ratio:.3g}", goal, verdict), flush=True
+    )
+
+
+def main() -> None:
+    """Runs the chosen suites."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--allocator", choices=["warm", "default"], help="by default both")
+    parser.add_argument("--only", default="", help="only the work whose name contains this text")
+    parser.add_argument("--rounds", type=int, help="timed rounds, in place of each row's own")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+    if args.child:
+        run_suite(args.suites[0], args.allocator, args.only, args.rounds)
+        return
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}",
+        flush=True,
+    )
+    for name in args.suites or SUITES:
+        for allocator in [args.allocator] if args.allocator else ["warm", "default"]:
+            command = [sys.executable, __file__, name, "--child", "--allocator", allocator]
+            command += [
+                "--only",
+                args.only,
+                *(["--rounds", str(args.rounds)] if args.rounds else []),
+            ]
+            tunables = WARM if allocator == "warm" else ""
+            if subprocess.run(command, env=os.environ | {"GLIBC_TUNABLES": tunables}).returncode:
+                sys.exit(f"The {name} suite failed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The operator on 4 ranks, each (1024, 1024, 4096), and at the decode shape m = 32."""
+
+from collections.abc import Iterator
+
+from . import peers, workloads
+from .harness import OURS, Comparison, Goal
+
+M, K, N = 1024, 1024, 4096
+# Quantization noise for the floor, whose operands are unquantized; bfloat16 rounding for peers.
+_NOISE, _ROUNDING = 0.1, 0.01
+
+
+def suite() -> Iterator[Comparison]:
+    """Each scheme against the floor and the peers."""
+    floor = peers.floor(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
+    for scheme in workloads.SCHEMES:
+        x1, x2 = workloads.operands(scheme, M, K, N)
+        warm, default = (1.6, 1.8) if scheme == "per-block FP8" else (1.15, 1.5)
+        if scheme in ("bfloat16", "float16"):
+            rivals, goals = {}, [Goal(peers.FLOOR, 1.1, default)]
+            if scheme == "float16":
+                goals = [Goal(peers.FLOOR[:1], 1.1, default)]
+        else:
+            rivals = (
+                peers.qwix_routes(x1, x2) | peers.scaled_dot(x1, x2) | peers.numpy_golden(x1, x2)
+            )
+            goals = [
+                Goal(peers.FLOOR, warm, default),
+                Goal(("lax.scaled_dot",), 1.0),
+                Goal(peers.QWIX, 1 / 1.6),
+                Goal(("NumPy golden",), 1 / 3),
+            ]
+        tolerances = dict.fromkeys(floor, _NOISE) | dict.fromkeys(rivals, _ROUNDING)
+        yield Comparison(scheme, {OURS: workloads.ours(x1, x2)} | floor | rivals, goals, tolerances)
+
+    sparse = workloads.gaussian(4, M, K).copy()
+    sparse[:, ::8], sparse[:, :, :64] = 0, 0
+    x1, x2 = workloads.stack(sparse, "MXFP8", -1), workloads.operands("MXFP8", M, K, N)[1]
+    floor = peers.floor(sparse, workloads.gaussian(4, K, N))
+    yield Comparison(
+        "MXFP8 with all-zero blocks",
+        {OURS: workloads.ours(x1, x2)} | floor,
+        [Goal(peers.FLOOR, 1.15, 1.5)],
+        dict.fromkeys(floor, _NOISE),
+    )
+
+    x1, x2 = workloads.operands("bfloat16", M, K, N)
+    for target, comm_mode in (("A3", "aiv"), ("950", "ccu")):
+        chip = workloads.ours(x1, x2, target=target, comm_mode=comm_mode)
+        yield Comparison(
+            f"rank order of {target} {comm_mode}",
+            {OURS: chip, "default sum": workloads.ours(x1, x2)},
+            [Goal(("default sum",), 1.15)],
+            {"default sum": _ROUNDING},
+        )
+
+    for scheme in list(workloads.SCHEMES)[2:]:
+        x1, x2 = workloads.operands(scheme, 32, K, N)
+        rivals = peers.qwix_routes(x1, x2) | peers.scaled_dot(x1, x2) | peers.numpy_golden(x1, x2)
+        yield Comparison(
+            f"decode, {scheme}",
+            {OURS: workloads.ours(x1, x2)} | rivals,
+            [Goal(tuple(rivals), 1.0)],
+            dict.fromkeys(rivals, _ROUNDING),
+        )

@@ -1,0 +1,97 @@
+"""The same matmul and ReduceScatter by other means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import ascendjax as aj
+
+from .harness import optional
+from .workloads import on_ranks
+
+Contenders = dict[str, Callable[[], Any]]
+FLOOR = ("floor (float32)", "floor (bfloat16)")
+QWIX = ("qwix dot_general", "qwix dequantize, dot", "qwix dequantize, bfloat16 dot")
+
+
+def _scatter(partial: jax.Array) -> jax.Array:
+    return lax.psum_scatter(partial, "rank", tiled=True)
+
+
+def _bare(x1: jax.Array, x2: jax.Array) -> jax.Array:
+    return _scatter(jnp.dot(x1, x2, preferred_element_type=jnp.float32))
+
+
+def floor(x1: np.ndarray, x2: np.ndarray) -> Contenders:
+    """A bare dot and a float32 `psum_scatter`. The faster operand dtype counts."""
+    return {
+        name: on_ranks(_bare, x1.astype(dtype), x2.astype(dtype))
+        for name, dtype in zip(FLOOR, (jnp.float32, jnp.bfloat16), strict=True)
+    }
+
+
+def _grid(q: aj.QuantizedArray) -> np.ndarray:
+    """Float32 scales, one per block, with as many axes as the codes."""
+    scale = np.asarray(q.scale).astype(np.float32)
+    if q.quantizer.granularity == "mx":
+        scale = np.moveaxis(scale, -1, q.axis)
+        shape = list(q.shape)
+        shape[q.axis] = -1
+        return scale.reshape(shape)
+    return scale.reshape(-1, 1, 1) if q.quantizer.granularity == "tensor" else scale
+
+
+def qwix_routes(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
+    """qwix's routes to the product of the same codes and scales."""
+    qwix = optional("qwix")
+    if qwix is None or x1.quantizer.format == "hifloat8":
+        return {}
+    qtype = "mxfp8" if x1.quantizer.granularity == "mx" else x1.codes.dtype
+    arrays = [qwix.QArray(q.codes, _grid(q), qtype=qtype) for q in (x1, x2)]
+
+    def direct(a: Any, b: Any) -> jax.Array:
+        axes = (((1,), (0,)), ((), ()))
+        return _scatter(qwix.dot_general(a, b, axes, preferred_element_type=jnp.float32))
+
+    def dequantized(dtype: Any) -> Callable[..., jax.Array]:
+        return lambda a, b: _bare(*(qwix.dequantize(q).astype(dtype) for q in (a, b)))
+
+    routes = [direct, dequantized(jnp.float32), dequantized(jnp.bfloat16)]
+    return {name: on_ranks(route, *arrays) for name, route in zip(QWIX, routes, strict=True)}
+
+
+def scaled_dot(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
+    """JAX's own MX product."""
+    if x1.quantizer.granularity != "mx":
+        return {}
+
+    def rank(a: jax.Array, b: jax.Array, s1: jax.Array, s2: jax.Array) -> jax.Array:
+        return _scatter(
+            lax.scaled_dot(a, b, lhs_scale=s1, rhs_scale=s2, preferred_element_type=jnp.float32)
+        )
+
+    scales = (_grid(q).astype(jnp.float8_e8m0fnu) for q in (x1, x2))
+    return {"lax.scaled_dot": on_ranks(rank, x1.codes, x2.codes, *scales)}
+
+
+def numpy_golden(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
+    """Dequantizes, multiplies in float32 BLAS, rounds each partial and sums them."""
+    grids = _grid(x1), _grid(x2)
+    table = np.asarray(aj.decode(np.arange(256, dtype=np.uint8), "hifloat8"))
+
+    def dequantize(codes: np.ndarray, grid: np.ndarray) -> np.ndarray:
+        values = table[codes] if codes.dtype == np.uint8 else codes.astype(np.float32)
+        tiles = values.reshape(grid.shape[0], -1, grid.shape[1], codes.shape[1] // grid.shape[1])
+        return (tiles * grid[:, None, :, None]).reshape(codes.shape)
+
+    def run() -> np.ndarray:
+        total = np.zeros((x1.shape[1], x2.shape[2]), np.float32)
+        for a, s1, b, s2 in zip(x1.codes, grids[0], x2.codes, grids[1], strict=True):
+            total += (dequantize(a, s1) @ dequantize(b, s2)).astype(jnp.bfloat16).astype(np.float32)
+        return total.astype(jnp.bfloat16)
+
+    return {"NumPy golden": run}
