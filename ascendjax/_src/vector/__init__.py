@@ -1,0 +1,1 @@
+"""The masked, strided vector engine: addressing, the unified buffer and the instructions."""
