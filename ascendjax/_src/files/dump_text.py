@@ -1,0 +1,186 @@
+"""The text that Ascend C's DumpTensor prints, anywhere in a log."""
+
+import collections
+import functools
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError
+from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
+from ascendjax._src.formats.names import dtype_name, storage_dtype
+
+_HEADER = re.compile(r"DumpTensor\s*:\s*(desc\s*=.*)", re.IGNORECASE)
+_FIELD = re.compile(r"(\w+)\s*=\s*([^\s,;\[]+)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_FLOAT = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf(?:inity)?|nan)"
+_INTEGER = r"[-+]?[0-9]{1,30}"
+_TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
+# Log lines start with brackets too, as "[INFO]", "[2026-01-05 ...]" and "[12] done" do.
+_LIST_START = re.compile(
+    rf"^[^\S\n]*\[(?=\s*(?:\[|\Z|(?:{_FLOAT}|-|true|false)\s*(?:,|\Z|\][^\S\n]*$)|\]\s*$))",
+    re.IGNORECASE | re.MULTILINE,
+)
+_MISSING = "-"
+_CAVEAT = "DumpTensor prints 6 decimals, so its floats can be off by 5e-7 and a rounding."
+
+
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def is_dump(head: bytes) -> bool:
+    """Whether the start of a file has a DumpTensor header."""
+    return _HEADER.search(_text(head)) is not None
+
+
+def contents(path: Path) -> Contents:
+    """Lists the dumps by desc. Those that share one are numbered in order: 5.0, 5.1 and so on."""
+    text = _COLOUR.sub("", re.sub(r"\r+\n|\r", "\n", _text(path.read_bytes())))
+    headers = list(_HEADER.finditer(text))
+    if not headers:
+        raise AscendError(
+            "it is text with no 'DumpTensor: desc=...' line. Keep that line above each list; "
+            "save other numbers as .npy, and give raw data the suffix .bin."
+        )
+    fields = [{k.lower(): v for k, v in _FIELD.findall(header[1])} for header in headers]
+    descs = [header.get("desc", "") for header in fields]
+    totals, seen = collections.Counter(descs), collections.Counter[str]()
+    ends = [header.start() for header in headers[1:]] + [len(text)]
+    found = {}
+    for header, field, desc, end in zip(headers, fields, descs, ends, strict=True):
+        name: str | None = desc if totals[desc] == 1 else f"{desc}.{seen[desc]}"
+        seen[desc] += 1
+        start = header.start(1) + len(header[1].partition("[")[0])
+        found[name] = functools.partial(_stored, text, field, start, end)
+    return found
+
+
+def _stored(text: str, fields: dict[str, str], start: int, end: int) -> Stored:
+    where = f"the dump at line {_line(text, start)}"
+    type_name = dtype_name(fields.get("data_type"), f"data_type of {where}")
+    opening = _LIST_START.search(text[start:end])
+    if opening is None:
+        raise AscendError(
+            f"{where} has no list of values. Each of its lines must start with the values "
+            "themselves; DumpTensor prints none for a tensor that overflows its buffer."
+        )
+    tokens, shape = _parse_list(text, start + opening.start(), end)
+
+    padded = len(tokens)
+    while tokens and tokens[-1][0] == _MISSING:
+        tokens.pop()
+    stated = fields.get("dump_size", str(len(tokens)))
+    # A kernel may pass a shape that shows only part of the dump.
+    fits = re.fullmatch("[0-9]{1,18}", stated) and (
+        len(tokens) == int(stated) or (len(shape) > 1 and len(tokens) == padded < int(stated))
+    )
+    values = _values(text, tokens, type_name)
+    if not fits:
+        raise AscendError(
+            f"{where} has dump_size={stated}, but lists {len(tokens)} values. "
+            "Copy the whole dump from the log."
+        )
+    return Stored(
+        nbytes=values.nbytes,
+        load=lambda: values.view(np.uint8),
+        type=type_name,
+        shape=shape if len(tokens) == padded else (len(tokens),),
+        caveat=_CAVEAT if "float" in type_name else None,
+    )
+
+
+def _line(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+def _unexpected(text: str, token: re.Match[str], expected: str) -> AscendError:
+    return AscendError(
+        f"line {_line(text, token.start())} has {token[0][:40]!r} where {expected} should be. "
+        "Restore the list as DumpTensor printed it, with no other output inside."
+    )
+
+
+def _parse_list(text: str, start: int, end: int) -> tuple[list[re.Match[str]], tuple[int, ...]]:
+    """Reads a nested list, and returns its elements in order and its shape."""
+    elements: list[re.Match[str]] = []
+    counts: list[int] = []  # of each list that is open
+    sizes: dict[int, int] = {}  # of the lists at each depth
+    depth, previous = None, ","  # the depth at which elements lie
+    for token in _TOKEN.finditer(text, start, end):
+        word = token[0]
+        if word == "]":
+            count = counts.pop()
+            if sizes.setdefault(len(counts), count) != count:
+                raise _unexpected(text, token, f"a row of {sizes[len(counts)]}, not of {count},")
+            if not counts:
+                shape = tuple(sizes[axis] for axis in range(len(sizes)))
+                if depth not in (None, len(shape)):
+                    raise _unexpected(text, token, "the end of a rectangular list")
+                return elements, shape
+        elif word == ",":
+            if previous in ("[", ","):
+                raise _unexpected(text, token, "a value")
+        else:
+            if previous not in ("[", ",") and (previous, word) != ("]", "["):
+                raise _unexpected(text, token, "a comma")
+            if counts:
+                counts[-1] += 1
+            if word == "[":
+                counts.append(0)
+            else:
+                elements.append(token)
+                depth = depth or len(counts)
+            if len(counts) > (depth or MAX_AXES) or (word != "[" and len(counts) != depth):
+                raise _unexpected(text, token, "an entry like those before it")
+        previous = word
+    raise AscendError(
+        f"the list that starts at line {_line(text, start)} never closes. "
+        "Copy the whole dump from the log."
+    )
+
+
+def _values(text: str, tokens: list[re.Match[str]], type_name: str) -> np.ndarray:
+    dtype = storage_dtype(type_name)
+    is_float = "float" in type_name
+    pattern = _FLOAT if is_float else "[01]|true|false" if dtype == np.bool_ else _INTEGER
+    if is_float and dtype.itemsize == 1:  # Bare integers could be codes or values.
+        pattern = rf"(?![-+]?[0-9]+\Z){_FLOAT}"
+    grammar = re.compile(pattern, re.IGNORECASE)
+    for token in tokens:
+        if not grammar.fullmatch(token[0]):
+            raise _unexpected(text, token, f"a value of {type_name}")
+    words = [token[0].lower() for token in tokens]
+    if dtype == np.bool_:
+        return np.array([word in ("1", "true") for word in words], dtype)
+    if is_float:
+        values, wrong = _nearest(np.array([float(word) for word in words]), type_name)
+    else:
+        limits, numbers = np.iinfo(dtype), [int(word) for word in words]
+        wrong = np.array([not limits.min <= number <= limits.max for number in numbers])
+        values = np.array([] if wrong.any() else numbers, dtype)
+    if wrong.any():
+        raise _unexpected(text, tokens[int(wrong.argmax())], f"a value that {type_name} can hold")
+    return values
+
+
+def _nearest(printed: np.ndarray, type_name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The elements that were printed as these numbers, and where there is no such element."""
+    with np.errstate(all="ignore"):
+        if type_name == "hifloat8":
+            from ascendjax._src.formats import hifloat8  # Late, as it imports JAX.
+
+            table = hifloat8.values().astype(np.float64)
+            distance = np.nan_to_num(np.abs(printed[:, None] - table), nan=np.inf, posinf=np.inf)
+            same = (printed[:, None] == table) | (np.isnan(printed[:, None]) & np.isnan(table))
+            elements = np.where(same, -1, distance).argmin(axis=1).astype(np.uint8)
+            values = table[elements]
+        else:
+            elements = printed.astype(storage_dtype(type_name))
+            values = elements.astype(np.float64)
+        wrong = (np.isnan(values) != np.isnan(printed)) | (np.isinf(values) != np.isinf(printed))
+        if elements.itemsize == 1:
+            wrong |= np.abs(values - printed) > 1e-6 + 1e-5 * np.abs(printed)
+    return elements, wrong

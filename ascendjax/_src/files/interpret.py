@@ -1,0 +1,175 @@
+"""Turns stored bytes into an array, where what the file says and what the caller says agree."""
+
+import dataclasses
+import itertools
+import math
+import operator
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.files.stored import Stored
+from ascendjax._src.formats.layouts import fractal_nz_shape, unpack_fp4, unpack_fractal_nz
+from ascendjax._src.formats.names import storage_dtype
+
+FP4 = "float4_e2m1fn"
+_BYTE_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", FP4)
+# Types that some tools lack travel as their bit patterns, in the unsigned integer of their width.
+_CARRIED = {"uint8": _BYTE_FLOATS, "uint16": ("bfloat16",)}
+_TYPES_BY_BITS = {
+    4: "FP4 with layout 'packed_fp4'",
+    8: "an 8-bit dtype (int8, float8_e4m3fn, float8_e5m2, hifloat8)",
+    16: "a 16-bit dtype (float16, bfloat16, int16)",
+    32: "a 32-bit dtype (float32, int32)",
+    64: "a 64-bit dtype (float64, int64)",
+}
+# Past both of these, a tensor is unpacked only for a caller who states its shape.
+_FREE_BYTES = 2**28
+_FREE_EXPANSION = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the caller says about a tensor; None leaves it to the file."""
+
+    type: str | None
+    shape: tuple[int, ...] | None
+    layout: str | None
+
+    def bits(self) -> int:
+        """The width of an element in the file."""
+        assert self.type is not None
+        return 4 if self.layout == "packed_fp4" else 8 * storage_dtype(self.type).itemsize
+
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape of the elements in the file, padding included."""
+        assert self.type is not None and self.shape is not None
+        if self.layout == "fractal_nz":
+            return fractal_nz_shape(self.shape, storage_dtype(self.type))
+        return self.shape
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether the request describes exactly this many bytes."""
+        if self.type is None or self.shape is None:
+            return False
+        return math.prod(self.stored_shape()) * self.bits() == 8 * nbytes
+
+
+def regroups(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Whether one shape comes from the other by merging neighbouring axes, so none is swapped."""
+    cuts_a, cuts_b = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b))
+    return math.prod(a) == math.prod(b) and (cuts_a <= cuts_b or cuts_b <= cuts_a)
+
+
+def interpret(stored: Stored, request: Request) -> tuple[np.ndarray, str]:
+    """Returns the array and its element type. Every size is checked before the data is read."""
+    type_name = _element_type(stored, request)
+    if stored.layout == "fractal_nz" and request.layout != "fractal_nz":
+        raise AscendError("it is laid out as FRACTAL_NZ; give layout 'fractal_nz' and a shape.")
+    if stored.layout == "packed_fp4" and request.layout == "fractal_nz":
+        raise AscendError("layout is 'fractal_nz', but it holds packed FP4; leave layout out.")
+    if request.shape is None:
+        _check_expansion(stored)
+    request = Request(type_name, request.shape, request.layout or stored.layout)
+    request = dataclasses.replace(request, shape=_shape(stored, request))
+    assert request.shape is not None
+
+    data = stored.load()
+    if request.layout == "packed_fp4":
+        return unpack_fp4(data).reshape(request.shape), type_name
+    if type_name == FP4 and data.max(initial=0) > 15:
+        raise AscendError(
+            "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'."
+        )
+    if type_name == "bool" and data.max(initial=0) > 1:
+        raise AscendError("it has bytes above 1, so it is not bool; check the dtype.")
+    array = data.view(storage_dtype(type_name)).reshape(request.stored_shape())
+    if request.layout == "fractal_nz":
+        rows, columns = request.shape[-2:]
+        array = np.ascontiguousarray(unpack_fractal_nz(array, (rows, columns)))
+    return array, type_name
+
+
+def _element_type(stored: Stored, request: Request) -> str:
+    own, asked = stored.type, request.type
+    if asked is None and own is None:
+        if stored.itemsize is None:
+            raise AscendError(f"it is {stored.nbytes} raw bytes with no header; give a dtype.")
+        raise AscendError(
+            "NumPy saved its elements as bare bytes, without their type; "
+            f"give a dtype, such as {one_of(_BYTE_FLOATS)}."
+        )
+    if asked is None:
+        assert own is not None
+        return own
+    if own is None and stored.itemsize not in (None, storage_dtype(asked).itemsize):
+        raise AscendError(
+            f"dtype is {asked}, but its elements are {stored.itemsize} byte wide; "
+            f"use {one_of(_BYTE_FLOATS)}."
+        )
+    if own is not None and asked != own and asked not in _CARRIED.get(own, ()):
+        raise AscendError(
+            f"dtype is {asked}, but the file says {own}. Leave dtype out; "
+            "to convert the values or relabel the bits, use .astype or .view on the array."
+        )
+    return asked
+
+
+def _shape(stored: Stored, request: Request) -> tuple[int, ...]:
+    own = stored.shape
+    if own is not None and request.layout == "packed_fp4" and stored.layout is None:
+        own = (*own[:-1], 2 * own[-1]) if own else (2,)
+    if request.shape is None:
+        count, left = divmod(8 * stored.nbytes, request.bits())
+        if left:
+            raise AscendError(
+                f"it holds {stored.nbytes} bytes, which is no whole number of {request.type} "
+                f"elements of {request.bits() // 8} bytes. Check the dtype, or copy it again."
+            )
+        return (count,) if own is None else own
+    if own is None:
+        if not request.fits(stored.nbytes):
+            raise _wrong_size(stored, request)
+    elif not regroups(own, request.stored_shape()):
+        as_nz = f", {request.stored_shape()} as FRACTAL_NZ" * (request.layout == "fractal_nz")
+        fix = "transpose the array" if request.shape == own[::-1] else "check the file"
+        raise AscendError(
+            f"shape is {request.shape}{as_nz}, but the file says {own}. Leave shape out, or {fix}."
+        )
+    return request.shape
+
+
+def _wrong_size(stored: Stored, request: Request) -> AscendError:
+    assert request.shape is not None and request.type is not None
+    shape, held, bits = request.shape, 8 * stored.nbytes, request.bits()
+    fits = [text for width, text in _TYPES_BY_BITS.items() if width * math.prod(shape) == held]
+    if request.layout == "fractal_nz":
+        fits = ["no layout"] * (bits * math.prod(shape) == held)
+    elif stored.type is not None:
+        fits = []
+    if request.layout is None and len(shape) > 1 and bits <= 16 and request.type != FP4:
+        padded = dataclasses.replace(request, layout="fractal_nz")
+        fits += ["layout 'fractal_nz'"] * padded.fits(stored.nbytes)
+    if held % bits == 0:
+        count = held // bits
+        for axis in range(len(shape) if request.layout != "fractal_nz" else 0):
+            others = math.prod(shape[:axis] + shape[axis + 1 :])
+            if len(shape) > 1 and others and count % others == 0:
+                fits.append(f"shape {(*shape[:axis], count // others, *shape[axis + 1 :])}")
+        fits.append(f"shape {(count,)}")
+    needed = -(-math.prod(request.stored_shape()) * bits // 8)
+    return AscendError(
+        f"it holds {stored.nbytes} bytes, but {request.type} of shape {shape}"
+        f"{f' as {request.layout}' if request.layout else ''} takes {needed}. "
+        + (f"What would fit: {'; '.join(fits)}. " if fits else "")
+        + "Check the dtype and shape, and that the file is complete."
+    )
+
+
+def _check_expansion(stored: Stored) -> None:
+    room = stored.nbytes if stored.disk_bytes is None else stored.disk_bytes
+    if stored.nbytes > max(_FREE_BYTES, _FREE_EXPANSION * room):
+        raise AscendError(
+            f"{room} bytes in the file would unpack to {stored.nbytes}. "
+            f"If you expect that, confirm it by giving its shape, {stored.shape}."
+        )

@@ -1,0 +1,134 @@
+"""NumPy's .npy and .npz, with the extension dtypes that NumPy writes but cannot read back."""
+
+import ast
+import contextlib
+import functools
+import math
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError
+from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, header_shape, span
+from ascendjax._src.formats.names import dtype_name
+
+MAGIC = b"\x93NUMPY"
+_MAX_HEADER_BYTES = 10_000
+_MAX_DEFLATE_RATIO = 1032
+_READ_BYTES = 2**20
+# Of ml_dtypes' types, only these two can be told from their descr.
+_EXTENSION_TYPES = {"V2": "bfloat16", "f1": "float8_e5m2", "V1": None}
+
+_Span = Callable[[int, int], Callable[[], np.ndarray]]
+
+
+def contents(path: Path) -> Contents:
+    """Lists the one tensor of an .npy file."""
+    with path.open("rb") as file:
+        stored = _stored(file, path.stat().st_size, functools.partial(span, path))
+    return {None: lambda: stored}
+
+
+@contextlib.contextmanager
+def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Opens an archive, and refuses it if it turns out damaged while open."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield archive
+        except AscendError:
+            raise
+        except (zipfile.error, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
+            raise damaged(f"it cannot be read as a zip archive ({error})") from None
+
+
+def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
+    """Lists the tensors of an .npz file."""
+    return {
+        member.filename.removesuffix(".npy"): functools.partial(_member, path, member)
+        for member in members
+        if member.filename.endswith(".npy")
+    }
+
+
+def _member(path: Path, member: zipfile.ZipInfo) -> Stored:
+    ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATE_RATIO}
+    if member.compress_type not in ratio:
+        raise AscendError("it is compressed in a way that NumPy never uses; unzip it first.")
+    room = min(member.compress_size, path.stat().st_size)
+    if member.file_size > room * ratio[member.compress_type]:
+        raise damaged(f"the archive claims {member.file_size} bytes, which {room} cannot hold")
+
+    def member_span(offset: int, nbytes: int) -> Callable[[], np.ndarray]:
+        return functools.partial(_unzip, path, member, offset, nbytes)
+
+    with open_zip(path) as archive, archive.open(member) as file:
+        return _stored(file, member.file_size, member_span, room)
+
+
+def _unzip(path: Path, member: zipfile.ZipInfo, offset: int, nbytes: int) -> np.ndarray:
+    data = bytearray()  # Grows with what arrives, not with what the archive claims.
+    with open_zip(path) as archive, archive.open(member) as file:
+        file.read(offset)
+        while piece := file.read(_READ_BYTES):
+            data += piece
+    check_size(nbytes, len(data))
+    return np.frombuffer(data, np.uint8)
+
+
+def _stored(file: IO[bytes], size: int, span: _Span, disk_bytes: int | None = None) -> Stored:
+    header = _header(file)
+    shape, descr = header_shape(header["shape"]), header["descr"]
+    if descr in ("|O", "O"):
+        raise AscendError(
+            "it holds pickled Python objects, which could run code when read. "
+            "Save each tensor as a numeric array, with np.save or np.savez."
+        )
+    match = re.fullmatch(r"([<>|=]?)(b1|[iuf][1248]|V[12])", str(descr))
+    if match is None:
+        raise AscendError(f"its dtype is {descr!r:.80}; save real numbers, integers or bools.")
+    order, code = match.groups()
+    itemsize = int(code[1])
+    nbytes, offset = math.prod(shape) * itemsize, file.tell()
+    check_size(nbytes, size - offset)
+
+    def load() -> np.ndarray:
+        words = span(offset, nbytes)().view(f"{order}u{itemsize}")
+        words = words.reshape(shape, order="F" if header["fortran_order"] else "C")
+        return np.asarray(words, f"=u{itemsize}", order="C").reshape(-1).view(np.uint8)
+
+    return Stored(
+        nbytes=nbytes,
+        load=load,
+        type=_EXTENSION_TYPES[code] if code in _EXTENSION_TYPES else dtype_name(np.dtype(code)),
+        shape=shape,
+        itemsize=itemsize,
+        disk_bytes=disk_bytes,
+    )
+
+
+def _header(file: IO[bytes]) -> dict[str, Any]:
+    start = file.read(8)
+    if start[:7] not in (MAGIC + b"\1", MAGIC + b"\2", MAGIC + b"\3"):
+        raise damaged("it does not start as an .npy file of version 1, 2 or 3")
+    length = int.from_bytes(file.read(2 if start[6] == 1 else 4), "little")
+    if length > _MAX_HEADER_BYTES or len(text := file.read(length)) < length:
+        raise damaged(f"it claims an .npy header of {length} bytes")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            header = ast.literal_eval(text.decode("latin-1"))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        header = None
+    if (
+        not isinstance(header, dict)
+        or header.keys() != {"descr", "fortran_order", "shape"}
+        or not isinstance(header["fortran_order"], bool)
+    ):
+        raise damaged("its .npy header does not give descr, fortran_order and shape")
+    return header

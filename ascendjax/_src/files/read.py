@@ -1,0 +1,138 @@
+"""Reads one tensor from any of the files that people hold."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError, check_choice, static_int
+from ascendjax._src.files import detect
+from ascendjax._src.files.interpret import FP4, Request, interpret
+from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
+from ascendjax._src.formats.names import dtype_name
+
+_NAMES_SHOWN = 8
+
+
+class Loaded(NamedTuple):
+    """An array, its element type (which for HiFloat8 is not its dtype), and what its file lost."""
+
+    array: np.ndarray
+    type: str
+    caveat: str | None
+
+
+def read_tensor(
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    shape: Sequence[int] | int | None = None,
+    name: str | int | None = None,
+    layout: str | None = None,
+) -> np.ndarray:
+    """Reads a tensor, bit for bit, from raw, NumPy, safetensors, torch, ATB or DumpTensor files.
+
+    The content decides the kind of file. Only the chosen tensor is read, and only once its size
+    is known to be right. Nothing is cast, and no pickled code runs.
+
+    Args:
+        path: the file.
+        dtype: the element type, as NumPy, torch or the vendor spell it. Raw data needs it. Where
+            the file has a type the two must agree, except that uint8 may be named as an 8- or
+            4-bit float and uint16 as bfloat16, whose bits it then holds.
+        shape: the result's shape. Raw data is flat without it. Where the file has a shape, this
+            may only merge or split its axes.
+        name: the tensor, in a file that holds several. For DumpTensor text it is the desc, and
+            "5.0", "5.1" and so on where desc 5 repeats.
+        layout: "fractal_nz", with the matrix's `shape`; or "packed_fp4", two codes a byte.
+
+    Returns:
+        A writable NumPy array in C order and native byte order. bfloat16, FP8, E8M0 and FP4 have
+        their ml_dtypes dtype, HiFloat8 codes are uint8, and 64-bit integers are whole.
+
+    Raises:
+        AscendError: the file is missing, damaged or unsafe, or contradicts the arguments.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "output.bin")
+        ...     np.arange(6, dtype=np.float16).tofile(path)
+        ...     aj.files.read_tensor(path, dtype="half", shape=(2, 3)).tolist()
+        [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]
+    """
+    return load(path, dtype=dtype, shape=shape, name=name, layout=layout).array
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    shape: Sequence[int] | int | None = None,
+    name: str | int | None = None,
+    layout: str | None = None,
+) -> Loaded:
+    """`read_tensor`, with what else the file says."""
+    if not isinstance(path, str | os.PathLike):
+        raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path.")
+    request = _request(dtype, shape, layout)
+    try:
+        found = detect.contents(Path(os.path.expanduser(path)), request)
+        stored = _pick(found, None if name is None else str(name))
+        return Loaded(*interpret(stored, request), stored.caveat)
+    except AscendError as error:
+        raise AscendError(f"{os.fspath(path)}: {error}") from None
+    except OSError as error:
+        raise AscendError(f"{os.fspath(path)}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
+
+
+def _request(dtype: Any, shape: Any, layout: str | None) -> Request:
+    check_choice("layout", layout, (None, "fractal_nz", "packed_fp4"))
+    type_name = None if dtype is None else dtype_name(dtype)
+    if dtype is not None and not isinstance(dtype, str) and getattr(dtype, "byteorder", "") == ">":
+        raise AscendError(
+            f"dtype is big-endian ({dtype}), but raw data is read as little-endian and other files "
+            f"give their own order. Pass {type_name}; for raw data, call .byteswap() on the array."
+        )
+    if layout == "packed_fp4":
+        if type_name not in (None, FP4):
+            raise AscendError(f"layout is 'packed_fp4', but dtype is {type_name}; use {FP4}.")
+        type_name = FP4
+    if shape is not None:
+        sizes = shape if isinstance(shape, list | tuple) or np.ndim(shape) == 1 else [shape]
+        if len(sizes) > MAX_AXES or not all(isinstance(n, int | np.integer) for n in sizes):
+            raise AscendError(f"shape is {shape!r}; pass integers, such as (64, 256).")
+        shape = tuple(static_int("A size in shape", size, 0) for size in sizes)
+    if layout == "fractal_nz" and len(shape or ()) < 2:
+        raise AscendError(
+            f"shape is {shape}, but layout 'fractal_nz' needs the matrix's (rows, columns), "
+            "without padding."
+        )
+    return Request(type_name, shape, layout)
+
+
+def _pick(found: Contents, name: str | None) -> Stored:
+    if name in found:
+        return found[name]()
+    if name is None and len(found) == 1:
+        return next(iter(found.values()))()
+    if not found:
+        raise AscendError("it holds no tensors.")
+    if None in found:
+        raise AscendError(f"name is {name!r}, but it holds one nameless tensor; leave name out.")
+    names = [str(key) for key in found]
+    if name is not None:
+        containing = [key for key in names if name.lower() in key.lower()]
+        near = difflib.get_close_matches(name, names, _NAMES_SHOWN, cutoff=0.0)
+        names = list(dict.fromkeys(containing + near + names))
+    listed = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+    if len(names) > _NAMES_SHOWN:
+        listed += f" and {len(names) - _NAMES_SHOWN} more"
+    if name is None:
+        raise AscendError(f"it holds {len(names)} tensors; give a name: {listed}.")
+    raise AscendError(f"it has no tensor named {name!r}. Nearest first, it has {listed}.")

@@ -1,0 +1,78 @@
+"""What a file says about a tensor, before any of its data is read."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError
+
+MAX_AXES = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stored:
+    """One tensor in a file. Its reader has checked that the file holds what the header claims.
+
+    Attributes:
+        nbytes: the size of the data.
+        load: returns the data as flat, writable uint8, in C order and native byte order.
+        type: the element type's name, or None where the file does not say.
+        shape: None where the file does not say.
+        itemsize: the width of an element whose type the file does not name.
+        layout: "fractal_nz" or "packed_fp4", where the file says so.
+        disk_bytes: the room that the data takes in the file, where that may be less than nbytes.
+        caveat: what the file's format has lost.
+    """
+
+    nbytes: int
+    load: Callable[[], np.ndarray]
+    type: str | None = None
+    shape: tuple[int, ...] | None = None
+    itemsize: int | None = None
+    layout: str | None = None
+    disk_bytes: int | None = None
+    caveat: str | None = None
+
+
+# A tensor is examined only once it is picked, so an odd one does not spoil its neighbours.
+# A file that holds one nameless tensor lists it under None.
+Contents = Mapping[str | None, Callable[[], Stored]]
+
+
+def header_shape(sizes: Any) -> tuple[int, ...]:
+    """Checks a shape that a header gives."""
+    if not (
+        isinstance(sizes, list | tuple)
+        and len(sizes) <= MAX_AXES
+        and all(type(size) is int and size >= 0 for size in sizes)
+        and math.prod(size or 1 for size in sizes) < 2**59
+    ):
+        raise damaged(f"its header gives the shape {sizes!r:.80}")
+    return tuple(sizes)
+
+
+def damaged(symptom: str) -> AscendError:
+    """The refusal of a file that contradicts itself."""
+    return AscendError(f"{symptom}. The file is cut short or damaged; copy or write it again.")
+
+
+def check_size(claimed: int, held: int) -> None:
+    """Refuses data that is not as long as its header says."""
+    if claimed != held:
+        raise damaged(f"its header claims {claimed} bytes of data, but it holds {held}")
+
+
+def span(path: Path, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
+    """A loader of a run of bytes in a file."""
+    return functools.partial(_read_span, path, offset, nbytes)
+
+
+def _read_span(path: Path, offset: int, nbytes: int) -> np.ndarray:
+    data = np.fromfile(path, np.uint8, count=nbytes, offset=offset)
+    check_size(nbytes, data.size)
+    return data

@@ -1,0 +1,85 @@
+"""What torch.save writes, loaded as weights only."""
+
+import functools
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError, import_extra
+from ascendjax._src.files.stored import Contents, Stored, damaged, header_shape
+from ascendjax._src.formats.names import dtype_name
+
+
+def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
+    """Lists the tensors. Those in dicts and lists are named by their keys, joined with dots."""
+    # torch maps the data in place, which would misread a compressed record.
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise AscendError(
+            "it is TorchScript, or was compressed after torch.save wrote it. "
+            "Save the tensors with torch.save."
+        )
+    torch = import_extra("torch", "torch")
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        raise AscendError(
+            f"it holds {culprit[1] if culprit else 'something'} that is not a plain tensor and "
+            "could run code when read. Save tensor.cpu() or a state dict with torch.save."
+        ) from None
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise damaged(f"torch refuses it ({str(error).partition(chr(10))[0]:.200})") from None
+
+    found: dict[str | None, Any] = {}
+    for name, tensor in _tensors(saved, torch.Tensor):
+        if name in found:
+            raise AscendError(f"two of its tensors are both named {name!r}; rename one.")
+        found[name] = functools.partial(_stored, torch, tensor)
+    return found
+
+
+def _tensors(saved: Any, tensor_type: type) -> Iterator[tuple[str | None, Any]]:
+    pending: list[tuple[str | None, Any]] = [(None, saved)]
+    seen = set()
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, tensor_type):
+            yield name, value
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+            prefix = "" if name is None else f"{name}."
+            pending += [(f"{prefix}{key}", item) for key, item in reversed(items)]
+
+
+def _stored(torch: Any, tensor: Any) -> Stored:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
+        raise AscendError(
+            "it is a sparse, nested, meta or torch-quantized tensor; save a dense one, "
+            "from to_dense() or int_repr()."
+        )
+    shape = header_shape(tuple(tensor.shape))
+    packed = str(tensor.dtype) == "torch.float4_e2m1fn_x2"
+    if not packed:
+        type_name = dtype_name(str(tensor.dtype), "its dtype")
+    else:
+        type_name, shape = "float4_e2m1fn", (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+
+    def load() -> np.ndarray:
+        integer = getattr(torch, f"int{8 * tensor.element_size()}")
+        words = tensor.detach().resolve_neg().view(integer).numpy()
+        return np.array(words, order="C").reshape(-1).view(np.uint8)
+
+    return Stored(
+        nbytes=tensor.numel() * tensor.element_size(),
+        load=load,
+        type=type_name,
+        shape=shape,
+        layout="packed_fp4" if packed else None,
+        disk_bytes=tensor.untyped_storage().nbytes(),
+    )
