@@ -6,6 +6,7 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from ascendjax import aclnn as aclnn
+    from ascendjax import files as files
     from ascendjax._src.errors import AscendError as AscendError
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
@@ -19,6 +20,9 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.quantization.quantize import quantize as quantize
     from ascendjax._src.quantization.quantizer import Quantizer as Quantizer
     from ascendjax._src.quantization.split import split_k as split_k
+    from ascendjax._src.vector.instructions import ands as ands
+    from ascendjax._src.vector.params import BinaryConfig as BinaryConfig
+    from ascendjax._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
 
 _HOMES = {
     "AscendError": "errors",
@@ -34,8 +38,11 @@ _HOMES = {
     "quantize": "quantization.quantize",
     "Quantizer": "quantization.quantizer",
     "split_k": "quantization.split",
+    "ands": "vector.instructions",
+    "BinaryConfig": "vector.params",
+    "UnaryRepeatParams": "vector.params",
 }
-_SUBMODULES = ("aclnn",)
+_SUBMODULES = ("aclnn", "files")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"

@@ -46,6 +46,14 @@ class RankSum:
     from_zero: bool = False
     on_chip: str = "same"
 
+    def __str__(self) -> str:
+        caveats = {
+            "same": "",
+            "rotated": " (on the chip, each element may start at another rank)",
+            "unknown": " (the chip's own is not known)",
+        }
+        return f"{self.order or 'psum_scatter'}, {self.accumulate}{caveats[self.on_chip]}"
+
 
 @dataclasses.dataclass(frozen=True)
 class SumRule:

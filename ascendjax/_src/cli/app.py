@@ -2,6 +2,9 @@
 
 import typer
 
+from ascendjax._src.cli.check import check
+from ascendjax._src.cli.run import run
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -16,6 +19,10 @@ def _ascendjax() -> None:
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
+
+
+for _command in (run, check):
+    app.command()(_command)
 
 
 def main() -> None:

@@ -1,9 +1,12 @@
 """What every command shares: exit codes, refusals, output and shapes typed as text."""
 
+import contextlib
 import enum
 import functools
+import json
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
@@ -24,6 +27,30 @@ class Exit(enum.IntEnum):
 def console(*, stderr: bool = False) -> Console:
     """A console that prints users' text as it is, never as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    """Prints strict JSON, in which NaN and Inf are strings."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(finite, value))
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    typer.echo(json.dumps(finite(result), indent=2, allow_nan=False))
+
+
+@contextlib.contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a `report(done, total)` that draws a bar on a terminal, gone when the work ends."""
+    from rich.progress import Progress
+
+    errors = console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def refusing(command: Callable[..., None]) -> Callable[..., None]:
@@ -48,3 +75,11 @@ def parse_shape(text: str, flag: str) -> tuple[int, ...]:
     if not all(size.isdecimal() for size in sizes):
         raise AscendError(f"{flag} is {text!r}; give a shape, such as 64x256.")
     return tuple(map(int, sizes))
+
+
+def parse_sizes(text: str, flag: str, form: str) -> tuple[int, ...]:
+    """Reads a shape of positive sizes that has the axes of `form`, such as MxKxN."""
+    sizes = parse_shape(text, flag)
+    if len(sizes) != len(form.split("x")) or 0 in sizes:
+        raise AscendError(f"{flag} is {text!r}; give {form}, with no size of 0.")
+    return sizes

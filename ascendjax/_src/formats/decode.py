@@ -12,6 +12,7 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import hifloat8
+from ascendjax._src.formats.rounding import look_up
 from ascendjax._src.formats.table import (
     E8M0,
     E8M0_NAN,
@@ -53,14 +54,31 @@ def element_values(x: jax.Array, name: str) -> jax.Array:
     if name not in FORMATS:
         return exact.widen(x)
     x = refuse_code_gradient(x, name)
+    if name == "int8":
+        return x.view(jnp.int8).astype(jnp.float32)
+    codes = bytes_from_codes(x)
     if name == "hifloat8":
-        return jnp.asarray(hifloat8.values()).at[x.astype(jnp.int32)].get(mode="promise_in_bounds")
+        return look_up(hifloat8.values(), codes)
+    if name == "float4_e2m1fn":
+        return look_up(_fp4_values(), codes)
     if name == E8M0:
-        field = x.view(jnp.uint8).astype(jnp.int32)
-        value = exact.from_bits(jnp.maximum(field << 23, exact.IMPLICIT_ONE >> 1))
-        return jnp.where(field == E8M0_NAN, exact.NAN, value)
-    values = codes_from_bytes(x, FORMATS[name]).astype(jnp.float32)
-    return jnp.where(packed_by_mistake(x, name), exact.NAN, values)
+        value = exact.from_bits(jnp.maximum(codes.astype(jnp.int32) << 23, exact.IMPLICIT_ONE >> 1))
+        return jnp.where(codes == E8M0_NAN, exact.NAN, value)
+    return _fp8_values(codes.view(jnp.int8), FORMATS[name])
+
+
+def _fp4_values() -> np.ndarray:
+    table = np.full(256, exact.NAN)
+    table[:16] = np.arange(16, dtype=np.uint8).view(FORMATS["float4_e2m1fn"].dtype)
+    return table
+
+
+def _fp8_values(codes: jax.Array, format: Format) -> jax.Array:
+    """Moves the fields into a float16, which is twice as fast as XLA's own conversion."""
+    shift = 10 - format.mantissa_bits
+    half = (codes.astype(jnp.int16) << shift) & np.int16(-0x8000 | 0x7F << shift)
+    values = half.view(jnp.float16).astype(jnp.float32) * 2.0 ** (format.min_exponent + 24 - shift)
+    return jnp.where(codes & 0x7F == format.nan_code, exact.NAN, values)
 
 
 def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
@@ -85,6 +103,13 @@ def check_unpacked(codes: Any, name: str, argument: str) -> None:
             f"{argument} holds two FP4 codes a byte, but each must have its own; "
             "use aclnn.unpack_fp4 first."
         )
+
+
+def bytes_from_codes(x: jax.Array) -> jax.Array:
+    """The uint8 bit patterns of narrow float codes, which XLA widens even to move. Others stay."""
+    if x.dtype == jnp.float4_e2m1fn:
+        return x.view(jnp.uint4).astype(jnp.uint8)
+    return x.view(jnp.uint8) if x.dtype.name.startswith("float8") else x
 
 
 def codes_from_bytes(x: jax.Array, format: Format) -> jax.Array:

@@ -7,15 +7,15 @@ sign-magnitude, so codes are not ordered by value.
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.rounding import round_magnitude
+from ascendjax._src.formats.rounding import look_up, round_magnitude
 from ascendjax._src.formats.table import FORMATS
 
 _FORMAT = FORMATS["hifloat8"]
 _MIN_NORMAL_EXPONENT = -15
-_MAX_CODE = 0x6E
-_MAX_BITS = np.float32(_FORMAT.max).view(np.int32)
+_IGNORED_BITS = 19
 _UNDERFLOW_BITS = np.float32(2.0**-23).view(np.int32)
 
 # (least |exponent|, prefix, position of the exponent's sign bit, mantissa bits)
@@ -60,31 +60,34 @@ def _round_hybrid(x: jax.Array, bits: jax.Array, step: jax.Array) -> jax.Array:
     return jnp.where((jnp.abs(exponent) <= 3) | (magnitude < _UNDERFLOW_BITS), nearest, dithered)
 
 
-def _magnitude_code(magnitude: jax.Array) -> jax.Array:
-    """The code of a positive float32 pattern that HiFloat8 holds exactly."""
-    exponent = (magnitude >> 23) - 127
-    size, negative = jnp.abs(exponent), (exponent < 0).astype(jnp.int32)
-    code = jnp.zeros_like(magnitude)
-    for least, prefix, sign_bit, width in _BANDS:
-        mantissa = (magnitude & exact.FRACTION) >> (23 - width)
-        in_band = prefix | negative << sign_bit | (size - least) << width | mantissa
-        code = jnp.where(size >= least, in_band, code)
-    subnormal = jnp.maximum(exponent - _FORMAT.min_exponent + 1, 0)
-    return jnp.where(exponent < _MIN_NORMAL_EXPONENT, subnormal, code)
+def _nearest_codes(saturate: bool) -> np.ndarray:
+    """The code, rounded ties away, of each pattern of a float32's top 13 bits.
+
+    Every tie has 4 mantissa bits at most, so the lower bits cannot change the code.
+    """
+    table = values()[:128].astype(np.float64)
+    table[_FORMAT.overflow_code] = 1.5 * _FORMAT.max  # The value whose place Inf has.
+    order = np.argsort(table)[: 127 if saturate else 128]
+    ties = (table[order[1:]] + table[order[:-1]]) / 2
+    patterns = np.arange(2**12) << _IGNORED_BITS
+    positive = order[np.searchsorted(ties.astype(np.float32).view(np.int32), patterns, "right")]
+    return np.concatenate([positive, np.where(positive, positive | 0x80, 0)]).astype(np.uint8)
 
 
-def encode(x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None) -> jax.Array:
-    """Rounds float16, bfloat16 or float32 values to uint8 codes."""
+def _round(x: jax.Array, rounding: str, key: jax.Array | None) -> jax.Array:
+    """The float32 pattern of `x`, rounded to a value of the format or past its largest."""
     bits = exact.to_bits(exact.widen(x))
-    magnitude = bits & exact.MAGNITUDE
-    step = _step(jnp.minimum((magnitude >> 23) - 127, 127))
+    step = _step(((bits & exact.MAGNITUDE) >> 23) - 127)
     if rounding == "hybrid":
         count = _round_hybrid(x, bits, step)
     else:
         count = round_magnitude(bits, step, rounding, key)
-    rounded = exact.to_bits(count.astype(jnp.float32) * exact.power_of_two(step))
-    overflow = _MAX_CODE if saturate else _FORMAT.overflow_code
-    code = jnp.where(rounded > _MAX_BITS, overflow, _magnitude_code(rounded))
-    code = jnp.where((bits < 0) & (code != 0), code | 0x80, code)
-    nan = 0 if saturate else _FORMAT.nan_code
-    return jnp.where(magnitude > exact.INFINITY, nan, code).astype(jnp.uint8)
+    return exact.to_bits(count.astype(jnp.float32) * exact.power_of_two(step)) | (bits & exact.SIGN)
+
+
+def encode(x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None) -> jax.Array:
+    """Rounds float16, bfloat16 or float32 values to uint8 codes."""
+    wide = exact.widen(x)
+    bits = exact.to_bits(wide) if rounding == "ties_away" else _round(x, rounding, key)
+    code = look_up(_nearest_codes(saturate), lax.shift_right_logical(bits, np.int32(_IGNORED_BITS)))
+    return jnp.where(jnp.isnan(wide), np.uint8(0 if saturate else 0x80), code)

@@ -1,7 +1,8 @@
-"""Rounding of a float32 significand to fewer bits, in integer arithmetic."""
+"""The integer steps that the casts share."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ascendjax._src import exact
 
@@ -32,3 +33,9 @@ def round_magnitude(
     assert key is not None
     noise = jax.random.bits(key, bits.shape, jnp.uint32).astype(jnp.int32)
     return ((significand >> jnp.minimum(wanted - shift, 24)) + (noise & dropped)) >> shift
+
+
+def look_up(table: np.ndarray, index: jax.Array) -> jax.Array:
+    """`table[index]` for indices that are known to be in range."""
+    entries = jnp.asarray(table).at[index.astype(jnp.int32)]
+    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,12 +1,13 @@
 """Moving bits between the ranks of a mapped axis."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.decode import bytes_from_codes
 
 
 def axis_size(axis_name: Hashable) -> int:
@@ -29,20 +30,10 @@ def vary(x: jax.Array, axis_name: Hashable) -> jax.Array:
 
 def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Sends `x[d]` to rank d. The result's entry r came from rank r."""
-    return _as_bits(x, lambda bits: lax.all_to_all(vary(bits, axis_name), axis_name, 0, 0))
+    bits = x.view(f"uint{8 * x.dtype.itemsize}")  # XLA would widen a float and rewrite its NaNs.
+    return lax.all_to_all(vary(bits, axis_name), axis_name, 0, 0).view(x.dtype)
 
 
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Concatenates every rank's `x` along the first axis. Differentiable in wide floats."""
-
-    def gather(rows: jax.Array) -> jax.Array:
-        return lax.all_gather(vary(rows, axis_name), axis_name, tiled=True)
-
-    return _as_bits(x, gather) if x.dtype.itemsize == 1 else gather(x)
-
-
-def _as_bits(x: jax.Array, move: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Moves unsigned integers, since XLA widens narrow floats and rewrites their NaNs."""
-    if x.dtype == jnp.float4_e2m1fn:
-        return move(x.view(jnp.uint4).astype(jnp.uint8)).astype(jnp.uint4).view(x.dtype)
-    return move(x.view(f"uint{8 * x.dtype.itemsize}")).view(x.dtype)
+    """Concatenates every rank's `x` along the first axis. Narrow float codes arrive as bytes."""
+    return lax.all_gather(vary(bytes_from_codes(x), axis_name), axis_name, tiled=True)

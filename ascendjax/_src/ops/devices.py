@@ -1,6 +1,7 @@
 """Virtual CPU devices, on which pmap and shard_map run without an accelerator."""
 
 import os
+import re
 
 import jax
 
@@ -15,11 +16,11 @@ _PATIENCE = {
 
 
 def use_virtual_devices(count: int) -> None:
-    """Makes JAX start with at least `count` CPU devices, which wait for a slow rank.
+    """Makes JAX start with at least `count` CPU devices, safe from slow ranks and queued calls.
 
     Call it before any array is made. Afterwards it does nothing if there are enough devices, and
-    raises otherwise. It sets `jax_num_cpu_devices` and adds collective timeouts to `XLA_FLAGS`,
-    keeping any that are set already.
+    raises otherwise. It sets `jax_num_cpu_devices`, long collective timeouts in `XLA_FLAGS`, and
+    XLA's thread count `PJRT_NPROC`, keeping the timeouts and the count if they are set already.
 
     Example:
         >>> aj.use_virtual_devices(4)
@@ -27,10 +28,12 @@ def use_virtual_devices(count: int) -> None:
         True
     """
     count = static_int("count", count, 1)
-    configured = jax.config.jax_num_cpu_devices
+    flags = os.environ.get("XLA_FLAGS", "")
+    by_flag = map(int, re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags))
+    devices = max(count, jax.config.jax_num_cpu_devices, *by_flag)
     try:
         # JAX refuses any change once it has started, so this also tells whether it has.
-        jax.config.update("jax_num_cpu_devices", max(count, configured) + 1)
+        jax.config.update("jax_num_cpu_devices", devices + 1)
     except RuntimeError:
         found = len(jax.local_devices(backend="cpu"))
         if found < count:
@@ -40,7 +43,9 @@ def use_virtual_devices(count: int) -> None:
                 "restart first."
             ) from None
         return
-    jax.config.update("jax_num_cpu_devices", max(count, configured))
-    flags = os.environ.get("XLA_FLAGS", "")
+    jax.config.update("jax_num_cpu_devices", devices)
+    if (os.cpu_count() or 1) < 2 * devices:
+        # With fewer threads, JAX 0.10 deadlocks once a few hundred collectives are queued.
+        os.environ.setdefault("PJRT_NPROC", str(2 * devices))
     missing = [f"{flag}={seconds}" for flag, seconds in _PATIENCE.items() if flag not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()

@@ -4,6 +4,8 @@ Multiplying a code by its scale is exact, so one dense dot does the work, as lon
 product leaves float32's normal range. Where one might, the blocks are summed one by one instead.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -67,7 +69,15 @@ def _fold(
 
 
 def _any_nonzero(codes: jax.Array, name: str) -> jax.Array:
-    return (element_values(codes, name) != 0).any(axis=(1, 3))
+    """For each block, whether it holds anything but zeros."""
+    format = FORMATS.get(name)
+    if format is None:
+        return (codes != 0).any(axis=(1, 3))
+    has_minus_zero = name.startswith("float")
+    magnitudes = codes.view(jnp.uint8) & (2 ** (format.bits - has_minus_zero) - 1)
+    # A reduction down columns is not vectorised; a chain of ORs is.
+    merged = functools.reduce(jnp.bitwise_or, jnp.unstack(magnitudes, axis=1))
+    return merged.max(axis=-1) != 0
 
 
 def _redo_by_blocks(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.decode import bytes_from_codes, element_values
 from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.gradients import straight_through
@@ -33,7 +33,8 @@ def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
     if 0 in (plan.m, plan.k, plan.n):
         return dense
     scheme = {"block": per_block.accumulate, "mx": mx.accumulate}.get(plan.scheme, _plain)
-    return straight_through(scheme(plan, lax.stop_gradient(loaded)), dense)
+    fixed = jax.tree.map(bytes_from_codes, lax.stop_gradient(loaded))
+    return straight_through(scheme(plan, fixed), dense)
 
 
 def finish(plan: Plan, y: jax.Array, loaded: Operands) -> jax.Array:

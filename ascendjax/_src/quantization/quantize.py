@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
@@ -18,6 +19,7 @@ from ascendjax._src.quantization import blocks, scales
 from ascendjax._src.quantization.array import QuantizedArray, stored_scale
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 
+_SHORT_RUN = 32
 _NO_GRADIENT = (
     "quantize cannot be differentiated: only the scale would carry a gradient. Use fake_quantize, "
     "linear or row_parallel_linear, or put stop_gradient on the input."
@@ -94,8 +96,10 @@ def _quantize(
     else:
         grid = (scales.mx_scale if is_mx else scales.float_scale)(amax, quantizer)
     if is_mx:
-        flush = static is None and quantizer.scale_rule == "floor"
-        scaled = _divide_by_e8m0(values, blocks.per_block(grid), flush_code_0=flush)
+        if static is None:
+            scaled = _divide_by_own_e8m0(values, grid, quantizer.scale_rule)
+        else:
+            scaled = _divide_by_e8m0(values, blocks.per_block(grid))
         stored = blocks.pair_scales(grid, axis)
     else:
         scaled = exact.divide(values, blocks.per_block(grid))
@@ -113,11 +117,30 @@ def _only_scale(grid: jax.Array) -> jax.Array:
 def _largest_magnitude(tiles: jax.Array) -> jax.Array:
     """Each block's amax, taken on the bits, where NaN is largest and subnormals count."""
     magnitude = exact.to_bits(exact.widen(tiles)) & exact.MAGNITUDE
+    if tiles.shape[-1] > _SHORT_RUN and tiles.shape[-1] % _SHORT_RUN == 0:
+        # XLA copies its input before a longer integer reduction, which is four times slower.
+        runs = magnitude.reshape(*tiles.shape[:-1], tiles.shape[-1] // _SHORT_RUN, _SHORT_RUN)
+        magnitude = lax.optimization_barrier(runs.max(axis=-1))
     return exact.from_bits(magnitude.max(axis=range(1, tiles.ndim, 2), initial=0))
 
 
-def _divide_by_e8m0(values: jax.Array, code: jax.Array, *, flush_code_0: bool) -> jax.Array:
+def _divide_by_e8m0(values: jax.Array, code: jax.Array) -> jax.Array:
     scaled = exact.ldexp(values, E8M0_BIAS - code.astype(jnp.int32))
-    if flush_code_0:  # The kernel's floor rule zeroes such a block.
-        scaled = jnp.where(code == 0, jnp.copysign(np.float32(0), values), scaled)
-    return jnp.where(code == E8M0_NAN, 0, scaled)
+    return jnp.where(code == E8M0_NAN, exact.NAN, scaled)
+
+
+def _divide_by_own_e8m0(values: jax.Array, grid: jax.Array, rule: str | None) -> jax.Array:
+    """The same but faster, for codes below 254, which are all that the rules give."""
+    code = grid.astype(jnp.int32)
+    factors = []
+    # XLA reads a subnormal as 0, so one is taken as a whole number of units of 2**-149.
+    for unit in (0, -149):
+        factor = exact.power_of_two(jnp.maximum(E8M0_BIAS - code + unit, -127))
+        if rule == "floor":  # The kernel zeroes a block whose code is 0.
+            factor = jnp.where(code == 0, 0, factor)
+        factors.append(blocks.per_block(jnp.where(code == E8M0_NAN, exact.NAN, factor)))
+    factors = lax.optimization_barrier(factors)  # Or XLA works them out for every element.
+    bits = exact.to_bits(values)
+    magnitude = bits & exact.MAGNITUDE
+    units = exact.from_bits(exact.to_bits(magnitude.astype(jnp.float32)) | (bits & exact.SIGN))
+    return jnp.where(magnitude < exact.IMPLICIT_ONE, units * factors[1], values * factors[0])

@@ -1,0 +1,106 @@
+"""`ascendjax check`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ascendjax._src.cli.console import Exit, console, parse_shape, print_json, refusing
+from ascendjax._src.errors import AscendError
+
+_TENSOR = "DTYPE:SHAPE"
+
+
+@refusing
+def check(
+    target: Annotated[str, typer.Option(help="A2, A3 or 950.")],
+    ranks: Annotated[int, typer.Option(help="The world size.")],
+    x1: Annotated[str, typer.Option(metavar=_TENSOR, help="One rank's, as in int8:4096x640.")],
+    x2: Annotated[str, typer.Option(metavar=_TENSOR, help="As it is stored.")],
+    bias: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
+    x1_scale: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
+    x2_scale: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
+    transpose_x2: Annotated[bool, typer.Option("--transpose-x2", help="x2 is (n, k).")] = False,
+    group_size: Annotated[
+        str | None, typer.Option(help="MxNxK or the packed integer; by default the scheme's own.")
+    ] = None,
+    output_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.")] = None,
+    comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Say whether a chip takes a MatmulReduceScatterV2 call, from shapes and dtypes.
+
+    Exit codes: 0 accepted, 1 refused, 2 bad input.
+    """
+    import warnings
+
+    from ascendjax._src.formats.names import dtype_name
+    from ascendjax._src.ops.aclnn import matmul_reduce_scatter_v2_get_workspace_size, plan_of
+
+    given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
+    operands: dict[str, Any] = {}
+    for name, text in given.items():
+        if text is not None:
+            operands |= _tensor(name, text)
+    if group_size is not None:
+        sizes = parse_shape(group_size, "--group-size")
+        operands["group_size"] = sizes[0] if len(sizes) == 1 else sizes
+    if output_dtype is not None:
+        operands["output_dtype"] = dtype_name(output_dtype, "--output-dtype")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            _, executor = matmul_reduce_scatter_v2_get_workspace_size(
+                **operands,
+                world_size=ranks,
+                target=target,
+                transpose_x2=transpose_x2,
+                comm_mode=comm_mode,
+            )
+    except AscendError as error:
+        if as_json:
+            print_json({"accepted": False, "status": error.status, "reason": str(error)})
+        else:
+            status = f"status {error.status}" if error.status else "outside the documented contract"
+            console().print(f"refused ({status}): {error}")
+        raise typer.Exit(Exit.FAIL) from None
+    plan = plan_of(executor)
+    facts: dict[str, Any] = {
+        "scheme": plan.scheme,
+        "comm_mode": plan.comm_mode,
+        "output": f"{plan.output_dtype}:{'x'.join(map(str, executor.output.shape))}",
+        "steps": [*(step.value for step in plan.steps), f"{plan.output_dtype}(y)"],
+        "rank_sum": str(plan.rank_sum),
+        "warnings": [str(warning.message) for warning in caught],
+    }
+    if plan.zero_bias_only and bias is not None:
+        facts["warnings"].append("The bias must be all zeros.")
+    if as_json:
+        print_json({"accepted": True, "status": 0} | facts)
+        return
+    console().print(f"accepted by {plan.target}")
+    for name, value in facts.items():
+        if value:
+            console().print(
+                f"  {name:<10} {'; '.join(value) if isinstance(value, list) else value}"
+            )
+
+
+def _tensor(name: str, text: str) -> dict[str, Any]:
+    """The keywords for one tensor: its shape and dtype, and for a matrix its label."""
+    import jax
+
+    from ascendjax._src.formats.names import dtype_name, storage_dtype
+
+    flag = f"--{name.replace('_', '-')}"
+    dtype, colon, shape = text.rpartition(":")
+    if not colon:
+        raise AscendError(f"{flag} is {text!r}; give a dtype and a shape, as in float16:64x256.")
+    type_name = dtype_name(dtype, f"The dtype of {flag}")
+    struct = jax.ShapeDtypeStruct(
+        parse_shape(shape, f"The shape of {flag}"), storage_dtype(type_name)
+    )
+    if type_name != "hifloat8":
+        return {name: struct}
+    if name not in ("x1", "x2"):
+        raise AscendError(f"{flag} cannot be hifloat8, which is a format for the matrices.")
+    return {name: struct, f"{name}_dtype": type_name}

@@ -1,0 +1,119 @@
+"""`ascendjax run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ascendjax._src.cli.console import console, parse_sizes, print_json, progress, refusing
+from ascendjax._src.cli.memory import check_fits
+from ascendjax._src.errors import AscendError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ascendjax._src.verification.survey import Row
+
+_ROWS = 256
+
+
+@refusing
+def run(
+    ranks: Annotated[int, typer.Option(min=1, max=64, help="Virtual devices that share k.")] = 4,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            help="The whole layer as MxKxN, by default 256x2048x1024. With --weights, M alone."
+        ),
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(help="A checkpoint, such as model.safetensors.")
+    ] = None,
+    tensor: Annotated[str | None, typer.Option(help="The name of a matrix in it.")] = None,
+    transpose_x2: Annotated[
+        bool,
+        typer.Option(
+            help="Whether that matrix is stored (n, k), as by torch's Linear; GPT-2's are not."
+        ),
+    ] = True,
+    seed: Annotated[int, typer.Option(min=0, help="For the Gaussian data.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Run one row-parallel layer under pmap in every scheme, and compare it with float64."""
+    import numpy as np
+
+    from ascendjax._src.ops.devices import use_virtual_devices
+    from ascendjax._src.ops.plan import check_rows_divide
+    from ascendjax._src.verification.schemes import SCHEMES
+    from ascendjax._src.verification.survey import peak_bytes, survey
+
+    m, w = _ROWS + -_ROWS % ranks, None
+    if weights is not None:
+        w = _read_weights(weights, tensor, transpose_x2)
+        (m,) = parse_sizes(shape, "--shape with --weights", "M") if shape else (m,)
+        k, n = w.shape
+    elif tensor is not None:
+        raise AscendError("--tensor names a matrix in a checkpoint; give that with --weights.")
+    else:
+        m, k, n = parse_sizes(shape, "--shape", "MxKxN") if shape else (m, 2048, 1024)
+    check_rows_divide(m, ranks)
+    check_fits(peak_bytes(m, k, n, ranks))
+    use_virtual_devices(ranks)
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((m, k), np.float32)
+    if w is None:
+        w = rng.standard_normal((k, n), np.float32) * np.float32(k**-0.5)
+    rows = []
+    with progress("Running schemes") as report:
+        for row in survey(x, w, ranks):
+            rows.append(row)
+            report(len(rows), len(SCHEMES))
+    if as_json:
+        print_json({"m": m, "k": k, "n": n, "ranks": ranks, "schemes": [r._asdict() for r in rows]})
+        return
+    source = "Gaussian weights" if weights is None else tensor or weights.name
+    console().print(f"Gaussian x ({m}, {k}) @ {source} ({k}, {n}), k split over {ranks} ranks")
+    _print_table(rows)
+
+
+def _read_weights(path: Path, tensor: str | None, transposed: bool) -> "np.ndarray":
+    import numpy as np
+
+    from ascendjax._src.files.read import read_tensor
+    from ascendjax._src.formats.table import WIDE_FLOATS
+
+    try:
+        w = read_tensor(path, name=tensor)
+    except AscendError as error:
+        raise AscendError(str(error).replace("give a name", "give --tensor")) from None
+    if w.ndim != 2 or w.size == 0 or w.dtype.name not in (*WIDE_FLOATS, "float64"):
+        raise AscendError(
+            f"{tensor or path} is {w.dtype} of shape {w.shape}; choose an unquantized float matrix."
+        )
+    w = w.astype(np.float32)
+    if not np.isfinite(w).all():
+        raise AscendError(f"{tensor or path} holds NaN or Inf, so no error can be measured.")
+    return w.T if transposed else w
+
+
+def _print_table(rows: list["Row"]) -> None:
+    from rich.table import Table
+
+    table = Table("scheme", "output", box=None, pad_edge=False)
+    for title in ("rel. error", "max error", "weight bytes", "bytes sent", "time"):
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(
+            row.scheme,
+            row.output_dtype,
+            f"{row.relative_error:.2e}",
+            f"{row.max_error:.2e}",
+            f"{row.weight_bytes:,}",
+            f"{row.bytes_sent:,}",
+            f"{row.seconds * 1e3:.1f} ms",
+        )
+    console().print(table)
+    console().print(
+        "Errors are against float64; the relative one is in the L2 norm. Bytes are per rank,\n"
+        "as a chip holds and sends them. Times are this CPU's, and say nothing of a chip's."
+    )

@@ -1,0 +1,57 @@
+"""One row-parallel layer in every scheme: what each loses, and what it costs."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ascendjax._src.ops.simulate import simulate
+from ascendjax._src.quantization.split import split_k
+from ascendjax._src.verification.schemes import SCHEMES, convert_shards
+
+_TIMED_CALLS = 3
+
+
+class Row(NamedTuple):
+    """A scheme's figures. Errors are against float64, and bytes are one rank's."""
+
+    scheme: str
+    output_dtype: str
+    relative_error: float
+    max_error: float
+    weight_bytes: int
+    bytes_sent: int
+    seconds: float
+
+
+def peak_bytes(m: int, k: int, n: int, ranks: int) -> int:
+    """About the most memory that `survey` needs."""
+    return 24 * (m * k + k * n) + (24 + 10 * ranks) * m * n
+
+
+def survey(x: np.ndarray, w: np.ndarray, ranks: int) -> Iterator[Row]:
+    """Runs `x @ w` under pmap with k split over the ranks, padded with zeros if need be."""
+    reference = x.astype(np.float64) @ w.astype(np.float64)
+    extra = -len(w) % ranks
+    x_shards = split_k(np.pad(x, ((0, 0), (0, extra))), ranks)
+    w_shards = split_k(np.pad(w, ((0, extra), (0, 0))), ranks, axis=0)
+    for scheme, (x_kind, w_kind) in SCHEMES.items():
+        x1, x2 = convert_shards(x_shards, x_kind, -1), convert_shards(w_shards, w_kind, 0)
+        seconds = []
+        for _ in range(1 + _TIMED_CALLS):
+            start = time.perf_counter()
+            result = simulate(x1, x2, driver="pmap")
+            seconds.append(time.perf_counter() - start)
+        error = np.asarray(result).reshape(reference.shape).astype(np.float64) - reference
+        weight_bits = sum(x.size * jax.dtypes.itemsize_bits(x.dtype) for x in jax.tree.leaves(x2))
+        yield Row(
+            scheme,
+            result.dtype.name,
+            float(np.linalg.norm(error) / (np.linalg.norm(reference) or 1)),
+            float(np.abs(error).max()),
+            weight_bits // 8 // ranks,
+            result.nbytes // ranks * (ranks - 1),
+            min(seconds[1:]),
+        )

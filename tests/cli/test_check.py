@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+A2 = "check --target a2 --ranks 8 --x1 int8:4096x640 --x2 torch.int8:640x5120"
+HIF8 = "check --target 950 --ranks 4 --x1 hif8:64x256 --x2 HiFloat8:8x256 --transpose-x2"
+
+
+def test_an_accepted_call_shows_its_arithmetic(cli):
+    result = json.loads(cli(f"{A2} --x2-scale f32:1x5120 --bias f32:5120 --json"))
+    assert result["output"] == "bfloat16:512x5120"
+    assert result["steps"] == ["y * x2_scale", "y + bias", "bfloat16(y)"]
+    assert result["rank_sum"].startswith("own_first, stepwise")
+
+
+def test_a_dropped_bias_is_mentioned(cli):
+    assert "never adds the bias" in cli(f"{A2} --x2-scale int64:1x5120 --bias f32:5120")
+
+
+def test_a_refusal_gives_the_reason_and_the_code(cli):
+    assert cli(A2, exit_code=1).startswith("refused (status 561002): On A2")
+    grids = f"{HIF8} --x1-scale f32:1x2 --x2-scale f32:1x2"
+    assert "block" in cli(f"{grids} --group-size 549764202624")
+    result = json.loads(cli(f"{grids} --group-size 0 --json", exit_code=1))
+    assert result["status"] == 561002
+    assert "group_size=(128, 128, 128)" in result["reason"]
+
+
+@pytest.mark.parametrize(
+    "option", ["--bias 5120", "--bias real:5120", "--bias f32:-1", "--output-dtype x"]
+)
+def test_a_typing_mistake_is_bad_input_and_not_a_refusal(cli, option):
+    assert option.split()[0] in cli(f"{A2} {option}", exit_code=2)
