@@ -32,7 +32,6 @@ def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
         return
     aj.use_virtual_devices(4)
     import jax
-
     from benchmarks import harness
 
     print(f"\n{name}: {allocator} allocator, JAX {jax.__version__}, {jax.default_backend()}")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ascendjax._src import exact
+from ascendjax._src.gradients import straight_through
 from tests.oracles.numbers import assert_same
 
 
@@ -48,6 +49,24 @@ def test_round_to_rounds_the_value_and_not_the_gradient(abc, dtype):
     value, pull_back = jax.vjp(jax.jit(lambda a: exact.round_to(a, dtype)), a)
     assert_same(value, a.astype(dtype).astype(np.float32))
     assert_same(pull_back(cotangent)[0], cotangent)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_round_to_survives_a_sum(rng, dtype):
+    x = rng.normal(size=(2, 64, 1024)).astype(np.float32)
+    result = jax.jit(lambda x: exact.round_to(x, dtype).sum(0))(x)
+    assert_same(result, x.astype(dtype).astype(np.float32).sum(0))
+
+
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0)])
+def test_straight_through_with_one_argument_mapped(in_axes):
+    def f(x):
+        value, surrogate = (x if axis == 0 else x[0] for axis in in_axes)
+        mapped = jax.vmap(straight_through, in_axes)
+        return exact.pin(mapped(jax.lax.stop_gradient(value), 2 * surrogate)).sum()
+
+    expected = [[2, 2]] * 3 if in_axes[1] == 0 else [[6, 6], [0, 0], [0, 0]]
+    assert jax.grad(f)(np.ones((3, 2), np.float32)).tolist() == expected
 
 
 def test_straight_through_keeps_second_derivatives_inside_a_scan():

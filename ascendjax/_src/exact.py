@@ -53,7 +53,8 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds float32 to `dtype` and widens it again. The gradient passes through unrounded."""
     if np.dtype(dtype) == np.float32:
         return pin(x)
-    return straight_through(lax.stop_gradient(x).astype(dtype).astype(jnp.float32), x)
+    # Unpinned, a reduction that follows can swallow the pair of casts.
+    return straight_through(pin(widen(lax.stop_gradient(x).astype(dtype))), x)
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:

@@ -17,9 +17,8 @@ def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
     Compute `value` from `stop_gradient` of the inputs. Both have one shape and dtype. Under jit
     the surrogate costs nothing unless it is differentiated.
     """
-    if jax.typeof(value) != jax.typeof(surrogate):
-        # Selecting gives both the same type, down to the mesh axes over which they vary.
-        value, surrogate = lax.select(True, value, surrogate), lax.select(True, surrogate, value)
+    # Selecting gives both one type, down to the vmap and mesh axes over which they vary.
+    value, surrogate = lax.select(True, value, surrogate), lax.select(True, surrogate, value)
     return _straight_through_p.bind(value, surrogate)
 
 

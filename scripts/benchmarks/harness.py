@@ -7,8 +7,8 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -82,7 +82,7 @@ def measure(comparison: Comparison, rounds: int | None = None) -> dict[str, list
     first = _warm_up(comparison)
     # A rival many times slower than another of the same goals cannot be the one that counts.
     best = {
-        goal: min((first.get(name, math.inf) for name in goal.rivals)) for goal in comparison.goals
+        goal: min(first.get(name, math.inf) for name in goal.rivals) for goal in comparison.goals
     }
     outclassed = {name for name in first if any(name in goal.rivals for goal in best)} - {
         name for goal in best for name in goal.rivals if first.get(name, 0) < 10 * best[goal]

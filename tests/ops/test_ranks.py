@@ -16,7 +16,7 @@ from tests.oracles.numbers import DTYPES, assert_same
 E4M3, F16, BF16, F32 = "float8_e4m3fn", "float16", "bfloat16", "float32"
 SMALL = (8, 258, 6)
 INT8 = Case("int8", "int8", "channel", "channel", F32, F16, shape=SMALL)
-BLOCK = Case("hifloat8", "hifloat8", (128, 128), (128, 128), None, BF16, shape=SMALL)
+BLOCK = Case("hifloat8", "hifloat8", (128, 128), (128, 128), None, BF16, shape=(8, 258, 515))
 MX = Case(E4M3, E4M3, "mx", "mx", F32, BF16, transpose=True, shape=SMALL)
 
 

@@ -154,6 +154,7 @@ class VariantsTest(chex.TestCase):
         (lambda: aj.quantize(np.ones(4, np.int8), MX), "from_codes"),
         (lambda: aj.quantize(np.ones(4), MX, axis=1), "axis"),
         (lambda: aj.quantize(1.0, MX), "0-d"),
+        (lambda: aj.quantize(np.ones((4, 0)), MX), "nothing along"),
         (lambda: aj.quantize(np.ones((4, 4, 4)), Quantizer(E4M3, (2, 2)), axis=0), "last two"),
         (
             lambda: aj.quantize(np.ones((4, 4)), Quantizer(E4M3, "channel"), scale=np.ones(3)),

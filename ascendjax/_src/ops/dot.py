@@ -32,8 +32,13 @@ def float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def dot(plan: Plan, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` for carried matrices, as float32. An int8 sum is exact, then rounded once."""
+def dot(plan: Plan, x1: jax.Array, x2: jax.Array) -> jax.Array:
+    """`x1 @ x2` without scales, as float32. An int8 sum is exact, then rounded once."""
+    a = carry(x1, plan.x1.type, carrier(plan))
+    if plan.transpose_x2:  # Convert in the stored order; the dot takes either.
+        b = carry(x2.T, plan.x2.type, carrier(plan)).T
+    else:
+        b = carry(x2, plan.x2.type, carrier(plan))
     if a.dtype == jnp.int8:
         return lax.dot(a, b, preferred_element_type=jnp.int32).astype(jnp.float32)
     if {plan.x1.type, plan.x2.type} != {"int8"} or a.shape[1] <= _EXACT_INT8_TERMS:

@@ -13,6 +13,7 @@ from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops import dot, mx, per_block
 from ascendjax._src.ops.call import Operands
 from ascendjax._src.ops.plan import Plan
+from ascendjax._src.ops.tiles import by_tiles
 from ascendjax._src.quantization import blocks
 from ascendjax._src.targets import Step
 
@@ -32,9 +33,11 @@ def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
     )
     if 0 in (plan.m, plan.k, plan.n):
         return dense
+    fixed = lax.stop_gradient(loaded)
+    x2 = bytes_from_codes(fixed.x2.T).T if plan.transpose_x2 else bytes_from_codes(fixed.x2)
+    fixed = fixed._replace(x1=bytes_from_codes(fixed.x1), x2=x2)
     scheme = {"block": per_block.accumulate, "mx": mx.accumulate}.get(plan.scheme, _plain)
-    fixed = jax.tree.map(bytes_from_codes, lax.stop_gradient(loaded))
-    return straight_through(scheme(plan, fixed), dense)
+    return straight_through(by_tiles(scheme, plan, fixed), dense)
 
 
 def finish(plan: Plan, y: jax.Array, loaded: Operands) -> jax.Array:
@@ -67,12 +70,7 @@ def _both_scales(loaded: Operands) -> jax.Array:
 
 
 def _plain(plan: Plan, loaded: Operands) -> jax.Array:
-    carrier = dot.carrier(plan)
-    if plan.transpose_x2:  # Convert in the stored order; the dot takes either.
-        b = dot.carry(loaded.x2.T, plan.x2.type, carrier).T
-    else:
-        b = dot.carry(loaded.x2, plan.x2.type, carrier)
-    return dot.dot(plan, dot.carry(loaded.x1, plan.x1.type, carrier), b)
+    return dot.dot(plan, loaded.x1, loaded.x2)
 
 
 def _dense(
