@@ -48,3 +48,36 @@ def random_bits(rng, dtype, shape):
     """An array whose bit patterns are uniformly random."""
     itemsize = np.dtype(dtype).itemsize
     return rng.integers(0, 2 ** (8 * itemsize), shape, f"u{itemsize}").view(dtype)
+
+
+def integer_result(exact, dtype, saturate):
+    """Exact Python ints, wrapped or clamped to an array of `dtype`."""
+    info = np.iinfo(dtype)
+    if saturate:
+        return np.array([min(max(n, info.min), info.max) for n in exact], dtype)
+    return np.array([(n - info.min) % 2**info.bits + info.min for n in exact], dtype)
+
+
+def forbidden_overlap(dtype, repeats, dst_start, src_start, strides):
+    """Which overlap rule a call breaks first, by sets of elements: "in part", "across" or None."""
+    writes, reads = (
+        [[start + element(dtype, r, j, pair) for j in lanes] for r, lanes in enumerate(repeats)]
+        for start, pair in zip((dst_start, src_start), strides, strict=True)
+    )
+    if any(w != r and set(w) & set(r) for w, r in zip(writes, reads, strict=True)):
+        return "in part"
+    if any(set(w) & set(r) for n, w in enumerate(writes) for r in reads[n + 1 :]):
+        return "across"
+    return None
+
+
+def assert_same_bits(actual, expected):
+    """Equality of bit patterns, so that -0 differs from 0. Any NaN matches any other."""
+    actual = np.asarray(actual)
+    assert actual.dtype == expected.dtype
+    unsigned = f"u{expected.itemsize}"
+    with np.errstate(invalid="ignore"):
+        compared = (actual == actual) | (expected == expected)
+    np.testing.assert_array_equal(
+        actual.view(unsigned)[compared], expected.view(unsigned)[compared]
+    )

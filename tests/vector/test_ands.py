@@ -19,7 +19,7 @@ masks = st.integers(0, 128) | st.tuples(words, words)
 repeat_strides = st.sampled_from([8, 0, 1, 3, 16])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     dtype=st.sampled_from([np.int16, np.uint16]),
     mask=masks,

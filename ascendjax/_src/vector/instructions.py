@@ -1,14 +1,21 @@
-"""The public instructions."""
+"""The public instructions: each names its row of the table and its operands, and nothing more."""
 
 from typing import Any
 
-from ascendjax._src.errors import AscendError
-from ascendjax._src.vector import scalars, table
-from ascendjax._src.vector.engine import run_on_arrays
-from ascendjax._src.vector.params import BinaryConfig, UnaryRepeatParams, check_type
-from ascendjax._src.vector.plan import check_tensor, make_plan, split_sources
+from ascendjax._src.vector import table
+from ascendjax._src.vector.buffer import UnifiedBuffer
+from ascendjax._src.vector.engine import execute
+from ascendjax._src.vector.masks import Form, MaskRegister
+from ascendjax._src.vector.params import (
+    BinaryConfig,
+    BinaryRepeatParams,
+    UnaryRepeatParams,
+    layouts_of,
+)
+from ascendjax._src.vector.plan import Call, split_sources
 
-_CONSECUTIVE = UnaryRepeatParams()
+_UNARY = UnaryRepeatParams()
+_BINARY = BinaryRepeatParams()
 _SCALAR_LAST = BinaryConfig()
 
 
@@ -20,25 +27,240 @@ def ands(
     *,
     mask: Any = None,
     repeat_time: int | None = None,
-    repeat_params: UnaryRepeatParams = _CONSECUTIVE,
+    repeat_params: UnaryRepeatParams = _UNARY,
     config: BinaryConfig = _SCALAR_LAST,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
 ) -> Any:
     """Returns dst with `vector & scalar` in every element that an active lane writes.
+
+    With E elements in a 32-byte block, lane j of repeat r is element
+    `(r * rep_stride + j // E * blk_stride) * E + j % E` of each tensor. Other elements keep dst's
+    value, and where repeats collide the last one wins. Tensors are flat, and share one dtype:
+    int16 or uint16, and with `count` also int64 or uint64. Integers have no gradient.
+
+    Args:
+        dst: a flat array, or a `LocalTensor` with `buffer`.
+        src0: the vector, like dst, or the scalar.
+        src1: the other of the two. The scalar is a number that fits the signed or the unsigned
+            type, a 0-d array, which may be traced, or a tensor whose element 0 is taken.
+        count: process the first `count` elements. Give this, or `mask` with `repeat_time`.
+        mask: the first `mask` lanes of each repeat, or one bit a lane in `[low, high]`.
+        repeat_time: how many repeats run, from 0 to 255.
+        repeat_params: the strides.
+        config: which source is the scalar when both are tensors.
+        is_set_mask: False ignores `mask` and takes the one in `mask_register`.
+        mask_register: the mask mode, and the mask for `is_set_mask=False`. `count` ignores it.
+        buffer: the `UnifiedBuffer` that the views lie in.
+
+    Returns:
+        The new dst, or with `buffer` the new buffer. With x64 off, 64-bit NumPy input gives an
+        exact NumPy result.
+
+    Raises:
+        AscendError: while tracing, for an overrun, a parameter out of range, mixed dtypes, or
+            views that are misaligned or overlap illegally.
 
     Example:
         >>> x = np.int16([1, 2, 3, 4])
         >>> aj.ands(np.full(4, -1, np.int16), x, 6, 3)
         Array([ 0,  2,  2, -1], dtype=int16)
+        >>> aj.ands(x, 0, x, mask=[0b0101, 0], repeat_time=1)
+        Array([0, 2, 0, 4], dtype=int16)
     """
-    check_type("repeat_params", repeat_params, UnaryRepeatParams)
-    vectors, name, scalar = split_sources(src0, src1, config)
-    hint = ""
-    if not scalars.is_scalar(scalar):
-        check_tensor(name, scalar)
-        if not len(scalar):
-            raise AscendError(f"{name} is empty; its element 0 is the scalar.")
-        scalar = scalar[:1].reshape(())
-        hint = f" The scalar is {name}[0]; config=BinaryConfig(...) chooses the side."
-    tensors = {"dst": dst, **vectors}
-    plan = make_plan(table.ANDS, tensors, count, mask, repeat_time, repeat_params, hint)
-    return run_on_arrays(plan, list(tensors.values()), scalars.as_element(name, scalar, plan.dtype))
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    return _either_side(table.ANDS, dst, src0, src1, form, repeat_params, config, buffer)
+
+
+def ors(
+    dst: Any,
+    src0: Any,
+    src1: Any,
+    count: int | None = None,
+    *,
+    mask: Any = None,
+    repeat_time: int | None = None,
+    repeat_params: UnaryRepeatParams = _UNARY,
+    config: BinaryConfig = _SCALAR_LAST,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
+) -> Any:
+    """Returns dst with `vector | scalar` in the active lanes. All else is as for `ands`.
+
+    Example:
+        >>> x = np.uint16([1, 2, 3, 4])
+        >>> aj.vector.ors(x, x, 1, 4)
+        Array([1, 3, 3, 5], dtype=uint16)
+    """
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    return _either_side(table.ORS, dst, src0, src1, form, repeat_params, config, buffer)
+
+
+def adds(
+    dst: Any,
+    src0: Any,
+    src1: Any,
+    count: int | None = None,
+    *,
+    mask: Any = None,
+    repeat_time: int | None = None,
+    repeat_params: UnaryRepeatParams = _UNARY,
+    config: BinaryConfig = _SCALAR_LAST,
+    saturate: bool = False,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
+) -> Any:
+    """Returns dst with `vector + scalar` in the active lanes. Arguments are as for `ands`.
+
+    Takes int16, int32, float16, bfloat16 and float32, and with `count` 8- and 64-bit integers.
+    Integers wrap. Floats round to nearest even and keep subnormals. `saturate` clamps integers,
+    and turns float16 infinities into +-65504 and NaN into 0. On plain float arrays the gradient is
+    that of the formula, for dst, the vector and the scalar; it ignores rounding and saturation.
+
+    Example:
+        >>> x = np.int16([1, 32767])
+        >>> aj.vector.adds(x, x, 1, 2), aj.vector.adds(x, x, 1, 2, saturate=True)
+        (Array([     2, -32768], dtype=int16), Array([    2, 32767], dtype=int16))
+    """
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    return _either_side(table.ADDS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
+
+
+def muls(
+    dst: Any,
+    src0: Any,
+    src1: Any,
+    count: int | None = None,
+    *,
+    mask: Any = None,
+    repeat_time: int | None = None,
+    repeat_params: UnaryRepeatParams = _UNARY,
+    config: BinaryConfig = _SCALAR_LAST,
+    saturate: bool = False,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
+) -> Any:
+    """Returns dst with `vector * scalar` in the active lanes. Arguments are as for `ands`.
+
+    Types, overflow and gradient are those of `adds`, but there is no 8-bit form. The product is
+    rounded before any later instruction uses it, under `jit` too.
+
+    Example:
+        >>> x = np.float32([1, 2, 4])
+        >>> jax.grad(lambda s: aj.vector.muls(x, x, s, 2).sum())(0.5).item()
+        3.0
+    """
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    return _either_side(table.MULS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
+
+
+def shift_right(
+    dst: Any,
+    src: Any,
+    scalar: Any,
+    count: int | None = None,
+    *,
+    mask: Any = None,
+    repeat_time: int | None = None,
+    repeat_params: UnaryRepeatParams = _UNARY,
+    round_en: bool = False,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
+) -> Any:
+    """Returns dst with `src >> scalar` in the active lanes. Other arguments are as for `ands`.
+
+    Takes 16- and 32-bit integers, and with `count` 8- and 64-bit ones. Signed types shift
+    arithmetically, and a shift past the width gives 0 or -1. `round_en` adds the last bit shifted
+    out, as A2 and A3 do in the masked forms on int16 and int32; the 950 ignores that flag, so
+    leave it off there. Integers have no gradient.
+
+    Example:
+        >>> x = np.int16([17, -17])
+        >>> aj.vector.shift_right(x, x, 2, 2)
+        Array([ 4, -5], dtype=int16)
+    """
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    tensors, layouts = {"dst": dst, "src": src}, layouts_of(repeat_params, UnaryRepeatParams)
+    shift = ("scalar", scalar)
+    return execute(
+        Call(table.SHIFT_RIGHT, tensors, layouts, shift, form, buffer, round_en=round_en)
+    )
+
+
+def duplicate(
+    dst: Any,
+    scalar: Any,
+    count: int | None = None,
+    *,
+    mask: Any = None,
+    repeat_time: int | None = None,
+    dst_blk_stride: int = 1,
+    dst_rep_stride: int = 8,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
+) -> Any:
+    """Returns dst with `scalar` in the active lanes. Other arguments are as for `ands`.
+
+    Takes 16- and 32-bit integers and floats, and with `count` 8- and 64-bit integers. The scalar's
+    bits are copied, a NaN's too. On plain float arrays it is differentiable in dst and the scalar.
+
+    Example:
+        >>> aj.vector.duplicate(np.ones(4, np.float16), 0, mask=[0b1100, 0], repeat_time=1)
+        Array([1., 1., 0., 0.], dtype=float16)
+    """
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    strides = UnaryRepeatParams(dst_blk_stride=dst_blk_stride, dst_rep_stride=dst_rep_stride)
+    layouts = layouts_of(strides, UnaryRepeatParams)[:1]
+    return execute(Call(table.DUPLICATE, {"dst": dst}, layouts, ("scalar", scalar), form, buffer))
+
+
+def add(
+    dst: Any,
+    src0: Any,
+    src1: Any,
+    count: int | None = None,
+    *,
+    mask: Any = None,
+    repeat_time: int | None = None,
+    repeat_params: BinaryRepeatParams = _BINARY,
+    saturate: bool = False,
+    is_set_mask: bool = True,
+    mask_register: MaskRegister | None = None,
+    buffer: UnifiedBuffer | None = None,
+) -> Any:
+    """Returns dst with `src0 + src1`, two vectors, in the active lanes. The rest is as for `adds`.
+
+    It also takes uint16 and uint32. In a buffer it can accumulate: for float16, float32 and int32,
+    a repeat may read as src1 what an earlier one wrote, if the repeat stride of dst or src1 is 0.
+
+    Example:
+        >>> x = np.int32([1, 2, 3])
+        >>> aj.vector.add(x, x, 10 * x, mask=2, repeat_time=1)
+        Array([11, 22,  3], dtype=int32)
+    """
+    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
+    tensors = {"dst": dst, "src0": src0, "src1": src1}
+    layouts = layouts_of(repeat_params, BinaryRepeatParams)
+    return execute(Call(table.ADD, tensors, layouts, None, form, buffer, saturate))
+
+
+def _either_side(
+    row: table.Instruction,
+    dst: Any,
+    src0: Any,
+    src1: Any,
+    form: Form,
+    repeat_params: UnaryRepeatParams,
+    config: BinaryConfig,
+    buffer: UnifiedBuffer | None,
+    saturate: bool = False,
+) -> Any:
+    vector, scalar = split_sources(src0, src1, config)
+    layouts = layouts_of(repeat_params, UnaryRepeatParams)
+    return execute(Call(row, {"dst": dst, **vector}, layouts, scalar, form, buffer, saturate))

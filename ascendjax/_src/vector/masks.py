@@ -1,5 +1,6 @@
 """From `count`, `mask` and `repeat_time`, as users give them, to the lanes that run."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.vector.addressing import REPEAT_BYTES, Sweep
-from ascendjax._src.vector.params import U8
+from ascendjax._src.vector.params import U8, U16, check_flag, check_type
 
 Mask = int | tuple[int, ...]
 
@@ -15,7 +16,7 @@ _WORD = 64
 _LARGEST_COUNT = 2**31 - 1
 
 
-def read_mask(mask: Any) -> Mask:
+def _read_mask(mask: Any) -> Mask:
     """Returns a contiguous mask as an int, and a bitwise one as a tuple of its words."""
     if not isinstance(mask, list | tuple) and np.ndim(mask) == 0:
         return static_int("mask", mask, 0)
@@ -37,6 +38,36 @@ def read_mask(mask: Any) -> Mask:
     return tuple(static_int(f"mask[{i}]", word, 0, 2**_WORD - 1) for i, word in enumerate(mask))
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class MaskRegister:
+    """A core's mask register and mask mode, as a value that calls take in `mask_register`.
+
+    No instruction changes it. `MaskRegister()` is the state after a reset.
+
+    Attributes:
+        mask: what a call with `is_set_mask=False` uses as its mask: an int, or `[low, high]`,
+            the reverse of `SetVectorMask(high, low)`. None activates every lane.
+        counter: counter mode. The mask, the call's or this one, is then the total number of
+            elements; strides apply and `repeat_time` is ignored.
+
+    Example:
+        >>> x = np.ones(300, np.int16)
+        >>> register = aj.vector.MaskRegister(130, counter=True)
+        >>> int(aj.ands(x, x, 0, is_set_mask=False, mask_register=register).sum())
+        170
+    """
+
+    mask: Any = None
+    _: dataclasses.KW_ONLY
+    counter: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "counter", check_flag("counter", self.counter))
+        if self.mask is not None:
+            object.__setattr__(self, "mask", _read_mask(self.mask))
+
+
 def _lanes(mask: Mask, dtype: np.dtype) -> int:
     width = REPEAT_BYTES // dtype.itemsize
     if isinstance(mask, int):
@@ -44,7 +75,7 @@ def _lanes(mask: Mask, dtype: np.dtype) -> int:
             raise AscendError(
                 f"mask is {mask}, but a repeat has {width} lanes of {dtype}; it must be from 0 to "
                 f"{width}. A contiguous mask counts the lanes of one repeat: for a total, give "
-                "count; for a bit pattern, give [low, high]."
+                "count or use counter mode; for a bit pattern, give [low, high]."
             )
         return (1 << mask) - 1
     if len(mask) * _WORD < width:
@@ -67,20 +98,57 @@ def _repeats(repeat_time: Any) -> int:
     if repeats > U8:
         raise AscendError(
             f"repeat_time is {repeats}; it must be from 0 to {U8}, and the chip would read it as "
-            f"{repeats % (U8 + 1)}. Split the call, or use count."
+            f"{repeats % (U8 + 1)}. Split the call, or use count or counter mode."
         )
     return repeats
 
 
-def plan_sweep(dtype: np.dtype, count: Any, mask: Any, repeat_time: Any) -> Sweep:
-    """The sweep of a call in any of its forms."""
-    if count is not None:
-        if mask is not None or repeat_time is not None:
-            extra = "repeat_time" if mask is None else "mask"
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The arguments that say which lanes run, as the caller gave them."""
+
+    count: Any = None
+    mask: Any = None
+    repeat_time: Any = None
+    is_set_mask: Any = True
+    mask_register: Any = None
+
+    def sweep(self, dtype: np.dtype) -> Sweep:
+        """Checks the arguments and returns their lanes, for elements of this type."""
+        is_set_mask = check_flag("is_set_mask", self.is_set_mask)
+        register = MaskRegister() if self.mask_register is None else self.mask_register
+        check_type("mask_register", register, MaskRegister)
+        if self.count is not None:
+            return self._count_form(dtype)
+        if is_set_mask and self.mask is None:
+            raise AscendError(
+                "count and mask are both missing; give count, or mask with repeat_time. "
+                "To use the mask in a mask_register, give is_set_mask=False."
+            )
+        if not is_set_mask and self.mask_register is None:
+            raise AscendError(
+                "is_set_mask is False, but mask_register is missing. No mask is kept between "
+                "calls: give mask_register=MaskRegister(mask)."
+            )
+        mask = _read_mask(self.mask) if is_set_mask else register.mask
+        width = REPEAT_BYTES // dtype.itemsize
+        if not register.counter:
+            lanes = _lanes(width if mask is None else mask, dtype)
+            return Sweep.masked(dtype.itemsize, lanes, _repeats(self.repeat_time))
+        if mask is None:
+            raise AscendError(
+                "mask_register is in counter mode but holds no count; "
+                "give MaskRegister(elements, counter=True)."
+            )
+        total = mask if isinstance(mask, int) else mask[0]
+        return Sweep.counted(
+            dtype.itemsize, static_int("mask, a count in counter mode,", total, 0, U16 * width)
+        )
+
+    def _count_form(self, dtype: np.dtype) -> Sweep:
+        if self.mask is not None or self.repeat_time is not None:
+            extra = "repeat_time" if self.mask is None else "mask"
             raise AscendError(
                 f"count and {extra} are both given; give count, or mask with repeat_time."
             )
-        return Sweep.counted(dtype.itemsize, static_int("count", count, 0, _LARGEST_COUNT))
-    if mask is None:
-        raise AscendError("count and mask are both missing; give count, or mask with repeat_time.")
-    return Sweep.masked(dtype.itemsize, _lanes(read_mask(mask), dtype), _repeats(repeat_time))
+        return Sweep.counted(dtype.itemsize, static_int("count", self.count, 0, _LARGEST_COUNT))

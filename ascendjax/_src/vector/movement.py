@@ -58,6 +58,24 @@ def run_sweep(
     return splice(dst, new, start)
 
 
+def run_in_order(
+    compute: Compute,
+    sweep: Sweep,
+    layouts: Sequence[Layout],
+    memory: jax.Array,
+) -> jax.Array:
+    """`run_sweep` within one array, where a repeat reads what earlier ones wrote: a real loop."""
+    active = sweep.active()
+    past_the_end = len(memory)
+    places = [np.where(active, sweep.elements(at), past_the_end).astype(np.int32) for at in layouts]
+
+    def repeat(memory: jax.Array, places: list[jax.Array]) -> tuple[jax.Array, None]:
+        lanes = [memory.at[place].get(mode="clip") for place in places]
+        return memory.at[places[0]].set(compute(*lanes), mode="drop"), None
+
+    return lax.scan(repeat, memory, list(map(jnp.asarray, places)))[0]
+
+
 def splice(whole: jax.Array, piece: jax.Array, start: int) -> jax.Array:
     """Replaces `whole[start:start + len(piece)]`. Under vmap this beats `dynamic_update_slice`."""
     if len(piece) == len(whole):

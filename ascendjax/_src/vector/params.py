@@ -4,14 +4,16 @@ import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 
 from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.vector.addressing import Layout
 
 U8 = 2**8 - 1
 U16 = 2**16 - 1
 
 
-def checked_stride(name: str, value: Any, high: int) -> int:
+def _checked_stride(name: str, value: Any, high: int) -> int:
     """Returns a stride as a Python int, refusing what its field on the chip cannot hold."""
     stride = static_int(name, value)
     if name == "dst_blk_stride" and stride == 0:
@@ -30,7 +32,7 @@ def checked_stride(name: str, value: Any, high: int) -> int:
 def _check_strides(params: Any, highest_block_stride: int) -> None:
     for name, value in list(vars(params).items()):
         high = highest_block_stride if name.endswith("blk_stride") else U8
-        object.__setattr__(params, name, checked_stride(name, value, high))
+        object.__setattr__(params, name, _checked_stride(name, value, high))
 
 
 @jax.tree_util.register_static
@@ -56,6 +58,29 @@ class UnaryRepeatParams:
 
     def __post_init__(self) -> None:
         _check_strides(self, U16)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class BinaryRepeatParams:
+    """The strides of an instruction with two vector sources, start to start, in 32-byte blocks.
+
+    The fields mean what those of `UnaryRepeatParams` do, but here none may exceed 255.
+
+    Example:
+        >>> aj.vector.BinaryRepeatParams(src1_rep_stride=0).src0_rep_stride
+        8
+    """
+
+    dst_blk_stride: int = 1
+    src0_blk_stride: int = 1
+    src1_blk_stride: int = 1
+    dst_rep_stride: int = 8
+    src0_rep_stride: int = 8
+    src1_rep_stride: int = 8
+
+    def __post_init__(self) -> None:
+        _check_strides(self, U8)
 
 
 @jax.tree_util.register_static
@@ -86,8 +111,18 @@ def check_type(argument: str, value: object, expected: type) -> None:
         raise AscendError(f"{argument} is {came}; it must be a {expected.__name__}.")
 
 
-def layouts_of(params: Any) -> list[tuple[int, int]]:
-    """Each operand's (block stride, repeat stride), dst first."""
+def check_flag(argument: str, value: object) -> bool:
+    """Returns a switch as a Python bool, refusing anything else, tracers included."""
+    if not isinstance(value, bool | np.bool_):
+        raise AscendError(
+            f"{argument} is {value!r}; it must be True or False, known while tracing."
+        )
+    return bool(value)
+
+
+def layouts_of(params: Any, expected: type) -> tuple[Layout, ...]:
+    """Each operand's layout, dst first, from repeat parameters of the class `expected`."""
+    check_type("repeat_params", params, expected)
     strides = list(vars(params).values())
     operands = len(strides) // 2
-    return list(zip(strides[:operands], strides[operands:], strict=True))
+    return tuple(map(Layout, strides[:operands], strides[operands:]))

@@ -1,93 +1,181 @@
 """Checks a call and reduces it to a static plan. The engine that runs it checks nothing."""
 
 import dataclasses
+import functools
 from typing import Any
 
-import jax
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.vector import scalars
+from ascendjax._src.vector import overlap, scalars
 from ascendjax._src.vector.addressing import Layout, Sweep, check_extent
-from ascendjax._src.vector.masks import plan_sweep
-from ascendjax._src.vector.params import BinaryConfig, check_type, layouts_of
+from ascendjax._src.vector.arithmetic import Mode
+from ascendjax._src.vector.buffer import (
+    LocalTensor,
+    check_flat,
+    check_view,
+    lacks_x64,
+    truncation_hint,
+)
+from ascendjax._src.vector.masks import Form
+from ascendjax._src.vector.params import BinaryConfig, check_flag, check_type
 from ascendjax._src.vector.table import Instruction
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """All that is static about a call. Layouts are dst's, then each vector source's."""
+class Call:
+    """A call as it came, with operands under their argument names.
+
+    Attributes:
+        tensors: dst, then the vector sources.
+        layouts: one for each of those.
+        scalar: the scalar's name and value, if the instruction has one.
+    """
 
     instruction: Instruction
-    dtype: np.dtype
+    tensors: dict[str, Any]
+    layouts: tuple[Layout, ...]
+    scalar: tuple[str, Any] | None
+    form: Form
+    buffer: Any
+    saturate: Any = False
+    round_en: Any = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is static about a call.
+
+    Attributes:
+        layouts: dst's, then each vector source's. In a buffer they start from its first byte.
+        scalar_view: the buffer's element that is the scalar, if one is.
+        chained: a repeat reads what an earlier one wrote.
+    """
+
+    instruction: Instruction
+    mode: Mode
     sweep: Sweep
     layouts: tuple[Layout, ...]
+    scalar_view: LocalTensor | None = None
+    chained: bool = False
 
 
-def split_sources(src0: Any, src1: Any, config: BinaryConfig) -> tuple[dict[str, Any], str, Any]:
+def split_sources(src0: Any, src1: Any, config: Any) -> tuple[dict[str, Any], tuple[str, Any]]:
     """Returns the vector source by name, then the scalar's name and value."""
     check_type("config", config, BinaryConfig)
     left, right = scalars.is_scalar(src0), scalars.is_scalar(src1)
     if left and right:
         raise AscendError("src0 and src1 are both scalars; one of them must be a flat tensor.")
     if left or (not right and config.scalar_tensor_index == 0):
-        return {"src1": src1}, "src0", src0
-    return {"src0": src0}, "src1", src1
+        return {"src1": src1}, ("src0", src0)
+    return {"src0": src0}, ("src1", src1)
 
 
-def check_tensor(argument: str, tensor: Any) -> None:
-    """Refuses anything but a flat array."""
-    if not isinstance(tensor, np.ndarray | jax.Array):
-        raise AscendError(
-            f"{argument} is of type {type(tensor).__name__}; it must be a flat NumPy or JAX array, "
-            "such as np.array(values, np.int16)."
-        )
-    if tensor.ndim != 1:
-        raise AscendError(
-            f"{argument} has shape {tensor.shape}; tensors are flat. "
-            "Use reshape(-1), or batch with jax.vmap."
-        )
-
-
-def check_dtype(instruction: Instruction, dtype: np.dtype, counted: bool) -> None:
-    """Refuses an element type that this form of the instruction lacks."""
-    name, masked, extra = instruction.name, instruction.masked, instruction.count_only
-    if dtype.name in masked or (counted and dtype.name in extra):
-        return
-    message = f"dst is {dtype}; {name} takes {one_of(masked)}, and with count also {one_of(extra)}."
-    if dtype.name in extra:
-        message += " Give count in place of the mask."
-    elif dtype.name in ("int32", "uint32") and not jax.config.read("jax_enable_x64"):
-        message += (
-            " If this was 64-bit data, jit or another JAX call made it 32-bit, because x64 is off: "
-            f"call {name} on the NumPy arrays outside jit, or enable x64."
-        )
-    raise AscendError(message)
-
-
-def make_plan(
-    instruction: Instruction,
-    tensors: dict[str, Any],
-    count: Any,
-    mask: Any,
-    repeat_time: Any,
-    repeat_params: Any,
-    hint: str,
-) -> Plan:
-    """Plans a call on `tensors`, dst first. `hint` ends the message about a source's overrun."""
-    for argument, tensor in tensors.items():
-        check_tensor(argument, tensor)
-    dtype = tensors["dst"].dtype.newbyteorder("=")
-    check_dtype(instruction, dtype, mask is None)
-    sweep = plan_sweep(dtype, count, mask, repeat_time)
-    layouts = tuple(Layout(*strides) for strides in layouts_of(repeat_params))
-    if count is not None and set(layouts) != {Layout()}:
+def make_plan(call: Call) -> tuple[Plan, Any]:
+    """Returns the plan, and the scalar's value where there is one outside the buffer."""
+    for argument, tensor in call.tensors.items():
+        if call.buffer is None:
+            check_flat(argument, tensor)
+        else:
+            check_view(argument, tensor, call.buffer)
+    mode = _mode(call)
+    sweep = call.form.sweep(mode.dtype)
+    counted = call.form.count is not None
+    if counted and set(call.layouts) != {Layout()}:
         raise AscendError(
             "count and strides are both given, but the count form takes consecutive elements. "
-            "For strides, give mask and repeat_time."
+            "For strides, give mask and repeat_time, or use counter mode."
         )
-    for (argument, tensor), layout in zip(tensors.items(), layouts, strict=True):
-        scalars.check_same_dtype(argument, tensor.dtype, dtype)
-        verb, ending = ("writes", "") if argument == "dst" else ("reads", hint)
-        check_extent(argument, len(tensor), sweep, layout, verb, ending)
-    return Plan(instruction, dtype, sweep, layouts)
+    for (argument, tensor), layout in zip(call.tensors.items(), call.layouts, strict=True):
+        scalars.check_same_dtype(argument, tensor.dtype, mode.dtype)
+        length = len(tensor) if call.buffer is None else tensor.length
+        verb, hint = ("writes", "") if argument == "dst" else ("reads", _side_hint(call))
+        check_extent(argument, length, sweep, layout, verb, hint)
+    plan = Plan(call.instruction, mode, sweep, call.layouts)
+    name, scalar = (
+        ("", None)
+        if call.scalar is None
+        else (call.scalar[0], _scalar(call, mode.dtype, *call.scalar))
+    )
+    if call.buffer is None:
+        return plan, scalar
+    if isinstance(scalar, LocalTensor):
+        plan, scalar = dataclasses.replace(plan, scalar_view=scalar), None
+    return _place(plan, tuple(call.tensors.items()), name, counted), scalar
+
+
+def _mode(call: Call) -> Mode:
+    dtype = np.dtype(call.tensors["dst"].dtype).newbyteorder("=")
+    row, counted = call.instruction, call.form.count is not None
+    if dtype.name not in row.masked and not (counted and dtype.name in row.count_only):
+        fix = " Give count in place of the mask." if dtype.name in row.count_only else ""
+        raise AscendError(
+            f"dst is {dtype}; {row.name} takes {one_of(row.masked)}, and with count also "
+            f"{one_of(row.count_only)}.{fix}{truncation_hint(dtype) if call.buffer is None else ''}"
+        )
+    if call.buffer is not None and lacks_x64(dtype) and not row.bitwise:
+        raise AscendError(
+            f"dst is {dtype}, and in a buffer {row.name} needs x64 for that. "
+            "Enable x64, or call it on NumPy arrays."
+        )
+    mode = Mode(dtype, check_flag("saturate", call.saturate), check_flag("round_en", call.round_en))
+    if mode.round_en and (counted or dtype.kind != "i"):
+        raise AscendError(
+            f"round_en is True with {'count' if counted else dtype}; "
+            "it exists for int16 and int32, with mask and repeat_time."
+        )
+    return mode
+
+
+def _side_hint(call: Call) -> str:
+    if call.scalar is None or call.scalar[0] == "scalar" or scalars.is_scalar(call.scalar[1]):
+        return ""
+    return f" The scalar is {call.scalar[0]}[0]; config=BinaryConfig(...) chooses the side."
+
+
+def _scalar(call: Call, dtype: np.dtype, name: str, value: Any) -> Any:
+    shifts = call.instruction.shifts
+    if scalars.is_scalar(value):
+        return scalars.checked_scalar(name, value, dtype, shifts)
+    if shifts or value is None:
+        raise AscendError(f"{name} is of type {type(value).__name__}; it must be one number.")
+    in_buffer = call.buffer is not None and isinstance(value, LocalTensor)
+    if in_buffer:
+        check_view(name, value, call.buffer)
+    else:
+        check_flat(name, value)
+    scalars.check_same_dtype(name, value.dtype, dtype)
+    if not (value.length if in_buffer else len(value)):
+        raise AscendError(f"{name} is empty; its element 0 is the scalar.")
+    if in_buffer:
+        return value[:1]
+    return np.asarray(value[:1], dtype) if isinstance(value, np.ndarray) else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(
+    plan: Plan, views: tuple[tuple[str, LocalTensor], ...], scalar_name: str, counted: bool
+) -> Plan:
+    """Moves the layouts to their views' addresses, and applies the rules on those."""
+    sweep = plan.sweep
+    for argument, view in views:
+        overlap.check_alignment(argument, view)
+    dst, *sources = (
+        layout._replace(start=view.offset // sweep.itemsize)
+        for layout, (_, view) in zip(plan.layouts, views, strict=True)
+    )
+    if plan.scalar_view is not None:
+        overlap.check_scalar_apart(
+            scalar_name, sweep, dst, plan.scalar_view.offset // sweep.itemsize
+        )
+    chained = False
+    for (argument, _), source in zip(views[1:], sources, strict=True):
+        may_chain = (
+            argument == "src1"
+            and plan.mode.dtype.name in plan.instruction.accumulates
+            and 0 in (dst.repeat_stride, source.repeat_stride)
+        )
+        chained |= overlap.check_overlap(
+            argument, sweep, dst, source, counted=counted, may_chain=may_chain
+        )
+    return dataclasses.replace(plan, layouts=(dst, *sources), chained=chained)

@@ -1,11 +1,20 @@
 """The scalar operand: which values an element type takes, and how they become elements."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
+from ascendjax._src.gradients import straight_through
+from ascendjax._src.vector.arithmetic import is_float
+
+# The chip narrows a shift count to int16.
+_LONGEST_SHIFT = 2**15 - 1
 
 
 def is_scalar(value: Any) -> bool:
@@ -13,33 +22,58 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, int | float | complex) or getattr(value, "shape", None) == ()
 
 
-def as_element(argument: str, value: Any, dtype: np.dtype) -> Any:
-    """Returns a 0-d NumPy array of `dtype`, or a JAX scalar that the engine converts to it.
-
-    A number, Python's or NumPy's, stands for its value. An array has a type, which must be the
-    tensors', unless it is the weak one that `jit` gives a Python number.
-    """
-    if isinstance(value, np.ndarray | jax.Array) and not getattr(value, "weak_type", False):
-        check_same_dtype(argument, value.dtype, dtype)
-        return value if isinstance(value, jax.Array) else value.astype(dtype)
-    if isinstance(value, bool) or not (
-        isinstance(value, int) or value.dtype.kind in "iu"
-        if not isinstance(value, float | complex)
-        else False
-    ):
-        raise AscendError(f"{argument} is {value!r}; a scalar for {dtype} must be an integer.")
-    if isinstance(value, jax.core.Tracer):
-        return value
-    return _integer(argument, int(value), dtype)
-
-
 def check_same_dtype(argument: str, came: np.dtype, dtype: np.dtype) -> None:
     """Refuses an operand whose type is not dst's."""
     if came.name != dtype.name:
         raise AscendError(
             f"{argument} is {came.name}, but dst is {dtype.name}; all operands share one dtype. "
-            "Convert it with astype, or reinterpret its bits with view."
+            "Convert it with astype, or reinterpret its bits."
         )
+
+
+def checked_scalar(argument: str, value: Any, dtype: np.dtype, shifts: bool) -> Any:
+    """Returns a 0-d NumPy array of `dtype`, or a JAX scalar for `to_element`.
+
+    A number, Python's or NumPy's, stands for its value. An array has a type, which must be the
+    tensors', unless it is the weak one that `jit` gives a Python number, or it counts a shift.
+    """
+    typed = isinstance(value, np.ndarray | jax.Array) and not getattr(value, "weak_type", False)
+    if typed and not shifts:
+        check_same_dtype(argument, value.dtype, dtype)
+        return value if isinstance(value, jax.Array) else value.astype(dtype)
+    came = np.dtype(value.dtype if hasattr(value, "dtype") else type(value))
+    if not (came.kind in "iu" or (is_float(dtype) and is_float(came))):
+        wanted = "a real number" if is_float(dtype) else "an integer"
+        raise AscendError(f"{argument} is {value!r}; a scalar for {dtype} must be {wanted}.")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if shifts:
+        return _shift(argument, int(value), dtype)
+    if is_float(dtype):
+        return _real(argument, value, dtype)
+    return _integer(argument, int(value), dtype)
+
+
+def to_element(scalar: jax.Array, dtype: np.dtype, shifts: bool) -> jax.Array:
+    """Converts a traced number as `checked_scalar` converts a known one, but refuses nothing."""
+    if shifts:
+        width = 8 * dtype.itemsize
+        scalar = jnp.where((scalar < 0) | (scalar > width), width, scalar)
+    if is_float(dtype) and scalar.dtype != dtype:
+        scalar = _to_float32(scalar)
+    return lax.convert_element_type(scalar, dtype)
+
+
+def _to_float32(x: jax.Array) -> jax.Array:
+    single = x.astype(jnp.float32)
+    if x.dtype != np.float64:
+        return single
+    # XLA's cast flushes what would be a float32 subnormal.
+    value = lax.stop_gradient(x)
+    steps = jnp.round(jnp.abs(value) * 2.0**149).astype(jnp.int32)
+    subnormal = exact.from_bits(jnp.where(jnp.signbit(value), steps | exact.SIGN, steps))
+    kept = jnp.where(jnp.abs(value) < 2.0**-126, subnormal, lax.stop_gradient(single))
+    return straight_through(kept, single)
 
 
 def _integer(argument: str, number: int, dtype: np.dtype) -> np.ndarray:
@@ -51,3 +85,21 @@ def _integer(argument: str, number: int, dtype: np.dtype) -> np.ndarray:
             f"a scalar for {dtype} must be from {low} to {high}."
         )
     return np.array(number & high, f"uint{bits}").view(dtype)
+
+
+def _shift(argument: str, number: int, dtype: np.dtype) -> np.ndarray:
+    if not 0 <= number <= _LONGEST_SHIFT:
+        raise AscendError(f"{argument} is {number}; a shift must be from 0 to {_LONGEST_SHIFT}.")
+    return np.array(min(number, 8 * dtype.itemsize), dtype)
+
+
+def _real(argument: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    # Through float32, as jit takes a Python float, so that both give the same bits.
+    with np.errstate(over="ignore"):
+        element = np.array(float(value), np.float32).astype(dtype)
+    if math.isinf(element) and not math.isinf(value):
+        raise AscendError(
+            f"{argument} is {value}, beyond {dtype}'s largest, {float(jnp.finfo(dtype).max)}. "
+            "Use a wider type, or give inf if that is meant."
+        )
+    return element

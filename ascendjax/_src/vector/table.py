@@ -4,10 +4,11 @@ import dataclasses
 
 import jax.numpy as jnp
 
+from ascendjax._src.vector import arithmetic
 from ascendjax._src.vector.movement import Compute
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Instruction:
     """One instruction.
 
@@ -15,13 +16,35 @@ class Instruction:
         name: the public function's name.
         masked: element types of every form.
         count_only: further element types of the count form.
-        compute: the result from the operands' bits.
+        compute: `(mode, *vector bits, scalar bits) -> bits`. Those that take the scalar on either
+            side commute, so it always comes last.
+        formula: the same on floats, whose derivatives the instruction has.
+        bitwise: each bit of the result depends on that bit alone, so elements may be split.
+        shifts: the scalar is a number of bits, not an element.
+        accumulates: element types for which src1 may be what an earlier repeat wrote.
     """
 
     name: str
     masked: tuple[str, ...]
     count_only: tuple[str, ...]
     compute: Compute
+    formula: Compute | None = None
+    bitwise: bool = False
+    shifts: bool = False
+    accumulates: tuple[str, ...] = ()
 
 
-ANDS = Instruction("ands", ("int16", "uint16"), ("int64", "uint64"), jnp.bitwise_and)
+_8, _16, _32, _64 = ((f"int{bits}", f"uint{bits}") for bits in (8, 16, 32, 64))
+_FLOATS = ("float16", "bfloat16", "float32")
+_SIGNED = ("int16", "int32", *_FLOATS)
+_ALL = _16 + _32 + _FLOATS
+
+ANDS = Instruction("ands", _16, _64, lambda mode, x, s: x & s, bitwise=True)
+ORS = Instruction("ors", _16, _64, lambda mode, x, s: x | s, bitwise=True)
+ADDS = Instruction("adds", _SIGNED, _8 + _64, arithmetic.add, jnp.add)
+MULS = Instruction("muls", _SIGNED, _64, arithmetic.multiply, jnp.multiply)
+SHIFT_RIGHT = Instruction("shift_right", _16 + _32, _8 + _64, arithmetic.shift_right, shifts=True)
+DUPLICATE = Instruction("duplicate", _ALL, _8 + _64, lambda mode, s: s, lambda s: s, bitwise=True)
+ADD = Instruction(
+    "add", _ALL, _8 + _64, arithmetic.add, jnp.add, accumulates=("float16", "float32", "int32")
+)

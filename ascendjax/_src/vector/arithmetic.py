@@ -1,0 +1,86 @@
+"""What one lane computes. Elements come and go as unsigned bit patterns.
+
+Unsigned, because XLA's own moves of 16-bit floats may rewrite a NaN that dst should keep.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ascendjax._src.vector import floats
+
+_FLOAT16_INFINITY = np.uint16(0x7C00)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """The element type, and the switches that change a lane's result."""
+
+    dtype: np.dtype
+    saturate: bool = False
+    round_en: bool = False
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Whether this is a floating-point type, bfloat16 included."""
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def to_unsigned(x: jax.Array) -> jax.Array:
+    """The bit patterns of an array's elements."""
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
+    """a + b."""
+    if is_float(mode.dtype):
+        return _in_float32(floats.add, mode, a, b)
+    if not mode.saturate:
+        return a + b
+    x, y = (lax.bitcast_convert_type(bits, mode.dtype) for bits in (a, b))
+    total = x + y
+    return _clamp(total, overflowed=(total < x) != (y < 0), negative=y < 0)
+
+
+def multiply(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
+    """a * b."""
+    if is_float(mode.dtype):
+        return _in_float32(floats.multiply, mode, a, b)
+    if not mode.saturate:
+        return a * b
+    x, y = (lax.bitcast_convert_type(bits, mode.dtype) for bits in (a, b))
+    product, negative = x * y, (x < 0) != (y < 0)
+    # The sign test catches min * -1, whose wrapped product divides back to min.
+    intact = (lax.div(product, y) == x) & ((product < 0) == negative)
+    return _clamp(product, overflowed=~intact & (x != 0) & (y != 0), negative=negative)
+
+
+def shift_right(mode: Mode, a: jax.Array, shift: jax.Array) -> jax.Array:
+    """a >> shift, arithmetic for signed types. Past the width, XLA gives what the chip does."""
+    shifted = lax.shift_right_arithmetic if mode.dtype.kind == "i" else lax.shift_right_logical
+    if not mode.round_en:
+        return shifted(a, shift)
+    return shifted(a, shift) + jnp.where(shift == 0, 0, shifted(a, shift - 1) & 1)
+
+
+def _clamp(wrapped: jax.Array, overflowed: jax.Array, negative: jax.Array) -> jax.Array:
+    info, element = np.iinfo(wrapped.dtype), wrapped.dtype.type
+    limit = jnp.where(negative, element(info.min), element(info.max))
+    return to_unsigned(jnp.where(overflowed, limit, wrapped))
+
+
+def _in_float32(
+    operation: Callable[[jax.Array, jax.Array], jax.Array], mode: Mode, a: jax.Array, b: jax.Array
+) -> jax.Array:
+    # Rounding twice is harmless here: float32 has over twice the digits of either 16-bit type.
+    dtype = mode.dtype
+    bits = floats.narrow(operation(floats.widen(a, dtype), floats.widen(b, dtype)), dtype)
+    if not (mode.saturate and dtype.name == "float16"):
+        return bits
+    magnitude = bits & 0x7FFF
+    finite = jnp.where(magnitude == _FLOAT16_INFINITY, bits - 1, bits)
+    return jnp.where(magnitude > _FLOAT16_INFINITY, 0, finite)

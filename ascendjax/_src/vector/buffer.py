@@ -1,0 +1,228 @@
+"""The unified buffer, and static views of it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.formats.names import dtype_name, storage_dtype
+from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.targets import get_target
+from ascendjax._src.vector.arithmetic import is_float
+from ascendjax._src.vector.movement import splice
+from ascendjax._src.vector.params import check_type
+
+WORD = np.dtype(np.uint16)
+
+NO_GRADIENT = (
+    "A gradient cannot pass through a UnifiedBuffer, which holds bytes. Call the instructions on "
+    "plain arrays, which are differentiable, or wrap the value in jax.lax.stop_gradient."
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LocalTensor:
+    """A static view of a unified buffer: an address and a type, with no data.
+
+    As in Ascend C, `t[i]` is the view from element i on; as a scalar operand it gives that
+    element. `t[a:b]` is the view of elements a to b - 1.
+
+    Attributes:
+        offset: bytes from the buffer's start, a multiple of the element size.
+        dtype: the element type, or its name.
+        length: the number of elements.
+
+    Example:
+        >>> aj.vector.LocalTensor(64, "float32", 24)[8].reinterpret("uint16")
+        LocalTensor(offset=96, dtype=dtype('uint16'), length=32)
+    """
+
+    offset: int
+    dtype: Any
+    length: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "offset", static_int("offset", self.offset, 0))
+        object.__setattr__(self, "dtype", _element_type(self.dtype))
+        object.__setattr__(self, "length", static_int("length", self.length, 0))
+        if self.offset % self.dtype.itemsize:
+            raise AscendError(
+                f"offset is {self.offset}; it counts bytes, and for {self.dtype} must be a "
+                f"multiple of {self.dtype.itemsize}."
+            )
+
+    @property
+    def end(self) -> int:
+        """The offset of the first byte after the view."""
+        return self.offset + self.length * self.dtype.itemsize
+
+    def __getitem__(self, index: int | slice) -> "LocalTensor":
+        if not isinstance(index, slice):
+            index = slice(static_int("index", index, -self.length, self.length - 1), None)
+        if index.step not in (None, 1):
+            raise AscendError(
+                f"the slice's step is {index.step!r}; a view is contiguous. "
+                "To skip elements, use a mask or strides."
+            )
+        for bound in (index.start, index.stop):
+            if bound is not None:
+                static_int("a bound of the slice", bound, -self.length, self.length)
+        kept = range(self.length)[index]
+        return LocalTensor(self.offset + kept.start * self.dtype.itemsize, self.dtype, len(kept))
+
+    def reinterpret(self, dtype: Any) -> "LocalTensor":
+        """The same bytes as elements of another type, little-endian."""
+        dtype = _element_type(dtype)
+        size = self.end - self.offset
+        if size % dtype.itemsize:
+            raise AscendError(
+                f"dtype is {dtype}, but the view's {size} bytes are no whole number of those "
+                "elements. Slice the view first."
+            )
+        return LocalTensor(self.offset, dtype, size // dtype.itemsize)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class UnifiedBuffer:
+    """The memory of a vector core, as an immutable pytree. Make one with `zeros`.
+
+    It holds bytes, so differentiating through it raises.
+
+    Attributes:
+        words: the bytes, as little-endian uint16 pairs: the unit that the masked forms move.
+
+    Example:
+        >>> view = aj.vector.LocalTensor(0, "int16", 4)
+        >>> ub = aj.vector.UnifiedBuffer.zeros().write(view, np.int16([1, 2, 3, 4]))
+        >>> aj.ands(view, view, 6, 4, buffer=ub).read(view)
+        Array([0, 2, 2, 4], dtype=int16)
+    """
+
+    words: jax.Array
+
+    @classmethod
+    def zeros(cls, target: str = "950") -> "UnifiedBuffer":
+        """A cleared buffer with the capacity of this chip: "A2", "A3" or "950"."""
+        return cls(jnp.zeros(get_target(target).unified_buffer_bytes // WORD.itemsize, WORD))
+
+    @property
+    def capacity(self) -> int:
+        """The size in bytes."""
+        return self.words.shape[-1] * WORD.itemsize
+
+    def read(self, view: LocalTensor) -> Any:
+        """The view's elements. With x64 off, 64-bit ones come as NumPy, outside jit only."""
+        check_view("view", view, self)
+        if not lacks_x64(view.dtype):
+            return load(self.words, view)
+        if isinstance(self.words, jax.core.Tracer):
+            raise AscendError(
+                f"view is {view.dtype} and the buffer is traced, but x64 is off. Read it outside "
+                'jit, or read view.reinterpret("uint32").'
+            )
+        return np.frombuffer(np.array(self.words), view.dtype, view.length, view.offset)
+
+    def write(self, view: LocalTensor, values: Any) -> "UnifiedBuffer":
+        """A new buffer with `values`, a flat array of the view's type and length, in the view."""
+        check_view("view", view, self)
+        check_flat("values", values)
+        if values.dtype.name != view.dtype.name or len(values) != view.length:
+            raise AscendError(
+                f"values is {len(values)} elements of {values.dtype.name}, but the view is "
+                f"{view.length} of {view.dtype}. Slice or reinterpret the view, or convert the "
+                f"values.{truncation_hint(values.dtype) if lacks_x64(view.dtype) else ''}"
+            )
+        if isinstance(values, np.ndarray) or lacks_x64(view.dtype):
+            values = np.ascontiguousarray(values, view.dtype).view(np.uint8)
+        return UnifiedBuffer(store(self.words, values, view.offset))
+
+
+def lacks_x64(dtype: np.dtype) -> bool:
+    """Whether JAX would now cut elements of this type in half."""
+    return jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def truncation_hint(dtype: np.dtype) -> str:
+    """Explains a 32-bit type that may have been a 64-bit one, if it may."""
+    if dtype.name not in ("int32", "uint32") or not lacks_x64(np.dtype(np.int64)):
+        return ""
+    return (
+        " If this was 64-bit data, jit or another JAX call made it 32-bit, because x64 is off: "
+        "pass the NumPy arrays outside jit, or enable x64."
+    )
+
+
+def check_flat(argument: str, tensor: Any) -> None:
+    """Refuses anything but a flat array."""
+    if isinstance(tensor, LocalTensor):
+        raise AscendError(
+            f"{argument} is a LocalTensor, which holds no data; give the instruction buffer=, "
+            "or pass buffer.read(view)."
+        )
+    if not isinstance(tensor, np.ndarray | jax.Array):
+        raise AscendError(
+            f"{argument} is of type {type(tensor).__name__}; it must be a flat NumPy or JAX array, "
+            "such as np.array(values, np.int16)."
+        )
+    if tensor.ndim != 1:
+        raise AscendError(
+            f"{argument} has shape {tensor.shape}; tensors are flat. "
+            "Use reshape(-1), or batch with jax.vmap."
+        )
+
+
+def check_view(argument: str, view: Any, buffer: Any) -> None:
+    """Refuses anything but a view that lies within one buffer."""
+    check_type("buffer", buffer, UnifiedBuffer)
+    words = buffer.words
+    if getattr(words, "ndim", None) != 1 or words.dtype != WORD:
+        came = f"{words.dtype}{list(words.shape)}" if hasattr(words, "shape") else repr(words)
+        raise AscendError(
+            f"the buffer's words are {came}; one buffer is a flat uint16 array. Make it with "
+            "UnifiedBuffer.zeros(), and use a batch of buffers through jax.vmap."
+        )
+    check_type(f"{argument}, in a buffer,", view, LocalTensor)
+    if view.end > buffer.capacity:
+        raise AscendError(
+            f"{argument} covers bytes {view.offset}..{view.end - 1}, but the buffer has "
+            f"{buffer.capacity}. Move or shorten the view."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def load(words: jax.Array, view: LocalTensor) -> jax.Array:
+    """The elements of a checked view."""
+    covering = words[view.offset // 2 : (view.end + 1) // 2]
+    skipped = view.offset % 2
+    return regroup(covering, view.dtype)[skipped : skipped + view.length]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def store(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
+    """The words with `values` in place from byte `offset`."""
+    if is_float(values.dtype):
+        values = refuse_gradient(values, NO_GRADIENT)
+    if values.dtype.itemsize == 1:
+        covering = words[offset // 2 : (offset + len(values) + 1) // 2]
+        values = splice(regroup(covering, np.uint8), regroup(values, np.uint8), offset % 2)
+    return splice(words, regroup(values, WORD), offset // 2)
+
+
+def regroup(x: jax.Array, dtype: Any) -> jax.Array:
+    """The same bytes as a flat array of `dtype`."""
+    merged = np.dtype(dtype).itemsize // x.dtype.itemsize
+    return lax.bitcast_convert_type(x.reshape(-1, merged) if merged > 1 else x, dtype).reshape(-1)
+
+
+def _element_type(dtype: Any) -> np.dtype:
+    name = dtype_name(dtype)
+    if name in ("bool", "float4_e2m1fn"):
+        raise AscendError(f"dtype is {name}, which does not fill a byte; view it as uint8.")
+    return storage_dtype(name)
