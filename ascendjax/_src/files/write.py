@@ -1,0 +1,46 @@
+"""Writes files whole or not at all."""
+
+import errno
+import os
+import uuid
+from pathlib import Path
+
+from ascendjax._src.errors import AscendError
+
+
+def check_writable(path: str | os.PathLike[str], *, force: bool) -> None:
+    """Refuses what `write_bytes` would, so that a command can stop before its long work."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise AscendError(f"{os.fspath(path)} is a folder or a device; name a file.")
+    if os.path.lexists(path) and not force:
+        raise AscendError(f"{os.fspath(path)} exists; pass --force to overwrite it.")
+
+
+def write_bytes(path: str | os.PathLike[str], data: bytes | memoryview, *, force: bool) -> None:
+    """Writes a file atomically, with ordinary permissions, making its folder if need be."""
+    check_writable(path, force=force)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            _publish(draft, target, force)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        reason = os.strerror(errno.ENOTDIR) if error.errno == errno.EEXIST else error.strerror
+        raise AscendError(f"{os.fspath(path)} cannot be written: {reason}.") from None
+
+
+def _publish(draft: Path, target: Path, force: bool) -> None:
+    if not force:
+        try:
+            os.link(draft, target)  # Unlike a rename, this fails if the file has just appeared.
+            return
+        except OSError:  # It has, or this file system has no hard links.
+            check_writable(target, force=False)
+    os.replace(draft, target)
