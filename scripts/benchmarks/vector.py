@@ -1,0 +1,98 @@
+"""Ands on 256 buffers under vmap, against a bare `&` and against NumPy indexing."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ascendjax import vector
+from .harness import OURS, Comparison, Goal
+
+BUFFERS = 256
+REPEATS = 255
+LANES = 128
+SCALAR = 0x7F80
+BARE, NUMPY = "bare &", "NumPy indexing"
+
+# Each is a mask and (dst block, src block, dst repeat, src repeat) strides.
+SPARSE_FORMS: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
+    "contiguous mask": (100, (1, 1, 8, 8)),
+    "bitwise mask": ([0x5555_5555_5555_5555] * 2, (1, 1, 8, 8)),
+    "masked and strided": (100, (2, 2, 16, 16)),
+    "unequal strides": (LANES, (1, 2, 8, 16)),
+}
+
+
+def suite() -> Iterator[Comparison]:
+    """The dense forms, the masked and strided ones, and compile time."""
+    yield from _dense()
+    for name, (mask, strides) in SPARSE_FORMS.items():
+        yield _sparse(name, mask, strides)
+    yield _compile_time()
+
+
+def _random(length: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, 2**16, (BUFFERS, length), np.uint16)
+
+
+def _batched(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
+    return functools.partial(jax.jit(jax.vmap(function)), *jax.device_put(arrays))
+
+
+def _dense() -> Iterator[Comparison]:
+    def against_bare(work: str, ours: Callable[..., Any], dst: Any, src: Any) -> Comparison:
+        contenders = {OURS: _batched(ours, dst, src), BARE: _batched(lambda x: x & SCALAR, src)}
+        return Comparison(f"ands, {work}", contenders, [Goal((BARE,), 1.3)], {BARE: 0}, 41)
+
+    forms: list[tuple[str, int, dict[str, Any]]] = [
+        ("count", 2 * REPEATS * LANES, {"count": 2 * REPEATS * LANES}),
+        ("full mask", REPEATS * LANES, {"mask": LANES, "repeat_time": REPEATS}),
+    ]
+    for work, length, form in forms:
+        call = functools.partial(vector.ands, src1=SCALAR, **form)
+        yield against_bare(work, call, _random(length, 0), _random(length, 1))
+
+    view = vector.LocalTensor(0, "uint16", vector.UnifiedBuffer.zeros().capacity // 2)
+
+    def in_place(_: None, words: jax.Array) -> vector.UnifiedBuffer:
+        return vector.ands(view, view, SCALAR, view.length, buffer=vector.UnifiedBuffer(words))
+
+    yield against_bare("count, in a unified buffer", in_place, None, _random(view.length, 0))
+
+
+def _sparse(name: str, mask: Any, strides: tuple[int, int, int, int]) -> Comparison:
+    bits = (1 << mask) - 1 if isinstance(mask, int) else mask[0] | mask[1] << 64
+    lanes = np.array([lane for lane in range(LANES) if bits >> lane & 1])
+    writes, reads = (
+        ((np.arange(REPEATS)[:, None] * repeat + lanes // 16 * block) * 16 + lanes % 16).ravel()
+        for block, repeat in (strides[0::2], strides[1::2])
+    )
+    dst, src = (_random(REPEATS * 16 * strides[2 + i], i) for i in range(2))
+
+    def indexing() -> np.ndarray:
+        out = dst.copy()
+        out[:, writes] = src[:, reads] & SCALAR
+        return out
+
+    contenders = {OURS: _batched(_masked(mask, REPEATS, strides), dst, src), NUMPY: indexing}
+    return Comparison(f"ands, {name}", contenders, [Goal((NUMPY,), 0.25)], {NUMPY: 0})
+
+
+def _masked(mask: Any, repeats: int, strides: tuple[int, ...]) -> Callable[..., Any]:
+    params = vector.UnaryRepeatParams(*strides)
+    return functools.partial(
+        vector.ands, src1=SCALAR, mask=mask, repeat_time=repeats, repeat_params=params
+    )
+
+
+def _compile_time() -> Comparison:
+    def compile_afresh(repeats: int) -> None:
+        jax.clear_caches()
+        dst, src = (jax.ShapeDtypeStruct((BUFFERS, n * repeats), jnp.uint16) for n in (128, 256))
+        jax.jit(jax.vmap(_masked(100, repeats, (1, 2, 8, 16)))).lower(dst, src).compile()
+
+    contenders = {OURS: lambda: compile_afresh(REPEATS), "one repeat": lambda: compile_afresh(1)}
+    return Comparison("ands, compiling 255 repeats", contenders, [Goal(("one repeat",), 2.0)])
