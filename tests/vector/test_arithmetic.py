@@ -173,8 +173,19 @@ def test_forward_and_second_derivatives():
         y = vector.muls(x, vector.adds(x, y, s, 3), s, 3)
         return vector.add(x, vector.muls(x, s, y, 3), x, 3)[:3].sum()
 
-    assert jax.jvp(cubic, (2.0,), (1.0,)) == (3 * 2 * 8 + 7, 3 * 6 * 4)
-    assert jax.hessian(cubic)(2.0) == 3 * 12 * 2
+    derivatives = jax.jit(lambda s: (*jax.jvp(cubic, (s,), (jnp.ones_like(s),)), jax.hessian(cubic)(s)))
+    assert derivatives(np.float32(2)) == (3 * 2 * 8 + 7, 3 * 6 * 4, 3 * 12 * 2)
+
+
+def test_gradient_of_a_replicated_scalar_under_shard_map():
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "rank"), jax.sharding.PartitionSpec
+
+    def shard(x, s):
+        return vector.muls(np.zeros(4, np.float32), x, s, mask=3, repeat_time=1)
+
+    call = jax.shard_map(shard, mesh=mesh, in_specs=(spec("rank"), spec()), out_specs=spec("rank"))
+    gradient = jax.jit(jax.grad(lambda s: call(jnp.arange(8, dtype=np.float32), s).sum()))
+    assert gradient(np.float32(2)) == 0 + 1 + 2 + 4 + 5 + 6
 
 
 H, I16 = np.ones(4, np.float16), np.ones(4, np.int16)

@@ -76,6 +76,11 @@ class Sweep:
         """The elements of the active lanes, in the order in which they are issued."""
         return self.elements(layout, first)[self.active(first)]
 
+    def touched_in(self, repeat: int, layout: Layout) -> np.ndarray:
+        """The elements of one repeat's active lanes."""
+        lanes = self.last_lanes if repeat == self.repeats - 1 else self.lanes
+        return Sweep.masked(self.itemsize, lanes, repeat + 1).touched(layout, repeat)
+
     def extent(self, layout: Layout) -> int:
         """One past the highest element that an active lane touches; 0 if there is none."""
         return int(self.touched(layout, max(self.repeats - 2, 0)).max(initial=-1)) + 1
@@ -98,8 +103,7 @@ def check_extent(
     reach = dataclasses.replace(sweep, repeats=1, last_lanes=sweep.lanes).extent(layout)
     step = layout.repeat_stride * sweep.block
     repeat = max(0, -(-(length + 1 - reach) // step)) if step else 0
-    lanes = sweep.last_lanes if repeat == sweep.repeats - 1 else sweep.lanes
-    elements = Sweep.masked(sweep.itemsize, lanes, repeat + 1).touched(layout, repeat)
+    elements = sweep.touched_in(repeat, layout)
     raise AscendError(
         f"{argument} has {length} elements ({length * sweep.itemsize} bytes), but the call needs "
         f"{needed}: repeat {repeat} {verb} {describe_bytes(elements[elements >= length], sweep)} "
@@ -107,11 +111,16 @@ def check_extent(
     )
 
 
-def describe_runs(numbers: np.ndarray, limit: int) -> str:
-    """Lists numbers as at most `limit` inclusive ranges: "0..15, 32, ..., 96..111"."""
+def runs_of(numbers: np.ndarray) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive numbers, in ascending order."""
     numbers = np.unique(numbers)
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    texts = [f"{run[0]}..{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
+    return [(int(run[0]), int(run[-1])) for run in runs]
+
+
+def describe_runs(numbers: np.ndarray, limit: int) -> str:
+    """Lists numbers as at most `limit` inclusive ranges: "0..15, 32, ..., 96..111"."""
+    texts = [f"{first}..{last}" if last > first else f"{first}" for first, last in runs_of(numbers)]
     return ", ".join(texts if len(texts) <= limit else [*texts[: limit - 1], "...", texts[-1]])
 
 

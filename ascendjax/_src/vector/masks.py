@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.vector.addressing import REPEAT_BYTES, Sweep
+from ascendjax._src.vector.addressing import REPEAT_BYTES, Layout, Sweep
 from ascendjax._src.vector.params import U8, U16, check_flag, check_type
 
 Mask = int | tuple[int, ...]
@@ -113,13 +113,13 @@ class Form:
     is_set_mask: Any = True
     mask_register: Any = None
 
-    def sweep(self, dtype: np.dtype) -> Sweep:
+    def sweep(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
         """Checks the arguments and returns their lanes, for elements of this type."""
         is_set_mask = check_flag("is_set_mask", self.is_set_mask)
         register = MaskRegister() if self.mask_register is None else self.mask_register
         check_type("mask_register", register, MaskRegister)
         if self.count is not None:
-            return self._count_form(dtype)
+            return self._count_form(dtype, layouts)
         if is_set_mask and self.mask is None:
             raise AscendError(
                 "count and mask are both missing; give count, or mask with repeat_time. "
@@ -145,10 +145,15 @@ class Form:
             dtype.itemsize, static_int("mask, a count in counter mode,", total, 0, U16 * width)
         )
 
-    def _count_form(self, dtype: np.dtype) -> Sweep:
+    def _count_form(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
         if self.mask is not None or self.repeat_time is not None:
             extra = "repeat_time" if self.mask is None else "mask"
             raise AscendError(
                 f"count and {extra} are both given; give count, or mask with repeat_time."
+            )
+        if set(layouts) != {Layout()}:
+            raise AscendError(
+                "count and strides are both given, but the count form takes consecutive elements. "
+                "For strides, give mask and repeat_time, or use counter mode."
             )
         return Sweep.counted(dtype.itemsize, static_int("count", self.count, 0, _LARGEST_COUNT))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import AscendError
 from ascendjax._src.vector import overlap, scalars
 from ascendjax._src.vector.addressing import Layout, Sweep, check_extent
 from ascendjax._src.vector.arithmetic import Mode
@@ -79,40 +79,30 @@ def make_plan(call: Call) -> tuple[Plan, Any]:
         else:
             check_view(argument, tensor, call.buffer)
     mode = _mode(call)
-    sweep = call.form.sweep(mode.dtype)
-    counted = call.form.count is not None
-    if counted and set(call.layouts) != {Layout()}:
-        raise AscendError(
-            "count and strides are both given, but the count form takes consecutive elements. "
-            "For strides, give mask and repeat_time, or use counter mode."
-        )
+    sweep = call.form.sweep(mode.dtype, call.layouts)
     for (argument, tensor), layout in zip(call.tensors.items(), call.layouts, strict=True):
         scalars.check_same_dtype(argument, tensor.dtype, mode.dtype)
         length = len(tensor) if call.buffer is None else tensor.length
         verb, hint = ("writes", "") if argument == "dst" else ("reads", _side_hint(call))
         check_extent(argument, length, sweep, layout, verb, hint)
     plan = Plan(call.instruction, mode, sweep, call.layouts)
-    name, scalar = (
-        ("", None)
-        if call.scalar is None
-        else (call.scalar[0], _scalar(call, mode.dtype, *call.scalar))
-    )
+    if call.scalar is None:
+        name, scalar = "", None
+    else:
+        name, scalar = call.scalar[0], _scalar(call, mode.dtype, *call.scalar)
     if call.buffer is None:
         return plan, scalar
     if isinstance(scalar, LocalTensor):
         plan, scalar = dataclasses.replace(plan, scalar_view=scalar), None
-    return _place(plan, tuple(call.tensors.items()), name, counted), scalar
+    return _place(plan, tuple(call.tensors.items()), name, call.form.count is not None), scalar
 
 
 def _mode(call: Call) -> Mode:
     dtype = np.dtype(call.tensors["dst"].dtype).newbyteorder("=")
     row, counted = call.instruction, call.form.count is not None
-    if dtype.name not in row.masked and not (counted and dtype.name in row.count_only):
-        fix = " Give count in place of the mask." if dtype.name in row.count_only else ""
-        raise AscendError(
-            f"dst is {dtype}; {row.name} takes {one_of(row.masked)}, and with count also "
-            f"{one_of(row.count_only)}.{fix}{truncation_hint(dtype) if call.buffer is None else ''}"
-        )
+    row.check_dtype(
+        "dst", dtype.name, counted, truncation_hint(dtype) if call.buffer is None else ""
+    )
     if call.buffer is not None and lacks_x64(dtype) and not row.bitwise:
         raise AscendError(
             f"dst is {dtype}, and in a buffer {row.name} needs x64 for that. "

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
+from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.vector import arithmetic
 from ascendjax._src.vector.movement import Compute
 
@@ -32,6 +33,15 @@ class Instruction:
     bitwise: bool = False
     shifts: bool = False
     accumulates: tuple[str, ...] = ()
+
+    def check_dtype(self, argument: str, dtype: str, counted: bool, hint: str = "") -> None:
+        """Refuses an element type that the count form, or else the masked forms, lack."""
+        if dtype not in self.masked + (self.count_only if counted else ()):
+            fix = " Give count in place of the mask." if dtype in self.count_only else ""
+            raise AscendError(
+                f"{argument} is {dtype}; {self.name} takes {one_of(self.masked)}, and with count "
+                f"also {one_of(self.count_only)}.{fix}{hint}"
+            )
 
 
 _8, _16, _32, _64 = ((f"int{bits}", f"uint{bits}") for bits in (8, 16, 32, 64))

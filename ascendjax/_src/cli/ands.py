@@ -1,0 +1,176 @@
+"""`ascendjax ands`: which elements a call touches, as a table or a picture, and its golden."""
+
+import io
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ascendjax._src.cli.console import console, refusing
+from ascendjax._src.errors import AscendError
+
+if TYPE_CHECKING:
+    from ascendjax._src.vector.addressing import Layout, Sweep
+
+# As many as repeat_time can ask for. Only a count reaches more, and its repeats are all alike.
+_REPEATS_SHOWN = 255
+_RUNS_SHOWN = 8
+_BLOCKS = "in 32-byte blocks"
+
+
+@refusing
+def ands(
+    dtype: Annotated[str, typer.Option(help="int16 or uint16; with --count also int64 or uint64.")],
+    mask: Annotated[
+        str | None,
+        typer.Option(help="Leading lanes of each repeat (64), or bits as LOW,HIGH (0xFF00,0)."),
+    ] = None,
+    repeat_time: Annotated[
+        int | None, typer.Option(help="Repeats, from 0 to 255. Goes with --mask.")
+    ] = None,
+    count: Annotated[int | None, typer.Option(help="Leading elements, in place of --mask.")] = None,
+    counter: Annotated[
+        bool, typer.Option("--counter", help="Counter mode: --mask is the total of elements.")
+    ] = False,
+    dst_blk_stride: Annotated[int, typer.Option(help=f"Block to block of dst, {_BLOCKS}.")] = 1,
+    src_blk_stride: Annotated[int, typer.Option(help=f"Block to block of src, {_BLOCKS}.")] = 1,
+    dst_rep_stride: Annotated[int, typer.Option(help=f"Repeat to repeat of dst, {_BLOCKS}.")] = 8,
+    src_rep_stride: Annotated[int, typer.Option(help=f"Repeat to repeat of src, {_BLOCKS}.")] = 8,
+    plot: Annotated[Path | None, typer.Option(help="Draw it, as .png, .svg or .pdf.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="src: raw bytes, .npy or another tensor file.")
+    ] = None,
+    scalar: Annotated[str | None, typer.Option(help="The scalar, such as 0x7F80 or -2.")] = None,
+    golden: Annotated[
+        Path | None, typer.Option(help="Write dst here: raw bytes, unless it ends in .npy.")
+    ] = None,
+    dst: Annotated[
+        Path | None,
+        typer.Option(help="dst before the call. Default: zeros, as many as the call needs."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite existing files.")] = False,
+) -> None:
+    """Show which elements each repeat of Ands reads and writes, and write its golden.
+
+    For the golden, give --input, --scalar and --golden.
+    """
+    import numpy as np
+
+    from ascendjax._src.cli.ands_plot import draw
+    from ascendjax._src.files.write import check_writable, write_bytes
+    from ascendjax._src.formats.names import dtype_name
+    from ascendjax._src.vector import instructions
+    from ascendjax._src.vector.masks import Form, MaskRegister
+    from ascendjax._src.vector.params import UnaryRepeatParams, layouts_of
+    from ascendjax._src.vector.scalars import checked_scalar
+    from ascendjax._src.vector.table import ANDS
+
+    _check_files({"--input": source, "--scalar": scalar, "--golden": golden}, dst, plot)
+    if mask is None and count is None:
+        raise AscendError("give --mask with --repeat-time, or --count.")
+    if counter and count is not None:
+        raise AscendError("--counter and --count are both given; in counter mode use --mask.")
+    name = dtype_name(dtype, "--dtype")
+    ANDS.check_dtype("--dtype", name, count is not None)
+    params = UnaryRepeatParams(dst_blk_stride, src_blk_stride, dst_rep_stride, src_rep_stride)
+    layouts = layouts_of(params, UnaryRepeatParams)
+    form = Form(count, _parse_mask(mask), repeat_time, True, MaskRegister(counter=counter))
+    sweep = form.sweep(np.dtype(name), layouts)
+    shown = min(sweep.repeats, _REPEATS_SHOWN)
+
+    files, notes = {}, []
+    if plot is not None:
+        files[plot] = draw(sweep, layouts, name, shown, plot.suffix)
+    if source is not None and scalar is not None and golden is not None:
+        element = checked_scalar("--scalar", _parse_int(scalar, "--scalar"), np.dtype(name), False)
+        src = _read("--input", source, name, sweep, layouts[1], "reads")
+        if dst is None:
+            before = np.zeros(sweep.extent(layouts[0]), name)
+        else:
+            before = _read("--dst", dst, name, sweep, layouts[0], "writes")
+        result = np.asarray(
+            instructions.ands(before, src, element, repeat_params=params, **vars(form))
+        )
+        files[golden] = _serialize(result, golden)
+        kept = "are 0" if dst is None else f"are those of {dst}"
+        notes.append(f"The golden has {len(result)} elements; any that no lane writes {kept}.")
+    for path in files:
+        check_writable(path, force=force)
+    for path, data in files.items():
+        write_bytes(path, data, force=force)
+        notes.append(f"Wrote {path}")
+    console().print("\n".join([*_describe(sweep, layouts, name, shown), *notes]))
+
+
+def _check_files(for_golden: dict[str, Any], dst: Path | None, plot: Path | None) -> None:
+    missing = [flag for flag, value in for_golden.items() if value is None]
+    if missing and (dst is not None or len(missing) < len(for_golden)):
+        raise AscendError(
+            f"the golden needs --input, --scalar and --golden; add {' and '.join(missing)}."
+        )
+    if plot and not missing and os.path.realpath(plot) == os.path.realpath(for_golden["--golden"]):
+        raise AscendError(f"--plot and --golden are both {plot}; name two files.")
+
+
+def _parse_int(text: str, flag: str) -> int:
+    try:
+        # Kernels write 0xFFULL; no integer's own digits end in u or l.
+        return int(text.strip().rstrip("uUlL"), 0)
+    except ValueError:
+        raise AscendError(
+            f"{flag} has {text!r}; give an integer with no leading zero, such as 64, 0xFF or 0b101."
+        ) from None
+
+
+def _parse_mask(text: str | None) -> int | list[int] | None:
+    if text is None:
+        return None
+    inner = text.strip(" []{}()")
+    words = [_parse_int(word, "--mask") for word in inner.replace(",", " ").split() or [text]]
+    return words[0] if len(words) == 1 and inner == text.strip() else words
+
+
+def _read(flag: str, path: Path, dtype: str, sweep: "Sweep", layout: "Layout", verb: str) -> Any:
+    from ascendjax._src.files.read import read_tensor
+    from ascendjax._src.vector.addressing import check_extent
+
+    tensor = read_tensor(path, dtype=dtype).reshape(-1)
+    check_extent(flag, len(tensor), sweep, layout, verb)
+    return tensor
+
+
+def _serialize(array: Any, path: Path) -> bytes:
+    import numpy as np
+
+    if path.suffix.lower() != ".npy":
+        return array.tobytes()
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def _describe(sweep: "Sweep", layouts: "tuple[Layout, ...]", dtype: str, shown: int) -> list[str]:
+    from ascendjax._src.vector.addressing import describe_runs
+
+    dst, src = layouts
+
+    def row(repeat: int) -> tuple[str, ...]:
+        cells = (describe_runs(sweep.touched_in(repeat, at), _RUNS_SHOWN) for at in (src, dst))
+        return str(repeat), *cells
+
+    rows = [("repeat", "reads src", "writes dst"), *map(row, range(shown))]
+    if sweep.repeats > shown + 1:
+        rows.append(("...", "...", "..."))
+    if sweep.repeats > shown:
+        rows.append(row(sweep.repeats - 1))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"{r:>{widths[0]}}  {reads:<{widths[1]}}  {writes}" for r, reads, writes in rows]
+    if not sweep.repeats:
+        lines = ["No lane is active, so dst is unchanged."]
+    for argument, layout in (("src", src), ("dst", dst)):
+        length = sweep.extent(layout)
+        lines.append(
+            f"{argument} needs {length} {dtype} elements ({length * sweep.itemsize} bytes)."
+        )
+    return lines

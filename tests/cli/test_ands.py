@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import typer
+from numpy.testing import assert_array_equal
+from typer.testing import CliRunner
+
+from ascendjax._src.cli.ands import ands
+from tests.oracles import vector as oracle
+
+app = typer.Typer()
+app.command()(ands)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.arange(256, dtype=np.int16).tofile("x.bin")
+    return tmp_path
+
+
+def run(line, code=0):
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def test_table_lists_each_repeat_and_the_lengths():
+    output = run("--dtype int16 --mask 20 --repeat-time 2 --src-blk-stride 2 --src-rep-stride 16")
+    assert output.splitlines() == [
+        "repeat  reads src           writes dst",
+        "     0  0..15, 32..35       0..19",
+        "     1  256..271, 288..291  128..147",
+        "src needs 292 int16 elements (584 bytes).",
+        "dst needs 148 int16 elements (296 bytes).",
+    ]
+
+
+@pytest.mark.parametrize("mask", ["8,2", "[0x8,0b10]", "{8ULL,2ULL}"])
+def test_bitwise_masks_as_people_type_them(mask):
+    assert "0  3, 65" in run(f"--dtype uint16_t --mask {mask} --repeat-time 1")
+
+
+def test_counts_and_empty_calls():
+    assert "1  128..129" in run("--dtype int16 --counter --mask 130")
+    assert "dst needs 0 " in run("--dtype int16 --mask 0 --repeat-time 3")
+    lines = run("--dtype int64 --count 2000000000").splitlines()
+    assert len(lines) == 260
+    assert lines[-3].endswith("1999999968..1999999999")
+
+
+def test_golden_matches_the_lane_loop(rng):
+    before = oracle.random_bits(rng, np.int16, 300)
+    np.save("before.npy", before.reshape(3, 100))
+    line = (
+        "--dtype int16 --mask 40 --repeat-time 2 --dst-blk-stride 2 --input x.bin --scalar 0xFFF6"
+    )
+    run(f"{line} --golden zeros.bin")
+    run(f"{line} --golden kept.npy --dst before.npy")
+    repeats = oracle.schedule(np.int16, mask=40, repeat_time=2)
+    for dst, golden in (
+        (np.zeros(200, np.int16), np.fromfile("zeros.bin", np.int16)),
+        (before, np.load("kept.npy")),
+    ):
+        oracle.run(lambda x: x & -10, dst, [np.arange(256)], repeats, [(2, 8), (1, 8)])
+        assert_array_equal(golden, dst, strict=True)
+
+
+def test_64_bit_golden_is_whole():
+    run("--dtype int64 --count 64 --input x.bin --scalar -65536 --golden g.bin")
+    assert_array_equal(np.fromfile("g.bin", np.int64), np.fromfile("x.bin", np.int64) & -65536)
+
+
+def test_plot_is_drawn(folder):
+    pytest.importorskip("matplotlib")
+    run("--dtype int16 --mask 64 --repeat-time 2 --plot p.svg")
+    assert "needs 192 elements" in (folder / "p.svg").read_text(encoding="utf-8")
+
+
+def test_nothing_is_overwritten_without_force(folder):
+    (folder / "g.bin").write_bytes(b"mine")
+    line = "--dtype int16 --count 1 --input x.bin --scalar 1 --golden g.bin"
+    assert "--force" in run(line, code=2)
+    assert (folder / "g.bin").read_bytes() == b"mine"
+    run(f"{line} --force")
+    assert (folder / "g.bin").read_bytes() == b"\0\0"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "give --mask"),
+        ("--mask 129 --repeat-time 1", "mask is 129"),
+        ("--mask 010 --repeat-time 1", "no leading zero"),
+        ("--mask [8] --repeat-time 1", "one word"),
+        ("--mask 1 --repeat-time 256", "repeat_time is 256"),
+        ("--count 1 --counter", "in counter mode use --mask"),
+        ("--count 1 --dtype half", "--dtype is float16"),
+        ("--count 1 --plot p.txt", "'.png'"),
+        ("--count 1 --input x.bin", "add --scalar and --golden"),
+        ("--count 257 --input x.bin --scalar 1 --golden g.bin", "--input has 256 elements"),
+        ("--count 1 --input x.bin --scalar 0x10000 --golden g.bin", "--scalar is 65536"),
+        ("--count 1 --input absent.bin --scalar 1 --golden g.bin", "absent.bin"),
+        ("--count 1 --input x.bin --scalar 1 --golden g.png --plot g.png", "name two files"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(folder, line, message):
+    assert message in run(f"--dtype int16 {line}", code=2)
+    assert [path.name for path in folder.iterdir()] == ["x.bin"]
