@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ascendjax import vector
+
 from .harness import OURS, Comparison, Goal
 
 BUFFERS = 256
@@ -61,6 +62,12 @@ def _dense() -> Iterator[Comparison]:
         return vector.ands(view, view, SCALAR, view.length, buffer=vector.UnifiedBuffer(words))
 
     yield against_bare("count, in a unified buffer", in_place, None, _random(view.length, 0))
+
+    # This reads dst as well as src, which a bare & does not, so it is reported with no limit.
+    dst, src = (_random(2 * REPEATS * LANES, seed) for seed in range(2))
+    partial = _batched(lambda d, x: vector.ands(d, x, SCALAR, len(x) - 100), dst, src)
+    contenders = {OURS: partial, BARE: _batched(lambda x: x & SCALAR, src)}
+    yield Comparison("ands, count short of dst", contenders, [Goal((BARE,))], rounds=41)
 
 
 def _sparse(name: str, mask: Any, strides: tuple[int, int, int, int]) -> Comparison:

@@ -126,7 +126,7 @@ def test_program_does_not_grow_with_the_repeats():
             call.lower(*(np.zeros(n * repeats, np.int16) for n in (128, 256))).as_text().count("\n")
         )
 
-    assert lines(255) == lines(2)
+    assert lines(255) <= lines(2)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])

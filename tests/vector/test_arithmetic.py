@@ -173,7 +173,9 @@ def test_forward_and_second_derivatives():
         y = vector.muls(x, vector.adds(x, y, s, 3), s, 3)
         return vector.add(x, vector.muls(x, s, y, 3), x, 3)[:3].sum()
 
-    derivatives = jax.jit(lambda s: (*jax.jvp(cubic, (s,), (jnp.ones_like(s),)), jax.hessian(cubic)(s)))
+    derivatives = jax.jit(
+        lambda s: (*jax.jvp(cubic, (s,), (jnp.ones_like(s),)), jax.hessian(cubic)(s))
+    )
     assert derivatives(np.float32(2)) == (3 * 2 * 8 + 7, 3 * 6 * 4, 3 * 12 * 2)
 
 
