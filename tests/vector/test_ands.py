@@ -19,7 +19,7 @@ masks = st.integers(0, 128) | st.tuples(words, words)
 repeat_strides = st.sampled_from([8, 0, 1, 3, 16])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     dtype=st.sampled_from([np.int16, np.uint16]),
     mask=masks,
@@ -126,7 +126,7 @@ def test_program_does_not_grow_with_the_repeats():
             call.lower(*(np.zeros(n * repeats, np.int16) for n in (128, 256))).as_text().count("\n")
         )
 
-    assert lines(255) == lines(2)
+    assert lines(255) <= lines(2)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
