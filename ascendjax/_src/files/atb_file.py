@@ -25,6 +25,10 @@ _TYPES = {
     "11": "float64",
     "12": "bool",
     "27": "bfloat16",
+    "34": "hifloat8",
+    "35": "float8_e5m2",
+    "36": "float8_e4m3fn",
+    "37": "float8_e8m0fnu",
 }
 _FRACTAL_NZ = "29"
 

@@ -12,7 +12,7 @@ _HEAD_BYTES = 2**16
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
 _TEXT_SUFFIXES = (".txt", ".log", ".csv", ".json")
 _HEADED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
-_SAFETENSORS = re.compile(rb'.{4}\0{4}\{\s*["}]', re.DOTALL)
+_SAFETENSORS = re.compile(rb'.{4}\0{4}\{\s*("[^\0]{16}|\}\s*\Z)', re.DOTALL)
 # A protocol, then a frame, a global, a container or the number that old torch files start with.
 _PICKLE = re.compile(
     rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02\x03](c[\w.]+\n\w+\n|[}\]]q\0|\x8a\nl\xfc\x9cF)",
@@ -41,14 +41,14 @@ def contents(path: Path, request: Request) -> Contents:
         return atb_file.contents(path)
     if head.startswith(b"version https://git-lfs"):
         raise AscendError("it is a Git LFS pointer, not the data; run `git lfs pull`.")
-    if _SAFETENSORS.match(head):
+    if _SAFETENSORS.match(head) or (suffix == ".safetensors" and head[8:9] == b"{"):
         return safetensors_file.contents(path)
     if _PICKLE.match(head):
         raise AscendError(
             "it is a pickle, which could run code when read. Save the tensor with np.save, "
             "safetensors, or torch.save in its default zip format."
         )
-    raw = {None: lambda: Stored(nbytes=size, load=span(path, 0, size))}
+    raw: Contents = {None: lambda: Stored(nbytes=size, load=span(path, 0, size))}
     # Raw data can start with a short signature by chance. A size that fits exactly settles it.
     fits = request.fits(size)
     if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):

@@ -23,6 +23,7 @@ _LIST_START = re.compile(
     rf"^[^\S\n]*\[(?=\s*(?:\[|\Z|(?:{_FLOAT}|-|true|false)\s*(?:,|\Z|\][^\S\n]*$)|\]\s*$))",
     re.IGNORECASE | re.MULTILINE,
 )
+_NOTICE = re.compile(r"shape[^\n\[]{0,20}\[([0-9, ]+)\]", re.IGNORECASE)
 _MISSING = "-"
 _CAVEAT = "DumpTensor prints 6 decimals, so its floats can be off by 5e-7 and a rounding."
 
@@ -72,13 +73,12 @@ def _stored(text: str, fields: dict[str, str], start: int, end: int) -> Stored:
     padded = len(tokens)
     while tokens and tokens[-1][0] == _MISSING:
         tokens.pop()
-    stated = fields.get("dump_size", str(len(tokens)))
-    # A kernel may pass a shape that shows only part of the dump.
-    fits = re.fullmatch("[0-9]{1,18}", stated) and (
-        len(tokens) == int(stated) or (len(shape) > 1 and len(tokens) == padded < int(stated))
-    )
     values = _values(text, tokens, type_name)
-    if not fits:
+    stated = fields.get("dump_size", str(len(tokens)))
+    # A kernel may pass a shape that shows only part of the dump; a notice then gives that shape.
+    notice = _NOTICE.search(text, start, start + opening.start())
+    announced = notice and re.findall("[0-9]+", notice[1]) == [str(size) for size in shape]
+    if stated != str(len(tokens)) and not (announced and len(tokens) == padded):
         raise AscendError(
             f"{where} has dump_size={stated}, but lists {len(tokens)} values. "
             "Copy the whole dump from the log."

@@ -55,10 +55,15 @@ class Request:
         return math.prod(self.stored_shape()) * self.bits() == 8 * nbytes
 
 
-def regroups(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+def _regroups(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     """Whether one shape comes from the other by merging neighbouring axes, so none is swapped."""
     cuts_a, cuts_b = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b))
     return math.prod(a) == math.prod(b) and (cuts_a <= cuts_b or cuts_b <= cuts_a)
+
+
+def takes_label(stored: Stored, type_name: str | None) -> bool:
+    """Whether the caller may say that the elements have this type."""
+    return stored.type in (None, type_name) or type_name in _CARRIED.get(str(stored.type), ())
 
 
 def interpret(stored: Stored, request: Request) -> tuple[np.ndarray, str]:
@@ -94,7 +99,9 @@ def _element_type(stored: Stored, request: Request) -> str:
     own, asked = stored.type, request.type
     if asked is None and own is None:
         if stored.itemsize is None:
-            raise AscendError(f"it is {stored.nbytes} raw bytes with no header; give a dtype.")
+            raise AscendError(
+                f"it is {stored.nbytes} raw bytes with no header; give a dtype, such as float16."
+            )
         raise AscendError(
             "NumPy saved its elements as bare bytes, without their type; "
             f"give a dtype, such as {one_of(_BYTE_FLOATS)}."
@@ -107,7 +114,7 @@ def _element_type(stored: Stored, request: Request) -> str:
             f"dtype is {asked}, but its elements are {stored.itemsize} byte wide; "
             f"use {one_of(_BYTE_FLOATS)}."
         )
-    if own is not None and asked != own and asked not in _CARRIED.get(own, ()):
+    if not takes_label(stored, asked):
         raise AscendError(
             f"dtype is {asked}, but the file says {own}. Leave dtype out; "
             "to convert the values or relabel the bits, use .astype or .view on the array."
@@ -130,7 +137,7 @@ def _shape(stored: Stored, request: Request) -> tuple[int, ...]:
     if own is None:
         if not request.fits(stored.nbytes):
             raise _wrong_size(stored, request)
-    elif not regroups(own, request.stored_shape()):
+    elif not _regroups(own, request.stored_shape()):
         as_nz = f", {request.stored_shape()} as FRACTAL_NZ" * (request.layout == "fractal_nz")
         fix = "transpose the array" if request.shape == own[::-1] else "check the file"
         raise AscendError(

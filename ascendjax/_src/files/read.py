@@ -10,7 +10,7 @@ import numpy as np
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.files import detect
-from ascendjax._src.files.interpret import FP4, Request, interpret
+from ascendjax._src.files.interpret import FP4, Request, interpret, takes_label
 from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
 from ascendjax._src.formats.names import dtype_name
 
@@ -18,11 +18,19 @@ _NAMES_SHOWN = 8
 
 
 class Loaded(NamedTuple):
-    """An array, its element type (which for HiFloat8 is not its dtype), and what its file lost."""
+    """A tensor and what else its file says.
+
+    Attributes:
+        array: as `read_tensor` returns it.
+        type: its element type, which for HiFloat8 is not its dtype.
+        caveat: what the file's format has lost.
+        named: whether the file names its tensors.
+    """
 
     array: np.ndarray
     type: str
     caveat: str | None
+    named: bool
 
 
 def read_tensor(
@@ -74,15 +82,27 @@ def load(
     shape: Sequence[int] | int | None = None,
     name: str | int | None = None,
     layout: str | None = None,
+    default_dtype: Any = None,
+    default_name: str | None = None,
 ) -> Loaded:
-    """`read_tensor`, with what else the file says."""
+    """`read_tensor` for callers that apply one dtype or name to files of several kinds.
+
+    `default_dtype` counts only where the file gives no type or holds that type's bit patterns,
+    and `default_name` only where it names its tensors.
+    """
     if not isinstance(path, str | os.PathLike):
         raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path.")
     request = _request(dtype, shape, layout)
+    assumed = request
+    if request.type is None and default_dtype is not None:
+        assumed = _request(default_dtype, shape, layout)
     try:
-        found = detect.contents(Path(os.path.expanduser(path)), request)
-        stored = _pick(found, None if name is None else str(name))
-        return Loaded(*interpret(stored, request), stored.caveat)
+        found = detect.contents(Path(os.path.expanduser(path)), assumed)
+        named = None not in found
+        stored = _pick(found, str(name) if name is not None else default_name if named else None)
+        if takes_label(stored, assumed.type):
+            request = assumed
+        return Loaded(*interpret(stored, request), stored.caveat, named)
     except AscendError as error:
         raise AscendError(f"{os.fspath(path)}: {error}") from None
     except OSError as error:

@@ -15,20 +15,31 @@ _SPELLINGS = {
     "float8_e4m3fn": "float8_e4m3 fp8_e4m3fn fp8_e4m3 f8_e4m3 e4m3fn e4m3",
     "float8_e5m2": "fp8_e5m2 f8_e5m2 e5m2",
     "hifloat8": "hif8",
-    "float4_e2m1fn": "float4_e2m1 fp4_e2m1 e2m1fn e2m1 f4",
+    "float4_e2m1fn": "float4_e2m1 fp4_e2m1 e2m1fn e2m1 f4 fp4 float4",
     "float8_e8m0fnu": "float8_e8m0 fp8_e8m0 f8_e8m0 e8m0fnu e8m0",
     "int8": "i8 s8",
     "int16": "i16 s16 short",
     "int32": "i32 s32",
     "int64": "i64 s64 long",
-    "uint8": "u8",
-    "uint16": "u16",
+    "uint8": "u8 ubyte",
+    "uint16": "u16 ushort",
     "uint32": "u32",
     "uint64": "u64",
     "bool": "bool_",
 }
 _NAMES = {word: name for name, words in _SPELLINGS.items() for word in (name, *words.split())}
-_PREFIXES = ("torch_npu.", "torch.", "numpy.", "np.", "jnp.", "ml_dtypes.", "acl_", "dt_")
+_PREFIXES = (
+    "torch_npu.",
+    "torch.",
+    "numpy.",
+    "np.",
+    "jax.numpy.",
+    "jnp.",
+    "ml_dtypes.",
+    "ge::",
+    "acl_",
+    "dt_",
+)
 
 
 def dtype_name(dtype: Any, argument: str = "dtype") -> str:
