@@ -1,0 +1,169 @@
+"""Two tensors' differences, element by element, in float64 and a chunk at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.names import dtype_name, storage_dtype
+
+CHUNK = 2**14  # Small enough for the temporaries to stay in cache.
+_RELATIVE_FLOOR = 1e-7
+
+
+class Typed(NamedTuple):
+    """An array and its element type, which tells HiFloat8 codes from uint8 integers."""
+
+    array: np.ndarray
+    type: str
+
+
+def is_float(type_name: str) -> bool:
+    """Whether elements of this type are floats, and not integers or bools."""
+    return "float" in type_name
+
+
+def typed(x: Any, argument: str, label: str | None = None) -> Typed:
+    """Takes a NumPy, JAX or torch array. `label` is the format of its codes, if it is uint8."""
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise AscendError(
+            f"{argument} cannot become a NumPy array ({str(error).splitlines()[0]}). "
+            "Pass a concrete array on the host, outside jit."
+        ) from None
+    if array.dtype.kind in "OSU":
+        raise AscendError(
+            f"{argument} is a {type(x).__name__}; pass a NumPy or JAX array of numbers. "
+            "ascendjax.files.read_tensor reads one from a file."
+        )
+    if array.dtype == np.float64 and not hasattr(x, "dtype"):
+        elements = np.asarray(x, object).flat
+        if any(isinstance(value, int) and abs(value) > 2**53 for value in elements):
+            raise AscendError(f"{argument} has integers that NumPy would round; give it a dtype.")
+    name = dtype_name(array.dtype, f"The dtype of {argument}")
+    if name == "uint8" and label is not None:
+        name = label
+        if name == "float4_e2m1fn" and array.max(initial=0) > 15:
+            raise AscendError(f"{argument} has bytes above 15; unpack it with aclnn.unpack_fp4.")
+    elif not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return Typed(array.view(storage_dtype(name)), name)
+
+
+@functools.cache
+def _hifloat8_values() -> np.ndarray:
+    from ascendjax._src.formats import hifloat8  # Late, as it imports JAX.
+
+    return hifloat8.values().astype(np.float64)
+
+
+def widen(x: Typed) -> np.ndarray:
+    """The elements' values in float64."""
+    return _hifloat8_values()[x.array] if x.type == "hifloat8" else x.array.astype(np.float64)
+
+
+def ulp(magnitude: np.ndarray, type_name: str) -> np.ndarray:
+    """The gap from the type's last value at or below each magnitude to its next one."""
+    if not is_float(type_name):
+        return np.ones_like(magnitude)
+    if type_name == "hifloat8":
+        grid = np.unique(_hifloat8_values()[:128])[:-1]
+        below = np.searchsorted(grid, magnitude, side="right") - 1
+        return np.diff(grid)[np.minimum(below, grid.size - 2)]
+    info = ml_dtypes.finfo(storage_dtype(type_name))
+    clipped = np.clip(magnitude, float(info.smallest_normal), float(info.max))
+    binade = (clipped.view(np.int64) & (0x7FF << 52)).view(np.float64)
+    return binade * 2.0**-info.nmant
+
+
+def _integer_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """|a - b|, rounded once, for any two integer types. It is 0 only where they are equal."""
+    halves = []
+    for x in (a, b):
+        wide = x if x.dtype == np.uint64 else x.astype(np.int64)
+        halves.append(((wide >> 32).astype(np.float64), (wide & 0xFFFFFFFF).astype(np.float64)))
+    (a_high, a_low), (b_high, b_low) = halves
+    return np.abs((a_high - b_high) * 2.0**32 + (a_low - b_low))
+
+
+@dataclasses.dataclass(frozen=True)
+class Differences:
+    """A flat run of elements. A pair with a NaN or Inf is set aside: it is 0 in every array here.
+
+    Attributes:
+        actual, golden: the values.
+        magnitude: |golden|.
+        absolute: |actual - golden|.
+        relative: absolute / (magnitude + 1e-7), as the vendor defines it.
+        ulp: the spacing of actual's type at golden.
+        finite: where both values are finite.
+        special_mismatch: where a NaN or Inf is not met by the same on the other side.
+        nan_mismatch: where just one side is NaN.
+    """
+
+    actual: np.ndarray
+    golden: np.ndarray
+    magnitude: np.ndarray
+    absolute: np.ndarray
+    relative: np.ndarray
+    ulp: np.ndarray
+    finite: np.ndarray
+    special_mismatch: np.ndarray
+    nan_mismatch: np.ndarray
+
+    def severity(self) -> np.ndarray:
+        """The absolute error, with Inf for a NaN or Inf that does not match."""
+        return np.where(self.special_mismatch, np.inf, self.absolute)
+
+
+def differences(actual: Typed, golden: Typed) -> Differences:
+    """Compares two runs of equal length."""
+    a, g = widen(actual), widen(golden)
+    finite = np.isfinite(a) & np.isfinite(g)
+    special_mismatch = nan_mismatch = ~finite
+    if not finite.all():
+        nan_mismatch = np.isnan(a) != np.isnan(g)
+        special_mismatch = ~finite & (a != g) & ~(np.isnan(a) & np.isnan(g))
+        a, g = np.where(finite, a, 0.0), np.where(finite, g, 0.0)
+    if is_float(actual.type) or is_float(golden.type):
+        for side, values in ((actual, a), (golden, g)):
+            if not is_float(side.type) and np.abs(values).max() >= 2**53:
+                raise AscendError(
+                    f"actual is {actual.type} and golden is {golden.type}, with integers too large "
+                    "to compare as floats. Give both an integer dtype."
+                )
+        absolute = np.abs(a - g)
+    else:
+        absolute = _integer_distance(actual.array, golden.array)
+    magnitude = np.abs(g)
+    relative = absolute / (magnitude + _RELATIVE_FLOOR)
+    spacing = ulp(magnitude, actual.type)
+    return Differences(
+        a, g, magnitude, absolute, relative, spacing, finite, special_mismatch, nan_mismatch
+    )
+
+
+def chunks(*tensors: Typed) -> Iterator[list[Typed]]:
+    """Walks tensors of one shape together in C order, whatever their strides, without a copy."""
+    flat = [x.array.reshape(-1) if x.array.flags.c_contiguous else x.array.flat for x in tensors]
+    for start in range(0, tensors[0].array.size, CHUNK):
+        yield [
+            Typed(run[start : start + CHUNK], x.type) for run, x in zip(flat, tensors, strict=True)
+        ]
+
+
+def ulp_errors(actual: Typed, golden: Typed) -> np.ndarray:
+    """Each element's error in ULP, as float32: Inf for a NaN or Inf that does not match."""
+    errors = np.empty(actual.array.size, np.float32)
+    limits = np.finfo(np.float32)
+    with np.errstate(all="ignore"):
+        for number, pair in enumerate(chunks(actual, golden)):
+            part = differences(*pair)
+            size = np.clip(part.absolute / part.ulp, limits.tiny, limits.max) * (part.absolute > 0)
+            errors[number * CHUNK :][:CHUNK] = np.where(part.special_mismatch, np.inf, size)
+    return errors.reshape(actual.array.shape)

@@ -1,0 +1,254 @@
+"""The vendor's accuracy standards, and torch_npu's tolerance."""
+
+import collections
+import dataclasses
+import math
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.verification.differences import Differences, Typed, differences, is_float, widen
+from ascendjax._src.verification.totals import Totals
+
+NOT_APPLICABLE = "not_applicable"
+
+
+class _Limits(NamedTuple):
+    rtol: float
+    atol: float
+    max_error: float
+    threshold: float
+    small_value: float
+    small_error: float
+
+
+_LIMITS = {
+    "float16": _Limits(2**-9, 2**-9, 0.1, 2**-10, 2**-11, 2**-16),
+    "bfloat16": _Limits(2**-6, 2**-6, 1.0, 2**-7, 2**-8, 2**-16),
+    "float32": _Limits(2**-10, 2**-16, 0.01, 2**-13, 2**-14, 2**-30),
+    "float8_e4m3fn": _Limits(2**-2, 2**-4, 1.0, 2**-3, 2**-4, 2**-6),
+    "float8_e5m2": _Limits(2**-1, 2**-3, 0.1, 2**-2, 2**-3, 2**-5),
+}
+# The most that the device's MARE, MERE and RMSE may be, as multiples of the benchmark's.
+_DUAL_LEVELS = {
+    "dual_benchmark_l0": (10, 2, 2),
+    "dual_benchmark_l1": (5, 1.5, 1.5),
+    "dual_benchmark_l2": (2, 1.2, 1.2),
+}
+# (relative error, share that must be below it): one for an error, one for a warning.
+_MSPROBE_SHARES = {
+    "float16": ((0.01, 0.99), (0.001, 0.999)),
+    "bfloat16": ((0.01, 0.99), (0.001, 0.999)),
+    "float32": ((0.001, 0.999), (0.0001, 0.9999)),
+}
+_SAMPLE_TOLERANCE = 1e-3
+_TORCH_NPU_TOLERANCE = 0.05
+
+STANDARDS = (
+    "exact",
+    "mixed_tolerance",
+    "mere_mare",
+    *_DUAL_LEVELS,
+    "sample_isclose",
+    "msprobe_compare",
+    "msprobe_api",
+    "torch_npu",
+)
+
+
+def refuse_bool(what: str) -> NoReturn:
+    """Stops `assert result` from passing whatever the verdict."""
+    raise AscendError(f'{what} is neither true nor false; test .verdict == "pass".')
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What one standard says.
+
+    Attributes:
+        verdict: "pass", "fail" or "not_applicable".
+        reason: the figures against their limits, or why the standard does not apply.
+    """
+
+    verdict: str
+    reason: str
+
+    def __bool__(self) -> NoReturn:
+        refuse_bool("A standard's outcome")
+
+
+def _outcome(passed: bool, reason: str) -> Outcome:
+    return Outcome("pass" if passed else "fail", reason)
+
+
+def _ratio(device: float, benchmark: float) -> float:
+    return device / benchmark if benchmark else math.inf if device else 0.0
+
+
+class Scorer:
+    """Counts, chunk by chunk, what the standards ask about, then judges by each."""
+
+    def __init__(self, actual_type: str, golden_type: str) -> None:
+        self.totals = Totals()
+        self._type = actual_type
+        self._epsilon = float(np.finfo("f8" if golden_type == "float64" else "f4").eps)
+        self._counts = collections.Counter[str]()
+        self._dual: dict[str, Totals] = {}
+
+    def add(self, actual: Typed, golden: Typed, benchmark: Typed | None = None) -> Differences:
+        """Adds a chunk, and returns its differences."""
+        part = differences(actual, golden)
+        self.totals.add(part)
+        if not is_float(self._type):
+            return part
+        error, magnitude, special = part.absolute, part.magnitude, part.special_mismatch
+
+        def beyond(limit: np.ndarray | float) -> np.ndarray:
+            return (error > limit) | special
+
+        self._count("nan", part.nan_mismatch)
+        self._count("sample", beyond(_SAMPLE_TOLERANCE + _SAMPLE_TOLERANCE * magnitude))
+        tolerance = _TORCH_NPU_TOLERANCE
+        if self._type == "bfloat16":
+            self._count("torch_close", beyond(tolerance + tolerance * magnitude))
+        else:
+            floor = 6e-8 if self._type == "float16" else 1e-9
+            larger = np.maximum(np.abs(part.actual), magnitude)
+            self._count("torch_relative", beyond(tolerance * (larger + floor)))
+            self._count("torch_absolute", beyond(tolerance))
+        if self._type in _MSPROBE_SHARES:
+            relative = error / np.where(magnitude == 0, self._epsilon, magnitude)
+            for bound, _ in _MSPROBE_SHARES[self._type]:
+                self._count(f"below {bound}", relative < bound)
+        if limits := _LIMITS.get(self._type):
+            self._count("mixed", beyond(limits.atol + limits.rtol * magnitude))
+            self._count("gross", (error > limits.max_error) & (error > 32 * part.ulp))
+            if benchmark is not None:
+                other = differences(benchmark, golden)
+                a, b = widen(actual), widen(benchmark)
+                shared = (a == b) | (np.isnan(a) & np.isnan(b))
+                self._count("dual_special", special & ~shared)
+                self._add_dual({"device": part, "benchmark": other}, limits)
+        return part
+
+    def _count(self, key: str, where: np.ndarray) -> None:
+        self._counts[key] += int(np.count_nonzero(where))
+
+    def _add_dual(self, sides: dict[str, Differences], limits: _Limits) -> None:
+        for name, part in sides.items():
+            small = part.magnitude < limits.small_value
+            self._dual.setdefault(name, Totals()).add(part, ~small)
+            self._count(f"small {name}", small & (part.absolute > limits.small_error))
+
+    def outcomes(self) -> dict[str, Outcome]:
+        """Every standard's outcome, in the order of STANDARDS."""
+        totals = self.totals
+        exact = _outcome(not totals.mismatches, f"{totals.mismatches} of {totals.size} differ")
+        if not is_float(self._type):
+            skipped = Outcome(NOT_APPLICABLE, "integers are compared exactly")
+            return dict.fromkeys(STANDARDS, skipped) | {"exact": exact}
+        skipped = Outcome(NOT_APPLICABLE, f"it has no limits for {self._type}")
+        found = dict.fromkeys(STANDARDS, skipped)
+        found |= {"exact": exact, "sample_isclose": self._sample()}
+        found["msprobe_compare"] = self._strictly(self._msprobe_compare())
+        if self._type in _MSPROBE_SHARES:
+            found["msprobe_api"] = self._strictly(self._msprobe_api())
+        if self._type in (*_MSPROBE_SHARES, "float64"):
+            found["torch_npu"] = self._torch_npu()
+        if limits := _LIMITS.get(self._type):
+            found["mixed_tolerance"] = self._strictly(self._mixed(limits))
+            found["mere_mare"] = self._strictly(self._mere_mare(limits))
+            found |= {name: self._dual_benchmark(most) for name, most in _DUAL_LEVELS.items()}
+        return found
+
+    def _strictly(self, outcome: Outcome) -> Outcome:
+        """For a standard whose figures a stray NaN or Inf would spoil."""
+        strays = self.totals.special_mismatches
+        return _outcome(False, f"{strays} with a mismatched NaN or Inf") if strays else outcome
+
+    def _share(self, key: str) -> float:
+        return self._counts[key] / self.totals.size
+
+    def _mixed(self, limits: _Limits) -> Outcome:
+        missed, gross = self._share("mixed"), self._counts["gross"]
+        return _outcome(
+            missed <= 0.01 and not gross,
+            f"{missed:.3%} miss (at most 1%); "
+            f"{gross} off by over {limits.max_error:g} and 32 ULP (none may be)",
+        )
+
+    def _mere_mare(self, limits: _Limits) -> Outcome:
+        mere, mare = self.totals.mean(self.totals.sum_relative), self.totals.max_relative
+        return _outcome(
+            mere < limits.threshold and mare < 10 * limits.threshold,
+            f"MERE {mere:.3g} (under {limits.threshold:.3g}); "
+            f"MARE {mare:.3g} (under {10 * limits.threshold:.3g})",
+        )
+
+    def _dual_benchmark(self, most: tuple[float, ...]) -> Outcome:
+        if not self._dual:
+            return Outcome(NOT_APPLICABLE, "it needs a benchmark tensor")
+        if strays := self._counts["dual_special"]:
+            return _outcome(False, f"{strays} with a NaN or Inf unlike golden and benchmark")
+        device, benchmark = (
+            (side.max_relative, side.mean(side.sum_relative), side.rmse)
+            for side in self._dual.values()
+        )
+        ratios = [*map(_ratio, device, benchmark)]
+        ratios.append(self._counts["small device"] / max(self._counts["small benchmark"], 1))
+        rows = list(zip(("MARE", "MERE", "RMSE", "small"), ratios, (*most, 2), strict=True))
+        return _outcome(
+            all(ratio <= limit for _, ratio, limit in rows),
+            "; ".join(f"{name} x{ratio:.3g} (to {limit:g})" for name, ratio, limit in rows),
+        )
+
+    def _sample(self) -> Outcome:
+        missed = self._share("sample")
+        return _outcome(missed <= _SAMPLE_TOLERANCE, f"{missed:.3%} not close (at most 0.1%)")
+
+    def _msprobe_compare(self) -> Outcome:
+        cosine, error = self.totals.cosine, self.totals.max_absolute
+        return _outcome(
+            cosine >= 0.9 and error <= 1 and (cosine >= 0.99 or error <= 0.001),
+            f"cosine {cosine:.6f} (at least {0.9 if error <= 0.001 else 0.99}); "
+            f"max error {error:.3g} (at most 1)",
+        )
+
+    def _msprobe_api(self) -> Outcome:
+        cosine, error = self.totals.cosine, self.totals.max_absolute
+        if not cosine > 0.99:
+            return _outcome(False, f"cosine {cosine:.6f} (over 0.99)")
+        if error < 0.001:
+            return _outcome(True, f"max error {error:.3g} (under 0.001)")
+        met, texts = [], []
+        for bound, needed in _MSPROBE_SHARES[self._type]:
+            share = self._share(f"below {bound}")
+            met.append(share > needed)
+            texts.append(f"{share:.3%} within {bound:g} relative (over {100 * needed:g}%)")
+        warning = f"; warning: {texts[1]}" if met[0] and not met[1] else ""
+        return _outcome(met[0], texts[0] + warning)
+
+    def _torch_npu(self) -> Outcome:
+        if strays := self._counts["nan"]:
+            return _outcome(False, f"{strays} with NaN on one side only")
+        if self._type == "bfloat16":
+            missed = self._counts["torch_close"]
+            return _outcome(not missed, f"{missed} not close within 0.05 (none may be)")
+        relative, absolute = self._share("torch_relative"), self._share("torch_absolute")
+        return _outcome(
+            min(relative, absolute) <= _TORCH_NPU_TOLERANCE,
+            f"{relative:.3%} miss 0.05 relative, {absolute:.3%} absolute (one at most 5%)",
+        )
+
+
+def choose_standard(asked: str | None, outcomes: dict[str, Outcome]) -> str:
+    """The standard that decides: the one asked for, or else the best that applies."""
+    usable = [name for name, outcome in outcomes.items() if outcome.verdict != NOT_APPLICABLE]
+    if asked is None:
+        return next(x for x in ("dual_benchmark_l1", "mixed_tolerance", "exact") if x in usable)
+    if asked not in usable:
+        raise AscendError(
+            f"standard is {asked!r}, but {outcomes[asked].reason}; use {one_of(usable)}."
+        )
+    return asked
