@@ -1,0 +1,163 @@
+"""`ascendjax compare`."""
+
+import functools
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ascendjax._src.cli.console import Exit, console, parse_shape, refusing
+from ascendjax._src.errors import AscendError
+
+if TYPE_CHECKING:
+    from ascendjax._src.files.read import Loaded
+    from ascendjax._src.verification.differences import Typed
+
+_PROGRESS_ELEMENTS = 2**24
+
+
+@refusing
+def compare(
+    actual: Annotated[Path, typer.Argument(help="The device's output.")],
+    golden: Annotated[Path, typer.Argument(help="The expected values.")],
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="The element type of ACTUAL, and of any other file that does not give its own."
+        ),
+    ] = None,
+    golden_dtype: Annotated[
+        str | None, typer.Option(help="The element type of GOLDEN, where it differs.")
+    ] = None,
+    shape: Annotated[str | None, typer.Option(help="The shape, such as 64x256.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The tensor or DumpTensor desc, in files that name theirs.")
+    ] = None,
+    golden_name: Annotated[
+        str | None, typer.Option(help="The tensor in GOLDEN, where its name differs.")
+    ] = None,
+    layout: Annotated[
+        str | None, typer.Option(help="How ACTUAL is stored: fractal_nz or packed_fp4.")
+    ] = None,
+    golden_layout: Annotated[str | None, typer.Option(help="How GOLDEN is stored.")] = None,
+    benchmark: Annotated[
+        Path | None,
+        typer.Option(help="Another result, stored as ACTUAL is, for the dual-benchmark standard."),
+    ] = None,
+    standard: Annotated[
+        str | None,
+        typer.Option(
+            help="The standard that sets the exit code, named as in the report. Default: "
+            "mixed_tolerance; dual_benchmark_l1 with --benchmark; exact for integers."
+        ),
+    ] = None,
+    worst: Annotated[int, typer.Option(min=0, help="How many mismatches to list.")] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw where the errors lie, as .png, .svg or .pdf.")
+    ] = None,
+    ranks: Annotated[
+        int, typer.Option(min=1, help="In the plot, mark this many shards of rows.")
+    ] = 1,
+    block: Annotated[
+        str | None, typer.Option(help="In the plot, mark blocks of this shape, such as 128x128.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the plot.")] = False,
+) -> None:
+    """Measure a tensor against a golden, under each of the vendor's standards.
+
+    Reads raw .bin, .npy, .npz, safetensors, .pt, ATB dumps and DumpTensor text.
+    Exit codes: 0 pass, 1 fail, 2 bad input.
+    """
+    from rich.progress import Progress
+
+    from ascendjax._src.cli import error_map
+    from ascendjax._src.verification.differences import Typed
+    from ascendjax._src.verification.metrics import compare_typed
+
+    sizes = None if shape is None else parse_shape(shape, "--shape")
+    tile = None if block is None else parse_shape(block, "--block")
+    if tile is not None and (len(tile) != 2 or 0 in tile):
+        raise AscendError(f"--block is {block!r}; give rows and columns, such as 128x128.")
+    if plot is not None:
+        error_map.check_plot(plot, force=force)
+    elif tile is not None or ranks > 1:
+        raise AscendError("--ranks and --block only mark the plot; add --plot FILE.")
+
+    read = functools.partial(_read, shape=sizes, default_dtype=dtype, default_name=name)
+    files = [
+        read(actual, dtype=dtype, layout=layout),
+        read(golden, dtype=golden_dtype, name=golden_name, layout=golden_layout),
+    ]
+    if benchmark is not None:
+        files.append(read(benchmark, layout=layout))
+    if name is not None and not any(file.named for file in files):
+        raise AscendError(f"--name is {name!r}, but no file names its tensors; leave it out.")
+    # A flat file, as raw data is, takes the others' shape.
+    arrays = [file.array for file in files]
+    shaped = max(arrays, key=lambda array: array.ndim)
+    arrays = [x.reshape(shaped.shape) if x.shape == (shaped.size,) else x for x in arrays]
+    tensors = [Typed(array, file.type) for array, file in zip(arrays, files, strict=True)]
+
+    errors = console(stderr=True)
+    quiet = shaped.size < _PROGRESS_ELEMENTS or not errors.is_terminal
+    with Progress(console=errors, transient=True, disable=quiet) as progress:
+        task = progress.add_task("Comparing", total=shaped.size)
+        result = compare_typed(
+            *tensors, standard=standard, worst=worst, advance=lambda n: progress.advance(task, n)
+        )
+    if plot is not None:
+        title = f"{actual.name} against {golden.name}: {result.verdict} ({result.standard})"
+        error_map.save(_figure(tensors[0], tensors[1], title, ranks, tile), plot, force=force)
+
+    notes = list(dict.fromkeys(file.caveat for file in files if file.caveat and result.mismatches))
+    if as_json:
+        typer.echo(json.dumps(result.to_dict() | {"notes": notes}, indent=2, allow_nan=False))
+    else:
+        typer.echo("\n\n".join([str(result), *notes]))
+    raise typer.Exit(Exit.PASS if result.verdict == "pass" else Exit.FAIL)
+
+
+def _read(path: Path, **options: Any) -> "Loaded":
+    """Reads a tensor. A refusal that speaks of an argument also names its options."""
+    from ascendjax._src.files.read import load
+
+    try:
+        return load(path, **options)
+    except AscendError as error:
+        advice = str(error).removeprefix(str(path))
+        hints = [
+            f"Give the {word} with --{word}, or with --golden-{word} for the golden alone."
+            for word in ("dtype", "name", "layout")
+            if re.search(rf"\b{word} (is|')|\b(give a|check the) {word}\b", advice, re.IGNORECASE)
+        ]
+        raise AscendError("\n".join([str(error), *hints])) from None
+
+
+def _figure(
+    actual: "Typed", golden: "Typed", title: str, ranks: int, block: tuple[int, ...] | None
+) -> object:
+    import numpy as np
+
+    from ascendjax._src.cli.error_map import draw
+    from ascendjax._src.verification.differences import is_float, ulp_errors
+    from ascendjax._src.verification.metrics import BLOCK_BYTES, REPEAT_BYTES
+
+    errors = ulp_errors(actual, golden)
+    unit = f"error in ULP of {actual.type}" if is_float(actual.type) else "absolute error"
+    if errors.ndim < 2:
+        if ranks > 1 or block is not None:
+            raise AscendError("--ranks and --block need rows and columns; give --shape.")
+        lanes, in_block = (size // actual.array.itemsize for size in (REPEAT_BYTES, BLOCK_BYTES))
+        errors = np.pad(errors.reshape(-1), (0, -errors.size % lanes)).reshape(-1, lanes)
+        return draw(
+            errors, title=title, unit=unit, block=(None, in_block), axis_names=("repeat", "lane")
+        )
+    if errors.ndim == 3 and ranks == 1:
+        ranks = len(errors) if len(errors) <= 64 else 1
+    errors = errors.reshape(-1, errors.shape[-1])
+    if len(errors) % ranks:
+        raise AscendError(f"--ranks is {ranks}; it must divide the {len(errors)} rows.")
+    return draw(errors, title=title, unit=unit, shards=ranks, block=block or (None, None))

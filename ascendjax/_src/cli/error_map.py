@@ -1,0 +1,120 @@
+"""Draws where the errors lie in a matrix."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError, import_extra, one_of
+from ascendjax._src.files.write import check_writable, write_bytes
+
+_FORMATS = (".png", ".svg", ".pdf")
+# Few enough that a cell is several pixels wide, and a grid line does not hide it.
+_MAX_CELLS = 128
+_MAX_LINES = 64
+_STRAY_COLOUR = "#0072b2"
+
+
+def check_plot(path: Path, *, force: bool) -> None:
+    """Refuses a plot that could not be saved, before the work that leads to it."""
+    if path.suffix.lower() not in _FORMATS:
+        raise AscendError(f"--plot is {str(path)!r}; end its name with {one_of(_FORMATS)}.")
+    check_writable(path, force=force)
+    import_extra("matplotlib.figure", "plot")
+
+
+def pool(errors: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
+    """The largest error in each cell of a small grid, and a cell's rows and columns."""
+    rows, columns = errors.shape
+    # Powers of two, so that cells do not straddle the usual block boundaries.
+    down, across = (1 << ((size - 1) // _MAX_CELLS).bit_length() for size in (rows, columns))
+    bands = np.stack([errors[row : row + down].max(axis=0) for row in range(0, rows, down)])
+    return np.maximum.reduceat(bands, np.arange(0, columns, across), axis=1), (down, across)
+
+
+def draw(
+    errors: np.ndarray,
+    *,
+    title: str,
+    unit: str,
+    shards: int = 1,
+    block: Sequence[int | None] = (None, None),
+    axis_names: Sequence[str] = ("row", "column"),
+) -> Any:
+    """Returns a matplotlib figure of the errors.
+
+    Args:
+        errors: `(rows, columns)`. 0 is drawn white, and NaN or Inf in a colour of its own.
+        title: shown as it is, never as markup.
+        unit: what the errors measure.
+        shards: the number of ranks that share the rows equally.
+        block: the rows and the columns between block boundaries; None draws none.
+        axis_names: what the rows and the columns are.
+    """
+    figures, colors, patches, ticker = (
+        import_extra(f"matplotlib.{name}", "plot")
+        for name in ("figure", "colors", "patches", "ticker")
+    )
+    rows, columns = errors.shape
+    cells, (down, across) = pool(errors)
+    figure = figures.Figure(figsize=(9, 6), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    extent = (-0.5, cells.shape[1] * across - 0.5, cells.shape[0] * down - 0.5, -0.5)
+    placing = {"extent": extent, "aspect": "auto", "interpolation": "nearest"}
+
+    stray = ~np.isfinite(cells)
+    sizes = np.ma.masked_where(stray | (cells == 0), cells.astype(np.float64))
+    if sizes.count():
+        low = max(sizes.min(), sizes.max() * 1e-8)
+        norm = colors.LogNorm(min(low, sizes.max() / 10), sizes.max())
+        ramp = colors.LinearSegmentedColormap.from_list("", ["#fbd872", "#e8590c", "#4a0010"])
+        image = axes.imshow(sizes, cmap=ramp, norm=norm, **placing)
+        figure.colorbar(image, ax=axes).set_label(unit, parse_math=False)
+    key = [patches.Patch(facecolor="white", edgecolor="0.5", label="no error")]
+    if stray.any():
+        solid = colors.ListedColormap([_STRAY_COLOUR])
+        axes.imshow(np.ma.masked_where(~stray, np.ones(stray.shape)), cmap=solid, **placing)
+        key.append(patches.Patch(color=_STRAY_COLOUR, label="NaN or Inf"))
+    key += _boundaries(axes, errors.shape, shards, block)
+
+    # The margin keeps the frame off the outer cells, and leaves a ragged last cell whole.
+    left, right, bottom, top = extent
+    axes.set_xlim(left - columns / 100, right + columns / 100)
+    axes.set_ylim(bottom + rows / 100, top - rows / 100)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5], min_n_ticks=1))
+    pooled = f" (a cell shows the worst of {down} x {across})" if down * across > 1 else ""
+    axes.set(ylabel=axis_names[0], xlabel=axis_names[1] + pooled)
+    axes.set_title(title, parse_math=False)
+    figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
+    return figure
+
+
+def _boundaries(
+    axes: Any, shape: tuple[int, ...], shards: int, block: Sequence[int | None]
+) -> list[Any]:
+    """Draws the shard and block boundaries, and returns one line of each kind for the legend."""
+    key = {}
+    for line, size, step in zip((axes.axhline, axes.axvline), shape, block, strict=True):
+        if step and size <= step * _MAX_LINES:
+            for edge in range(step, size, step):
+                key["block"] = line(edge - 0.5, color="0.6", linewidth=0.4, label="block boundary")
+    if shards > 1:
+        height = shape[0] / shards
+        for rank in range(1, shards):
+            top = rank * height - 0.5
+            key["shard"] = axes.axhline(top, color="0.1", linewidth=0.8, label="shard boundary")
+        named = range(0, shards, -(-shards // 16))
+        side = axes.secondary_yaxis("right")
+        side.set_yticks([(r + 0.5) * height - 0.5 for r in named], [f"rank {r}" for r in named])
+        side.tick_params(length=0)
+    return list(key.values())
+
+
+def save(figure: Any, path: Path, *, force: bool) -> None:
+    """Writes a figure in the format that its suffix names."""
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix.lower()[1:])
+    write_bytes(path, picture.getvalue(), force=force)
