@@ -28,13 +28,13 @@ def is_float(type_name: str) -> bool:
 
 
 def typed(x: Any, argument: str, label: str | None = None) -> Typed:
-    """Takes a NumPy, JAX or torch array. `label` is the format of its codes, if it is uint8."""
+    """Takes a NumPy or JAX array. `label` is the format of its codes, if it is uint8."""
     try:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:
         raise AscendError(
             f"{argument} cannot become a NumPy array ({str(error).splitlines()[0]}). "
-            "Pass a concrete array on the host, outside jit."
+            "Pass a NumPy or JAX array, outside jit; ascendjax.files.read_tensor reads torch files."
         ) from None
     if array.dtype.kind in "OSU":
         raise AscendError(

@@ -182,8 +182,8 @@ class Scorer:
         mere, mare = self.totals.mean(self.totals.sum_relative), self.totals.max_relative
         return _outcome(
             mere < limits.threshold and mare < 10 * limits.threshold,
-            f"MERE {mere:.3g} (under {limits.threshold:.3g}); "
-            f"MARE {mare:.3g} (under {10 * limits.threshold:.3g})",
+            f"MERE {mere:.3g} (needs under {limits.threshold:.3g}); "
+            f"MARE {mare:.3g} (needs under {10 * limits.threshold:.3g})",
         )
 
     def _dual_benchmark(self, most: tuple[float, ...]) -> Outcome:
@@ -200,7 +200,7 @@ class Scorer:
         rows = list(zip(("MARE", "MERE", "RMSE", "small"), ratios, (*most, 2), strict=True))
         return _outcome(
             all(ratio <= limit for _, ratio, limit in rows),
-            "; ".join(f"{name} x{ratio:.3g} (to {limit:g})" for name, ratio, limit in rows),
+            "; ".join(f"{name} x{ratio:.3g} (max {limit:g})" for name, ratio, limit in rows),
         )
 
     def _sample(self) -> Outcome:
@@ -211,21 +211,21 @@ class Scorer:
         cosine, error = self.totals.cosine, self.totals.max_absolute
         return _outcome(
             cosine >= 0.9 and error <= 1 and (cosine >= 0.99 or error <= 0.001),
-            f"cosine {cosine:.6f} (at least {0.9 if error <= 0.001 else 0.99}); "
+            f"cosine {cosine:.6f} (needs {0.9 if error <= 0.001 else 0.99}); "
             f"max error {error:.3g} (at most 1)",
         )
 
     def _msprobe_api(self) -> Outcome:
         cosine, error = self.totals.cosine, self.totals.max_absolute
         if not cosine > 0.99:
-            return _outcome(False, f"cosine {cosine:.6f} (over 0.99)")
+            return _outcome(False, f"cosine {cosine:.6f} (needs over 0.99)")
         if error < 0.001:
-            return _outcome(True, f"max error {error:.3g} (under 0.001)")
+            return _outcome(True, f"max error {error:.3g} (needs under 0.001)")
         met, texts = [], []
         for bound, needed in _MSPROBE_SHARES[self._type]:
             share = self._share(f"below {bound}")
             met.append(share > needed)
-            texts.append(f"{share:.3%} within {bound:g} relative (over {100 * needed:g}%)")
+            texts.append(f"{share:.3%} within {bound:g} relative (needs over {100 * needed:g}%)")
         warning = f"; warning: {texts[1]}" if met[0] and not met[1] else ""
         return _outcome(met[0], texts[0] + warning)
 
