@@ -1,0 +1,1 @@
+"""Recipes, straight-through gradients and linear layers."""

@@ -1,0 +1,135 @@
+"""A quantized stand-in for `lax.dot_general`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.decode import as_array
+from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.layers.arguments import prng_key
+from ascendjax._src.layers.product import Layer, explaining_forward_mode, make_layer, product
+from ascendjax._src.layers.recipe import Recipe
+
+Axes = tuple[int, ...]
+
+
+def dot_general_with(
+    recipe: Recipe | str, *, target: str | None = None, comm_mode: str | None = None
+) -> Callable[..., jax.Array]:
+    """Returns a drop-in for `lax.dot_general` that treats lhs as `linear`'s x and rhs as its w.
+
+    The contracted axes merge into k, in the order given, and each side's other axes into m or n.
+    Each entry of the batch axes is a product of its own, with its own scales. The result has the
+    shape, dtype and sharding that lax gives; `precision` has no effect. Special values and
+    gradients are those of `linear`. For stochastic rounding the returned function takes `key=`.
+
+    Args:
+        recipe: a Recipe, or a preset's name.
+        target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
+        comm_mode: the chip's.
+
+    Example:
+        >>> dot_general = aj.dot_general_with("mxfp8")
+        >>> dot_general(jnp.full(32, 17.0), jnp.ones(32), (((0,), (0,)), ((), ()))).item()
+        512.0
+    """
+    return _DotGeneral(make_layer(recipe, target, comm_mode))
+
+
+@dataclasses.dataclass(frozen=True)
+class _DotGeneral:
+    """Equal recipes give equal functions, so a module that holds one is not traced again."""
+
+    layer: Layer
+
+    def __call__(
+        self,
+        lhs: chex.Array,
+        rhs: chex.Array,
+        dimension_numbers: lax.DotDimensionNumbers,
+        precision: lax.PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
+        *,
+        out_sharding: Any = None,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        del precision
+        lhs, rhs = as_array(lhs, "lhs"), as_array(rhs, "rhs")
+        numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+        dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
+        with explaining_forward_mode():
+            return _dot_general(self.layer, numbers, dtype, out_sharding, lhs, rhs, prng_key(key))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _dot_general(
+    layer: Layer,
+    numbers: Any,
+    dtype: np.dtype | None,
+    out_sharding: Any,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    key: jax.Array | None,
+) -> jax.Array:
+    try:
+        # Never computed: lax checks the call and says what the result's type is.
+        like = jax.typeof(
+            lax.dot_general(lhs, rhs, numbers, None, dtype, out_sharding=out_sharding)
+        )
+    except (TypeError, ValueError) as error:
+        raise AscendError(f"lhs is {lhs.shape} and rhs is {rhs.shape}: {error}") from None
+    if like.dtype.name not in (*WIDE_FLOATS, "float64") or any(map(jnp.iscomplexobj, (lhs, rhs))):
+        raise AscendError(
+            f"lhs is {lhs.dtype}, rhs is {rhs.dtype} and their product would be {like.dtype}; "
+            "pass real operands and a float16, bfloat16 or float32 preferred_element_type."
+        )
+    compute = functools.partial(_batched_product, layer, numbers, like.shape, like.dtype)
+    if explicit := like.sharding.mesh.explicit_axes:
+        # Merging axes and cutting blocks have no explicit sharding rules; the compiler finds some.
+        compute = jax.sharding.auto_axes(compute, axes=explicit, out_sharding=like.sharding)
+    return compute(lhs, rhs, key)
+
+
+def _batched_product(
+    layer: Layer,
+    numbers: Any,
+    shape: Axes,
+    dtype: np.dtype,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    key: jax.Array | None,
+) -> jax.Array:
+    (lhs_k, rhs_k), (lhs_batch, rhs_batch) = numbers
+    x = _group(lhs, lhs_batch, _others(lhs, lhs_batch + lhs_k), lhs_k)
+    w = _group(rhs, rhs_batch, rhs_k, _others(rhs, rhs_batch + rhs_k))
+    output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
+
+    def one(x: jax.Array, w: jax.Array, key: jax.Array | None) -> jax.Array:
+        return product(layer, x, w, output_dtype, key)
+
+    if lhs_batch:
+        y = jax.vmap(one)(x, w, None if key is None else jax.random.split(key, len(x)))
+    else:
+        y = one(x[0], w[0], key)
+    return y.reshape(shape).astype(dtype)
+
+
+def _others(x: jax.Array, taken: Axes) -> Axes:
+    return tuple(axis for axis in range(x.ndim) if axis not in taken)
+
+
+def _group(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
+    """Merges each group of axes into one, in a float type that the operator takes."""
+    x = x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32)
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)

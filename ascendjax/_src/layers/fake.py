@@ -1,0 +1,140 @@
+"""Quantized values that carry straight-through gradients."""
+
+import functools
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ascendjax._src import exact
+from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
+from ascendjax._src.gradients import refuse_gradient, straight_through
+from ascendjax._src.layers.arguments import float_array, narrow, prng_key, scale_array
+from ascendjax._src.layers.recipe import check_zero_saturated
+from ascendjax._src.quantization import blocks
+from ascendjax._src.quantization.array import QuantizedArray, scale_grid
+from ascendjax._src.quantization.quantize import quantize
+from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
+
+# amax / (amax * (1 / MAX)) rounds three times, so a block's own maximum can land just past MAX.
+_ROUNDING_SLACK = np.float32(1 + 2.0**-21)
+
+
+def fake_quantize(
+    x: chex.Array,
+    quantizer: Quantizer,
+    *,
+    axis: int = -1,
+    key: jax.Array | None = None,
+    scale: chex.Numeric | None = None,
+    zero_saturated: bool = False,
+) -> jax.Array:
+    """`quantize(x).dequantize()` in x's dtype, with a straight-through gradient.
+
+    The derivative in x is 1, and a scale computed from x is a constant. The derivative in a given
+    float32 `scale` is that of learned step size quantization, with no further factor:
+    `code - x / scale`, or `code` where the cast clipped. Both modes work, to any order. A block
+    that holds NaN or Inf becomes NaN.
+
+    Args:
+        x: float16, bfloat16 or float32, of any shape. float64 is computed in float32.
+        quantizer: the format and the granularity.
+        axis: the axis that a matmul will contract.
+        key: a PRNG key, for stochastic rounding.
+        scale: a static or learned scale, as for `quantize`.
+        zero_saturated: whether the derivative in x is 0 where the cast clipped.
+
+    Example:
+        >>> int8 = aj.Quantizer("int8", "tensor")
+        >>> f = lambda x: aj.fake_quantize(x, int8, scale=1.0, zero_saturated=True)
+        >>> x = jnp.array([2.4, 300.0])
+        >>> f(x).tolist(), jax.grad(lambda x: f(x).sum())(x).tolist()
+        ([2.0, 127.0], [1.0, 0.0])
+    """
+    check_quantizer(quantizer)
+    check_zero_saturated(zero_saturated)
+    x = float_array(x, "x")
+    axis = blocks.axis_from_end(axis, x.ndim)
+    scale = scale_array(scale, "scale")
+    return _fake_quantize(x, prng_key(key), scale, quantizer, axis, zero_saturated)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _fake_quantize(
+    x: jax.Array,
+    key: jax.Array | None,
+    scale: jax.Array | None,
+    quantizer: Quantizer,
+    axis: int,
+    zero_saturated: bool,
+) -> jax.Array:
+    wide = exact.widen(narrow(x))
+    return round_trip(wide, quantizer, axis, key, scale, zero_saturated)[1].astype(x.dtype)
+
+
+def round_trip(
+    x: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    key: jax.Array | None,
+    scale: jax.Array | None = None,
+    zero_saturated: bool = False,
+) -> tuple[QuantizedArray, jax.Array]:
+    """Quantizes float32 `x`. Returns the codes, and their float32 values with the gradient."""
+    is_mx = quantizer.granularity == "mx"
+    if is_mx and scale is not None:
+        scale = refuse_gradient(scale, "MX scales are powers of two and cannot be learned.")
+    constant, static = lax.stop_gradient((x, scale))
+    q = quantize(constant, quantizer, axis=axis, key=key, scale=static)
+    values = q.dequantize()
+    surrogate = vary_like(x, values)
+    learned = None if is_mx else scale
+    if zero_saturated or learned is not None:
+        clipped, slope = _against_grid(constant, q)
+        if zero_saturated:
+            surrogate = jnp.where(clipped, 0, surrogate)
+        if learned is not None:
+            surrogate += slope * _per_element(learned, q)
+    return q, straight_through(values, surrogate)
+
+
+def vary_like(x: jax.Array, *others: Any) -> jax.Array:
+    """Marks `x` as varying over every mesh axis that one of `others` does.
+
+    A custom derivative must keep its operand's type, so the sum of a replicated operand's gradient
+    over such an axis has to lie outside it. This puts it here, without knowing the axis's name.
+    """
+    for other in jax.tree.leaves(others):
+        if jax.dtypes.issubdtype(other.dtype, jax.dtypes.prng_key):
+            other = jax.random.key_data(other)
+        x = jnp.where(jnp.zeros_like(other, bool, shape=()), x, x)
+    return x
+
+
+def _against_grid(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
+    """Where the cast clipped, and each value's derivative in its scale."""
+    grid, block = scale_grid(q)
+    scale = blocks.expand(grid, block, x.shape)
+    if q.quantizer.granularity == "mx":
+        scaled = exact.ldexp(x, E8M0_BIAS - scale.astype(jnp.int32))
+    else:
+        scaled = jnp.where(x == 0, 0, exact.divide(x, scale))
+    format = FORMATS[q.quantizer.format]
+    code = element_values(q.codes, format.name)
+    lowest = -128 if format.name == "int8" else -format.max
+    at_an_end = (code == format.max) | (code == lowest)
+    clipped = at_an_end & (jnp.abs(scaled) > jnp.abs(code) * _ROUNDING_SLACK)
+    return clipped, jnp.where(clipped, code, code - scaled)
+
+
+def _per_element(scale: jax.Array, q: QuantizedArray) -> jax.Array:
+    """Every layout that `quantize` takes for a float scale is one number or the grid, reshaped."""
+    grid, block = scale_grid(q)
+    scale = exact.widen(scale)
+    if scale.size == 1:
+        return scale.reshape(())
+    return blocks.expand(scale.reshape(grid.shape), block, q.shape)

@@ -1,0 +1,92 @@
+"""Which operands of a layer are quantized, and how."""
+
+import dataclasses
+
+from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How a layer quantizes. Frozen and hashable, so it can be a static argument of jit.
+
+    Attributes:
+        x: the activations' quantizer, or None to leave them as they are.
+        w: the same for the weights.
+        grad: the output gradient's quantizer. With one, both backward products are quantized, and
+            only reverse mode works. With None they are float32 products of the dequantized operands.
+        zero_saturated: whether a value that the cast clipped gets a zero gradient, in place of a
+            straight-through one.
+
+    Example:
+        >>> weights_only = aj.Recipe(None, aj.Quantizer("int8", "channel"))
+        >>> aj.linear(jnp.ones((1, 2)), jnp.array([[127.0], [0.4]]), recipe=weights_only).tolist()
+        [[127.0]]
+    """
+
+    x: Quantizer | None
+    w: Quantizer | None
+    grad: Quantizer | None = None
+    _: dataclasses.KW_ONLY
+    zero_saturated: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("x", "w", "grad"):
+            if getattr(self, name) is not None:
+                check_quantizer(getattr(self, name), f"Recipe.{name}")
+        check_zero_saturated(self.zero_saturated)
+        if self.x and self.w and (self.x.granularity == "mx") != (self.w.granularity == "mx"):
+            raise AscendError(
+                f"Recipe.x has granularity {self.x.granularity!r} and Recipe.w has "
+                f"{self.w.granularity!r}, but the operator pairs MX scales only with MX scales or "
+                'an unquantized side. Make both "mx", or neither.'
+            )
+
+    @classmethod
+    def preset(cls, name: str) -> "Recipe":
+        """The recipe that a name stands for, to read or to vary with `dataclasses.replace`.
+
+        Args:
+            name: "int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8" (also "mixfp8")
+                or "mxfp4".
+
+        Example:
+            >>> aj.Recipe.preset("fp8_deepseek").x.granularity
+            (1, 128)
+        """
+        known = _ALIASES.get(name, name) if isinstance(name, str) else None
+        if known not in PRESETS:
+            raise AscendError(
+                f"recipe is {name!r}; use {one_of(map(repr, PRESETS))}, or build one with "
+                "Recipe(x, w). Under jit, close over it or make it a static argument."
+            )
+        return PRESETS[known]
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    """A Recipe, from itself or from a preset's name."""
+    return recipe if isinstance(recipe, Recipe) else Recipe.preset(recipe)
+
+
+def check_zero_saturated(value: object) -> None:
+    """Refuses anything but a bool."""
+    if not isinstance(value, bool):
+        raise AscendError(f"zero_saturated is {value!r}; pass True or False, static under jit.")
+
+
+def _both(quantizer: Quantizer) -> Recipe:
+    return Recipe(quantizer, quantizer)
+
+
+_E4M3 = "float8_e4m3fn"
+PRESETS = {
+    "int8": _both(Quantizer("int8", "channel")),
+    "fp8": _both(Quantizer(_E4M3, "tensor")),
+    # 15 is the top of HiFloat8's binades with 3 mantissa bits; docs/training.md compares maxima.
+    "hifloat8": _both(Quantizer("hifloat8", "tensor", dst_type_max=15)),
+    "fp8_block": _both(Quantizer(_E4M3, (128, 128))),
+    "fp8_deepseek": Recipe(Quantizer(_E4M3, (1, 128)), Quantizer(_E4M3, (128, 128))),
+    "mxfp8": _both(Quantizer(_E4M3, "mx")),
+    "mxfp4": _both(Quantizer("float4_e2m1fn", "mx")),
+}
+_ALIASES = {"mixfp8": "mxfp8"}

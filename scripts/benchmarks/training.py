@@ -1,0 +1,66 @@
+"""A training step through `row_parallel_linear`, beside plain float32 and qwix."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import ascendjax as aj
+from scripts.benchmarks.harness import OURS, Comparison, Goal
+
+RANKS, M, K, N = 4, 1024, 1024, 4096  # K is one rank's.
+_X, _W, _Y = P(None, "rank"), P("rank", None), P("rank", None)
+Layer = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def suite() -> Iterator[Comparison]:
+    """The output and both gradients of one layer, with operands already on the devices."""
+    mesh = Mesh(jax.devices()[:RANKS], ("rank",))
+    rng = np.random.default_rng(0)
+    arrays = [
+        jax.device_put(rng.standard_normal(shape, np.float32), NamedSharding(mesh, spec))
+        for shape, spec in (((M, RANKS * K), _X), ((RANKS * K, N), _W), ((M, N), _Y))
+    ]
+    layers: dict[str, Layer] = {
+        OURS: functools.partial(aj.row_parallel_linear, axis_name="rank", recipe="mxfp8"),
+        "float32": lambda x, w: lax.psum_scatter(x @ w, "rank", tiled=True),
+    }
+    if importlib.util.find_spec("qwix"):
+        layers["qwix"] = _qwix_layer()
+    yield Comparison(
+        "row_parallel_linear, mxfp8, forward and backward",
+        {name: functools.partial(_step(layer, mesh), *arrays) for name, layer in layers.items()},
+        goals=(Goal(("float32",), 1.5), Goal(("qwix",), 1.0)),
+        tolerances={"float32": 0.06, "qwix": 0.06},  # Unquantized, and another rule for scales.
+        rounds=7,
+    )
+
+
+def _step(layer: Layer, mesh: Mesh) -> Callable[..., Any]:
+    # qwix's MXFP8 gradient is right only with check_vma off.
+    mapped = jax.shard_map(layer, mesh=mesh, in_specs=(_X, _W), out_specs=_Y, check_vma=False)
+
+    @jax.jit
+    def step(x: jax.Array, w: jax.Array, cotangent: jax.Array) -> Any:
+        y, pullback = jax.vjp(mapped, x, w)
+        return y, pullback(cotangent)
+
+    return step
+
+
+def _qwix_layer() -> Layer:
+    """qwix's public product has no MX gradient, so this is its private one for training."""
+    qt = importlib.import_module("qwix._src.core.dot_general_qt")
+    config = qt.DotGeneralQtConfig(lhs_qtype="mxfp8", rhs_qtype="mxfp8", tile_size=32)
+
+    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
+        partial = qt.dot_general_qt(x, w, (((1,), (0,)), ((), ())), config)
+        return lax.psum_scatter(partial, "rank", tiled=True)
+
+    return layer
