@@ -173,6 +173,18 @@ def test_each_operand_draws_its_own_noise():
         assert abs(product[:, 0, 0].mean() - 0.25) < 0.04
 
 
+def test_a_vmap_over_keys_that_only_the_backward_pass_uses():
+    recipe = aj.Recipe(None, None, aj.Quantizer("int8", "tensor", rounding="stochastic"))
+    keys, g = jax.random.split(jax.random.key(0), 400), np.tile(np.float32([127, 0.5]), (400, 1))
+
+    def layers(w):
+        return jax.vmap(lambda key: aj.linear(ones(1), w, ones(2), recipe=recipe, key=key))(keys)
+
+    _, (dw,) = pullback(layers, g, ones(1, 2))
+    # Rounding the summed cotangent, [50800, 200], could only give 0 or 400.
+    assert 160 < dw[0, 1] < 240
+
+
 @pytest.mark.parametrize(("name",), sample([("int8",)], ["int8", "fp8_training"]))
 def test_no_product_is_computed_twice(rng, name):
     x, w, g = normal(rng, 64, 64), normal(rng, 64, 64), normal(rng, 64, 64)

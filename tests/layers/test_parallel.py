@@ -218,6 +218,17 @@ def test_each_rank_draws_its_own_noise(kind, mode):
     assert (dw[0] != dw[1]).mean() > 0.4
 
 
+@pytest.mark.parametrize(("mode",), sample([("shard_map",)], MODES[1:]))
+def test_weights_quantized_whole_and_then_split(rng, mode):
+    x, w, g = normal(rng, 4, 64), normal(rng, 64, 6), normal(rng, 4, 6)
+    shards = aj.split_k(aj.quantize(w, MXFP8.w, axis=0), 2)
+    layer = functools.partial(aj.row_parallel_linear, axis_name="r", recipe="mxfp8")
+    f = mapped(mode, layer, (0, 0), 2)
+    y, (dx,) = pullback(lambda x: f(aj.split_k(x, 2), shards).reshape(4, 6), g, x)
+    assert_close(y, fake(x, MXFP8.x, 1) @ fake(w, MXFP8.w, 0))
+    assert_close(dx, gradients(x, w, g, MXFP8)[0])
+
+
 def test_a_step_has_one_collective_each_way():
     layer = functools.partial(aj.row_parallel_linear, axis_name="r", recipe="int8")
     x, w, g = (np.ones((2, *shape), np.float32) for shape in [(4, 8), (8, 6), (2, 6)])

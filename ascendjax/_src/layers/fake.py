@@ -110,8 +110,10 @@ def vary_like(x: jax.Array, *others: Any) -> jax.Array:
     """
     for other in jax.tree.leaves(others):
         if jax.dtypes.issubdtype(other.dtype, jax.dtypes.prng_key):
-            other = jax.random.key_data(other)
-        x = jnp.where(jnp.zeros_like(other, bool, shape=()), x, x)
+            # Reading the key also carries a vmap over keys alone to the backward pass.
+            x = jnp.where(jax.random.key_data(other).any(), x, x)
+        else:
+            x = jnp.where(jnp.zeros_like(other, bool, shape=()), x, x)
     return x
 
 

@@ -87,7 +87,9 @@ def product(
     right = _operand("w", w, recipe, -2, w_key, w_scale)
     value = exact.widen(_operator(layer, left.stored, right.stored, output_dtype))
     dense = _dense(layer, left, right, backward_keys)
-    return straight_through(vary_like(value, dense), dense)
+    if layer.collective == "gather":
+        value = collectives.vary(value, layer.axis_name)  # As `dense` does.
+    return straight_through(vary_like(value, dense, x_key), dense)
 
 
 @contextlib.contextmanager
