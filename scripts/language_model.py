@@ -25,7 +25,12 @@ Reader = Callable[[str], np.ndarray]
 
 # Settings that would change the arithmetic, with the only value that is implemented.
 _FIXED = {
-    "llama": {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_scaling": None},
+    "llama": {
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "mlp_bias": False,
+        "rope_scaling": None,
+    },
     "gpt2": {
         "activation_function": "gelu_new",
         "scale_attn_weights": True,
@@ -148,7 +153,7 @@ def _config(settings: dict[str, Any]) -> Config:
 
 
 def _reader(folder: Path) -> Reader:
-    homes = {}
+    homes: dict[str, tuple[Path, str]] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "numpy") as file:
             names = file.keys()

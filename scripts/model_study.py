@@ -1,6 +1,5 @@
 """Measures what each recipe does to a pretrained language model: python scripts/model_study.py"""
 
-
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,7 +50,9 @@ def study(
     results = {}
     for name, recipe in track(recipes.items(), "Recipes", console=console(stderr=True)):
         trace = jax.block_until_ready(language_model.forward(config, recipe, weights, tokens))
-        alone = jax.block_until_ready(language_model.each_mlp(recipe, weights, reference.mlp_inputs))
+        alone = jax.block_until_ready(
+            language_model.each_mlp(recipe, weights, reference.mlp_inputs)
+        )
         results[name] = jax.device_get(score(reference, trace._replace(mlp_outputs=alone)))
     return results
 
@@ -86,7 +87,9 @@ def tokenize(folder: Path, path: Path) -> np.ndarray:
         tokenizer = tokenizer.compile()
     tokens = tokenizer.encode(text).ids
     if len(tokens) < RANKS:
-        raise aj.AscendError(f"{path} holds {len(tokens)} tokens; the study needs at least {RANKS}.")
+        raise aj.AscendError(
+            f"{path} holds {len(tokens)} tokens; the study needs at least {RANKS}."
+        )
     return np.array(tokens, np.int32)
 
 

@@ -74,6 +74,14 @@ def test_stochastic_rounding_is_unbiased(format):
     assert np.all(np.abs(np.asarray(y, np.float64).mean(0) - x) < 4 * deviation)
 
 
+def test_a_vmap_over_scales_alone():
+    def f(x):
+        return jax.vmap(lambda s: aj.fake_quantize(x, MX, scale=s))(np.uint8([127, 137]))
+
+    y, (dx,) = pullback(f, np.float32([[1], [2]]), np.float32([1.5]))
+    assert (y.tolist(), dx.tolist()) == ([[1.5], [2]], [3])
+
+
 def test_mx_scales_cannot_be_learned():
     scale = jnp.ones((), jnp.float8_e8m0fnu)
     with pytest.raises(aj.AscendError, match="cannot be learned"):

@@ -78,7 +78,11 @@ def test_jvp_and_hessian(rng):
     @jax.jit
     def both(x, w):
         _, pushed = jax.jvp(lambda x: aj.linear(x, w, recipe="int8"), (x,), (tangent,))
-        return pushed, jax.hessian(lambda w: (aj.linear(x, w, recipe="int8") ** 2).sum())(w)
+
+        def loss(w):  # Through a scan, where JAX 0.10 loses custom second derivatives.
+            return (jax.lax.map(lambda row: aj.linear(row, w, recipe="int8"), x) ** 2).sum()
+
+        return pushed, jax.hessian(loss)(w)
 
     pushed, hessian = both(x, w)
     assert_close(pushed, tangent @ qw)

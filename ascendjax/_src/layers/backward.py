@@ -4,10 +4,12 @@ dx = Q(g, along n) @ Q(w, along n).T        dw = Q(x, along m).T @ Q(g, along m)
 """
 
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from ascendjax._src.layers.fake import round_trip, vary_like
+from ascendjax._src.layers.fake import round_trip
 from ascendjax._src.ops.dot import float_dot
 from ascendjax._src.quantization.quantizer import Quantizer
 
@@ -27,7 +29,22 @@ def dot_with_quantized_gradients(
     quantizer: Quantizer, x: jax.Array, w: jax.Array, turned: Pair, keys: Keys
 ) -> jax.Array:
     """`x @ w`, whose backward products take `turned` for x and w, and quantize the cotangent."""
-    return _dot(quantizer, vary_like(x, w, keys), vary_like(w, x, keys), turned, keys)
+    return _dot(quantizer, _vary_like(x, w, keys), _vary_like(w, x, keys), turned, keys)
+
+
+def _vary_like(x: jax.Array, *others: Any) -> jax.Array:
+    """Marks `x` as varying over every mesh axis that one of `others` does.
+
+    A custom derivative must keep its operand's type, so the sum of a replicated operand's gradient
+    over such an axis has to lie outside it. This puts it here, without knowing the axis's name.
+    """
+    for other in jax.tree.leaves(others):
+        if jax.dtypes.issubdtype(other.dtype, jax.dtypes.prng_key):
+            # Reading the key also carries a vmap over keys alone to the backward pass.
+            x = jnp.where(jax.random.key_data(other).any(), x, x)
+        else:
+            x = jnp.where(jnp.zeros_like(other, bool, shape=()), x, x)
+    return x
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,7 +1,6 @@
 """Quantized values that carry straight-through gradients."""
 
 import functools
-from typing import Any
 
 import chex
 import jax
@@ -90,8 +89,7 @@ def round_trip(
         scale = refuse_gradient(scale, "MX scales are powers of two and cannot be learned.")
     constant, static = lax.stop_gradient((x, scale))
     q = quantize(constant, quantizer, axis=axis, key=key, scale=static)
-    values = q.dequantize()
-    surrogate = vary_like(x, values)
+    surrogate = x
     learned = None if is_mx else scale
     if zero_saturated or learned is not None:
         clipped, slope = _against_grid(constant, q)
@@ -99,22 +97,12 @@ def round_trip(
             surrogate = jnp.where(clipped, 0, surrogate)
         if learned is not None:
             surrogate += slope * _per_element(learned, q)
-    return q, straight_through(values, surrogate)
+    return q, with_gradient_of(q.dequantize(), surrogate)
 
 
-def vary_like(x: jax.Array, *others: Any) -> jax.Array:
-    """Marks `x` as varying over every mesh axis that one of `others` does.
-
-    A custom derivative must keep its operand's type, so the sum of a replicated operand's gradient
-    over such an axis has to lie outside it. This puts it here, without knowing the axis's name.
-    """
-    for other in jax.tree.leaves(others):
-        if jax.dtypes.issubdtype(other.dtype, jax.dtypes.prng_key):
-            # Reading the key also carries a vmap over keys alone to the backward pass.
-            x = jnp.where(jax.random.key_data(other).any(), x, x)
-        else:
-            x = jnp.where(jnp.zeros_like(other, bool, shape=()), x, x)
-    return x
+def with_gradient_of(value: jax.Array, surrogate: jax.Array) -> jax.Array:
+    """`straight_through` where vmap may map only one of the two, as it does over keys or scales."""
+    return straight_through(lax.select(True, value, surrogate), lax.select(True, surrogate, value))
 
 
 def _against_grid(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:

@@ -93,7 +93,8 @@ def row_parallel_linear(
         `(..., n)`, with `scatter_axis` R times shorter.
 
     Example:
-        >>> f = lambda x, w: aj.row_parallel_linear(x, w, jnp.ones(1), axis_name="r", recipe="mxfp8")
+        >>> b = jnp.ones(1)
+        >>> f = lambda x, w: aj.row_parallel_linear(x, w, b, axis_name="r", recipe="mxfp8")
         >>> jax.pmap(f, axis_name="r")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
         [[[65.0]], [[65.0]]]
     """

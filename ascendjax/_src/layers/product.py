@@ -11,9 +11,8 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
-from ascendjax._src.gradients import straight_through
 from ascendjax._src.layers import backward
-from ascendjax._src.layers.fake import round_trip, vary_like
+from ascendjax._src.layers.fake import round_trip, with_gradient_of
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.ops import collectives, fused
 from ascendjax._src.ops.dot import float_dot
@@ -86,10 +85,7 @@ def product(
     left = _operand("x", x, recipe, -1, x_key, x_scale)
     right = _operand("w", w, recipe, -2, w_key, w_scale)
     value = exact.widen(_operator(layer, left.stored, right.stored, output_dtype))
-    dense = _dense(layer, left, right, backward_keys)
-    if layer.collective == "gather":
-        value = collectives.vary(value, layer.axis_name)  # As `dense` does.
-    return straight_through(vary_like(value, dense, x_key), dense)
+    return with_gradient_of(value, _dense(layer, left, right, backward_keys))
 
 
 @contextlib.contextmanager
@@ -107,7 +103,7 @@ def explaining_forward_mode() -> Iterator[None]:
 
 
 def _noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
-    """A key for x, for w and for each operand of the two backward products, all new on each rank."""
+    """Keys for x, w and the four operands of the backward products, all new on each rank."""
     quantizers = (layer.recipe.x, layer.recipe.w, layer.recipe.grad)
     if key is None or not any(q and q.rounding == "stochastic" for q in quantizers):
         return [None] * 6
@@ -133,7 +129,7 @@ def _scale_of_all_ranks(
     """The largest of the ranks' scales, so NaN or Inf on one rank reaches all of them."""
     own = _operand("x", x, Recipe(quantizer, None), -1, key, static).stored.scale
     if static is not None:
-        own = straight_through(own, vary_like(exact.widen(static).reshape(1), own))
+        own = with_gradient_of(own, exact.widen(static).reshape(1))
     return collectives.all_gather(own, layer.axis_name).max()
 
 

@@ -14,7 +14,7 @@ class Recipe:
         x: the activations' quantizer, or None to leave them as they are.
         w: the same for the weights.
         grad: the output gradient's quantizer. With one, both backward products are quantized, and
-            only reverse mode works. With None they are float32 products of the dequantized operands.
+            only reverse mode works. With None they are float32 products of the forward operands.
         zero_saturated: whether a value that the cast clipped gets a zero gradient, in place of a
             straight-through one.
 
