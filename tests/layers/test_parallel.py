@@ -126,10 +126,11 @@ ON_CHIPS = [
     ("column", "fp8", None, None),
     ("column", "int8", "A3", None),
     ("column", "mxfp8", "950", None),
+    ("column", "mxfp4", "950", None),
 ]
 
 
-@pytest.mark.parametrize(("case",), sample([(ON_CHIPS[0],)], ON_CHIPS), ids=str)
+@pytest.mark.parametrize(("case",), sample([(ON_CHIPS[0],), (ON_CHIPS[-1],)], ON_CHIPS), ids=str)
 def test_the_forward_product_is_the_operators(rng, case):
     kind, name, target, comm_mode = case
     recipe, options = aj.Recipe.preset(name), {"target": target, "comm_mode": comm_mode}
@@ -137,6 +138,8 @@ def test_the_forward_product_is_the_operators(rng, case):
 
     def both(x, w):
         operands = aj.quantize(x, recipe.x), aj.quantize(w, recipe.w, axis=0)
+        if (kind, name) == ("column", "mxfp4"):  # The chip takes these weights n-first only.
+            operands = operands[0], aj.quantize(w.T, recipe.w)
         expected = operator(*operands, axis_name="r", output_dtype=x.dtype, **options)
         return LAYERS[kind](x, w, axis_name="r", recipe=name, **options), expected
 

@@ -1,6 +1,7 @@
 """The one product behind every layer: the operator's value with the dense product's gradient."""
 
 import contextlib
+import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -156,6 +157,9 @@ def _operand(
 
 
 def _operator(layer: Layer, x1: Any, x2: Any, output_dtype: np.dtype) -> jax.Array:
+    if layer.collective == "gather" and layer.target and _is_k_first_mxfp4(x2):
+        # The chip's AllGather matmul takes FP4 weights only when they are stored (n, k).
+        x2 = dataclasses.replace(x2, codes=x2.codes.T, scale=x2.scale.swapaxes(0, 1), axis=-1)
     options: dict[str, Any] = {
         "output_dtype": output_dtype,
         "target": layer.target,
@@ -171,6 +175,12 @@ def _operator(layer: Layer, x1: Any, x2: Any, output_dtype: np.dtype) -> jax.Arr
     except AscendError as error:
         names = "In a layer, x1 is x with its batch axes merged, x2 is w, and output_dtype is x's."
         raise AscendError(f"{error} {names}", error.status) from None
+
+
+def _is_k_first_mxfp4(w: Any) -> bool:
+    if not isinstance(w, QuantizedArray):
+        return False
+    return (w.quantizer.format, w.quantizer.granularity, w.axis) == ("float4_e2m1fn", "mx", -2)
 
 
 def _dense(layer: Layer, x: _Operand, w: _Operand, keys: list[jax.Array | None]) -> jax.Array:
