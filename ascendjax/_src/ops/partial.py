@@ -7,14 +7,13 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.formats.decode import element_values
-from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops import dot, mx, per_block
 from ascendjax._src.ops.call import Operands
 from ascendjax._src.ops.plan import Plan
+from ascendjax._src.ops.steps import finish
 from ascendjax._src.quantization import blocks
-from ascendjax._src.targets import Step
 
 
 def partial(plan: Plan, loaded: Operands) -> jax.Array:
@@ -34,35 +33,6 @@ def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
         return dense
     scheme = {"block": per_block.accumulate, "mx": mx.accumulate}.get(plan.scheme, _plain)
     return straight_through(scheme(plan, lax.stop_gradient(loaded)), dense)
-
-
-def finish(plan: Plan, y: jax.Array, loaded: Operands) -> jax.Array:
-    """Takes an accumulator through the plan's steps and the rounding to the output dtype."""
-    for step in plan.steps:
-        y = exact.pin(_apply(step, y, loaded))
-    return exact.round_to(y, plan.output_dtype)
-
-
-def _apply(step: Step, y: jax.Array, loaded: Operands) -> jax.Array:
-    match step:
-        case Step.BIAS:
-            return y + loaded.bias[None, :]
-        case Step.X1_SCALE:
-            return y * loaded.x1_scale
-        case Step.X2_SCALE:
-            return y * loaded.x2_scale
-        case Step.SCALES:
-            return y * _both_scales(loaded)
-        case Step.SCALES_19_BITS:
-            return y * truncate_to_19_bits(_both_scales(loaded))
-        case Step.FLOAT16:
-            return exact.round_to(y, jnp.float16)
-
-
-def _both_scales(loaded: Operands) -> jax.Array:
-    if loaded.x1_scale is None or loaded.x2_scale is None:
-        return loaded.x2_scale if loaded.x1_scale is None else loaded.x1_scale
-    return exact.pin(loaded.x1_scale * loaded.x2_scale)
 
 
 def _plain(plan: Plan, loaded: Operands) -> jax.Array:
