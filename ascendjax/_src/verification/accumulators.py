@@ -1,0 +1,205 @@
+"""Each rank's sum of products in float64, with what is needed to bound a device's error in it."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ascendjax._src.formats.table import E8M0, FORMATS
+from ascendjax._src.verification import floats
+from ascendjax._src.verification.floats import LARGEST, TINY, finite_part
+from ascendjax._src.verification.model import Lines, Model, Part
+
+# Elements over all ranks: of x2 and of x1 in float64, and of a tile's accumulators.
+_PANEL, _BAND, _TILE = 2**24, 2**22, 2**23
+_GLANCE = 32
+# A supposed factor reaches a device through a few float32 roundings.
+_FACTOR_ERROR = 2.0**-20
+
+
+class Factor:
+    """Some rows of x1 (`axis` 2 is k) or columns of x2 (`axis` 1), with block scales applied."""
+
+    def __init__(self, model: Model, axis: int, lines: Lines) -> None:
+        plan, loaded = model.plan, model.loaded
+        side, index = (plan.x1, np.s_[:, lines]) if axis == 2 else (plan.x2, np.s_[:, :, lines])
+        stored, scale = (loaded.x1, loaded.x1_scale) if axis == 2 else (loaded.x2, loaded.x2_scale)
+        self.axis, self._plan, self._type, self._stored = axis, plan, side.type, stored[index]
+        self.scale = None
+        if scale is not None and model.scales_in_sum:
+            self.scale = floats.values_of(scale[index], E8M0 if plan.scheme == "mx" else "float32")
+        self.values = self.unscaled()
+        if self.scale is not None:
+            self.values *= self.spread(self.scale)
+
+    def unscaled(self) -> np.ndarray:
+        return floats.values_of(self._stored, self._type)
+
+    def spread(self, per_block: np.ndarray) -> np.ndarray:
+        """Repeats a value of each k-block along k."""
+        return self._first(np.repeat(per_block, self._plan.k_block, self.axis), self._plan.k)
+
+    def _first(self, x: np.ndarray, count: int) -> np.ndarray:
+        return x[:, :, :count] if self.axis == 2 else x[:, :count]
+
+    @functools.cached_property
+    def ordinary(self) -> bool:
+        if self.scale is not None:
+            if self._plan.scheme == "block" and not floats.is_ordinary(self.scale):
+                return False
+            if self._type not in FORMATS and not floats.is_ordinary(self.unscaled()):
+                return False
+        return all(map(floats.is_ordinary, self.values))
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """The magnitudes in float32, for ordinary values only."""
+        sizes = self.values.astype(np.float32)
+        return np.abs(sizes, out=sizes)
+
+    @functools.cached_property
+    def grid(self) -> np.ndarray:
+        """For each line, the largest power of two that divides all its values."""
+        lines = [floats.grid_of(x).min(self.axis - 1, initial=np.inf) for x in self.values]
+        return np.expand_dims(lines, self.axis)
+
+    @functools.cached_property
+    def grid_at_most(self) -> np.ndarray:
+        """A cheap bound on `grid`, which rules exactness out for most data."""
+        grids = floats.grid_of(self._first(self.values, _GLANCE))
+        return grids.min(self.axis, keepdims=True, initial=np.inf)
+
+
+class Sums(NamedTuple):
+    """(ranks, rows, columns) arrays that describe the accumulators, without the bias.
+
+    Attributes:
+        center: the sum of the products.
+        size: the sum of their finite magnitudes; None for an integer accumulator.
+        grid: a power of two that divides each product; None if no sum can be exact.
+        slack: an absolute error to allow on top. Inf allows any value and NaN.
+        extreme: whether any operand is not ordinary.
+    """
+
+    center: np.ndarray
+    size: np.ndarray | None = None
+    grid: np.ndarray | None = None
+    slack: np.ndarray | None = None
+    extreme: bool = False
+
+    def rows(self, rows: Lines) -> "Sums":
+        center, size, grid, slack = (None if x is None else x[:, rows] for x in self[:4])
+        assert center is not None
+        return Sums(center, size, grid, slack, self.extreme)
+
+
+def accumulate(model: Model, a: Factor, b: Factor) -> Sums:
+    """The sums of one tile, with no supposed fault."""
+    center = a.values @ b.values
+    if model.integer:
+        return Sums(center)
+    extreme = not (a.ordinary and b.ordinary)
+    size = _sizes(a, b, slice(None), slice(None))
+    # The least of each row's sums, against the coarsest grid that the row could have.
+    coarsest = a.grid_at_most * b.grid_at_most.max(axis=2, keepdims=True)
+    possible = (size.min(axis=2, keepdims=True) < 2.0**model.accumulator_bits * coarsest).any()
+    if possible:
+        limits = 2.0**model.accumulator_bits * a.grid_at_most
+        possible = any(
+            ((s < x * y) & (s > 0)).any()
+            for s, x, y in zip(size, limits, b.grid_at_most, strict=True)
+        )
+    grid = a.grid * b.grid if possible else None
+    return Sums(center, size, grid, _hazards(model, a, b, center) if extreme else None, extreme)
+
+
+def _sizes(a: Factor, b: Factor, ranks: slice, k: slice) -> np.ndarray:
+    if a.ordinary and b.ordinary:
+        return a.sizes[ranks, :, k] @ b.sizes[ranks, k]
+    return np.abs(finite_part(a.values[ranks, :, k])) @ np.abs(finite_part(b.values[ranks, k]))
+
+
+def _hazards(model: Model, a: Factor, b: Factor, center: np.ndarray) -> np.ndarray:
+    """What subnormal operands, and steps that leave float32's range before a scale, can cost."""
+    float_scales = model.plan.scheme == "block"
+    sizes, codes, flushable, scales, touchy = [], [], [], [], []
+    for x in (a, b):
+        size, code = np.abs(finite_part(x.values)), np.abs(finite_part(x.unscaled()))
+        scale = np.ones((1, 1, 1)) if x.scale is None else x.spread(np.abs(finite_part(x.scale)))
+        sizes.append(size)
+        codes.append(code)
+        scales.append(scale * (code > 0))
+        flushable.append(size * ((code < TINY) | (float_scales & (scale < TINY))))
+        odd = floats.is_extreme(code) | (floats.is_extreme(scale) & (float_scales | (code > 0)))
+        touchy.append(odd.any(axis=x.axis, keepdims=True))
+    slack = np.zeros_like(center)
+    for left, right in ((flushable[0], sizes[1]), (sizes[0], flushable[1])):
+        if left.any() and right.any():
+            slack += left @ right
+    # Inf times a flushed value is NaN.
+    anything = np.isinf(center) & (touchy[0] | touchy[1])
+    if model.scales_in_sum:
+        unscaled = codes[0] @ codes[1]
+        slack += TINY * (2 * (scales[0] @ scales[1]) + float_scales * unscaled)
+        anything |= unscaled > LARGEST / 2
+    if float_scales:
+        s1, s2 = (np.ones((1, 1, 1)) if x.scale is None else np.abs(x.scale) for x in (a, b))
+        for block in range(max(s1.shape[2], s2.shape[1])):
+            anything |= (
+                s1.take([block], 2, mode="clip") * s2.take([block], 1, mode="clip") > LARGEST
+            )
+    return np.where(anything, np.inf, slack)
+
+
+def part_of(sums: Sums, a: Factor, b: Factor, part: Part) -> Sums:
+    """The share of `sums` that `part` contributes, for its ranks only."""
+    ranks, k = part.ranks, slice(part.start, part.stop)
+    if part.stop - part.start == a.values.shape[2]:
+        return Sums(sums.center[ranks], None if sums.size is None else sums.size[ranks])
+    center = a.values[ranks, :, k] @ b.values[ranks, k]
+    return Sums(center, None if sums.size is None else _sizes(a, b, ranks, k))
+
+
+def with_fault(model: Model, sums: Sums, share: Sums) -> Sums:
+    """The sums once the model's part, whose share is given, counts `model.factor` times."""
+    assert model.part is not None
+    ranks, factor = model.part.ranks, model.factor
+    center, size, slack = sums.center.copy(), sums.size, sums.slack
+    whole = model.part.stop - model.part.start == model.plan.k
+    center[ranks] = factor * share.center + (0 if whole else center[ranks] - share.center)
+    if size is not None and share.size is not None:
+        size = size.copy()
+        size[ranks] = np.abs(size[ranks] + (abs(factor) - 1) * share.size)
+    if factor not in (0, 2):
+        # A wrong scale that was packed into words lost other bits in each column.
+        error = 2.0**-10 if model.plan.x2.word and whole and factor % 0.125 else _FACTOR_ERROR
+        slack = np.zeros_like(center) if slack is None else slack * max(abs(factor), 1)
+        slack[ranks] += error * finite_part(
+            np.abs(center[ranks]) + np.abs(factor * share.center) * (not whole)
+        )
+    grid = sums.grid
+    if grid is not None and factor not in (0, 2):
+        grid = grid.copy()
+        grid[ranks] = 0
+    return Sums(center, size, grid, slack, sums.extreme)
+
+
+def tiles(
+    model: Model, rows: np.ndarray, columns: np.ndarray
+) -> Iterator[tuple[slice, slice, Factor, Factor]]:
+    """Cuts the product of these rows and columns into tiles of bounded memory."""
+    depth = model.ranks * max(model.plan.k, 1)
+    width = max(min(_PANEL // depth, len(columns), 4096), 8)
+    height = max(min(_BAND // depth, _TILE // (model.ranks * width)), 8)
+    for left in range(0, len(columns) if len(rows) else 0, width):
+        across = slice(left, min(left + width, len(columns)))
+        b = Factor(model, 1, as_lines(columns[across]))
+        for top in range(0, len(rows), height):
+            down = slice(top, min(top + height, len(rows)))
+            yield down, across, Factor(model, 2, as_lines(rows[down])), b
+
+
+def as_lines(index: np.ndarray) -> Lines:
+    """A slice where the indices are consecutive, since slicing copies nothing."""
+    return slice(index[0], index[-1] + 1) if (np.diff(index) == 1).all() else index

@@ -1,0 +1,1 @@
+"""Finding the cause of an output that does not verify."""

@@ -1,0 +1,116 @@
+"""The values that each rank's partial may have. `docs/verifying.md` derives the bound."""
+
+import math
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.steps import finish
+from ascendjax._src.verification import floats
+from ascendjax._src.verification.accumulators import Sums
+from ascendjax._src.verification.floats import FLUSHING, KEEPING, LARGEST, TINY, finite_part
+from ascendjax._src.verification.intervals import Interval, hull
+from ascendjax._src.verification.model import Model
+
+# Beyond the k additions: a product, a product of scales, the scaling, and this module's own error.
+_OTHER_ROUNDINGS = 5
+# Sums of float32 values that are at least this large are zero or normal.
+_FAR_FROM_SUBNORMAL = 2.0**-100
+
+
+class Gammas(NamedTuple):
+    """An accumulator's error, as a share of the sum of its terms' magnitudes."""
+
+    expected: float
+    guaranteed: float
+
+
+def gammas(model: Model) -> Gammas:
+    """The two envelopes' factors."""
+    count, unit = model.plan.k + _OTHER_ROUNDINGS, 2.0**-model.accumulator_bits
+    growth = math.expm1(min(count * math.log1p(2 * unit), 40))
+    # The sum of magnitudes is itself taken in float32, and may have come out low.
+    guaranteed = growth * math.exp(min(count * 2.0**-23, 10))
+    return Gammas(min(8 * math.sqrt(count) * unit, guaranteed), guaranteed)
+
+
+def center_of(model: Model, center: np.ndarray, operands: Operands) -> np.ndarray:
+    """The float64 accumulators, with the bias if that is one of their terms."""
+    return center + operands.bias[:, None] if model.bias_in_sum else center
+
+
+def partials(model: Model, sums: Sums, operands: Operands, gamma: float) -> Interval:
+    """Bounds the partials of the accumulators `sums`, whose bias and scales are `operands`."""
+    extreme = sums.extreme or not all(map(floats.is_ordinary, operands))
+    start = _accumulators(model, sums, operands, gamma, extreme)
+    plan = model.after_sum
+    if not extreme:
+        ends = finish(plan, start.ends, operands, KEEPING)
+        size = np.abs(ends)
+        # Twice the ranks leaves room for the rounding of a running sum.
+        bounded = 2 * model.ranks * float(size.max()) < float(
+            ml_dtypes.finfo(plan.output_dtype).max
+        )
+        if bounded and not floats.has_small(size, _FAR_FROM_SUBNORMAL):
+            if len(ends) == 2 and any(x is not None and x.min() < 0 for x in operands[3:]):
+                ends = np.stack([ends.min(axis=0), ends.max(axis=0)])
+            return Interval(ends)
+    # The steps are monotone, but for 0 * Inf; the point nearest to zero covers that.
+    low, high = start.ends[0], start.ends[-1]
+    points = np.stack([low, high, np.clip(np.float32(0), low, high)])
+    flushed = Operands(*(x if x is None else floats.flush(x) for x in operands))
+    results = [
+        finish(plan, points, operands, KEEPING),
+        finish(plan, floats.flush(points), flushed, FLUSHING),
+    ]
+    nan = np.zeros(low.shape, bool) if start.nan is None else start.nan
+    return hull(np.concatenate(results), nan)
+
+
+def _accumulators(
+    model: Model, sums: Sums, operands: Operands, gamma: float, extreme: bool
+) -> Interval:
+    """Rounding is monotone and an accumulator is a float32, so the ends may round to nearest."""
+    center, slack = center_of(model, sums.center, operands), sums.slack
+    if sums.size is None:
+        return Interval(center[None].astype(np.float32) if slack is None else _ends(center, slack))
+    size, grid = sums.size.astype(np.float64) if extreme else sums.size, sums.grid
+    if model.bias_in_sum:
+        size = size + np.abs(finite_part(operands.bias))[:, None]
+        grid = grid if grid is None else np.minimum(grid, floats.grid_of(operands.bias)[:, None])
+    if extreme:
+        # Each product and each sum may be flushed.
+        slack = 2 * (model.plan.k + 2) * TINY * (size > 0) + (0 if slack is None else slack)
+    error = size * gamma if slack is None else size * gamma + slack
+    if grid is not None:
+        # Any error would be a multiple of the grid, so one that is bounded below it is zero.
+        exact = size < 2.0**model.accumulator_bits * grid
+        error[exact if slack is None else exact & (slack < grid)] = 0
+    ends = _ends(center, error)
+    if not extreme:
+        return Interval(ends)
+    # A running sum can overflow only if all the terms of its sign together do.
+    anything = np.isinf(error)
+    falls = ((size - center) / 2 + error > LARGEST) | anything
+    rises = ((size + center) / 2 + error > LARGEST) | anything
+    ends[0][falls], ends[1][rises] = -np.inf, np.inf
+    return Interval(ends, (falls & rises) | (np.isinf(center) & (size + error > LARGEST)))
+
+
+def _ends(center: np.ndarray, error: np.ndarray) -> np.ndarray:
+    ends = np.empty((2, *center.shape), np.float32)
+    error = error.astype(np.float64, copy=False)
+    ends[0], ends[1] = center - error, center + error
+    return ends
+
+
+def poisoned(sums: Sums, operands: Operands) -> np.ndarray:
+    """The output elements that a NaN or Inf operand reaches. No arithmetic makes them finite."""
+    clean = np.isfinite(sums.center)
+    bias = None if operands.bias is None else operands.bias[:, None]
+    for x in (bias, operands.x1_scale, operands.x2_scale):
+        if x is not None:
+            clean &= np.isfinite(x)
+    return ~clean.all(axis=0)

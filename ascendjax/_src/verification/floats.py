@@ -1,0 +1,104 @@
+"""Float32 arithmetic in NumPy, which keeps subnormals and compiles nothing."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ascendjax._src.formats.decode import decode
+from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.ops.steps import Arithmetic
+
+TINY = 2.0**-126
+LARGEST = float(np.finfo(np.float32).max)
+# Products of three such values, and sums of them, stay far inside float32's normal range.
+_ORDINARY = 2.0**-36, 2.0**36
+_EXPONENT = np.int32(0x7F800000)
+_FLOAT16_EXPONENTS = np.float32([2.0**-14, 2.0**16]).view(np.int32)
+
+
+def round_to(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Rounds float32 to `dtype` and widens it again."""
+    if dtype != np.float16:
+        return x.astype(dtype, copy=False).astype(np.float32, copy=False)
+    # NumPy's own cast is several times slower. Adding 1.5 * 2**13 times x's power of two drops the
+    # bits that float16 lacks, and the two products turn 2**16 and above into Inf.
+    power = x.view(np.int32) & _EXPONENT
+    np.maximum(power, _FLOAT16_EXPONENTS[0], out=power)
+    np.minimum(power, _FLOAT16_EXPONENTS[1], out=power)
+    power += np.int32(13 << 23 | 1 << 22)
+    y = x + power.view(np.float32)
+    y -= power.view(np.float32)
+    y *= np.float32(2.0**112)
+    y *= np.float32(2.0**-112)
+    return np.copysign(y, x, out=y)
+
+
+def flush(x: np.ndarray) -> np.ndarray:
+    """Replaces float32 subnormals by zero."""
+    return np.where(np.abs(x) < TINY, np.float32(0), x)
+
+
+def _flush_result(x: np.ndarray) -> np.ndarray:
+    """As `flush`, and also what may have been rounded up to the least normal value."""
+    return np.where(np.abs(x) <= TINY, np.float32(0), x)
+
+
+def _truncate(x: np.ndarray) -> np.ndarray:
+    return (x.view(np.int32) & np.int32(-(2**13))).view(np.float32)
+
+
+KEEPING = Arithmetic(lambda x: x, round_to, _truncate)
+FLUSHING = Arithmetic(_flush_result, round_to, _truncate)
+
+
+def precision(dtype: DTypeLike) -> int:
+    """The significant bits of a float dtype."""
+    return int(ml_dtypes.finfo(dtype).nmant) + 1
+
+
+def is_ordinary(x: np.ndarray | None) -> bool:
+    """Whether all of x is zero or of a size that can neither overflow nor underflow."""
+    if x is None or not x.size:
+        return True
+    size = np.abs(x)
+    return bool(size.max() <= _ORDINARY[1]) and not has_small(size, _ORDINARY[0])
+
+
+def has_small(size: np.ndarray, limit: float) -> bool:
+    """Whether any of these magnitudes lies between 0 and `limit`."""
+    return np.count_nonzero(size < limit) > np.count_nonzero(size == 0)
+
+
+def is_extreme(x: np.ndarray) -> np.ndarray:
+    """Marks the finite values that are not ordinary."""
+    size = np.abs(finite_part(x))
+    return (size > _ORDINARY[1]) | ((size < _ORDINARY[0]) & (size > 0))
+
+
+def finite_part(x: np.ndarray) -> np.ndarray:
+    """x with zeros for NaN and Inf."""
+    return np.where(np.isfinite(x), x, 0)
+
+
+def grid_of(x: np.ndarray) -> np.ndarray:
+    """The largest power of two that divides each value, in float64; Inf for zero, NaN and Inf."""
+    fraction, exponent = np.frexp(finite_part(x).astype(np.float64, copy=False))
+    digits = (fraction * 2.0**53).astype(np.int64)
+    return np.where(digits == 0, np.inf, np.ldexp(digits & -digits, exponent - 53))
+
+
+def values_of(x: np.ndarray, name: str) -> np.ndarray:
+    """The float64 values of an array whose elements have type `name`."""
+    if name == "int8":
+        return x.view(np.int8).astype(np.float64)
+    if name in FORMATS:
+        return _code_values(name)[x.view(np.uint8)]
+    return x.astype(np.float32, copy=False).astype(np.float64)
+
+
+@functools.cache
+def _code_values(name: str) -> np.ndarray:
+    codes = (np.arange(256) % 2 ** FORMATS[name].bits).astype(np.uint8)
+    return np.asarray(decode(codes, name)).astype(np.float64)

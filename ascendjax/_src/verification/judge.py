@@ -1,0 +1,128 @@
+"""Holds each element of an output against a model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ascendjax._src.verification import accumulators, envelope
+from ascendjax._src.verification.accumulators import Sums, as_lines
+from ascendjax._src.verification.intervals import Interval
+from ascendjax._src.verification.model import Lines, Model
+from ascendjax._src.verification.rank_sums import USUAL, Method, Summer
+
+PASS, SUSPECT, FAIL = 0, 1, 2
+Progress = Callable[[int, int], object]
+# Output elements that are judged at once, so that their partials stay in cache.
+_CHUNK = 2**14
+
+
+class Output(NamedTuple):
+    """A device's values, or some rows and columns of them.
+
+    Attributes:
+        values: (rows, columns), in any float dtype.
+        rows, columns: their indices in the whole (m, n) sum.
+        homes: for each row, the rank whose order of summation it follows.
+    """
+
+    values: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+    homes: np.ndarray
+
+    def take(self, rows: Lines, columns: Lines = slice(None)) -> "Output":
+        """Picks rows and columns by their positions in this output."""
+        values = self.values[rows][:, columns]
+        return Output(values, self.rows[rows], self.columns[columns], self.homes[rows])
+
+
+class Chunk:
+    """A small piece of an output, with its accumulators."""
+
+    def __init__(self, model: Model, output: Output, sums: Sums) -> None:
+        self._model, self._output, self._sums = model, output, sums
+        self._values = output.values.astype(np.float32)
+        self._columns = as_lines(output.columns)
+        self._operands = model.step_operands(output.rows, self._columns)
+        self._gammas = envelope.gammas(model)
+        self._possible = np.ones(self._values.shape, bool)
+        self._expected = self._summer(self._gammas.expected)
+
+    def _summer(self, gamma: float) -> Summer:
+        partials = envelope.partials(self._model, self._sums, self._operands, gamma)
+        if partials.nan is not None:
+            poisoned = envelope.poisoned(self._sums, self._operands)
+            self._possible = ~(poisoned & np.isfinite(self._values))
+        return Summer(partials, self._output.homes, self._model.plan.output_dtype)
+
+    def _holds(self, total: Interval) -> np.ndarray:
+        if epilogue := self._model.epilogue:
+            bias = None if epilogue.bias is None else epilogue.bias[self._columns]
+            total = epilogue._replace(bias=bias).apply(total)
+        return total.holds(self._values) & self._possible
+
+    def fits(self, methods: Iterable[Method], summer: Summer | None = None) -> np.ndarray:
+        """The elements that lie in the interval of one of these rank sums."""
+        fit = np.zeros(self._values.shape, bool)
+        for method in methods:
+            for total in (summer or self._expected).totals(method):
+                fit |= self._holds(total)
+                if fit.all():
+                    return fit
+        return fit
+
+    def status(self) -> np.ndarray:
+        """PASS, SUSPECT or FAIL for each element."""
+        allowed = self._model.allowed
+        expected = self.fits(allowed.methods)
+        if expected.all():
+            return np.zeros(expected.shape, np.uint8)
+        summer = (
+            self._expected if self._sums.size is None else self._summer(self._gammas.guaranteed)
+        )
+        if allowed.any_order:
+            legal = self._holds(summer.any_order(allowed))
+        else:
+            legal = self.fits(allowed.methods, summer)
+        return ~expected * (np.uint8(FAIL) - legal)
+
+
+def chunks(model: Model, output: Output) -> Iterator[tuple[slice, slice, Chunk]]:
+    """Every chunk of an output, with its position there."""
+    for down, across, a, b in accumulators.tiles(model, output.rows, output.columns):
+        sums = accumulators.accumulate(model, a, b)
+        share = None if model.part is None else accumulators.part_of(sums, a, b, model.part)
+        height = max(_CHUNK // (across.stop - across.start), 1)
+        for top in range(down.start, down.stop, height):
+            rows = slice(top, min(top + height, down.stop))
+            within = slice(rows.start - down.start, rows.stop - down.start)
+            own = sums.rows(within)
+            if share is not None:
+                own = accumulators.with_fault(model, own, share.rows(within))
+            yield rows, across, Chunk(model, output.take(rows, across), own)
+
+
+def survey(
+    model: Model, output: Output, progress: Progress | None = None
+) -> tuple[np.ndarray, tuple[Method, ...]]:
+    """The status of each element, and the usual rank sums that fit all of them."""
+    status = np.zeros(output.values.shape, np.uint8)
+    fitting, done = USUAL, 0
+    for rows, columns, chunk in chunks(model, output):
+        fitting = tuple(method for method in fitting if chunk.fits([method]).all())
+        if set(fitting).isdisjoint(model.allowed.methods):
+            status[rows, columns] = chunk.status()
+        done += status[rows, columns].size
+        if progress:
+            progress(done, status.size)
+    return status, fitting
+
+
+def first_misfits(model: Model, output: Output) -> np.ndarray:
+    """The (row, column) positions that do not pass in the first chunk that has any."""
+    for rows, columns, chunk in chunks(model, output):
+        fit = chunk.fits(model.allowed.methods)
+        if not fit.all():
+            return np.argwhere(~fit) + np.array([rows.start, columns.start])
+    return np.empty((0, 2), int)

@@ -1,0 +1,120 @@
+"""The result of `verify`, as data and as text."""
+
+import dataclasses
+import textwrap
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ascendjax._src.verification.comparison import jsonable
+from ascendjax._src.verification.rank_sums import USUAL
+from ascendjax._src.verification.standards import refuse_bool
+
+_FINDINGS_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A cause with which the whole output verifies. A field that does not apply is None.
+
+    Attributes:
+        kind: one of the kinds in `docs/verifying.md`.
+        message: the cause and what to check, in words.
+        rank: the rank at fault; None also where it is every rank.
+        k_block: the block of that rank's k, counted in scale blocks or else in 128s.
+        factor: how many times the part counts: 0 if it is dropped.
+        factor_range: the factors that a sample of the output allows, where one was fitted.
+        k_range, rows, columns: the `(start, stop)` to which the fault is confined, along k and in
+            the whole `(m, n)` sum.
+    """
+
+    kind: str
+    message: str
+    rank: int | None = None
+    k_block: int | None = None
+    factor: float | None = None
+    factor_range: tuple[float, float] | None = None
+    k_range: tuple[int, int] | None = None
+    rows: tuple[int, int] | None = None
+    columns: tuple[int, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Report:
+    """A verdict on a device's output, and its causes.
+
+    Attributes:
+        verdict: "pass", "suspect" or "fail".
+        findings: best first, and empty for a pass. Several are a tie: each explains the output.
+        more_ties: whether further causes might tie, which were too many to check.
+        elements, failing, suspect: how many were judged, and how many have each status.
+        first: the (row, column) in the whole sum of the first element with the worst status.
+        status_map: uint8 `(rows, n)` for the judged rows: 0 pass, 1 suspect, 2 fail.
+        rank_sums: the usual rank sums that fit every element, as "order/accumulate", whether or
+            not the target allows them.
+        rank: the rank whose shard alone was judged, or None.
+        ranks, scheme, output_dtype, target, comm_mode, allowed: what the output was held to;
+            `allowed` describes the legal rank sums.
+    """
+
+    verdict: str
+    findings: tuple[Finding, ...]
+    more_ties: bool
+    elements: int
+    failing: int
+    suspect: int
+    first: tuple[int, int] | None
+    status_map: np.ndarray
+    rank_sums: tuple[str, ...]
+    rank: int | None
+    ranks: int
+    scheme: str
+    output_dtype: str
+    target: str | None
+    comm_mode: str | None
+    allowed: str
+
+    def __bool__(self) -> NoReturn:
+        refuse_bool("A report")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field but `status_map`, fit for strict JSON."""
+        return jsonable({name: x for name, x in vars(self).items() if name != "status_map"})
+
+    def __repr__(self) -> str:
+        return f"<Report {self._headline()}>"
+
+    def __str__(self) -> str:
+        chip = f"{self.target} ({self.comm_mode})" if self.target else "the published formulas"
+        lines = [
+            self._headline(),
+            f"held to {chip}: {self.scheme} scheme, {self.output_dtype} output, "
+            f"{self.ranks} rank{'s' * (self.ranks > 1)}, sum {self.allowed}",
+        ]
+        if 0 < len(self.rank_sums) < len(USUAL):
+            lines.append(f"rank sums that fit every element: {name_sums(self.rank_sums)}")
+        if len(self.findings) > 1:
+            lines.append(f"{len(self.findings)} causes tie; the data cannot tell them apart:")
+        lines += [f"{x.kind}: {x.message}" for x in self.findings[:_FINDINGS_SHOWN]]
+        if len(self.findings) > _FINDINGS_SHOWN:
+            lines.append(f"and {len(self.findings) - _FINDINGS_SHOWN} more, in the findings")
+        if self.more_ties:
+            lines.append("More causes may tie than were checked; random inputs tell them apart.")
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+    def _headline(self) -> str:
+        elements = f"{self.elements} elements" + f" of rank {self.rank}" * (self.rank is not None)
+        if self.first is None:
+            return f"pass: all {elements} verify"
+        return (
+            f"{self.verdict}: of {elements}, {self.failing} fail and {self.suspect} are suspect; "
+            f"the first is row {self.first[0]}, column {self.first[1]}"
+        )
+
+
+def name_sums(names: tuple[str, ...]) -> str:
+    """Lists rank sums, with one entry for all the orders in float32."""
+    wide = [str(method) for method in USUAL if method.accumulate == "float32"]
+    if set(wide) <= set(names):
+        names = ("float32 in every usual order", *(x for x in names if x not in wide))
+    return ", ".join(names)
