@@ -13,9 +13,26 @@ from ascendjax._src.verification.model import Lines, Model, Part
 
 # Elements over all ranks: of x2 and of x1 in float64, and of a tile's accumulators.
 _PANEL, _BAND, _TILE = 2**24, 2**22, 2**23
-_GLANCE = 32
+_GLANCE = 64
 # A supposed factor reaches a device through a few float32 roundings.
 _FACTOR_ERROR = 2.0**-20
+
+
+class _Extremes(NamedTuple):
+    """A factor's finite magnitudes in float64.
+
+    Attributes:
+        sizes, codes: with and without the block scales.
+        scales: those scales, and 0 where the code is 0.
+        flushable: the sizes whose code or float scale is subnormal, if there are any.
+        odd_lines: the lines that hold a finite value that is not ordinary.
+    """
+
+    sizes: np.ndarray
+    codes: np.ndarray
+    scales: np.ndarray
+    flushable: np.ndarray | None
+    odd_lines: np.ndarray
 
 
 class Factor:
@@ -57,6 +74,22 @@ class Factor:
         """The magnitudes in float32, for ordinary values only."""
         sizes = self.values.astype(np.float32)
         return np.abs(sizes, out=sizes)
+
+    @functools.cached_property
+    def extremes(self) -> "_Extremes":
+        """What the bound needs to know where some value is not ordinary."""
+        float_scales = self._plan.scheme == "block"
+        size = code = np.abs(finite_part(self.values))
+        scale = np.ones((1, 1, 1))
+        if self.scale is not None:
+            code = np.abs(finite_part(self.unscaled()))
+            scale = self.spread(np.abs(finite_part(self.scale)))
+        subnormal = ((code < TINY) | (float_scales & (scale < TINY))) & (size > 0)
+        odd = floats.is_extreme(code) | (floats.is_extreme(scale) & (float_scales | (code > 0)))
+        flushable = size * subnormal if subnormal.any() else None
+        return _Extremes(
+            size, code, scale * (code > 0), flushable, odd.any(self.axis, keepdims=True)
+        )
 
     @functools.cached_property
     def grid(self) -> np.ndarray:
@@ -101,54 +134,40 @@ def accumulate(model: Model, a: Factor, b: Factor) -> Sums:
         return Sums(center)
     extreme = not (a.ordinary and b.ordinary)
     size = _sizes(a, b, slice(None), slice(None))
-    # The least of each row's sums, against the coarsest grid that the row could have.
-    coarsest = a.grid_at_most * b.grid_at_most.max(axis=2, keepdims=True)
-    possible = (size.min(axis=2, keepdims=True) < 2.0**model.accumulator_bits * coarsest).any()
-    if possible:
-        limits = 2.0**model.accumulator_bits * a.grid_at_most
-        possible = any(
-            ((s < x * y) & (s > 0)).any()
-            for s, x, y in zip(size, limits, b.grid_at_most, strict=True)
-        )
-    grid = a.grid * b.grid if possible else None
+    limits = zip(size, 2.0**model.accumulator_bits * a.grid_at_most, b.grid_at_most, strict=True)
+    grid = a.grid * b.grid if any(_may_be_exact(*rank) for rank in limits) else None
     return Sums(center, size, grid, _hazards(model, a, b, center) if extreme else None, extreme)
+
+
+def _may_be_exact(size: np.ndarray, row_limits: np.ndarray, column_grids: np.ndarray) -> bool:
+    rows = size.min(axis=1) < row_limits[:, 0] * column_grids.max()
+    return bool(((size[rows] < row_limits[rows] * column_grids) & (size[rows] > 0)).any())
 
 
 def _sizes(a: Factor, b: Factor, ranks: slice, k: slice) -> np.ndarray:
     if a.ordinary and b.ordinary:
         return a.sizes[ranks, :, k] @ b.sizes[ranks, k]
-    return np.abs(finite_part(a.values[ranks, :, k])) @ np.abs(finite_part(b.values[ranks, k]))
+    return a.extremes.sizes[ranks, :, k] @ b.extremes.sizes[ranks, k]
 
 
 def _hazards(model: Model, a: Factor, b: Factor, center: np.ndarray) -> np.ndarray:
     """What subnormal operands, and steps that leave float32's range before a scale, can cost."""
-    float_scales = model.plan.scheme == "block"
-    sizes, codes, flushable, scales, touchy = [], [], [], [], []
-    for x in (a, b):
-        size, code = np.abs(finite_part(x.values)), np.abs(finite_part(x.unscaled()))
-        scale = np.ones((1, 1, 1)) if x.scale is None else x.spread(np.abs(finite_part(x.scale)))
-        sizes.append(size)
-        codes.append(code)
-        scales.append(scale * (code > 0))
-        flushable.append(size * ((code < TINY) | (float_scales & (scale < TINY))))
-        odd = floats.is_extreme(code) | (floats.is_extreme(scale) & (float_scales | (code > 0)))
-        touchy.append(odd.any(axis=x.axis, keepdims=True))
+    float_scales, x, y = model.plan.scheme == "block", a.extremes, b.extremes
     slack = np.zeros_like(center)
-    for left, right in ((flushable[0], sizes[1]), (sizes[0], flushable[1])):
-        if left.any() and right.any():
+    for left, right in ((x.flushable, y.sizes), (x.sizes, y.flushable)):
+        if left is not None and right is not None:
             slack += left @ right
     # Inf times a flushed value is NaN.
-    anything = np.isinf(center) & (touchy[0] | touchy[1])
+    anything = np.isinf(center) & (x.odd_lines | y.odd_lines)
     if model.scales_in_sum:
-        unscaled = codes[0] @ codes[1]
-        slack += TINY * (2 * (scales[0] @ scales[1]) + float_scales * unscaled)
+        unscaled = x.codes @ y.codes
+        slack += TINY * (2 * (x.scales @ y.scales) + float_scales * unscaled)
         anything |= unscaled > LARGEST / 2
     if float_scales:
-        s1, s2 = (np.ones((1, 1, 1)) if x.scale is None else np.abs(x.scale) for x in (a, b))
+        s1, s2 = (np.ones((1, 1, 1)) if f.scale is None else np.abs(f.scale) for f in (a, b))
         for block in range(max(s1.shape[2], s2.shape[1])):
-            anything |= (
-                s1.take([block], 2, mode="clip") * s2.take([block], 1, mode="clip") > LARGEST
-            )
+            both = s1.take([block], 2, mode="clip") * s2.take([block], 1, mode="clip")
+            anything |= both > LARGEST
     return np.where(anything, np.inf, slack)
 
 

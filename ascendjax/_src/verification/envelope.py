@@ -78,7 +78,8 @@ def _accumulators(
         return Interval(center[None].astype(np.float32) if slack is None else _ends(center, slack))
     size, grid = sums.size.astype(np.float64) if extreme else sums.size, sums.grid
     if model.bias_in_sum:
-        size = size + np.abs(finite_part(operands.bias))[:, None]
+        # A bias to which only zeros are added stays exact.
+        size = size + np.abs(finite_part(operands.bias))[:, None] * (size > 0)
         grid = grid if grid is None else np.minimum(grid, floats.grid_of(operands.bias)[:, None])
     if extreme:
         # Each product and each sum may be flushed.

@@ -15,7 +15,7 @@ LARGEST = float(np.finfo(np.float32).max)
 # Products of three such values, and sums of them, stay far inside float32's normal range.
 _ORDINARY = 2.0**-36, 2.0**36
 _EXPONENT = np.int32(0x7F800000)
-_FLOAT16_EXPONENTS = np.float32([2.0**-14, 2.0**16]).view(np.int32)
+_FLOAT16_EXPONENTS = np.array([2.0**-14, 2.0**16], np.float32).view(np.int32)
 
 
 def round_to(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -68,7 +68,7 @@ def is_ordinary(x: np.ndarray | None) -> bool:
 
 def has_small(size: np.ndarray, limit: float) -> bool:
     """Whether any of these magnitudes lies between 0 and `limit`."""
-    return np.count_nonzero(size < limit) > np.count_nonzero(size == 0)
+    return bool(np.count_nonzero(size < limit) > np.count_nonzero(size == 0))
 
 
 def is_extreme(x: np.ndarray) -> np.ndarray:
@@ -84,9 +84,14 @@ def finite_part(x: np.ndarray) -> np.ndarray:
 
 def grid_of(x: np.ndarray) -> np.ndarray:
     """The largest power of two that divides each value, in float64; Inf for zero, NaN and Inf."""
-    fraction, exponent = np.frexp(finite_part(x).astype(np.float64, copy=False))
-    digits = (fraction * 2.0**53).astype(np.int64)
-    return np.where(digits == 0, np.inf, np.ldexp(digits & -digits, exponent - 53))
+    size = np.abs(x, dtype=np.float64)
+    bits = size.view(np.int64)
+    # Clearing the lowest set bit takes that power away. A power of two has no such bit in store.
+    cleared = (bits - 1) & bits
+    cleared *= (bits << 12) != 0
+    size -= cleared.view(np.float64)
+    size[~(size > 0)] = np.inf
+    return size
 
 
 def values_of(x: np.ndarray, name: str) -> np.ndarray:

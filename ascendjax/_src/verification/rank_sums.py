@@ -126,13 +126,13 @@ class Summer:
         width = self._dtype if stepwise else _FLOAT32
         ends, nan = self._partials
         low, high = ends[0].astype(np.float64), ends[-1].astype(np.float64)
-        finite = (low, high) if nan is None else (finite_part(low), finite_part(high))
-        if nan is not None:  # An end at Inf may stand for large finite values.
-            finite = tuple(
-                np.where(low == high, *pair) for pair in zip(finite, (low, high), strict=True)
-            )
+        least, most = low, high
+        if (
+            nan is not None
+        ):  # Beside a finite end, an end at Inf stands for large finite values too.
+            least, most = (np.where(low < high, x, finite_part(x)) for x in (low, high))
         # No running sum exceeds that of all the terms of one sign, but for its own error.
-        down, up = np.minimum(finite[0], 0).sum(axis=0), np.maximum(finite[1], 0).sum(axis=0)
+        down, up = np.minimum(least, 0).sum(axis=0), np.maximum(most, 0).sum(axis=0)
         reach = np.maximum(up, -down)
         growth = (1 + 2.0 ** -precision(width) + 2.0**-23) ** (self._ranks - 1) - 1
         error = growth * reach + 2 * self._ranks * TINY * (reach > 0)

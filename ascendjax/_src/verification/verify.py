@@ -16,7 +16,7 @@ from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.judge import FAIL, SUSPECT, Progress, survey
 from ascendjax._src.verification.model import Model, load_on_host
 from ascendjax._src.verification.rank_sums import allowed_sums
-from ascendjax._src.verification.report import Report
+from ascendjax._src.verification.report import Finding, Report
 
 
 def verify(
@@ -106,7 +106,8 @@ def verify(
         model = Model(plan, load_on_host(plan, arrays), allowed, bits)
         status, fitting = survey(model, output, progress)
         worst = int(status.max(initial=0))
-        findings, more_ties, first = (), False, None
+        findings: tuple[Finding, ...] = ()
+        more_ties, first = False, None
         if worst:
             row, column = divmod(int(status.argmax()), plan.n)
             first = int(output.rows[row]), column

@@ -56,7 +56,8 @@ class FactorSearch:
         tails = {(start, stop) for start, stop in tails - {*blocks} if stop - start > 1}
         yield from self._best_first(self._ranked(blocks), self._block)
         yield from self._best_first(self._ranked(sorted(tails)), self._tail)
-        yield from self._best_first(self._ranked_elements(), self._element)
+        for elements in self._ranked_elements():
+            yield from self._best_first(elements, self._element)
 
     def _best_first(
         self, candidates: Iterable[_Candidate], attempt: Callable[[_Candidate], Cause | None]
@@ -80,15 +81,20 @@ class FactorSearch:
             ]
         return sorted(found, key=lambda pair: -pair[1].gain)
 
-    def _ranked_elements(self) -> Iterator[tuple[Part, float]]:
-        """Every k index, by the squared residual that dropping or doubling it removes."""
+    def _ranked_elements(self) -> Iterator[Iterator[tuple[Part, float]]]:
+        """The k indices of single ranks, then of all, by how well dropping or doubling one fits."""
         sample, a, b = self._sample, self._a, self._b.swapaxes(1, 2)
         along = ((sample.weights * sample.residual * sample.gains) @ b * a).sum(axis=1)
         norm = ((sample.weights * sample.gains**2) @ b**2 * a**2).sum(axis=1)
-        along, norm = (np.vstack([x, x.sum(axis=0)])[: len(self._owners)] for x in (along, norm))
-        for index in np.argsort(norm - 2 * np.abs(along), axis=None, kind="stable"):
-            owner, k = divmod(int(index), self._k)
-            yield Part(self._owners[owner], k, k + 1), 2.0 if along[owner, k] > 0 else 0.0
+
+        def ranked(along: np.ndarray, norm: np.ndarray, own: bool) -> Iterator[tuple[Part, float]]:
+            for index in np.argsort(norm - 2 * np.abs(along), axis=None, kind="stable"):
+                rank, k = divmod(int(index), self._k)
+                yield Part(rank if own else None, k, k + 1), 2.0 if along.flat[index] > 0 else 0.0
+
+        yield ranked(along, norm, own=True)
+        if self._model.ranks > 1:
+            yield ranked(along.sum(axis=0), norm.sum(axis=0), own=False)
 
     def _variants(self, rank: int | None) -> list[tuple[Family, Estimate]]:
         """The ways to scale a whole partial: with its bias, without, or after the sum."""

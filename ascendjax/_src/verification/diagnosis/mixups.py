@@ -20,6 +20,7 @@ from ascendjax._src.verification.report import Finding, name_sums
 
 _BYTE_FORMATS = [name for name, format in FORMATS.items() if format.bits == 8 and name != E8M0]
 _SIDES = (("x1", "x2"), ("x2",), ("x1",))
+_PUBLISHED = "target=None"
 _Rearrangement = Callable[[np.ndarray], np.ndarray]
 
 
@@ -39,8 +40,9 @@ def _bias_models(model: Model) -> Iterator[tuple[Model, str, str, int | None]]:
     if given is None or not given.any():
         return
     if Step.BIAS not in steps:
-        added = model.with_plan(steps=(*steps, Step.BIAS))
-        yield added, "the bias is added", "The vendor's kernel for this call drops it", None
+        for before, how in (((), ""), ((Step.FLOAT16,), " after a rounding to float16")):
+            added = model.with_plan(steps=(*steps, *before, Step.BIAS))
+            yield added, f"the bias is added{how}", "The vendor's kernel here drops it", None
         return
     rest = tuple(step for step in steps if step != Step.BIAS)
     without = model.with_plan(steps=rest)
@@ -187,11 +189,10 @@ def arithmetic(evidence: Evidence, call: Call, fitting: tuple[Method, ...]) -> I
     any_usual = model._replace(allowed=Allowed(USUAL))
     # With one scale and no bias, these are the same single multiplication.
     alike = {(Step.SCALES,), (Step.X2_SCALE,)} if model.loaded.x1_scale is None else set()
-    for other in dict.fromkeys(plan.steps for plan in others.values()):
+    for other, homes in _other_steps(model, others.get(_PUBLISHED)).items():
         if other == steps or {other, steps} == alike:
             continue
         if evidence.explained_by(any_usual.with_plan(steps=other)):
-            homes = [name for name, plan in others.items() if plan.steps == other]
             now, right = (", then ".join(step.value for step in x) for x in (other, steps))
             cause = f"the accumulator y goes through {now}, not {right}"
             note = "; t19 cuts a scale to 19 bits" * (Step.SCALES_19_BITS in (*other, *steps))
@@ -212,5 +213,20 @@ def _other_plans(call: Call) -> dict[str, Plan]:
             plan = make_plan(call._replace(target=target, comm_mode=mode))
         except AscendError:
             continue
-        plans[f"{target} ({mode})" if target else "target=None"] = plan
+        plans[f"{target} ({mode})" if target else _PUBLISHED] = plan
     return plans
+
+
+def _other_steps(model: Model, published: Plan | None) -> dict[tuple[Step, ...], list[str]]:
+    """The steps that each target has for such scales, whether or not it takes the call's sizes."""
+    plan, loaded = model.plan, model.loaded
+    absent = {Step.BIAS: loaded.bias is None, Step.X1_SCALE: loaded.x1_scale is None}
+    x1_scale = None if loaded.x1_scale is None else "float32"
+    x2_scale = None if loaded.x2_scale is None else "int64" if plan.x2.word else "float32"
+    found = {} if published is None else {published.steps: [_PUBLISHED]}
+    for name, chip in TARGETS.items():
+        for row in chip.comm_modes[0].signatures if plan.scheme in ("tensor", "channel") else ():
+            if row.scheme == plan.scheme and x1_scale in row.x1_scale and x2_scale in row.x2_scale:
+                steps = tuple(step for step in row.steps if not absent.get(step))
+                found.setdefault(steps, []).append(name)
+    return found

@@ -1,0 +1,195 @@
+"""Scores `verify`, and the vendor's standards, on a simulated device's right and wrong outputs.
+
+    python scripts/campaign.py --seed 2026 --log campaign.jsonl
+
+Each case depends only on the seed, its group and its number. With --log, finished cases are kept
+and skipped next time, so a run can be cut into pieces with --seconds.
+"""
+
+import argparse
+import collections
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from campaign_faults import FAULTS, Planted
+from campaign_jobs import DATA, draw_device, draw_job, draw_setup, keywords, order_is_known, pick
+from simulated_device import unrounded
+
+import ascendjax as aj
+
+# "unusual" outputs are correct, but sum the ranks in random trees where the order is unknown.
+COUNTS = {"correct": 1000, "unusual": 100, "faulty": 20 * len(FAULTS)}
+_STANDARDS = (
+    "mixed_tolerance",
+    "mere_mare",
+    "dual_benchmark_l1",
+    "sample_isclose",
+    "msprobe_compare",
+    "msprobe_api",
+    "torch_npu",
+)
+Record = dict[str, Any]
+
+
+def run_case(seed: int, group: str, number: int, longest_k: int = 4096) -> Record:
+    """Draws one case, runs the device, and judges its output."""
+    rng = np.random.default_rng([seed, list(COUNTS).index(group), number])
+    fault = FAULTS[number % len(FAULTS)] if group == "faulty" else None
+    while True:
+        setup = draw_setup(rng, longest_k)
+        unknown = setup.comm_mode not in ("aiv", "ccu") and setup.shape[0] > 2
+        if fault.fits(setup) if fault else group == "correct" or unknown:
+            break
+    data = pick(rng, DATA[:2] if fault else DATA)
+    job = draw_job(rng, setup, data)
+    device = draw_device(rng, job)
+    if group == "unusual":
+        device = dataclasses.replace(device, order="random_tree")
+    planted = fault.plant(rng, job, device) if fault else Planted(device.run(job), job)
+    report = aj.verify(planted.output, **keywords(planted.job))
+    # The dual standard's benchmark is another correct device, with the same width of rank sum.
+    other = dataclasses.replace(device, accumulation="tiled", order="ascending", seed=0)
+    scores = aj.compare(planted.output, unrounded(planted.job), benchmark=other.run(planted.job))
+    found = [[x.kind, x.rank, x.k_block] for x in report.findings]
+    return {
+        "case": [seed, group, number, longest_k],
+        "setup": dataclasses.asdict(setup),
+        "data": data,
+        "device": [device.accumulation, device.order, device.stepwise],
+        "known": order_is_known(job),
+        "fault": fault and fault.name,
+        "verdict": report.verdict,
+        "found": found,
+        "right": fault is not None and found[:1] == [[fault.kind, planted.rank, planted.k_block]],
+        "standards": {name: scores.standards[name].verdict for name in _STANDARDS},
+    }
+
+
+def _rate(records: Sequence[Record], holds: Callable[[Record], bool]) -> str:
+    count = sum(map(holds, records))
+    return f"{count} ({count / len(records):.1%})" if records else "-"
+
+
+def _is(*verdicts: str) -> Callable[[Record], bool]:
+    return lambda record: record["verdict"] in verdicts
+
+
+def _mode(record: Record) -> str:
+    setup = record["setup"]
+    name = f"`{setup['comm_mode']}`" if setup["target"] else "`target=None`"
+    if setup["comm_mode"] in ("aiv", "ccu"):
+        return name
+    return f"{name}, 2 ranks" if record["known"] else f"{name}, order unknown"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _by(records: Iterable[Record], key: Callable[[Record], str]) -> dict[str, list[Record]]:
+    groups = collections.defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return groups
+
+
+def _fault_row(name: str, records: Sequence[Record]) -> list[object]:
+    caught = [record for record in records if record["verdict"] != "pass"]
+    rates = _rate(records, _is("fail", "suspect")), _rate(records, _is("fail"))
+    return [name, len(records), *rates, _rate(caught, lambda record: record["right"])]
+
+
+def tables(records: Sequence[Record]) -> str:
+    """The results in Markdown."""
+    correct, unusual, faulty = ([x for x in records if x["case"][1] == name] for name in COUNTS)
+    right = dict(sorted(_by(correct, _mode).items())) | {"**all**": correct}
+    right["random trees, order unknown"] = unusual
+    wrong = dict(sorted(_by(faulty, _mode).items()))
+    wrong["**order known**"] = [x for x in faulty if x["known"]]
+    wrong["**order unknown**"] = [x for x in faulty if not x["known"]]
+    by_fault = _by(faulty, lambda record: record["fault"])
+    subtle = [*by_fault["one rank's scale off by 1%"], *by_fault["one k element dropped"]]
+    judges = {"`verify`: fail": _is("fail"), "`verify`: fail or suspect": _is("fail", "suspect")}
+    for name in _STANDARDS:
+        judges[f"`{name}`"] = lambda record, name=name: record["standards"][name] == "fail"  # type: ignore[misc]
+    columns = ("cases", "not passed", "failed", "right cause first, of those not passed")
+    groups = {"correct": correct, "faulty": faulty, "1% scale or dropped element": subtle}
+    return "\n\n".join(
+        [
+            _table(
+                ("correct outputs", "cases", "failed", "suspect"),
+                (
+                    [n, len(x), _rate(x, _is("fail")), _rate(x, _is("suspect"))]
+                    for n, x in right.items()
+                ),
+            ),
+            _table(("faulty outputs", *columns), (_fault_row(*x) for x in wrong.items())),
+            _table(("fault", *columns), (_fault_row(*x) for x in by_fault.items())),
+            _table(
+                ("rejected by", *(f"{name} ({len(x)})" for name, x in groups.items())),
+                (
+                    [name, *(_rate(x, judge) for x in groups.values())]
+                    for name, judge in judges.items()
+                ),
+            ),
+        ]
+    )
+
+
+def shortfalls(records: Sequence[Record]) -> list[str]:
+    """The goals that these results miss."""
+    correct, unusual, faulty = ([x for x in records if x["case"][1] == name] for name in COUNTS)
+    known = [x for x in faulty if x["known"]]
+    caught = [x for x in known if x["verdict"] != "pass"]
+    goals = {
+        "no correct output fails": not any(map(_is("fail"), correct + unusual)),
+        "at most 1% are suspect": sum(map(_is("suspect"), correct)) <= 0.01 * len(correct),
+        "98% of faults do not pass": len(caught) >= 0.98 * len(known),
+        "95% of those get the right cause": sum(x["right"] for x in caught) >= 0.95 * len(caught),
+    }
+    return [goal for goal, met in goals.items() if not met]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=2026)
+    for group, count in COUNTS.items():
+        parser.add_argument(f"--{group}", type=int, default=count, help="cases of this group")
+    parser.add_argument("--longest-k", type=int, default=4096)
+    parser.add_argument("--log", type=Path, help="keeps one line of JSON for each finished case")
+    parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this long")
+    options = parser.parse_args()
+    logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    done = {tuple(record["case"]): record for record in map(json.loads, logged)}
+    cases = [
+        (options.seed, group, number, options.longest_k)
+        for group in COUNTS
+        for number in range(getattr(options, group))
+    ]
+    deadline = time.monotonic() + options.seconds
+    for position, case in enumerate(cases):
+        if case in done:
+            continue
+        if time.monotonic() > deadline:
+            print(f"Stopped at case {position} of {len(cases)}; run again with the same --log.")
+            return 3
+        done[case] = run_case(*case)
+        if options.log:
+            with options.log.open("a") as log:
+                print(json.dumps(done[case]), file=log)
+    records = [done[case] for case in cases]
+    print(tables(records))
+    for goal in shortfalls(records):
+        print(f"Missed: {goal}.", file=sys.stderr)
+    return 1 if shortfalls(records) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
