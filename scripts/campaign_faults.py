@@ -169,14 +169,24 @@ FAULTS = (
     *[Fault("rank_factor", "one rank's scale off by 1%", _rank_scale_off)] * 3,
     Fault("k_block_factor", "k-block dropped", partial(_block_counts, 0)),
     Fault("k_block_factor", "k-block doubled", partial(_block_counts, 2)),
-    Fault("k_block_factor", "block scale off by 5 to 50%", _block_scale_off, lambda s: s.scheme == "block"),
+    Fault(
+        "k_block_factor",
+        "block scale off by 5 to 50%",
+        _block_scale_off,
+        lambda s: s.scheme == "block",
+    ),
     Fault("k_block_factor", "ragged tail lost", _lost_tail, lambda s: s.shape[2] % 32 > 0),
     *[Fault("k_element", "one k element dropped", partial(_element_counts, 0))] * 3,
     Fault("k_element", "one k element doubled", partial(_element_counts, 2)),
     Fault("bias", "bias missing", _no_bias, _has_bias),
     Fault("bias", "bias on one rank only", _bias_once, _has_bias),
     Fault("bias", "one rank's bias on all", _bias_everywhere, _has_bias),
-    Fault("bias", "bias on the wrong side", _bias_side, lambda s: s.bias and s.scheme in ("tensor", "channel")),
+    Fault(
+        "bias",
+        "bias on the wrong side",
+        _bias_side,
+        lambda s: s.bias and s.scheme in ("tensor", "channel"),
+    ),
     Fault("shard_order", "shards swapped or rotated", _shards),
     Fault("scale_layout", "scale grid transposed", _grid_transposed, lambda s: s.scheme == "block"),
     Fault("scale_layout", "MX pairs not interleaved", _pairs_apart, lambda s: s.scheme == "mx"),
@@ -186,4 +196,4 @@ FAULTS = (
     Fault("region", "tile of zeros", partial(_region, 0.0)),
     Fault("region", "tile of NaN", partial(_region, np.nan)),
     Fault("region", "tile of garbage", partial(_region, None)),
-)  # fmt: skip
+)

@@ -85,7 +85,7 @@ class Device:
         counts: (R, k), how many times each product is added.
         gains: (R, k-blocks) factors on the scales; outside the block scheme, (R, 1).
         swap_bias: the bias goes on the other side of the scales.
-        swap_truncation: a per-tensor scale is cut to 19 bits where it should not be, or the reverse.
+        swap_truncation: a per-tensor scale is wrongly cut to 19 bits, or wrongly left whole.
     """
 
     accumulation: str

@@ -301,3 +301,10 @@ def test_the_fast_float16_rounding_equals_numpys(rng):
     ours, expected = floats.round_to(x, np.float16), x.astype(np.float16).astype("f4")
     np.testing.assert_array_equal(ours, expected)
     assert np.array_equal(np.signbit(ours), np.signbit(expected))
+
+
+def test_the_fast_bfloat16_rounding_equals_that_of_ml_dtypes():
+    low_halves = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = ((np.arange(2**16, dtype="u4") << 16)[:, None] + low_halves).view("f4")
+    x = x[~np.isnan(x)]
+    assert floats.round_numbers_to(x, BF16).tobytes() == x.astype(BF16).astype("f4").tobytes()

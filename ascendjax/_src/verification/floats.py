@@ -35,6 +35,18 @@ def round_to(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return np.copysign(y, x, out=y)
 
 
+def round_numbers_to(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """`round_to` for an array that holds no NaN, which is faster for bfloat16."""
+    if dtype != ml_dtypes.bfloat16:
+        return round_to(x, dtype)
+    bits = x.view(np.int32) >> 16
+    bits &= 1
+    bits += 0x7FFF
+    bits += x.view(np.int32)
+    bits &= -(2**16)
+    return bits.view(np.float32)
+
+
 def flush(x: np.ndarray) -> np.ndarray:
     """Replaces float32 subnormals by zero."""
     return np.where(np.abs(x) < TINY, np.float32(0), x)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ascendjax._src.verification.floats import TINY, round_to
+from ascendjax._src.verification.floats import TINY, round_numbers_to, round_to
 
 
 class Interval(NamedTuple):
@@ -31,13 +31,14 @@ class Interval(NamedTuple):
         return inside if self.nan is None else inside | (self.nan & np.isnan(values))
 
     def rounded(self, dtype: DTypeLike) -> "Interval":
-        return self._replace(ends=round_to(self.ends, dtype))
+        rounding = round_numbers_to if self.nan is None else round_to
+        return self._replace(ends=rounding(self.ends, dtype))
 
     def plus(self, other: "Interval", dtype: DTypeLike) -> "Interval":
         """The float32 sums, rounded to `dtype`."""
-        ends = round_to(self.ends + other.ends, dtype)
         if self.nan is None or other.nan is None:
-            return Interval(ends)
+            return Interval(self.ends + other.ends).rounded(dtype)
+        ends = round_to(self.ends + other.ends, dtype)
         opposed = np.isnan(self.ends + other.ends[::-1]).any(axis=0)
         return hull(ends, self.nan | other.nan | opposed)
 

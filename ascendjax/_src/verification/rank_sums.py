@@ -9,7 +9,7 @@ import numpy as np
 from ascendjax._src.errors import check_choice
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.reduce import rank_order
-from ascendjax._src.verification.floats import TINY, finite_part, grid_of, precision, round_to
+from ascendjax._src.verification.floats import TINY, finite_part, precision, round_to
 from ascendjax._src.verification.intervals import Interval, hull
 
 _ORDERS = ("ascending", "own_first", "ring", "reverse_ring", "tree", "halving")
@@ -136,11 +136,10 @@ class Summer:
         reach = np.maximum(up, -down)
         growth = (1 + 2.0 ** -precision(width) + 2.0**-23) ** (self._ranks - 1) - 1
         error = growth * reach + 2 * self._ranks * TINY * (reach > 0)
-        single = (low == high).all(axis=0)
-        if single.any():
-            grid = grid_of(low[:, single]).min(axis=0)
-            exact = (reach[single] <= 2.0 ** precision(width) * grid) & (grid >= TINY)
-            error[single] *= ~exact
+        # Single values on so coarse a grid that every running sum fits the width add exactly.
+        grid = np.ldexp(1.0, np.frexp(reach * (1 - 2.0**-53))[1] - precision(width))
+        steps = low / grid
+        error *= ~(((steps == np.rint(steps)) & (low == high)).all(axis=0) & (grid >= TINY))
         points = np.stack([low.sum(axis=0) - error, high.sum(axis=0) + error])
         if nan is None:
             return Interval(points.astype(np.float32)).rounded(self._dtype)

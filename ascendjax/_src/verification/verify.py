@@ -140,7 +140,20 @@ def assert_verifies(
     *,
     target: str | None,
     allow_suspect: bool = False,
-    **options: Any,
+    rank: int | None = None,
+    order: str | None = None,
+    accumulate: str | None = None,
+    bias: chex.Array | None = None,
+    x1_scale: chex.Numeric | None = None,
+    x2_scale: chex.Numeric | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool = False,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    comm_mode: str | None = None,
+    accumulator_bits: int = 24,
+    progress: Progress | None = None,
 ) -> Report:
     """Raises an `AssertionError` that holds the report, unless `verify` passes the output.
 
@@ -160,7 +173,26 @@ def assert_verifies(
     __tracebackhide__ = True  # pytest then points at the caller.
     if not isinstance(allow_suspect, bool | np.bool_):
         raise AscendError(f"allow_suspect is {allow_suspect!r}; pass True or False.")
-    report = verify(actual, x1, x2, target=target, **options)
+    report = verify(
+        actual,
+        x1,
+        x2,
+        target=target,
+        rank=rank,
+        order=order,
+        accumulate=accumulate,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        comm_mode=comm_mode,
+        accumulator_bits=accumulator_bits,
+        progress=progress,
+    )
     if report.verdict == "fail" or (report.verdict == "suspect" and not allow_suspect):
         raise AssertionError(str(report))
     return report
