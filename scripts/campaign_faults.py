@@ -71,7 +71,7 @@ def _block_counts(times: float, rng: Generator, job: Job, device: Device) -> Pla
 
 def _block_scale_off(rng: Generator, job: Job, device: Device) -> Planted:
     gains = np.ones(job.x2_scale.shape[:2])
-    rank, block = map(int, rng.integers(gains.shape))
+    rank, block = (int(rng.integers(size)) for size in gains.shape)
     gains[rank, block] = rng.uniform(1.05, 1.5)
     return Planted(replace(device, gains=gains).run(job), job, rank, block)
 

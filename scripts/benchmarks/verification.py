@@ -64,15 +64,16 @@ def verify_once(name: str = "bfloat16", faulty: bool = False) -> None:
 def comparisons(name: str, m: int = M) -> Iterator[Comparison]:
     """A right output against `simulate`, then a wrong one against the right one."""
     x1, x2 = operands(name, m)
-    simulate = functools.partial(aj.simulate, x2=x2, **CALLS[name][1])
-    right = functools.partial(judge, simulate(x1), x1, x2, name)
-    wrong = functools.partial(judge, simulate(with_dropped_element(x1)), x1, x2, name, "k_element")
+    options = CALLS[name][1]
+    faulty = aj.simulate(with_dropped_element(x1), x2, **options)
+    simulate = functools.partial(aj.simulate, x1, x2, **options)
+    right = functools.partial(judge, simulate(), x1, x2, name)
+    wrong = functools.partial(judge, faulty, x1, x2, name, "k_element")
     size = f"{name}, {RANKS} ranks of ({m}, {K}, {N})"
-    contenders = {OURS: right, "simulate": functools.partial(simulate, x1)}
-    yield Comparison(f"verify, {size}", contenders, [Goal(("simulate",), 10)], rounds=1)
-    # A diagnosis may add twice the time of the verdict.
-    contenders = {OURS: wrong, "verify": right}
-    yield Comparison(f"verify and diagnose, {size}", contenders, [Goal(("verify",), 3)], rounds=1)
+    goal = Goal(("simulate",), 10)
+    yield Comparison(f"verify, {size}", {OURS: right, "simulate": simulate}, [goal], rounds=1)
+    goal = Goal(("verify",), 3)  # A diagnosis may add twice the time of the verdict.
+    yield Comparison(f"diagnose, {size}", {OURS: wrong, "verify": right}, [goal], rounds=1)
 
 
 def suite() -> Iterator[Comparison]:

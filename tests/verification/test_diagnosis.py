@@ -165,3 +165,10 @@ def test_scattered_errors_are_no_region(rng):
 def test_the_simulated_device_reads_hifloat8_as_the_library_does():
     codes = np.arange(256, dtype=np.uint8)
     np.testing.assert_array_equal(read(codes, "hifloat8"), aj.decode(codes, "hifloat8"))
+
+
+def test_last_bit_errors_in_exact_sums_are_not_blamed_on_a_factor(rng):
+    x1, x2 = (rng.integers(1, 9, shape).astype("f4") for shape in ((2, 8, 256), (2, 256, 24)))
+    output = (x1 @ x2).sum(axis=0)
+    output = (output.view("i4") + (rng.random(output.shape) < 0.3)).astype("i4").view("f4")
+    assert kinds(aj.verify(output, x1, x2, target=None)) == ["unexplained"]

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ascendjax._src.errors import one_of
 from ascendjax._src.verification.comparison import jsonable
 from ascendjax._src.verification.rank_sums import USUAL
 from ascendjax._src.verification.standards import refuse_bool
@@ -117,4 +118,4 @@ def name_sums(names: tuple[str, ...]) -> str:
     wide = [str(method) for method in USUAL if method.accumulate == "float32"]
     if set(wide) <= set(names):
         names = ("float32 in every usual order", *(x for x in names if x not in wide))
-    return ", ".join(names)
+    return one_of(names)

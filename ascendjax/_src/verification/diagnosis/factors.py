@@ -165,6 +165,8 @@ class FactorSearch:
     def _cause(self, kind: str, what: str, advice: str, fit: Fit, **fields: object) -> Cause:
         factor, ranks = fit.factor, self._model.ranks
         verb = f"counts {float(f'{factor:.9g}')} times" if factor else "is missing"
+        if abs(factor - 1) < 2.0**-10:
+            advice += "; so near 1, it may also be rounding that leans one way"
         message = explains(f"{what} {verb}{self._where}", advice)
         finding = Finding(kind, message, factor=factor, factor_range=fit.range)
         plain = factor in (0, -1, 1 / ranks, ranks) or np.frexp(factor)[0] == 0.5

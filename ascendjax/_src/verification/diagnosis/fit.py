@@ -28,6 +28,8 @@ class Fit(NamedTuple):
 
 def fit_factor(evidence: Evidence, sample: Sample, family: Family, guess: Estimate) -> Fit | None:
     """Fits on the sample, and again with each element of the whole output that refutes the fit."""
+    if not sample.misfits(family(1 + 2.0**-40)):
+        return None  # The roundings that a factor is granted explain the errors without it.
     rows, columns = evidence.rows, evidence.columns
     for _ in range(_REFITS):
         misfits = functools.cache(lambda factor, on=sample: on.misfits(family(factor)))

@@ -184,7 +184,9 @@ def arithmetic(evidence: Evidence, call: Call, fitting: tuple[Method, ...]) -> I
         order, width = fitting[0]
         advice = advice or f'If that is meant, pass order="{order}", accumulate="{width}"'
         names = name_sums(tuple(map(str, fitting)))
-        yield _cause("arithmetic", f"the ranks are summed as {names}, not {model.allowed}", advice)
+        yield _cause(
+            "arithmetic", f"the sum over ranks is not {model.allowed}, but {names}", advice
+        )
         return
     any_usual = model._replace(allowed=Allowed(USUAL))
     # With one scale and no bias, these are the same single multiplication.
