@@ -95,7 +95,7 @@ def draw_job(rng: np.random.Generator, setup: Setup, data: str = "gaussian") -> 
     if s2 is not None and s2.ndim > 2:
         s2 = np.ascontiguousarray(s2.swapaxes(1, 2))
     if not setup.per_token:
-        s1, s2 = None, s2 * np.mean(s1)
+        s2, s1 = s2 * s1.mean(), None
     if setup.scheme == "channel":
         s2 = s2 * rng.choice(np.array([-1, 1, 1], F32), s2.shape)
     bias = None
