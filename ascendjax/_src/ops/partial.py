@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.decode import bytes_from_codes, element_values
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops import dot, mx, per_block
@@ -32,7 +32,8 @@ def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
     if 0 in (plan.m, plan.k, plan.n):
         return dense
     scheme = {"block": per_block.accumulate, "mx": mx.accumulate}.get(plan.scheme, _plain)
-    return straight_through(scheme(plan, lax.stop_gradient(loaded)), dense)
+    fixed = jax.tree.map(bytes_from_codes, lax.stop_gradient(loaded))
+    return straight_through(scheme(plan, fixed), dense)
 
 
 def _plain(plan: Plan, loaded: Operands) -> jax.Array:
