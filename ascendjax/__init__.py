@@ -7,9 +7,16 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from ascendjax import aclnn as aclnn
     from ascendjax import files as files
+    from ascendjax import vector as vector
     from ascendjax._src.errors import AscendError as AscendError
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
+    from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
+    from ascendjax._src.layers.fake import fake_quantize as fake_quantize
+    from ascendjax._src.layers.linear import column_parallel_linear as column_parallel_linear
+    from ascendjax._src.layers.linear import linear as linear
+    from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
+    from ascendjax._src.layers.recipe import Recipe as Recipe
     from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
     from ascendjax._src.ops.fused import all_gather_matmul as all_gather_matmul
     from ascendjax._src.ops.fused import matmul_reduce_scatter as matmul_reduce_scatter
@@ -23,11 +30,20 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.vector.instructions import ands as ands
     from ascendjax._src.vector.params import BinaryConfig as BinaryConfig
     from ascendjax._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
+    from ascendjax._src.verification.metrics import compare as compare
+    from ascendjax._src.verification.verify import assert_verifies as assert_verifies
+    from ascendjax._src.verification.verify import verify as verify
 
 _HOMES = {
     "AscendError": "errors",
     "decode": "formats.decode",
     "encode": "formats.encode",
+    "dot_general_with": "layers.dot_general",
+    "fake_quantize": "layers.fake",
+    "column_parallel_linear": "layers.linear",
+    "linear": "layers.linear",
+    "row_parallel_linear": "layers.linear",
+    "Recipe": "layers.recipe",
     "use_virtual_devices": "ops.devices",
     "all_gather_matmul": "ops.fused",
     "matmul_reduce_scatter": "ops.fused",
@@ -41,8 +57,11 @@ _HOMES = {
     "ands": "vector.instructions",
     "BinaryConfig": "vector.params",
     "UnaryRepeatParams": "vector.params",
+    "compare": "verification.metrics",
+    "assert_verifies": "verification.verify",
+    "verify": "verification.verify",
 }
-_SUBMODULES = ("aclnn", "files")
+_SUBMODULES = ("aclnn", "files", "vector")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"

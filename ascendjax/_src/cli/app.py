@@ -2,7 +2,9 @@
 
 import typer
 
+from ascendjax._src.cli.ands import ands
 from ascendjax._src.cli.check import check
+from ascendjax._src.cli.compare import compare
 from ascendjax._src.cli.run import run
 
 app = typer.Typer(
@@ -21,7 +23,7 @@ def _ascendjax() -> None:
     """
 
 
-for _command in (run, check):
+for _command in (run, check, compare, ands):
     app.command()(_command)
 
 

@@ -1,14 +1,13 @@
 """`ascendjax compare`."""
 
 import functools
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ascendjax._src.cli.console import Exit, console, parse_shape, refusing
+from ascendjax._src.cli.console import Exit, console, parse_shape, print_json, refusing
 from ascendjax._src.errors import AscendError
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ def compare(
 
     notes = list(dict.fromkeys(file.caveat for file in files if file.caveat and result.mismatches))
     if as_json:
-        typer.echo(json.dumps(result.to_dict() | {"notes": notes}, indent=2, allow_nan=False))
+        print_json(result.to_dict() | {"notes": notes})
     else:
         typer.echo("\n\n".join([str(result), *notes]))
     raise typer.Exit(Exit.PASS if result.verdict == "pass" else Exit.FAIL)

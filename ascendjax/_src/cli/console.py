@@ -4,7 +4,6 @@ import contextlib
 import enum
 import functools
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,15 +30,9 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(result: dict[str, Any]) -> None:
     """Prints strict JSON, in which NaN and Inf are strings."""
+    from ascendjax._src.verification.comparison import jsonable
 
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(finite, value))
-        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-    typer.echo(json.dumps(finite(result), indent=2, allow_nan=False))
+    typer.echo(json.dumps(jsonable(result), indent=2, allow_nan=False))
 
 
 @contextlib.contextmanager

@@ -97,12 +97,7 @@ def round_trip(
             surrogate = jnp.where(clipped, 0, surrogate)
         if learned is not None:
             surrogate += slope * _per_element(learned, q)
-    return q, with_gradient_of(q.dequantize(), surrogate)
-
-
-def with_gradient_of(value: jax.Array, surrogate: jax.Array) -> jax.Array:
-    """`straight_through` where vmap may map only one of the two, as it does over keys or scales."""
-    return straight_through(lax.select(True, value, surrogate), lax.select(True, surrogate, value))
+    return q, straight_through(q.dequantize(), surrogate)
 
 
 def _against_grid(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:

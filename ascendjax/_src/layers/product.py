@@ -12,8 +12,9 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
+from ascendjax._src.gradients import straight_through
 from ascendjax._src.layers import backward
-from ascendjax._src.layers.fake import round_trip, with_gradient_of
+from ascendjax._src.layers.fake import round_trip
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.ops import collectives, fused
 from ascendjax._src.ops.dot import float_dot
@@ -86,7 +87,7 @@ def product(
     left = _operand("x", x, recipe, -1, x_key, x_scale)
     right = _operand("w", w, recipe, -2, w_key, w_scale)
     value = exact.widen(_operator(layer, left.stored, right.stored, output_dtype))
-    return with_gradient_of(value, _dense(layer, left, right, backward_keys))
+    return straight_through(value, _dense(layer, left, right, backward_keys))
 
 
 @contextlib.contextmanager
@@ -130,7 +131,7 @@ def _scale_of_all_ranks(
     """The largest of the ranks' scales, so NaN or Inf on one rank reaches all of them."""
     own = _operand("x", x, Recipe(quantizer, None), -1, key, static).stored.scale
     if static is not None:
-        own = with_gradient_of(own, exact.widen(static).reshape(1))
+        own = straight_through(own, exact.widen(static).reshape(1))
     return collectives.all_gather(own, layer.axis_name).max()
 
 

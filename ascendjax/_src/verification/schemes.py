@@ -7,21 +7,15 @@ import numpy as np
 
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.layers.recipe import PRESETS
 from ascendjax._src.quantization.quantize import quantize
 from ascendjax._src.quantization.quantizer import Quantizer
 
 # A dtype's name for an unquantized matrix.
 Kind = Quantizer | str
 
-_E4M3 = "float8_e4m3fn"
-SCHEMES: dict[str, tuple[Kind, Kind]] = {name: (name, name) for name in WIDE_FLOATS} | {
-    "int8": (Quantizer("int8", "channel"),) * 2,
-    "fp8": (Quantizer(_E4M3, "tensor"),) * 2,
-    "hifloat8": (Quantizer("hifloat8", "tensor", dst_type_max=15),) * 2,
-    "fp8_block": (Quantizer(_E4M3, (128, 128)),) * 2,
-    "fp8_deepseek": (Quantizer(_E4M3, (1, 128)), Quantizer(_E4M3, (128, 128))),
-    "mxfp8": (Quantizer(_E4M3, "mx"),) * 2,
-    "mxfp4": (Quantizer("float4_e2m1fn", "mx"),) * 2,
+SCHEMES: dict[str, tuple[Any, Any]] = {name: (name, name) for name in WIDE_FLOATS} | {
+    name: (recipe.x, recipe.w) for name, recipe in PRESETS.items()
 }
 
 
