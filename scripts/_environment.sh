@@ -1,5 +1,6 @@
-# Sourced by scripts/run and scripts/test. Sets $root, and defines `prepare`.
+# Sourced by scripts/run and scripts/test. Sets $root and $venv, and defines `prepare`.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${ASCENDJAX_VENV:-$root/.venv}
 
 find_python() {
   local candidate
@@ -15,10 +16,10 @@ find_python() {
 
 # prepare [EXTRA]: makes .venv and installs the project, unless pyproject.toml is as it was then.
 prepare() {
-  local venv=$root/.venv python
+  local python
   local stamp=$venv/installed${1:+-$1}.toml
   cmp -s "$root/pyproject.toml" "$stamp" && return
-  echo "Installing into .venv ..." >&2
+  echo "Installing into $venv ..." >&2
   if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
     python=$(find_python)
     "$python" -m venv "$venv" >&2

@@ -41,7 +41,7 @@ def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
             continue
         if isinstance(item, harness.Footprint):
             seconds, gigabytes = harness.footprint(item)
-            print_row(item.work, seconds, item.over, gigabytes / item.gigabytes, item.at_most)
+            print_row(item.work, seconds, "peak memory, GB", gigabytes, item.at_most)
             continue
         times = harness.measure(item, rounds)
         for goal in item.goals:

@@ -51,12 +51,10 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """The peak memory of a fresh process that runs `code`, over `gigabytes`, which `over` names."""
+    """The peak memory of a fresh process that runs `code`. `at_most` is in gigabytes."""
 
     work: str
     code: str
-    over: str = "1 GB"
-    gigabytes: float = 1.0
     at_most: float | None = None
 
 

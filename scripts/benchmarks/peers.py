@@ -61,7 +61,10 @@ def qwix_routes(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
         return lambda a, b: _bare(*(qwix.dequantize(q).astype(dtype) for q in (a, b)))
 
     routes = [direct, dequantized(jnp.float32), dequantized(jnp.bfloat16)]
-    return {name: on_ranks(route, *arrays) for name, route in zip(QWIX, routes, strict=True)}
+    named = dict(zip(QWIX, routes, strict=True))
+    if x1.quantizer.granularity not in ("tensor", "channel") and x1.shape[1] > 32:
+        del named[QWIX[0]]  # It holds a copy of the output per k-block, or calls scaled_dot.
+    return {name: on_ranks(route, *arrays) for name, route in named.items()}
 
 
 def scaled_dot(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:

@@ -15,7 +15,7 @@ SCHEMES: dict[str, Any] = {
     "bfloat16": jnp.bfloat16,
     "float16": jnp.float16,
     "per-tensor FP8": aj.Quantizer(E4M3, "tensor"),
-    "per-tensor HiFloat8": aj.Quantizer("hifloat8", "tensor", dst_type_max=224),
+    "per-tensor HiFloat8": aj.Quantizer("hifloat8", "tensor", dst_type_max=15),
     "int8": aj.Quantizer("int8", "channel"),
     "per-block FP8": aj.Quantizer(E4M3, (128, 128)),
     "MXFP8": aj.Quantizer(E4M3, "mx"),

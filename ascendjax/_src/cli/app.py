@@ -5,7 +5,9 @@ import typer
 from ascendjax._src.cli.ands import ands
 from ascendjax._src.cli.check import check
 from ascendjax._src.cli.compare import compare
+from ascendjax._src.cli.gen import gen
 from ascendjax._src.cli.run import run
+from ascendjax._src.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -23,7 +25,7 @@ def _ascendjax() -> None:
     """
 
 
-for _command in (run, check, compare, ands):
+for _command in (run, check, gen, verify, compare, ands):
     app.command()(_command)
 
 

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ascendjax._src.cli.console import Exit, console, parse_shape, print_json, refusing
+from ascendjax._src.cli.console import Exit, parse_shape, print_json, progress, refusing
 from ascendjax._src.errors import AscendError
 
 if TYPE_CHECKING:
     from ascendjax._src.files.read import Loaded
     from ascendjax._src.verification.differences import Typed
-
-_PROGRESS_ELEMENTS = 2**24
 
 
 @refusing
@@ -70,8 +68,6 @@ def compare(
     Reads raw .bin, .npy, .npz, safetensors, .pt, ATB dumps and DumpTensor text.
     Exit codes: 0 pass, 1 fail, 2 bad input.
     """
-    from rich.progress import Progress
-
     from ascendjax._src.cli import error_map
     from ascendjax._src.verification.differences import Typed
     from ascendjax._src.verification.metrics import compare_typed
@@ -100,13 +96,8 @@ def compare(
     arrays = [x.reshape(shaped.shape) if x.shape == (shaped.size,) else x for x in arrays]
     tensors = [Typed(array, file.type) for array, file in zip(arrays, files, strict=True)]
 
-    errors = console(stderr=True)
-    quiet = shaped.size < _PROGRESS_ELEMENTS or not errors.is_terminal
-    with Progress(console=errors, transient=True, disable=quiet) as progress:
-        task = progress.add_task("Comparing", total=shaped.size)
-        result = compare_typed(
-            *tensors, standard=standard, worst=worst, advance=lambda n: progress.advance(task, n)
-        )
+    with progress("Comparing") as report:
+        result = compare_typed(*tensors, standard=standard, worst=worst, progress=report)
     if plot is not None:
         title = f"{actual.name} against {golden.name}: {result.verdict} ({result.standard})"
         error_map.save(_figure(tensors[0], tensors[1], title, ranks, tile), plot, force=force)

@@ -5,6 +5,7 @@ import enum
 import functools
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,7 +53,9 @@ def refusing(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
-            command(*args, **kwargs)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                command(*args, **kwargs)
         except BrokenPipeError:
             raise
         except (AscendError, OSError) as error:
@@ -60,6 +63,10 @@ def refusing(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(Exit.BAD_INPUT) from None
 
     return guarded
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    console(stderr=True).print(f"warning: {message}")
 
 
 def parse_shape(text: str, flag: str) -> tuple[int, ...]:

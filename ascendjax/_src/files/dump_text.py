@@ -28,18 +28,19 @@ _MISSING = "-"
 _CAVEAT = "DumpTensor prints 6 decimals, so its floats can be off by 5e-7 and a rounding."
 
 
-def _text(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a byte order mark."""
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def is_dump(head: bytes) -> bool:
     """Whether the start of a file has a DumpTensor header."""
-    return _HEADER.search(_text(head)) is not None
+    return _HEADER.search(decode_text(head)) is not None
 
 
 def contents(path: Path) -> Contents:
     """Lists the dumps by desc. Those that share one are numbered in order: 5.0, 5.1 and so on."""
-    text = _COLOUR.sub("", re.sub(r"\r+\n|\r", "\n", _text(path.read_bytes())))
+    text = _COLOUR.sub("", re.sub(r"\r+\n|\r", "\n", decode_text(path.read_bytes())))
     headers = list(_HEADER.finditer(text))
     if not headers:
         raise AscendError(

@@ -54,7 +54,7 @@ class Recipe:
             >>> aj.Recipe.preset("fp8_deepseek").x.granularity
             (1, 128)
         """
-        known = _ALIASES.get(name, name) if isinstance(name, str) else None
+        known = ALIASES.get(name, name) if isinstance(name, str) else None
         if known not in PRESETS:
             raise AscendError(
                 f"recipe is {name!r}; use {one_of(map(repr, PRESETS))}, or build one with "
@@ -89,4 +89,4 @@ PRESETS = {
     "mxfp8": _both(Quantizer(_E4M3, "mx")),
     "mxfp4": _both(Quantizer("float4_e2m1fn", "mx")),
 }
-_ALIASES = {"mixfp8": "mxfp8"}
+ALIASES = {"mixfp8": "mxfp8"}

@@ -65,9 +65,7 @@ def quantize(
         )
     axis = blocks.axis_from_end(axis, x.ndim)
     if x.shape[axis] == 0:
-        raise AscendError(
-            f"x has shape {x.shape}, with nothing along its contracted axis; skip it."
-        )
+        raise AscendError(f"x has shape {x.shape}, with nothing along k; skip the call.")
     static = None if scale is None else _static_grid(scale, quantizer, x.shape, axis)
     return _quantize(x, quantizer, axis, key, static)
 

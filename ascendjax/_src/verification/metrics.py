@@ -83,9 +83,9 @@ def compare_typed(
     *,
     standard: str | None = None,
     worst: int = 10,
-    advance: Callable[[int], None] = lambda count: None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Comparison:
-    """`compare` for arrays whose types are settled. `advance` hears of each chunk's size."""
+    """`compare` for arrays whose types are settled. `progress` counts elements."""
     check_choice("standard", standard, (None, *STANDARDS))
     worst = static_int("worst", worst, 0)
     others = {"golden": golden} | ({} if benchmark is None else {"benchmark": benchmark})
@@ -106,7 +106,7 @@ def compare_typed(
                 places, ranks = np.append(places, start + new), np.append(ranks, severity[new])
                 kept = np.argsort(-ranks, kind="stable")[:worst]
                 places, ranks = places[kept], ranks[kept]
-            advance(severity.size)
+            progress(start + severity.size, actual.array.size)
         listed = _mismatches(actual, golden, places)
 
     totals, outcomes = scorer.totals, scorer.outcomes()

@@ -1,0 +1,123 @@
+"""`ascendjax gen`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ascendjax._src.cli.console import console, parse_sizes, print_json, progress, refusing
+from ascendjax._src.cli.memory import check_fits
+from ascendjax._src.errors import AscendError, check_choice
+
+
+@refusing
+def gen(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the case.")],
+    scheme: Annotated[
+        str,
+        typer.Option(
+            help="float16, bfloat16, float32, int8, fp8, hifloat8, fp8_block, fp8_deepseek, "
+            "mxfp8 or mxfp4."
+        ),
+    ] = "mxfp8",
+    target: Annotated[
+        str, typer.Option(help="A2, A3, 950, or none for the published formulas.")
+    ] = "950",
+    comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
+    ranks: Annotated[int, typer.Option(min=1, help="The world size.")] = 4,
+    shape: Annotated[str, typer.Option(help="One rank's MxKxN.")] = "256x512x256",
+    output_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.")] = None,
+    transpose_x2: Annotated[
+        bool, typer.Option("--transpose-x2", help="Store x2 as (n, k).")
+    ] = False,
+    bias: Annotated[bool, typer.Option("--bias", help="Give each rank a bias.")] = False,
+    x1_scale: Annotated[
+        bool, typer.Option(help="For int8, whether there is a per-token scale.")
+    ] = True,
+    int64_scale: Annotated[
+        bool, typer.Option("--int64-scale", help="For int8, pack x2_scale into words.")
+    ] = False,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Inputs whose sums are exact in any order.")
+    ] = False,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Inputs that expose the rank sum's order and width.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, help="For the inputs.")] = 0,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite an earlier case.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Write a case folder: each rank's inputs and golden as raw .bin, and a case.toml."""
+    import numpy as np
+
+    from ascendjax._src.files import case_folder
+    from ascendjax._src.files.case import NO_TARGET, Case
+    from ascendjax._src.layers.recipe import ALIASES
+    from ascendjax._src.verification import inputs
+    from ascendjax._src.verification.golden import golden
+    from ascendjax._src.verification.schemes import SCHEMES
+
+    if exact and probe:
+        raise AscendError("--exact and --probe make different inputs; choose one.")
+    scheme = ALIASES.get(scheme.lower(), scheme.lower())
+    check_choice("--scheme", scheme, SCHEMES)
+    m, k, n = parse_sizes(shape, "--shape", "MxKxN")
+    chip = None if target.lower() == NO_TARGET else target
+    request = inputs.Request(
+        scheme,
+        ranks,
+        m,
+        k,
+        n,
+        chip,
+        comm_mode,
+        output_dtype,
+        transpose_x2,
+        bias,
+        x1_scale,
+        int64_scale,
+    )
+    plan, structs = inputs.shapes(request)
+    if bias and plan.zero_bias_only:
+        raise AscendError(
+            f"On {plan.target}, {plan.comm_mode} takes only a zero bias; leave --bias out."
+        )
+    check_fits(request.peak_bytes)
+    labels = {"x1": plan.x1.type, "x2": plan.x2.type}
+    tensors = {
+        name: case_folder.describe_tensor(name, labels.get(name, x.dtype.name), x.shape[1:])
+        for name, x in structs._asdict().items()
+        if x is not None
+    } | {
+        name: case_folder.describe_tensor(name, plan.output_dtype.name, (m // ranks, n))
+        for name in ("output", "golden")
+    }
+    case = Case(
+        plan.target, ranks, tensors, plan.comm_mode, transpose_x2, request.options["group_size"]
+    )
+    case_folder.check_free(folder, case, force=force)
+
+    draw = inputs.exact if exact else inputs.probe if probe else inputs.gaussian
+    with progress("Computing the golden") as report, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # Planning has given it once.
+        stacked = draw(request, np.random.default_rng(seed))
+        stacks = {name: x for name, x in stacked._asdict().items() if x is not None}
+        stacks["golden"] = golden(plan, stacked, report)
+    summary = f"{scheme}, {draw.__name__} inputs, seed {seed}"
+    case_folder.write_folder(
+        folder, case, stacks, f"Made by ascendjax gen: {summary}.", force=force
+    )
+
+    output = tensors["output"]
+    stale = (folder / output.of_rank(0).file).exists()
+    if as_json:
+        print_json({"folder": str(folder), "case": case, "stale_output": stale})
+        return
+    console().print(
+        f"Wrote {folder}: {summary}; {ranks} ranks of {m}x{k}x{n} on {plan.target or 'no chip'}.\n"
+        f"Have each rank write its {output.dtype} {output.shape} to {output.file}, "
+        f"then run: ascendjax verify {folder}"
+    )
+    if stale:
+        console().print("The output.bin files there are from earlier inputs, and were left alone.")

@@ -1,0 +1,104 @@
+"""`ascendjax verify`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ascendjax._src.cli.console import Exit, print_json, progress, refusing
+from ascendjax._src.cli.memory import check_fits
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ascendjax._src.ops.call import Operands
+    from ascendjax._src.ops.plan import Plan
+    from ascendjax._src.verification.report import Report
+
+
+@refusing
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A case folder, or its case.toml.")],
+    actual: Annotated[
+        str | None,
+        typer.Option(help="Judge this file in place of [output]'s; relative to DIR, with {rank}."),
+    ] = None,
+    rank: Annotated[int | None, typer.Option(help="Judge this rank's shard alone.")] = None,
+    order: Annotated[
+        str | None, typer.Option(help="The rank order, if known, such as ring.")
+    ] = None,
+    accumulate: Annotated[
+        str | None, typer.Option(help="The rank sum's width, if known: float32 or stepwise.")
+    ] = None,
+    accumulator_bits: Annotated[
+        int, typer.Option(help="Significant bits of the matrix unit's accumulator.")
+    ] = 24,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw where the errors lie, as .png, .svg or .pdf.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the plot.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Judge a device's output against its inputs, and say why it is wrong.
+
+    Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
+    """
+    from ascendjax._src.cli import error_map
+    from ascendjax._src.files import case_folder
+    from ascendjax._src.files.case import FILE_NAME, read_case
+    from ascendjax._src.ops.call import Operands, describe
+    from ascendjax._src.ops.plan import make_plan
+    from ascendjax._src.verification.verify import verify as verify_output
+
+    if plot is not None:
+        error_map.check_plot(plot, force=force)
+    path = folder if folder.is_file() else folder / FILE_NAME
+    case = read_case(path)
+    check_fits(3 * case_folder.stored_bytes(path.parent, case))
+    options = case_folder.read_inputs(path.parent, case)
+    given = Operands(*(options.pop(name, None) for name in Operands._fields))
+    call, stacked = describe(given, stacked=True, **options)
+    plan, tensor = make_plan(call), case.tensors["output"]
+    if actual is not None:
+        tensor = dataclasses.replace(tensor, file=actual, shape=None)
+    output = case_folder.read_output(path.parent, tensor, case.ranks, plan.m, plan.n, rank)
+    with progress("Verifying") as advance:
+        report = verify_output(
+            output,
+            **given._asdict(),
+            **options,
+            rank=rank,
+            order=order,
+            accumulate=accumulate,
+            accumulator_bits=accumulator_bits,
+            progress=advance,
+        )
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        typer.echo(str(report))
+    if plot is not None:
+        error_map.save(_figure(report, output, plan, stacked), plot, force=force)
+    raise typer.Exit(Exit[report.verdict.upper()])
+
+
+def _figure(report: "Report", output: "np.ndarray", plan: "Plan", stacked: "Operands") -> Any:
+    import numpy as np
+
+    from ascendjax._src.cli.error_map import draw
+    from ascendjax._src.verification.differences import Typed, ulp_errors
+    from ascendjax._src.verification.golden import golden
+
+    shards = golden(plan, stacked)
+    expected = shards.reshape(plan.m, plan.n) if report.rank is None else shards[report.rank]
+    errors = ulp_errors(*(Typed(x, report.output_dtype) for x in (output, expected)))
+    # A shard's rows need not start on a block, so only the whole output shows row blocks.
+    rows, columns = (side.block[0] if side.scaling == "block" else 0 for side in (plan.x1, plan.x2))
+    return draw(
+        np.where(report.status_map > 0, errors, 0),
+        title=": ".join([report.verdict, *(finding.kind for finding in report.findings[:1])]),
+        unit=f"ULP of {report.output_dtype} from the golden, where it does not verify",
+        shards=report.ranks if report.rank is None else 1,
+        block=(rows if rows > 1 and report.rank is None else None, columns or None),
+    )

@@ -1,0 +1,196 @@
+"""`gen` and `verify`, with a device played by the tests' own oracle reading the raw files."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.oracles.matmul import Case, rank_sum
+from tests.oracles.numbers import DTYPES, assert_same
+
+SMALL = "--shape 32x288x20"
+SCALINGS = {"int8": "channel", "fp8": "tensor", "hifloat8": "tensor", "fp8_block": (128, 128)}
+SCALINGS |= {"mxfp8": "mx", "mxfp4": "mx"}
+
+
+def read(table, ranks):
+    stack = []
+    for rank in range(ranks):
+        data = np.fromfile(Path("case", table["file"].format(rank=rank)), np.uint8)
+        if table.get("layout") == "packed_fp4":
+            data = np.stack([data & 15, data >> 4], axis=1)
+        stack.append(data.ravel().view(DTYPES[table["dtype"]]).reshape(table["shape"]))
+    return np.stack(stack)
+
+
+def device(scheme):
+    """The partials that a device would compute from the folder, and the folder's golden."""
+    toml = tomllib.loads(Path("case/case.toml").read_text())
+    names = {"x1", "x2", "bias", "x1_scale", "x2_scale"} & toml.keys()
+    scaling = SCALINGS.get(scheme)
+    case = Case(
+        toml["x1"]["dtype"],
+        toml["x2"]["dtype"],
+        scaling if "x1_scale" in toml else None,
+        "word" if toml.get("x2_scale", {}).get("dtype") == "int64" else scaling,
+        out=toml["output"]["dtype"],
+        transpose=toml["transpose_x2"],
+        target=None if toml["target"] == "none" else toml["target"],
+    )
+    partials = case.partials({name: read(toml[name], toml["ranks"]) for name in names})
+    return partials, read(toml["golden"], toml["ranks"])
+
+
+def dump(shards):
+    for rank, shard in enumerate(shards):
+        shard.tofile(f"case/rank{rank}/output/output.bin")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        ("bfloat16", "--target A2 --bias --ranks 8"),
+        ("int8", "--target A3 --int64-scale --bias --transpose-x2"),
+        ("hifloat8", "--bias --output-dtype float16"),
+        ("fp8_block", "--target none --transpose-x2"),
+        ("mxfp4", "--bias --comm-mode ccu"),
+    ],
+)
+def test_exact_inputs_give_the_golden_in_every_order(cli, scheme, options):
+    cli(f"gen case --exact --scheme {scheme} {SMALL} {options}")
+    partials, golden = device(scheme)
+    assert len(np.unique(golden)) > 20
+    for order in ("ascending", "own_first", "ring"):
+        np.testing.assert_array_equal(rank_sum(partials, order, "stepwise"), golden)
+    dump(golden)
+    assert cli("verify case").startswith("pass")
+    golden.view(np.uint16).ravel()[np.abs(golden).argmax()] ^= 1
+    dump(golden)
+    assert "1 fail" in cli("verify case", exit_code=1)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [("bfloat16", ""), ("int8", "--target none"), ("fp8", "--output-dtype float16"), ("mxfp4", "")],
+)
+def test_a_probe_tells_the_order_and_the_width(cli, scheme, options):
+    cli(f"gen case --probe --scheme {scheme} --shape 128x256x20 {options}")
+    partials, _ = device(scheme)
+    for order, accumulate in (("ring", "stepwise"), ("ring", "float32"), ("own_first", "float32")):
+        dump(rank_sum(partials, order, accumulate))
+        report = json.loads(cli(f"verify case --json --order {order} --accumulate {accumulate}"))
+        assert [name for name in report["rank_sums"] if "rotated" not in name] == [
+            f"{order}/{accumulate}"
+        ]
+
+
+def test_a_fault_is_named_and_drawn(cli):
+    cli(f"gen case --scheme int8 --target A2 {SMALL}")
+    partials, golden = device("int8")
+    assert_same(rank_sum(partials, "own_first", "stepwise", from_zero=False), golden)
+    partials[2] = 0
+    dump(rank_sum(partials, "own_first", "stepwise"))
+    (cause,) = json.loads(cli("verify case --json --plot errors.png", exit_code=1))["findings"]
+    assert (cause["kind"], cause["rank"], cause["factor"]) == ("rank_factor", 2, 0)
+    assert Path("errors.png").read_bytes().startswith(b"\x89PNG")
+    assert "of rank 1" in cli("verify case/case.toml --rank 1 --plot shard.svg", exit_code=1)
+    np.save("case/whole.npy", golden.reshape(32, 20))
+    cli("verify case --actual whole.npy --rank 3")
+
+
+def test_an_unusual_order_is_suspect(cli):
+    cli("gen case --probe --scheme bfloat16 --ranks 8 --shape 64x256x20")
+    dump(rank_sum(device("bfloat16")[0][[5, 2, 7, 0, 3, 6, 1, 4]], "ascending", "stepwise"))
+    cli("verify case", exit_code=3)
+
+
+def test_nothing_is_overwritten_without_force(cli):
+    cli(f"gen case --scheme float16 {SMALL}")
+    Path("case/case.toml").unlink()
+    dump(np.zeros((1, 8, 20), np.float16))
+    before = {path: path.read_bytes() for path in Path("case").rglob("*.bin")}
+    assert "--force" in cli(f"gen case --scheme float16 {SMALL} --seed 1", exit_code=2)
+    assert before == {path: path.read_bytes() for path in Path("case").rglob("*.*")}
+    assert "left alone" in cli(f"gen case --scheme float16 {SMALL} --seed 1 --force")
+    unchanged = [path.name for path, data in before.items() if path.read_bytes() == data]
+    assert unchanged == ["output.bin"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--scheme int8", "On 950"),
+        ("--scheme fp9", "mxfp8"),
+        ("--exact --probe", "choose one"),
+        ("--probe --bias", "--bias"),
+        ("--int64-scale", "int8 only"),
+        ("--shape 6x256x8", "zero rows"),
+        ("--scheme float16 --target A2 --comm-mode aicpu --bias", "zero bias"),
+        ("--target none --shape 4000000x64x4000000", "GB of memory"),
+    ],
+)
+def test_gen_refuses_and_writes_nothing(cli, options, message):
+    assert message in cli(f"gen case {options}", exit_code=2)
+    assert not Path("case").exists()
+
+
+# Version 1 of the format. Every later release must read this text.
+OWN_CASE = """version = 1
+target = 950
+ranks = 2
+transpose_x2 = true
+
+[x1]
+file = "dumps.npz"
+name = "x{rank}"
+
+[x2]
+file = 'sub\\w.bin'
+dtype = "Half"
+shape = [3, 256]
+
+[output]
+file = "y.bin"
+dtype = "ACL_FLOAT16"
+"""
+
+
+@pytest.fixture
+def own_dumps(cli):
+    Path("sub").mkdir()
+    np.savez("dumps.npz", x0=np.ones((2, 256), np.float16), x1=np.full((2, 256), 2, np.float16))
+    np.ones((3, 256), np.float16).tofile("sub/w.bin")
+    np.full((2, 3), 768, np.float16).tofile("y.bin")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_case_written_by_its_user(cli, own_dumps, encoding, newline):
+    Path("case.toml").write_text(OWN_CASE, encoding, newline=newline)
+    assert cli("verify .").startswith("pass: all 6 elements")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version = 1", "version = 2", "Upgrade"),
+        ("version = 1", "", "version = 1"),
+        ("target = 950", "", "target is missing"),
+        ("transpose_x2", "Transpose", "use transpose_x2"),
+        ("true", '"false"', "true or false"),
+        ("ranks = 2", "ranks = 3", "'x2'"),
+        ("[3, 256]", "3x256", "[64, 256]"),
+        ("shape = [3, 256]", "", "one rank's matrix"),
+        ("[3, 256]", "[4, 256]", "2048"),
+        ('"y.bin"', '"out\\rank.bin"', "forward slashes"),
+        ('"y.bin"', '"y.bin"\ncomm_mode = "ccu"', "move it above"),
+        ('"y.bin"', '"y.bin"\nshape = [3, 2]', "[2, 3]"),
+        ('"y.bin"', '"z.bin"', "[output]"),
+    ],
+)
+def test_a_mistake_in_case_toml_is_named(cli, own_dumps, old, new, message):
+    Path("case.toml").write_text(OWN_CASE.replace(old, new))
+    assert message in cli("verify .", exit_code=2)
