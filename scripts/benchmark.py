@@ -20,7 +20,7 @@ SUITES = sorted(
 )
 # By default glibc maps every large temporary afresh, and each call pays for its page faults.
 WARM = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592:glibc.malloc.arena_max=1"
-ROW = "{:<46} {:>10} {:<32} {:>7} {:>7} {}"
+ROW = "{:<52} {:>10}  {:<30} {:>7} {:>7} {}"
 
 
 def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
@@ -43,6 +43,9 @@ def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
             seconds, gigabytes = harness.footprint(item)
             print_row(item.work, seconds, "peak memory, GB", gigabytes, item.at_most)
             continue
+        if isinstance(item, harness.Ratio):
+            print_row(item.work, None, item.over, item.compute(), item.at_most)
+            continue
         times = harness.measure(item, rounds)
         for goal in item.goals:
             if found := harness.ratio(times, goal):
@@ -50,11 +53,21 @@ def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
                 print_row(item.work, statistics.median(times[harness.OURS]), *found, limit)
 
 
-def print_row(work: str, seconds: float, over: str, ratio: float, limit: float | None) -> None:
+def print_row(
+    work: str, seconds: float | None, over: str, ratio: float, limit: float | None
+) -> None:
     """One ratio, marked if it misses its goal."""
     goal, verdict = ("", "") if limit is None else (f"{limit:.3g}", "MISSED" * (ratio > limit))
     print(
-        ROW.format(work, f"{seconds * 1e3:.4g} ms", over, f"{ratio:.3g}", goal, verdict), flush=True
+        ROW.format(
+            work,
+            "" if seconds is None else f"{seconds * 1e3:.5g} ms",
+            over,
+            f"{ratio:.3g}",
+            goal,
+            verdict,
+        ),
+        flush=True,
     )
 
 

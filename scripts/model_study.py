@@ -1,25 +1,22 @@
 """Measures what each recipe does to a pretrained language model: python scripts/model_study.py"""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import language_model
 import numpy as np
 import typer
+from language_model import RANKS, Config, Trace, Weights
 from rich.progress import track
 from rich.table import Table
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ascendjax as aj
 from ascendjax._src.cli.console import console, refusing
 from ascendjax._src.errors import import_extra
 from ascendjax._src.layers.recipe import PRESETS
-from scripts import language_model
-from scripts.language_model import RANKS, Config, Trace, Weights
 
 BUILT_IN_TEXT = Path(__file__).with_suffix(".txt")
 

@@ -9,29 +9,47 @@ import jax
 import ascendjax as aj
 
 from . import workloads
-from .harness import OURS, Comparison, Goal
+from .harness import OURS, Comparison, Goal, Ratio
 
 ALLOCATORS = ("warm",)
 _SCHEMES = ("per-tensor FP8", "int8", "per-block FP8", "MXFP8")
 _BASE = {"m": 512, "k": 512, "n": 512}
 
 
+def _shapes(scheme: str, m: int, k: int, n: int) -> list[Any]:
+    quantize = functools.partial(aj.quantize, quantizer=workloads.SCHEMES[scheme])
+    return [
+        jax.eval_shape(
+            functools.partial(quantize, axis=axis), jax.ShapeDtypeStruct(shape, "float32")
+        )
+        for shape, axis in (((m, k), -1), ((k, n), 0))
+    ]
+
+
 def _compiler(scheme: str, k: int) -> Callable[[], Any]:
     """Traces and compiles one partial. Each call has a new n, which no cache has seen."""
-    kind = workloads.SCHEMES[scheme]
-
-    def quantized(shape: tuple[int, int], axis: int) -> Any:
-        struct = jax.ShapeDtypeStruct(shape, "float32")
-        return jax.eval_shape(functools.partial(aj.quantize, quantizer=kind, axis=axis), struct)
-
-    shapes = iter(
-        [(quantized((1024, k), -1), quantized((k, n), 0)) for n in range(1024, 4096, 128)]
-    )
+    shapes = iter([_shapes(scheme, 1024, k, n) for n in range(1024, 4096, 128)])
     return lambda: jax.jit(aj.quant_matmul).lower(*next(shapes)).compile()
 
 
-def suite() -> Iterator[Comparison]:
-    """The longest k against a short one, then ten times each size."""
+def _temporaries(scheme: str) -> float:
+    """The most that temporaries are, over operands and output, as each size grows tenfold."""
+    ratios = []
+    for grown in ({}, *({axis: 10 * size} for axis, size in _BASE.items())):
+        compiled = jax.jit(aj.quant_matmul).lower(*_shapes(scheme, **_BASE | grown)).compile()
+        sizes: Any = compiled.memory_analysis()
+        ratios.append(
+            sizes.temp_size_in_bytes / (sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
+        )
+    return max(ratios)
+
+
+def suite() -> Iterator[Comparison | Ratio]:
+    """Memory, the longest k against a short one, then ten times each size."""
+    for scheme in _SCHEMES:
+        yield Ratio(
+            f"temporaries, {scheme}", "operands and output", functools.partial(_temporaries, scheme)
+        )
     for scheme in _SCHEMES:
         contenders = {OURS: _compiler(scheme, 65534), "k = 1024": _compiler(scheme, 1024)}
         yield Comparison(

@@ -58,6 +58,16 @@ class Footprint:
     at_most: float | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Ratio:
+    """A ratio that needs no timing."""
+
+    work: str
+    over: str
+    compute: Callable[[], float]
+    at_most: float | None = None
+
+
 def footprint(item: Footprint) -> tuple[float, float]:
     """The process's seconds, and its peak resident gigabytes. Linux only."""
     # Unlike getrusage, this figure does not inherit the parent's peak.

@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ascendjax as aj
-from scripts.benchmarks.harness import OURS, Comparison, Goal
+
+from .harness import OURS, Comparison, Goal
 
 RANKS, M, K, N = 4, 1024, 1024, 4096  # K is one rank's.
 _X, _W, _Y = P(None, "rank"), P("rank", None), P("rank", None)

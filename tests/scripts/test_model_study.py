@@ -1,5 +1,7 @@
 import json
 
+import language_model
+import model_study
 import numpy as np
 import pytest
 import typer
@@ -7,7 +9,6 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import ascendjax as aj
-from scripts import language_model, model_study
 
 FLOAT32 = aj.Recipe(None, None)
 WORDS = ["the", "tide", "is", "high", "low", "[bold]"]

@@ -54,6 +54,7 @@ def refusing(command: Callable[..., None]) -> Callable[..., None]:
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             with warnings.catch_warnings():
+                warnings.simplefilter("default", UserWarning)
                 warnings.showwarning = _show_warning
                 command(*args, **kwargs)
         except BrokenPipeError:

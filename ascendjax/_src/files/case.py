@@ -129,7 +129,7 @@ def _tensor(name: str, table: dict[str, Any]) -> Tensor:
     )
     if any(character < " " for character in table["file"]):
         raise AscendError(
-            f"file in [{name}] is {table['file']!r}: in double quotes a backslash starts an escape. "
+            f"file in [{name}] is {table['file']!r}: in double quotes a backslash is an escape. "
             "Use forward slashes."
         )
     return Tensor(**table | {"file": table["file"].replace("\\", "/")})

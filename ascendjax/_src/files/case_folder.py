@@ -1,5 +1,6 @@
 """Reads and writes the tensors of a case folder."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ def read_output(
         raise AscendError(
             f"shape in [output] is {tensor.shape}, but the inputs give [{rows}, {n}]."
         )
-    shaped = Tensor(**vars(tensor) | {"shape": [rows, n]})
+    shaped = dataclasses.replace(tensor, shape=[rows, n])
     if tensor.per_rank:
         return _stack(folder, "output", shaped, range(ranks) if rank is None else [rank])[
             0

@@ -30,7 +30,7 @@ def use_virtual_devices(count: int) -> None:
     count = static_int("count", count, 1)
     flags = os.environ.get("XLA_FLAGS", "")
     by_flag = map(int, re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags))
-    devices = max(count, jax.config.jax_num_cpu_devices, *by_flag)
+    devices = max(count, jax.config.values["jax_num_cpu_devices"], *by_flag)
     try:
         # JAX refuses any change once it has started, so this also tells whether it has.
         jax.config.update("jax_num_cpu_devices", devices + 1)

@@ -91,6 +91,7 @@ def check_bias(plan: Plan, bias: Any, *, stacklevel: int) -> None:
 def make_plan(call: Call) -> Plan:
     """Validates a call from its shapes and dtypes alone."""
     _check_sizes(call)
+    steps: tuple[Step, ...]
     if call.target is None:
         _check_published(call)
         scheme, x1, x2 = read_scales(call, call.group_size)

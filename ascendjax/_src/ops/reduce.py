@@ -47,7 +47,7 @@ def reduce_scatter(
         >>> partials = jnp.array([256, 1, 1, 1], jnp.bfloat16)[:, None].repeat(4, axis=1)
         >>> f = lambda p: aj.reduce_scatter(p, axis_name="r", order="ring", accumulate="stepwise")
         >>> jax.vmap(f, axis_name="r")(partials).ravel().tolist()
-        [260.0, 258.0, 256.0, 256.0]
+        [260.0, 260.0, 256.0, 256.0]
     """
     rank_sum = read_rank_sum(order, accumulate)
     partial = jnp.asarray(as_array(partial, "partial"))

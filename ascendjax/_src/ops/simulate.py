@@ -129,7 +129,7 @@ def _serial(plan: Plan, stacked: Operands) -> jax.Array:
     ranks = len(stacked.x1)
     shape = (ranks, plan.m // ranks, plan.n)
 
-    def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+    def visit(total: jax.Array, stop: tuple[chex.Array, ...]) -> tuple[jax.Array, None]:
         rank, starts, adds = stop
         own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
         shards = partial(plan, load(plan, own)).reshape(shape)

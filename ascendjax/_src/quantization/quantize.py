@@ -1,6 +1,7 @@
 """From floats to codes and scales."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -20,6 +21,8 @@ from ascendjax._src.quantization.array import QuantizedArray, stored_scale
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 
 _SHORT_RUN = 32
+# From this scale code on, a subnormal input is below 2**-47 of any format's least value.
+_SMALL_MX_CODE = 64
 _NO_GRADIENT = (
     "quantize cannot be differentiated: only the scale would carry a gradient. Use fake_quantize, "
     "linear or row_parallel_linear, or put stop_gradient on the input."
@@ -90,23 +93,22 @@ def _quantize(
     x = refuse_gradient(x, _NO_GRADIENT)
     tiles = blocks.to_blocks(x, blocks.block_shape(quantizer, x.shape, axis))
     amax = _largest_magnitude(tiles)
-    values = exact.widen(tiles)
     is_mx = quantizer.granularity == "mx"
     if static is not None:
         nan = np.uint8(E8M0_NAN) if is_mx else exact.NAN
         grid = jnp.where(jnp.isfinite(amax), refuse_gradient(static, _NO_GRADIENT), nan)
     else:
         grid = (scales.mx_scale if is_mx else scales.float_scale)(amax, quantizer)
+    cast = functools.partial(
+        encode, format=quantizer.format, saturate=True, rounding=quantizer.rounding, key=key
+    )
     if is_mx:
-        if static is None:
-            scaled = _divide_by_own_e8m0(values, grid, quantizer.scale_rule)
-        else:
-            scaled = _divide_by_e8m0(values, blocks.per_block(grid))
+        zeroes_code_0 = static is None and quantizer.scale_rule == "floor"
+        codes = _mx_codes(tiles, grid, amax, cast, quantizer.rounding == "floor", zeroes_code_0)
         stored = blocks.pair_scales(grid, axis)
     else:
-        scaled = exact.divide(values, blocks.per_block(grid))
+        codes = cast(exact.divide(exact.widen(tiles), blocks.per_block(grid)))
         stored = grid if quantizer.granularity != "tensor" else _only_scale(grid)
-    codes = encode(scaled, quantizer.format, saturate=True, rounding=quantizer.rounding, key=key)
     return QuantizedArray(
         blocks.from_blocks(codes, x.shape), stored, quantizer, axis, x.shape[axis]
     )
@@ -126,23 +128,27 @@ def _largest_magnitude(tiles: jax.Array) -> jax.Array:
     return exact.from_bits(magnitude.max(axis=range(1, tiles.ndim, 2), initial=0))
 
 
-def _divide_by_e8m0(values: jax.Array, code: jax.Array) -> jax.Array:
-    scaled = exact.ldexp(values, E8M0_BIAS - code.astype(jnp.int32))
-    return jnp.where(code == E8M0_NAN, exact.NAN, scaled)
-
-
-def _divide_by_own_e8m0(values: jax.Array, grid: jax.Array, rule: str | None) -> jax.Array:
-    """The same but faster, for codes below 254, which are all that the rules give."""
+def _mx_codes(
+    tiles: jax.Array,
+    grid: jax.Array,
+    amax: jax.Array,
+    cast: Callable[[jax.Array], jax.Array],
+    rounds_down: bool,
+    zeroes_code_0: bool,
+) -> jax.Array:
+    """`cast(tiles / scale)`, by a plain multiplication unless a subnormal could change a code."""
     code = grid.astype(jnp.int32)
-    factors = []
-    # XLA reads a subnormal as 0, so one is taken as a whole number of units of 2**-149.
-    for unit in (0, -149):
-        factor = exact.power_of_two(jnp.maximum(E8M0_BIAS - code + unit, -127))
-        if rule == "floor":  # The kernel zeroes a block whose code is 0.
-            factor = jnp.where(code == 0, 0, factor)
-        factors.append(blocks.per_block(jnp.where(code == E8M0_NAN, exact.NAN, factor)))
-    factors = lax.optimization_barrier(factors)  # Or XLA works them out for every element.
-    bits = exact.to_bits(values)
-    magnitude = bits & exact.MAGNITUDE
-    units = exact.from_bits(exact.to_bits(magnitude.astype(jnp.float32)) | (bits & exact.SIGN))
-    return jnp.where(magnitude < exact.IMPLICIT_ONE, units * factors[1], values * factors[0])
+    factor = jnp.where(code == E8M0_NAN, exact.NAN, exact.power_of_two(E8M0_BIAS - code))
+
+    def multiply() -> jax.Array:
+        return cast(exact.widen(tiles) * blocks.per_block(factor))
+
+    def on_the_bits() -> jax.Array:
+        shift = jnp.where((code == 0) & zeroes_code_0, -512, E8M0_BIAS - code)
+        scaled = exact.ldexp(exact.widen(tiles), blocks.per_block(shift))
+        return cast(jnp.where(blocks.per_block(code == E8M0_NAN), exact.NAN, scaled))
+
+    if rounds_down:  # However small, a negative value then has a nonzero code.
+        return on_the_bits()
+    extreme = ((code < _SMALL_MX_CODE) | (code == E8M0_NAN - 1)) & (exact.to_bits(amax) != 0)
+    return lax.cond(extreme.any(), on_the_bits, multiply)

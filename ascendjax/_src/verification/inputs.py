@@ -109,7 +109,7 @@ def exact(request: Request, rng: np.random.Generator) -> Operands:
     limit = 2 ** (jnp.finfo(shapes(request)[0].output_dtype).nmant + 1)
 
     def draw(kind: Kind, lines: int, density: float) -> Any:
-        signs = rng.choice(np.float32([-1, 1]), (ranks, lines, k))
+        signs = rng.choice(np.array([-1, 1], np.float32), (ranks, lines, k))
         codes = np.where(rng.random(signs.shape, np.float32) < density, signs, np.float32(0))
         return _scaled(codes, kind, rng.integers(0, 2, _grid(kind, codes.shape)))
 
@@ -149,7 +149,7 @@ def probe(request: Request, rng: np.random.Generator) -> Operands:
         pair = rng.choice(ranks, 2, replace=False)
         exponent[:, row], group[:, row] = rng.integers(-12, -8, ranks), 0
         exponent[pair, row], group[pair, row], column[pair, row] = 13, 2, column[0, row]
-        value[pair, row] = value[0, row] * np.float32([1, -1])
+        value[pair, row] = value[0, row] * np.array([1, -1])
     # Where a row has no scale of its own, both matrices' codes share the exponent.
     x1_grid = _grid(request.kinds[0], (ranks, m, k))
     own_scales = not isinstance(request.kinds[0], str) and x1_grid[1] == m
@@ -185,7 +185,9 @@ def _scaled(values: np.ndarray, kind: Kind, exponents: np.ndarray | int) -> Any:
         return values.astype(storage_dtype(kind))
     grid = np.broadcast_to(exponents, _grid(kind, values.shape))
     scale = (
-        (grid + E8M0_BIAS).astype(np.uint8) if kind.granularity == "mx" else np.float32(2.0**grid)
+        (grid + E8M0_BIAS).astype(np.uint8)
+        if kind.granularity == "mx"
+        else (2.0**grid).astype(np.float32)
     )
     scale = scale[:, 0] if kind.granularity == "tensor" else scale
     return QuantizedArray.from_codes(encode(values, kind.format, saturate=True), scale, kind)
