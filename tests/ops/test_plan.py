@@ -146,3 +146,8 @@ def test_a_quantized_x2_brings_its_own_orientation():
         np.testing.assert_array_equal(aj.quant_matmul(np.eye(2, dtype=np.float32), q), expected)
     for shape in ((8, 3), (3, 8)):
         assert aj.quant_matmul(ones(2, 8), quantized(shape, "tensor")).shape == (2, 3)
+
+
+def test_a_weakly_typed_array_of_ints_is_still_words():
+    words = jnp.full((1, 6), 0x40000000)
+    assert aj.quant_matmul(X1, X2, x2_scale=words)[0, 0] == 384

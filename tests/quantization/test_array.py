@@ -108,3 +108,14 @@ def test_a_shard_that_starts_inside_a_block_is_refused_though_its_shapes_fit():
 def test_refusals(call, message):
     with pytest.raises(aj.AscendError, match=message):
         call()
+
+
+def test_a_shard_of_columns_that_starts_inside_a_block_is_refused():
+    def run(n):
+        w = QuantizedArray.from_codes(ones(8, n), np.float32([[1, 2, 3, 4]]), BLOCK, axis=0)
+        mesh, spec = Mesh(jax.devices()[:2], ("r",)), PartitionSpec(None, "r")
+        return jax.shard_map(QuantizedArray.dequantize, mesh=mesh, in_specs=spec, out_specs=spec)(w)
+
+    assert run(512)[0, ::128].tolist() == [1, 2, 3, 4]
+    with pytest.raises(aj.AscendError, match="starts inside a block"):
+        run(448)

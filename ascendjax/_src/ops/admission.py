@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import E8M0, FORMATS
-from ascendjax._src.ops.call import Call, Spec
+from ascendjax._src.ops.call import Call, Spec, check_types
 from ascendjax._src.ops.scaling import Side, clip_block, read_scales
 from ascendjax._src.quantization.blocks import ceil_div
 from ascendjax._src.targets import (
@@ -52,18 +52,7 @@ def check_types_and_k(call: Call, chip: Target) -> None:
     inputs = [t for s in signatures for group in s.inputs for t in group]
     outputs = [t for s in signatures for t in s.outputs]
     biases = [t for s in signatures for t in s.bias if t != "output"] + outputs
-    for name, given, allowed in (
-        ("x1", call.x1.type, inputs),
-        ("x2", call.x2.type, inputs),
-        ("bias", call.bias and call.bias.type, biases),
-        ("output_dtype", call.output_type, outputs),
-    ):
-        if given and given not in allowed:
-            raise AscendError(
-                f"On {chip.name}, {name} cannot be {given}; use {one_of(dict.fromkeys(allowed))}, "
-                "or another target.",
-                INVALID_ARGUMENT,
-            )
+    check_types(call, inputs, biases, outputs)
     low, high = chip.k_range
     if not low <= call.k <= high:
         raise AscendError(

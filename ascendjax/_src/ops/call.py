@@ -7,7 +7,7 @@ import chex
 import jax
 import numpy as np
 
-from ascendjax._src.errors import AscendError
+from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.decode import as_array, check_unpacked, plain_codes
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.scale_words import WORD_TYPES
@@ -74,6 +74,24 @@ class Call(NamedTuple):
     @property
     def n(self) -> int:
         return self.x2.shape[0 if self.transpose_x2 else 1]
+
+
+def check_types(
+    call: Call, inputs: Sequence[str], biases: Sequence[str], outputs: Sequence[str]
+) -> None:
+    """Refuses a matrix, bias or output whose type is not among these."""
+    for name, given, allowed in (
+        ("x1", call.x1.type, inputs),
+        ("x2", call.x2.type, inputs),
+        ("bias", call.bias and call.bias.type, biases),
+        ("output_dtype", call.output_type, outputs),
+    ):
+        if given and given not in allowed:
+            where = f"On {call.target}, " if call.target else ""
+            raise AscendError(
+                f"{where}{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}.",
+                INVALID_ARGUMENT,
+            )
 
 
 def describe(
@@ -165,7 +183,8 @@ def _array(name: str, x: Any) -> Any:
     # A Python number, also after jit has made it a weak array, is a value and never a scale word.
     if type(x) in (int, float):
         return np.float32(x)
-    if name.endswith("scale") and getattr(x, "weak_type", False):
+    weak = name.endswith("scale") and getattr(x, "weak_type", False)
+    if weak and (x.ndim == 0 or x.dtype.kind == "f"):
         return x.astype(np.float32)
     return as_array(x, name)
 

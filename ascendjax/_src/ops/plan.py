@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
 from ascendjax._src.ops import admission
-from ascendjax._src.ops.call import Call, Operands, describe
+from ascendjax._src.ops.call import Call, Operands, check_types, describe
 from ascendjax._src.ops.scaling import Side, read_scales
 from ascendjax._src.targets import INVALID_ARGUMENT, TILING_FAILED, RankSum, Step, get_target
 
@@ -164,14 +164,7 @@ def _check_published(call: Call) -> None:
         raise AscendError(
             f'comm_mode is {call.comm_mode!r}, which needs a chip; pass target="950", say.'
         )
-    for name, given, allowed in (
-        ("x1", call.x1.type, _INPUT_TYPES),
-        ("x2", call.x2.type, _INPUT_TYPES),
-        ("bias", call.bias and call.bias.type, WIDE_FLOATS),
-        ("output_dtype", call.output_type, WIDE_FLOATS),
-    ):
-        if given and given not in allowed:
-            raise AscendError(f"{name} is {given}; use {one_of(allowed)}.", INVALID_ARGUMENT)
+    check_types(call, _INPUT_TYPES, WIDE_FLOATS, WIDE_FLOATS)
     if call.bias and call.bias.shape != (call.n,):
         raise AscendError(
             f"bias has shape {call.bias.shape}; give one value per column, ({call.n},).",

@@ -40,6 +40,7 @@ class QuantizedArray:
         axis: static; the contracted axis, counted from the end.
         k: static; that axis's length when the scales were made, which exposes a shard that
             starts inside a block.
+        kept: static; the same for the other axis of a 2-D block, and otherwise None.
 
     Example:
         >>> q = aj.quantize(jnp.ones((4, 96)), aj.Quantizer("float8_e4m3fn", "mx"))
@@ -52,6 +53,7 @@ class QuantizedArray:
     quantizer: Quantizer = dataclasses.field(metadata={"static": True})
     axis: int = dataclasses.field(metadata={"static": True})
     k: int = dataclasses.field(metadata={"static": True})
+    kept: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,7 +93,7 @@ class QuantizedArray:
         if (packed := packed_by_mistake(given, format.name)) is not False:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
         typed = codes_from_bytes(jnp.array(given), format)
-        return cls(typed, stored, quantizer, axis, given.shape[axis])
+        return whole_array(typed, stored, quantizer, axis)
 
     def dequantize(self) -> jax.Array:
         """Returns each code's value times its scale, in float32.
@@ -104,6 +106,16 @@ class QuantizedArray:
             [1.0, 16.0]
         """
         return _dequantize(self)
+
+
+def whole_array(
+    codes: jax.Array, scale: jax.Array, quantizer: Quantizer, axis: int
+) -> QuantizedArray:
+    """An array whose first block starts at its first element."""
+    granularity = quantizer.granularity
+    spans_lines = isinstance(granularity, tuple) and granularity[0] > 1 and codes.ndim > 1
+    kept = codes.shape[-3 - axis] if spans_lines else None
+    return QuantizedArray(codes, scale, quantizer, axis, codes.shape[axis], kept)
 
 
 @jax.jit
@@ -133,15 +145,19 @@ def scale_grid(q: QuantizedArray) -> tuple[jax.Array, Shape]:
 def check_intact(q: QuantizedArray, argument: str) -> None:
     """Refuses an array whose codes were sliced or sharded so that its scales no longer fit."""
     granularity = q.quantizer.granularity
-    if len(q.shape) < -q.axis:
-        raise AscendError(f"{argument} has lost its contracted axis: its codes are {q.shape}.")
-    k, width = q.shape[q.axis], blocks.block_shape(q.quantizer, q.shape, q.axis)[q.axis]
-    if granularity not in ("tensor", "channel") and k != q.k and k % width:
-        raise AscendError(
-            f"{argument} holds {k} of the {q.k} values along k that were quantized together, and "
-            f"{k} is not a multiple of the block, {width}, so some shard starts inside a block and "
-            "would take the wrong scales. Use split_k, or quantize each shard by itself."
-        )
+    if len(q.shape) < (2 if q.kept else -q.axis):
+        raise AscendError(f"{argument} has lost an axis of its blocks: its codes are {q.shape}.")
+    block = blocks.block_shape(q.quantizer, q.shape, q.axis)
+    for axis, whole in ((q.axis, q.k), (-3 - q.axis, q.kept)):
+        if granularity in ("tensor", "channel") or whole is None:
+            continue
+        if q.shape[axis] != whole and q.shape[axis] % block[axis]:
+            raise AscendError(
+                f"{argument} holds {q.shape[axis]} of the {whole} values that were quantized along "
+                f"axis {axis}, which is not a multiple of the block, {block[axis]}. So some shard "
+                "starts inside a block and would take the wrong scales. Quantize each shard by "
+                "itself, or use split_k."
+            )
     expected = blocks.scale_shape(q.quantizer, q.shape, q.axis)
     if q.scale.shape != expected and not _is_stack(q.quantizer, q.scale.shape, q.shape):
         raise AscendError(

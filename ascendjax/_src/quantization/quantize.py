@@ -17,7 +17,7 @@ from ascendjax._src.formats.encode import check_key, encode
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, WIDE_FLOATS
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization import blocks, scales
-from ascendjax._src.quantization.array import QuantizedArray, stored_scale
+from ascendjax._src.quantization.array import QuantizedArray, stored_scale, whole_array
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 
 _SHORT_RUN = 32
@@ -109,9 +109,7 @@ def _quantize(
     else:
         codes = cast(exact.divide(exact.widen(tiles), blocks.per_block(grid)))
         stored = grid if quantizer.granularity != "tensor" else _only_scale(grid)
-    return QuantizedArray(
-        blocks.from_blocks(codes, x.shape), stored, quantizer, axis, x.shape[axis]
-    )
+    return whole_array(blocks.from_blocks(codes, x.shape), stored, quantizer, axis)
 
 
 def _only_scale(grid: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Splitting the contracted axis over ranks."""
 
+import dataclasses
 from typing import Any, TypeVar
 
 import chex
@@ -41,7 +42,7 @@ def split_k(x: Splittable, ranks: int, *, axis: int = -1) -> Splittable:
             "Leave axis out, or quantize along the axis that the matmul contracts."
         )
     codes = _split(x.codes, ranks, x.axis)
-    return type(x)(codes, _split_scale(x, ranks), x.quantizer, x.axis, codes.shape[x.axis])
+    return dataclasses.replace(x, codes=codes, scale=_split_scale(x, ranks), k=codes.shape[x.axis])
 
 
 def _split(x: Any, ranks: int, axis: int) -> Any:
