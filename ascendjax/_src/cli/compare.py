@@ -136,7 +136,11 @@ def _figure(
     from ascendjax._src.verification.metrics import BLOCK_BYTES, REPEAT_BYTES
 
     errors = ulp_errors(actual, golden)
-    unit = f"error in ULP of {actual.type}" if is_float(actual.type) else "absolute error"
+    unit = "absolute error"
+    if is_float(actual.type):
+        # Next to a golden of 0, any error is so many ULP that it would use up the colours.
+        errors = np.where(np.isfinite(errors), np.minimum(errors, 1e6), errors)
+        unit = f"error in ULP of {actual.type}, up to a million"
     if errors.ndim < 2:
         if ranks > 1 or block is not None:
             raise AscendError("--ranks and --block need rows and columns; give --shape.")

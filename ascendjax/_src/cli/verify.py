@@ -87,18 +87,18 @@ def _figure(report: "Report", output: "np.ndarray", plan: "Plan", stacked: "Oper
     import numpy as np
 
     from ascendjax._src.cli.error_map import draw
-    from ascendjax._src.verification.differences import Typed, ulp_errors
     from ascendjax._src.verification.golden import golden
 
     shards = golden(plan, stacked)
     expected = shards.reshape(plan.m, plan.n) if report.rank is None else shards[report.rank]
-    errors = ulp_errors(*(Typed(x, report.output_dtype) for x in (output, expected)))
+    with np.errstate(all="ignore"):
+        errors = np.abs(output.astype(np.float32) - expected.astype(np.float32))
     # A shard's rows need not start on a block, so only the whole output shows row blocks.
     rows, columns = (side.block[0] if side.scaling == "block" else 0 for side in (plan.x1, plan.x2))
     return draw(
         np.where(report.status_map > 0, errors, 0),
         title=": ".join([report.verdict, *(finding.kind for finding in report.findings[:1])]),
-        unit=f"ULP of {report.output_dtype} from the golden, where it does not verify",
+        unit="distance from the golden, where an element does not verify",
         shards=report.ranks if report.rank is None else 1,
         block=(rows if rows > 1 and report.rank is None else None, columns or None),
     )
