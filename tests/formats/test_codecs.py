@@ -79,6 +79,7 @@ def test_saturating_encode_equals_gfloat():
         ("hifloat8", False, [40959, 40960, -np.inf, np.nan], [32768, np.inf, -np.inf, np.nan]),
         ("hifloat8", False, [2.0**-23, 2.0**-24, -0.0, -1e-9], [2.0**-22, 0, 0, 0]),
         ("int8", False, [127.5, 300, -300, 2.0**23 + 3], [-128, 44, -44, 3]),
+        ("int8", False, [2.0**29 + 64, 2.0**31 - 128, 2.0**31], [64, -128, 0]),
         ("int8", False, [np.inf, -np.inf, np.nan, 1e30], [127, -128, 0, 0]),
         (E8M0, True, [-3.9, np.inf, np.nan, 0], [2, 2.0**127, np.nan, 2.0**-127]),
         (E8M0, False, [-3.9, np.inf, 1.9, 0], [np.nan, np.nan, 1, np.nan]),

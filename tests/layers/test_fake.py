@@ -50,6 +50,12 @@ def test_a_blocks_own_maximum_does_not_count_as_clipped(rng, format, granularity
     np.testing.assert_array_equal(jax.jit(f)(x), np.ones_like(x))
 
 
+def test_only_a_few_roundings_past_the_maximum_are_forgiven():
+    x = np.float32([127, 127 * (1 + 2**-22), 127 * (1 + 2**-20)])
+    f = jax.grad(lambda x: aj.fake_quantize(x, INT8, scale=1, zero_saturated=True).sum())
+    assert jax.jit(f)(x).tolist() == [1, 1, 0]
+
+
 def test_the_mx_floor_rule_clips_the_top_of_a_block():
     x = np.float32([[448, 449, -500, 440, 1], [0, 0, 0, 0, 0]]) * np.float32(2**-20)
     f = jax.grad(lambda x: aj.fake_quantize(x, MX, zero_saturated=True).sum())

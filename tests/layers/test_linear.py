@@ -177,6 +177,18 @@ def test_each_operand_draws_its_own_noise():
         assert abs(product[:, 0, 0].mean() - 0.25) < 0.04
 
 
+def test_the_two_backward_products_draw_their_own_noise():
+    # dx and dw are g rounded by rows and by columns, each with scale 1.
+    recipe = aj.Recipe(None, None, aj.Quantizer("int8", "channel", rounding="stochastic"))
+    eye, g = np.eye(2, dtype=np.float32), np.float32([[0.5, 127], [127, 127]])
+
+    def step(key):
+        return pullback(functools.partial(aj.linear, key=key, recipe=recipe), g, eye, eye)[1]
+
+    dx, dw = jax.jit(jax.vmap(step))(jax.random.split(jax.random.key(0), 2000))
+    assert abs((dx * dw)[:, 0, 0].mean() - 0.25) < 0.04
+
+
 def test_a_vmap_over_keys_that_only_the_backward_pass_uses():
     recipe = aj.Recipe(None, None, aj.Quantizer("int8", "tensor", rounding="stochastic"))
     keys, g = jax.random.split(jax.random.key(0), 400), np.tile(np.float32([127, 0.5]), (400, 1))

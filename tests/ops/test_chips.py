@@ -6,6 +6,8 @@ import pytest
 
 import ascendjax as aj
 from ascendjax import aclnn
+from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.plan import plan_call
 from tests.mapping import AXIS, MAPS
 from tests.oracles.matmul import Case, rank_sum
 from tests.oracles.numbers import DTYPES, assert_same
@@ -174,3 +176,26 @@ def test_all_gather_matmul_refuses_what_a_chip_lacks_or_leaves_unknown(rng, case
     arrays, options = case.draw(rng, 2)
     with pytest.raises(aj.AscendError, match=message):
         MAPS["vmap"](lambda a: aj.all_gather_matmul(**a, **options, axis_name=AXIS))(arrays)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "order"),
+    [
+        (F16, 2048, 513, "ascending"),
+        (F16, 2050, 513, "own_first"),
+        (BF16, 2, 45 * 2**20 - 1, "ascending"),
+        (BF16, 2, 45 * 2**20, "own_first"),  # 180 MiB of output.
+        ("int8", 2048, 513, "own_first"),
+    ],
+)
+def test_the_limits_of_the_a2s_small_m_sum(dtype, m, n, order):
+    scale = t(F32, 1, n) if dtype == "int8" else None
+    operands = Operands(t(dtype, m, 256), t(dtype, 256, n), None, None, scale)
+    assert plan_call(operands, target="A2", ranks=2)[0].rank_sum.order == order
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8, 16, 32, 64])
+def test_the_950s_ccu_sum_is_known_for_4_and_8_ranks_only(ranks):
+    operands = Operands(t(F16, 64, 256), t(F16, 256, 8), None, None, None)
+    plan, _ = plan_call(operands, target="950", comm_mode="ccu", ranks=ranks)
+    assert plan.rank_sum.on_chip == ("same" if ranks in (4, 8) else "unknown")

@@ -112,6 +112,19 @@ def test_a_subnormal_scale_or_result_may_be_flushed():
     assert verdicts([2.0**-126, 0, 2.0**-125], x1, x2, x2_scale=scale) == ["pass", "pass", "fail"]
 
 
+def test_a_running_sum_may_be_flushed_in_an_unusual_order():
+    # Of the true 12.5 units, half a unit is flushed if ranks 0 and 3 are added first.
+    x1, x2 = np.ones((4, 4, 1), np.int8), np.ones((4, 1, 1), np.int8)
+    scale = np.float32([1.5, 4, 8, -1]).reshape(4, 1, 1) * np.float32(2.0**-126)
+    verdicts = [
+        aj.verify(
+            np.float32([[y * 2.0**-126]]), x1, x2, x2_scale=scale, target=None, rank=0
+        ).verdict
+        for y in (12.5, 12, 32)
+    ]
+    assert verdicts == ["pass", "suspect", "fail"]
+
+
 def test_the_least_mx_scale_is_not_zero():
     x1, x2 = np.ones((1, 1, 32), E4M3), np.ones((1, 32, 1), E4M3)
     scales = {"x1_scale": np.uint8([[[[0, 255]]]]), "x2_scale": np.uint8([[[[254, 255]]]])}

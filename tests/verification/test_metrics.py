@@ -170,6 +170,25 @@ def test_dual_benchmark_edge_cases():
     assert dual([INF], [6e4], [6e4]) == "fail"
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bound", "error"),
+    [
+        ("float16", 2**-11, 2**-16),
+        ("bfloat16", 2**-8, 2**-16),
+        ("float32", 2**-14, 2**-30),
+        ("float8_e4m3fn", 2**-4, 2**-6),
+        ("float8_e5m2", 2**-3, 2**-5),
+    ],
+)
+def test_dual_benchmark_small_value_limits(dtype, bound, error):
+    def dual(count, actual, golden):
+        a, b = (np.full(count, x).astype(getattr(jnp, dtype)) for x in (actual, golden))
+        return compare(a, np.full(count, golden), benchmark=b).verdict
+
+    assert (dual(1, 1, 0.75 * bound), dual(1, 1, bound)) == ("pass", "fail")
+    assert (dual(3, error, 0.0), dual(3, 1.25 * error, 0.0)) == ("pass", "fail")
+
+
 def test_result_is_frozen_and_has_no_truth_value():
     result = compare(jnp.ones(3, jnp.bfloat16), np.ones(3, ">f4"))
     assert str(result).startswith("pass (mixed_tolerance): 0 of 3 elements differ")

@@ -95,6 +95,15 @@ def test_the_two_envelopes_have_the_documented_widths(rng):
         assert verdicts == ["pass", "suspect", "suspect", "fail"]
 
 
+def test_a_short_sum_leaves_room_for_five_other_roundings(rng):
+    half = rng.normal(size=8).astype("f4")
+    x1, x2 = np.append(half, -half).reshape(1, 1, 16), np.full((1, 16, 1), 1.1, "f4")
+    unit = 2.0**-24 * (np.abs(x1[0]) @ x2[0])
+    # 16 + 5 roundings: 8 * sqrt(21) = 36.7 units are expected, and 2 * 21 guaranteed.
+    verdicts = [aj.verify(n * unit, x1, x2, target=None).verdict for n in (36.5, 37, 41.9, 42.1)]
+    assert verdicts == ["pass", "suspect", "suspect", "fail"]
+
+
 def test_a_truncating_accumulator_is_at_worst_suspect_and_a_narrow_one_can_be_declared(rng):
     x1, x2 = rng.random((1, 4, 2048), "f4"), rng.random((1, 2048, 4), "f4")
 
@@ -134,6 +143,15 @@ def test_an_unknown_order_has_three_verdicts():
     assert verdicts == ["pass", "pass", "suspect", "fail"]
     x1, x2 = spread_partials([25, 1, -25, 1])  # Exact in any order.
     assert aj.verify(next_up(np.full((4, 1), 2, BF16)), x1, x2, target="950").failing == 4
+
+
+def test_an_unknown_order_allows_one_rounding_for_each_addition():
+    x1, x2 = spread_partials([256, 1, -256, 1])  # 2 +- 3 * 258 * 2**-8
+    verdicts = [
+        aj.verify(np.full((1, 1), y, BF16), x1, x2, target="950", rank=0).verdict
+        for y in (-1.0625, -1, 5, 5.0625)
+    ]
+    assert verdicts == ["fail", "suspect", "suspect", "fail"]
 
 
 @pytest.mark.parametrize("order", [*USUAL_ORDERS, "rotated_own_first", "rotated_ascending"])
