@@ -12,6 +12,7 @@ import ascendjax as aj
 
 from .harness import OURS, Comparison, Goal
 
+ALLOCATORS = ("default",)
 RANKS, M, K, N = 8, 4096, 1024, 8192
 # Each has the most work of its kind: eight rotations, twelve usual rank sums, 32 blocks a rank.
 CALLS: dict[str, tuple[str | None, dict[str, Any]]] = {

@@ -98,7 +98,7 @@ def read_case(path: Path) -> Case:
         return _case(tomllib.loads("\n".join(decode_text(path.read_bytes()).splitlines())))
     except tomllib.TOMLDecodeError as error:
         raise AscendError(
-            f"{path} is not valid TOML: {error}. It needs straight quotes and plain spaces; a shape "
+            f"{path} is not valid TOML: {error}. Use straight quotes and plain spaces; a shape "
             "is written [64, 256], and a path with forward slashes."
         ) from None
     except AscendError as error:
