@@ -118,10 +118,16 @@ def test_nothing_is_overwritten_without_force(cli):
     assert unchanged == ["output.bin"]
 
 
+def test_force_leaves_no_input_of_an_earlier_case(cli):
+    cli(f"gen case --scheme float16 {SMALL} --bias")
+    cli(f"gen case --scheme float16 {SMALL} --force")
+    assert {path.name for path in Path("case").glob("*/input/*")} == {"x1_gm.bin", "x2_gm.bin"}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--scheme int8", "On 950"),
+        ("--scheme int8", "another target"),
         ("--scheme fp9", "mxfp8"),
         ("--exact --probe", "choose one"),
         ("--probe --bias", "--bias"),

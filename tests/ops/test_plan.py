@@ -117,7 +117,7 @@ def test_default_output_dtypes():
     assert dtype(X1.astype(np.float16), X2.astype(np.float16)) == jnp.float16
     assert dtype(X1.astype(np.float32), X2, x2_scale=1.0) == jnp.float32
     assert dtype(X1, X2, **TENSOR) == jnp.bfloat16
-    assert dtype(X1, X2, x2_scale=ones(1, 6, dtype="int64")) == jnp.float16
+    assert dtype(X1, X2, x2_scale=aj.aclnn.pack_scale(ones(1, 6))) == jnp.float16
 
 
 def test_a_python_int_is_a_scale_and_not_a_word():
@@ -151,3 +151,8 @@ def test_a_quantized_x2_brings_its_own_orientation():
 def test_a_weakly_typed_array_of_ints_is_still_words():
     words = jnp.full((1, 6), 0x40000000)
     assert aj.quant_matmul(X1, X2, x2_scale=words)[0, 0] == 384
+
+
+def test_small_integers_as_scale_words_get_a_warning():
+    with pytest.warns(UserWarning, match="packed words"):
+        assert not aj.quant_matmul(X1, X2, x2_scale=[[1, 2, 3, 4, 5, 6]]).any()

@@ -38,6 +38,9 @@ def write_folder(
     """Writes each rank's tensors. case.toml comes last, so a folder that has one is whole."""
     check_free(folder, case, force=force)
     (folder / FILE_NAME).unlink(missing_ok=True)
+    for name in _FILES.keys() - case.tensors.keys() if force else ():
+        for rank in range(case.ranks):  # A kernel must not find an earlier case's bias or scales.
+            (folder / _FILES[name].format(rank=rank)).unlink(missing_ok=True)
     for name, stack in stacks.items():
         tensor = case.tensors[name]
         for rank, array in enumerate(stack):

@@ -87,9 +87,11 @@ def check_types(
         ("output_dtype", call.output_type, outputs),
     ):
         if given and given not in allowed:
-            where = f"On {call.target}, " if call.target else ""
+            where, other = (
+                (f"On {call.target}, ", ", or take another target") if call.target else ("", "")
+            )
             raise AscendError(
-                f"{where}{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}.",
+                f"{where}{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}{other}.",
                 INVALID_ARGUMENT,
             )
 

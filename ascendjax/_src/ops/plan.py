@@ -66,7 +66,22 @@ def plan_call(given: Operands, **options: Any) -> tuple[Plan, Operands]:
     call, arrays = describe(given, **options)
     plan = make_plan(call)
     check_bias(plan, arrays.bias, stacklevel=4)
+    if plan.x2.word and _known(arrays.x2_scale):
+        _warn_of_plain_integers(np.asarray(arrays.x2_scale))
     return plan, arrays
+
+
+def _known(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
+def _warn_of_plain_integers(words: np.ndarray) -> None:
+    if ((words > 0) & (words < 2**23)).any():  # As float32 patterns, these are subnormal.
+        warnings.warn(
+            "x2_scale holds small integers, which are read as packed words and so mean 0. "
+            "Pass float32 scales, or words from aclnn.pack_scale.",
+            stacklevel=4,
+        )
 
 
 def check_bias(plan: Plan, bias: Any, *, stacklevel: int) -> None:
@@ -79,8 +94,7 @@ def check_bias(plan: Plan, bias: Any, *, stacklevel: int) -> None:
             "bias, and neither does this model. Pass a float32 x2_scale, or an x1_scale of ones.",
             stacklevel=stacklevel,
         )
-    known = not isinstance(bias, jax.core.Tracer | jax.ShapeDtypeStruct)
-    if plan.zero_bias_only and known and np.asarray(bias).astype(np.float32).any():
+    if plan.zero_bias_only and _known(bias) and np.asarray(bias).astype(np.float32).any():
         raise AscendError(
             f"On {plan.target}, comm_mode {plan.comm_mode!r} takes only a bias of zeros. "
             'Leave it out, or use comm_mode="aiv".'

@@ -133,8 +133,10 @@ def probe(request: Request, rng: np.random.Generator) -> Operands:
     In even rows they are near in size, and a 16-bit sum rounds them. In odd rows two ranks hold
     large values that cancel, and a float32 sum loses the small ones that come between.
     """
-    if request.bias or not request.x1_scale or request.k < 3:
-        raise AscendError("--probe needs k of 3 or more, and takes no --bias or --no-x1-scale.")
+    if request.bias or not request.x1_scale:
+        raise AscendError("--probe makes its own partials; leave --bias and --no-x1-scale out.")
+    if request.k < 3:
+        raise AscendError(f"k is {request.k}; --probe needs 3 or more.")
     ranks, m, k, n = request.ranks, request.m, request.k, request.n
     unit = 8 if request.scheme == "int8" else 1
 
