@@ -5,6 +5,8 @@ subnormals as zero. The guards here work because its optimiser cannot see throug
 has a canary in `tests/test_exact.py`.
 """
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +15,19 @@ from jax.typing import DTypeLike
 
 from ascendjax._src.gradients import straight_through
 
+Tree = TypeVar("Tree")
+
 SIGN = np.int32(-(2**31))
 MAGNITUDE = np.int32(0x7FFFFFFF)
 INFINITY = np.int32(0x7F800000)
 FRACTION = np.int32(0x007FFFFF)
 IMPLICIT_ONE = np.int32(0x00800000)
 NAN = np.float32("nan")
+
+
+def opaque(arrays: Tree) -> Tree:
+    """Hides a user's arrays from constant folding, which scrambles a transposed one's bitcast."""
+    return jax.tree.map(lax.optimization_barrier, arrays)
 
 
 def to_bits(x: jax.Array) -> jax.Array:

@@ -46,7 +46,7 @@ def decode(codes: chex.Array, format: str | None = None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _decode(codes: jax.Array, format: Format) -> jax.Array:
-    return element_values(codes, format.name)
+    return element_values(exact.opaque(codes), format.name)
 
 
 def element_values(x: jax.Array, name: str) -> jax.Array:

@@ -85,6 +85,13 @@ def _encode(
     x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
 ) -> jax.Array:
     x = refuse_gradient(x, "encode has no gradient. For a straight-through one, use fake_quantize.")
+    return cast(exact.opaque(x), format, saturate, rounding, key)
+
+
+def cast(
+    x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    """`encode` on checked arguments, free to fuse with what computes `x`."""
     if format.name == "hifloat8":
         return hifloat8.encode(x, saturate, rounding, key)
     bits = exact.to_bits(exact.widen(x))

@@ -71,7 +71,7 @@ def unpack_scale(words: chex.Array, *, truncate: bool = True) -> jax.Array:
     given = as_array(words, "words")
     if given.dtype.name not in WORD_TYPES:
         raise AscendError(f"words is {given.dtype}; scale words are int64, or their low 32 bits.")
-    scale = exact.from_bits(jnp.asarray(given.astype(np.uint32)))
+    scale = exact.from_bits(exact.opaque(jnp.asarray(given.astype(np.uint32))))
     return truncate_to_19_bits(scale) if truncate else scale
 
 

@@ -71,6 +71,7 @@ def _fake_quantize(
     axis: int,
     zero_saturated: bool,
 ) -> jax.Array:
+    x, scale = exact.opaque((x, scale))
     wide = exact.widen(narrow(x))
     return round_trip(wide, quantizer, axis, key, scale, zero_saturated)[1].astype(x.dtype)
 

@@ -79,6 +79,7 @@ def product(
     A QuantizedArray `w` must have its true contracted axis.
     """
     recipe = layer.recipe
+    x, w, x_scale, w_scale = exact.opaque((x, w, x_scale, w_scale))
     x_key, w_key, *backward_keys = _noise_keys(layer, key)
     if layer.collective and layer.target and collectives.axis_size(layer.axis_name) == 1:
         layer = layer._replace(collective=None)  # Nothing is sent, so the rank rule does not apply.

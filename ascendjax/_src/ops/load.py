@@ -18,6 +18,7 @@ def load(plan: Plan, stored: Operands) -> Operands:
     The scales are (m, blocks) and (blocks, n), with blocks of `plan.k_block` along k: float32
     values, or uint8 codes for MX. The matrices keep their codes.
     """
+    stored = exact.opaque(stored)
     x2_axis = -1 if plan.transpose_x2 else -2
     x2_scale = _line_scales(plan, plan.x2, stored.x2_scale, plan.n, x2_axis)
     bias = None if stored.bias is None else exact.widen(stored.bias)

@@ -63,7 +63,7 @@ def reduce_scatter(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _reduce_scatter(partial: jax.Array, rank_sum: RankSum, axis_name: Hashable) -> jax.Array:
-    return sum_over_ranks(exact.widen(partial), partial.dtype, rank_sum, axis_name)
+    return sum_over_ranks(exact.widen(exact.opaque(partial)), partial.dtype, rank_sum, axis_name)
 
 
 def read_rank_sum(order: str | None, accumulate: str) -> RankSum:

@@ -92,7 +92,7 @@ class QuantizedArray:
         stored = stored_scale(scale, quantizer, given.shape, axis)
         if (packed := packed_by_mistake(given, format.name)) is not False:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
-        typed = codes_from_bytes(jnp.array(given), format)
+        typed = codes_from_bytes(exact.opaque(jnp.array(given)), format)
         return whole_array(typed, stored, quantizer, axis)
 
     def dequantize(self) -> jax.Array:
@@ -120,6 +120,7 @@ def whole_array(
 
 @jax.jit
 def _dequantize(q: QuantizedArray) -> jax.Array:
+    q = exact.opaque(q)
     grid, block = scale_grid(q)
     values = blocks.to_blocks(element_values(q.codes, q.quantizer.format), block)
     scale = blocks.per_block(grid)
@@ -176,9 +177,9 @@ def stored_scale(scale: Any, quantizer: Quantizer, shape: Shape, axis: int) -> j
         if given.dtype.name not in (E8M0, "uint8"):
             raise AscendError(f"scale is {given.dtype}; MX scales are {E8M0} or its uint8 codes.")
         if given.shape == grid:
-            return blocks.pair_scales(jnp.array(given), axis)
+            return blocks.pair_scales(exact.opaque(jnp.array(given)), axis)
         if given.shape == expected:
-            return codes_from_bytes(jnp.array(given), FORMATS[E8M0])
+            return codes_from_bytes(exact.opaque(jnp.array(given)), FORMATS[E8M0])
     else:
         if not jnp.issubdtype(given.dtype, jnp.floating) or given.dtype.itemsize < 2:
             raise AscendError(f"scale is {given.dtype}; {granularity!r} scales are float32.")

@@ -12,9 +12,9 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
+from ascendjax._src.formats import encode
 from ascendjax._src.formats.decode import as_array
-from ascendjax._src.formats.encode import check_key, encode
-from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, WIDE_FLOATS
+from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS, WIDE_FLOATS
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization import blocks, scales
 from ascendjax._src.quantization.array import QuantizedArray, stored_scale, whole_array
@@ -59,7 +59,7 @@ def quantize(
         ([[1, -127]], [[1.0]])
     """
     check_quantizer(quantizer)
-    check_key(str(quantizer.rounding), key)
+    encode.check_key(str(quantizer.rounding), key)
     x = as_array(x, "x")
     if x.dtype.name not in (*WIDE_FLOATS, "float64"):
         raise AscendError(
@@ -90,7 +90,7 @@ def _static_grid(scale: Any, quantizer: Quantizer, shape: blocks.Shape, axis: in
 def _quantize(
     x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None, static: jax.Array | None
 ) -> QuantizedArray:
-    x = refuse_gradient(x, _NO_GRADIENT)
+    x, static = exact.opaque((refuse_gradient(x, _NO_GRADIENT), static))
     tiles = blocks.to_blocks(x, blocks.block_shape(quantizer, x.shape, axis))
     amax = _largest_magnitude(tiles)
     is_mx = quantizer.granularity == "mx"
@@ -99,9 +99,8 @@ def _quantize(
         grid = jnp.where(jnp.isfinite(amax), refuse_gradient(static, _NO_GRADIENT), nan)
     else:
         grid = (scales.mx_scale if is_mx else scales.float_scale)(amax, quantizer)
-    cast = functools.partial(
-        encode, format=quantizer.format, saturate=True, rounding=quantizer.rounding, key=key
-    )
+    format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
+    cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
     if is_mx:
         zeroes_code_0 = static is None and quantizer.scale_rule == "floor"
         codes = _mx_codes(tiles, grid, amax, cast, quantizer.rounding == "floor", zeroes_code_0)

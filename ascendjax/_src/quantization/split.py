@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.decode import as_array
 from ascendjax._src.quantization import blocks
@@ -57,7 +58,7 @@ def _split(x: Any, ranks: int, axis: int) -> Any:
 
 
 def _split_scale(q: QuantizedArray, ranks: int) -> jax.Array:
-    grid, block = scale_grid(q)
+    grid, block = scale_grid(dataclasses.replace(q, scale=exact.opaque(q.scale)))
     if q.quantizer.granularity in ("tensor", "channel"):
         return jnp.broadcast_to(q.scale, (ranks, *q.scale.shape))
     k, width = q.shape[q.axis], block[q.axis]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
@@ -209,6 +210,7 @@ def store(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
     """The words with `values` in place from byte `offset`."""
     if is_float(values.dtype):
         values = refuse_gradient(values, NO_GRADIENT)
+    values = exact.opaque(values)
     if values.dtype.itemsize == 1:
         covering = words[offset // 2 : (offset + len(values) + 1) // 2]
         values = splice(regroup(covering, np.uint8), regroup(values, np.uint8), offset % 2)

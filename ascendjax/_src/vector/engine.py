@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.vector import buffer
@@ -47,7 +48,9 @@ def execute(call: Call) -> Any:
 def _on_arrays(plan: Plan, tensors: Sequence[jax.Array], scalar: jax.Array | None) -> jax.Array:
     dtype, formula = plan.mode.dtype, plan.instruction.formula
     element = None if scalar is None else _element(plan, scalar)
-    (dst, *sources), bits = jax.tree.map(to_unsigned, lax.stop_gradient((tensors, element)))
+    (dst, *sources), bits = jax.tree.map(
+        to_unsigned, exact.opaque(lax.stop_gradient((tensors, element)))
+    )
     new = run_sweep(_lanes(plan, bits), plan.sweep, plan.layouts, dst, sources)
     value = lax.bitcast_convert_type(new, dtype)
     if formula is None or not is_float(dtype):
