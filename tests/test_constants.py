@@ -34,7 +34,7 @@ CALLS = {
     "block": (E4M3, lambda w: aj.quant_matmul(EYE, wrap(w))),
     "transposed": (
         E4M3,
-        lambda w: aj.quant_matmul(EYE[:, :4], w, x2_scale=[[1.0]], transpose_x2=True),
+        lambda w: aj.quant_matmul(EYE[:, :4], w, x2_scale=EYE[:1, :1], transpose_x2=True),
     ),
     "linear": ("bfloat16", lambda w: aj.linear(EYE, w, recipe="mxfp8")),
     "reduce_scatter": ("bfloat16", sum_ranks),

@@ -261,7 +261,7 @@ def codes(shape, recipe, axis):
         (lambda: {"w": codes((256, 4), INT8, 1)}, "k differs.*axis=0"),
         (lambda: {"w": codes((256, 4), FP8, 0)}, "but recipe.w is"),
         (lambda: {"w": codes((256, 256), FP8, 1), "recipe": "fp8"}, "k is unclear"),
-        (lambda: {"target": "A2"}, "output_dtype cannot be float32.*output_dtype is x's"),
+        (lambda: {"target": "A2"}, "On A2, output_dtype is float32.*output_dtype is x's"),
         (lambda: {"target": "950", "recipe": "fp8_deepseek"}, r"blocks of \(1, 128\)"),
         (lambda: {"comm_mode": "aiv"}, "needs a chip"),
         (

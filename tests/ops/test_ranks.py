@@ -53,8 +53,8 @@ def test_drivers_give_the_same_bits_also_under_jit(rng, driver):
 
 
 def test_simulate_takes_arrays_wherever_they_live():
-    x = jnp.ones((4, 4, 4))
-    spread = jax.pmap(lambda x: x)(jnp.ones((8, 4, 4)))
+    x = jnp.ones((4, 4, 4), F32)
+    spread = jax.pmap(lambda x: x)(jnp.ones((8, 4, 4), F32))
     for given in (jax.device_put(x, jax.devices()[5]), spread[:4], jax.pmap(lambda x: x)(x)):
         for driver in ("pmap", "shard_map", "serial"):
             assert_same(aj.simulate(given, x, driver=driver), np.full((4, 1, 4), 16, np.float32))
@@ -71,8 +71,8 @@ def test_the_default_sum_is_a_psum_scatter_of_float32():
 
 def test_every_rank_adds_its_bias_inside_the_scales():
     zeros = np.zeros((4, 4, 32), np.int8)
-    scales = {"x1_scale": np.full(4, 1.5), "x2_scale": np.full(4, 2.0)}
-    assert (aj.simulate(zeros, zeros.mT, bias=np.ones((4, 4)), **scales) == 12).all()
+    scales = {"x1_scale": np.full(4, 1.5, F32), "x2_scale": np.full(4, 2.0, F32)}
+    assert (aj.simulate(zeros, zeros.mT, bias=np.ones((4, 4), F32), **scales) == 12).all()
 
 
 def test_one_trace_serves_new_values():

@@ -59,7 +59,7 @@ def test_int8_is_exact_at_the_longest_k(rng):
     x1[3, -1] = -126  # A huge running sum that cancels to a small one.
     expected = (x1.astype(np.int64) @ x2.astype(np.int64)).astype(np.float32)
     assert expected[3, 2] == -128
-    assert_same(aj.quant_matmul(x1, x2, x2_scale=np.ones((1, 3)), output_dtype=F32), expected)
+    assert_same(aj.quant_matmul(x1, x2, x2_scale=np.ones((1, 3), F32), output_dtype=F32), expected)
 
 
 def mx_product(x1, x2, codes1, codes2):

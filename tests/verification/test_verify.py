@@ -243,6 +243,7 @@ def test_words_mean_the_same_with_x64_on_and_off(rng, x64):
         assert aj.verify(OWN_FIRST.run(job), **keywords(job)).verdict == "pass"
 
 
+@jax.enable_x64(False)
 def test_float64_operands_are_narrowed_as_the_operator_narrows_them():
     x1, x2 = np.full((1, 1, 1), 1 + 2.0**-30), np.ones((1, 1, 1))
     assert aj.verify(np.float32([[1]]), x1, x2, target=None).verdict == "pass"
