@@ -40,6 +40,11 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def to_unsigned(x: jax.Array) -> jax.Array:
+    """The bit patterns of `x`. XLA widens a narrow float even to move it, and rewrites its NaNs."""
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
 def widen(x: jax.Array) -> jax.Array:
     """Converts to float32. A plain cast lets XLA skip the rounding that made a bfloat16."""
     if x.dtype != jnp.bfloat16:

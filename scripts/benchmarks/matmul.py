@@ -27,6 +27,7 @@ def suite() -> Iterator[Comparison]:
             goals = [
                 Goal(peers.FLOOR, warm, default),
                 Goal(("lax.scaled_dot",), 1.0),
+                Goal(peers.QWIX[:2], 1 / 1.6),
                 Goal(peers.QWIX, 1 / 1.6),
                 Goal(("NumPy golden",), 1 / 3),
             ]
@@ -43,6 +44,17 @@ def suite() -> Iterator[Comparison]:
         [Goal(peers.FLOOR, 1.15, 1.5)],
         dict.fromkeys(floor, _NOISE),
     )
+
+    for scheme in ("bfloat16", "per-tensor FP8", "int8", "per-block FP8", "MXFP8"):
+        x1, x2 = workloads.operands(scheme, M, K, N)
+        stored = workloads.stack(workloads.gaussian(4, K, N).mT.copy(), scheme, -1)
+        transposed = workloads.ours(x1, stored, transpose_x2=True)
+        yield Comparison(
+            f"x2 stored (n, k), {scheme}",
+            {OURS: transposed, "stored (k, n)": workloads.ours(x1, x2)},
+            [Goal(("stored (k, n)",))],
+            {"stored (k, n)": _ROUNDING},
+        )
 
     x1, x2 = workloads.operands("bfloat16", M, K, N)
     for target, comm_mode in (("A3", "aiv"), ("950", "ccu")):

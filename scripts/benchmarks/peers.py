@@ -15,6 +15,7 @@ from .workloads import on_ranks
 
 Contenders = dict[str, Callable[[], Any]]
 FLOOR = ("floor (float32)", "floor (bfloat16)")
+# The last is not a route that qwix offers: it rounds the dequantized values to bfloat16.
 QWIX = ("qwix dot_general", "qwix dequantize, dot", "qwix dequantize, bfloat16 dot")
 
 
@@ -61,10 +62,7 @@ def qwix_routes(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
         return lambda a, b: _bare(*(qwix.dequantize(q).astype(dtype) for q in (a, b)))
 
     routes = [direct, dequantized(jnp.float32), dequantized(jnp.bfloat16)]
-    named = dict(zip(QWIX, routes, strict=True))
-    if x1.quantizer.granularity not in ("tensor", "channel") and x1.shape[1] > 32:
-        del named[QWIX[0]]  # It holds a copy of the output per k-block, or calls scaled_dot.
-    return {name: on_ranks(route, *arrays) for name, route in named.items()}
+    return {name: on_ranks(route, *arrays) for name, route in zip(QWIX, routes, strict=True)}
 
 
 def scaled_dot(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:

@@ -26,6 +26,9 @@ PUBLISHED = [
     Case(F16, "int8", None, "channel", F32, F32),
     Case(E4M3, E4M3, BLOCK, BLOCK, F32, F32, shape=(515, 290, 515)),
     Case(HIF8, HIF8, (1, 128), BLOCK, out=F16, transpose=True, shape=(24, 290, 601)),
+    Case(E4M3, E5M2, (1, 16), (7, 16), out=F32, shape=(515, 290, 515)),
+    Case("int8", "int8", (5, 32), (7, 32), out=F32, transpose=True, shape=(515, 290, 515)),
+    Case(E5M2, E4M3, (1, 16), (7, 16), out=F32, transpose=True, shape=(40, 290, 6600)),
     Case("int8", "int8", (5, 48), (7, 48), F32, F32),
     Case(E4M3, E5M2, "channel", BLOCK, F32, F32),
     Case(BF16, E4M3, None, BLOCK, out=F32, transpose=True),
@@ -52,14 +55,31 @@ def test_partial_equals_the_oracle(rng, case):
     assert_same(aj.quant_matmul(**own, **options), case.partial(**own))
 
 
-def test_int8_is_exact_at_the_longest_k(rng):
-    x1 = rng.choice(np.int8([-128, -127, 127]), (4, 65534))
-    x2 = np.stack([x1[0], -np.maximum(x1[1], -127), np.full(65534, -128, np.int8)], 1)
-    x1[2], x1[3] = -128, np.repeat(np.int8([127, -127]), 32767)
+@pytest.mark.parametrize("k", [1024, 1026, 65534])
+@pytest.mark.parametrize(("m", "transpose"), [(4, False), (72, False), (72, True)])
+def test_int8_is_exact_with_extreme_values(rng, m, k, transpose):
+    x1 = rng.choice(np.int8([-128, -127, 127]), (m, k))
+    x2 = np.stack([x1[0], -np.maximum(x1[1], -127), np.full(k, -128, np.int8)], 1)
+    x1[2], x1[3] = -128, np.repeat(np.int8([127, -127]), k // 2)
     x1[3, -1] = -126  # A huge running sum that cancels to a small one.
     expected = (x1.astype(np.int64) @ x2.astype(np.int64)).astype(np.float32)
     assert expected[3, 2] == -128
-    assert_same(aj.quant_matmul(x1, x2, x2_scale=np.ones((1, 3), F32), output_dtype=F32), expected)
+    options = {"x2_scale": np.ones((1, 3), F32), "transpose_x2": transpose, "output_dtype": F32}
+    assert_same(aj.quant_matmul(x1, x2.T if transpose else x2, **options), expected)
+
+
+def test_a_long_int8_sum_is_not_left_to_float32():
+    x1, x2 = np.full((72, 8192), 127, np.int8), np.full((8192, 72), 127, np.int8)
+    y = aj.quant_matmul(x1, x2, x2_scale=np.ones((1, 72), F32), output_dtype=F32)
+    assert_same(y, np.full((72, 72), 8192 * 127**2, F32))
+
+
+@pytest.mark.parametrize("k", [128, 384, 1152])
+def test_a_per_block_sum_starts_from_plus_zero(k):
+    scale = np.ones((1, k // 128), F32)
+    x = np.zeros((2, k), DTYPES[E4M3])
+    y = aj.quant_matmul(x, x.T, x1_scale=-scale, x2_scale=scale.T, output_dtype=F32)
+    assert_same(y, np.zeros((2, 2), F32))
 
 
 def mx_product(x1, x2, codes1, codes2):
@@ -99,6 +119,17 @@ def test_mx_is_right_on_both_sides_of_the_switch_to_summing_by_blocks(value):
 def test_mx_codes_0_and_254_give_1_in_either_order():
     x = np.ones((1, 96))
     assert mx_product(x, x, [[0, 254, 127]], [[254, 0, 127]]) == 96
+
+
+@pytest.mark.parametrize("code", [0, 16, 17])  # From 17 on, every E5M2 value folds.
+def test_one_value_under_a_tiny_mx_scale_counts_on_either_side(code):
+    sparse, codes = np.zeros((5, 64)), np.zeros((5, 2))
+    sparse[3, 40], codes[3, 1] = 2.0**-16, code
+    ones, large = np.ones((4, 64)), np.full((4, 2), 170)
+    expected = np.zeros((5, 4), F32)
+    expected[3] = 2.0 ** (code + 170 - 254 - 16)
+    assert_same(mx_product(sparse, ones, codes, large), expected)
+    assert_same(mx_product(ones, sparse, large, codes), expected.T)
 
 
 def test_mx_zero_blocks_add_nothing_whatever_their_scale():

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.decode import bytes_from_codes
 
@@ -30,8 +31,7 @@ def vary(x: jax.Array, axis_name: Hashable) -> jax.Array:
 
 def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Sends `x[d]` to rank d. The result's entry r came from rank r."""
-    bits = x.view(f"uint{8 * x.dtype.itemsize}")  # XLA would widen a float and rewrite its NaNs.
-    return lax.all_to_all(vary(bits, axis_name), axis_name, 0, 0).view(x.dtype)
+    return lax.all_to_all(vary(exact.to_unsigned(x), axis_name), axis_name, 0, 0).view(x.dtype)
 
 
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:

@@ -19,8 +19,8 @@ def use_virtual_devices(count: int) -> None:
     """Makes JAX start with at least `count` CPU devices, safe from slow ranks and queued calls.
 
     Call it before any array is made. Afterwards it does nothing if there are enough devices, and
-    raises otherwise. It sets `jax_num_cpu_devices`, long collective timeouts in `XLA_FLAGS`, and
-    XLA's thread count `PJRT_NPROC`, keeping the timeouts and the count if they are set already.
+    raises otherwise. It sets `jax_num_cpu_devices`, long collective timeouts in `XLA_FLAGS` and,
+    before JAX 0.12.1, XLA's thread count `PJRT_NPROC`. Timeouts and a count that are set stay.
 
     Example:
         >>> aj.use_virtual_devices(4)
@@ -44,8 +44,8 @@ def use_virtual_devices(count: int) -> None:
             ) from None
         return
     jax.config.update("jax_num_cpu_devices", devices)
-    if (os.cpu_count() or 1) < 2 * devices:
-        # With fewer threads, JAX 0.10 deadlocks once a few hundred collectives are queued.
+    if jax.__version_info__ < (0, 12, 1) and (os.cpu_count() or 1) < 2 * devices:
+        # With fewer threads, these versions deadlock once a few hundred collectives are queued.
         os.environ.setdefault("PJRT_NPROC", str(2 * devices))
     missing = [f"{flag}={seconds}" for flag, seconds in _PATIENCE.items() if flag not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()

@@ -4,26 +4,49 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.formats.decode import element_values
 from ascendjax._src.ops import host
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.quantization.blocks import ceil_div
 
 # A float32 sum of this many int8 products is exact: 1024 * 128 * 128 = 2**24.
 _EXACT_INT8_TERMS = 1024
+FEW_ROWS = 64  # Up to this m, converting or moving x2 takes about as long as the dot.
 
 
 def carrier(plan: Plan) -> type:
     """The dtype in which the matrices enter the dot. Every 8-bit value is exact in bfloat16."""
     types = {plan.x1.type, plan.x2.type}
-    if host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"}):
-        return jnp.bfloat16
-    return jnp.int8 if types == {"int8"} and plan.scheme != "mx" else jnp.float32
+    bfloat16 = host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"})
+    if types == {"int8"} and plan.scheme != "mx":
+        faster = bfloat16 and plan.m > FEW_ROWS and not host.has_fast_int8_dot()
+        return jnp.bfloat16 if faster and plan.k_block <= _EXACT_INT8_TERMS else jnp.int8
+    return jnp.bfloat16 if bfloat16 else jnp.float32
 
 
 def carry(x: jax.Array, name: str, dtype: type) -> jax.Array:
     """The values of `x`, whose elements have type `name`, in the carrier `dtype`."""
-    return x if x.dtype == dtype else element_values(x, name).astype(dtype)
+    return x if x.dtype == dtype else narrow(element_values(x, name), dtype)
+
+
+def narrow(values: jax.Array, dtype: type) -> jax.Array:
+    """Converts float32 values that are exact in `dtype`. Not rounding halves the time."""
+    if dtype != jnp.bfloat16:
+        return values.astype(dtype)
+    return (exact.to_bits(values) >> 16).astype(jnp.int16).view(jnp.bfloat16)
+
+
+def transposed(b: jax.Array) -> jax.Array:
+    """`b.mT`, for the right side of a dot.
+
+    XLA chooses a dot's kernel early, and one 2 to 10 times slower if it sees a transposed narrow
+    operand. A select that changes nothing hides the transposition until then.
+    """
+    if b.dtype == jnp.float32:
+        return b.mT
+    bits = exact.to_unsigned(b.mT)
+    always = lax.broadcasted_iota(jnp.int32, bits.shape, b.ndim - 2) >= exact.opaque(jnp.int32(0))
+    return jnp.where(always, bits, 0).view(b.dtype)
 
 
 def float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -33,41 +56,20 @@ def float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def dot(plan: Plan, x1: jax.Array, x2: jax.Array) -> jax.Array:
-    """`x1 @ x2` without scales, as float32. An int8 sum is exact, then rounded once."""
+    """`x1 @ x2` without scales, as float32."""
     a = carry(x1, plan.x1.type, carrier(plan))
-    if plan.transpose_x2:  # Convert in the stored order; the dot takes either.
-        b = carry(x2.T, plan.x2.type, carrier(plan)).T
+    if plan.transpose_x2:  # Convert in the stored order.
+        b = transposed(carry(x2.T, plan.x2.type, carrier(plan)))
     else:
         b = carry(x2, plan.x2.type, carrier(plan))
+    return carried_dot(a, b)
+
+
+def carried_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` for matrices in a carrier, as float32. An int8 sum is exact, then rounded once."""
     if a.dtype == jnp.int8:
         return lax.dot(a, b, preferred_element_type=jnp.int32).astype(jnp.float32)
-    if {plan.x1.type, plan.x2.type} != {"int8"} or a.shape[1] <= _EXACT_INT8_TERMS:
-        return float_dot(a, b)
-    chunks = ceil_div(a.shape[1], _EXACT_INT8_TERMS)
-    width = ceil_div(a.shape[1], chunks)
-    a, b = pad_k(a, b, width)
-
-    def add_chunk(chunk: jax.Array, total: jax.Array) -> jax.Array:
-        return total + float_dot(*k_block_of(a, b, chunk, width)).astype(jnp.int32)
-
-    start = zeros_like_result((a.shape[0], b.shape[1]), a, b).astype(jnp.int32)
-    return lax.fori_loop(0, a.shape[1] // width, add_chunk, start).astype(jnp.float32)
-
-
-def pad_k(a: jax.Array, b: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
-    """Pads k with zeros to whole blocks."""
-    extra = -a.shape[1] % width
-    return jnp.pad(a, ((0, 0), (0, extra))), jnp.pad(b, ((0, extra), (0, 0)))
-
-
-def k_block_of(
-    a: jax.Array, b: jax.Array, index: jax.Array, width: int
-) -> tuple[jax.Array, jax.Array]:
-    """The columns of `a` and the rows of `b` in one block of k."""
-    start = index * width
-    return lax.dynamic_slice_in_dim(a, start, width, 1), lax.dynamic_slice_in_dim(
-        b, start, width, 0
-    )
+    return float_dot(a, b)
 
 
 def zeros_like_result(shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:

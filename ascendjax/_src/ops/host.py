@@ -1,4 +1,4 @@
-"""The one fact about this machine that the arithmetic's speed depends on."""
+"""The facts about this machine and this JAX that the arithmetic's speed depends on."""
 
 import functools
 from pathlib import Path
@@ -15,3 +15,8 @@ def has_fast_bfloat16_dot() -> bool:
         return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         return False
+
+
+def has_fast_int8_dot() -> bool:
+    """Whether an int8 dot beats a bfloat16 one at any size."""
+    return jax.__version_info__ >= (0, 11)

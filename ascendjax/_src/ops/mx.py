@@ -4,14 +4,16 @@ Multiplying a code by its scale is exact, so one dense dot does the work, as lon
 product leaves float32's normal range. Where one might, the blocks are summed one by one instead.
 """
 
-import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.rounding import look_up
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.ops import dot
 from ascendjax._src.ops.call import Operands
@@ -22,21 +24,39 @@ from ascendjax._src.quantization.quantizer import MX_BLOCK
 _LOWEST, _HIGHEST = -126, 127  # The exponents of normal float32 and bfloat16 values.
 
 
+class _Folded(NamedTuple):
+    """A matrix with its scales multiplied in.
+
+    Attributes:
+        values: in the carrier dtype.
+        low, high: bounds on the exponents of the nonzero values.
+        marked: whether a block's scale is too small to fold, as every all-zero block's is. The
+            bounds leave such blocks out, and a nonzero value in one becomes NaN.
+    """
+
+    values: jax.Array
+    low: jax.Array
+    high: jax.Array
+    marked: jax.Array
+
+
 def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
     """The float32 sum, right for every pair of E8M0 codes."""
     carrier = dot.carrier(plan)
-    a, low1, high1 = _fold(loaded.x1, plan.x1.type, loaded.x1_scale, -1, carrier)
+    a = _fold(loaded.x1, plan.x1.type, loaded.x1_scale, -1, carrier)
     if plan.transpose_x2:
         scale = None if loaded.x2_scale is None else loaded.x2_scale.T
-        b, low2, high2 = _fold(loaded.x2.T, plan.x2.type, scale, -1, carrier)
-        b = b.T
+        b = _fold(loaded.x2.T, plan.x2.type, scale, -1, carrier)
+        b = b._replace(values=dot.transposed(b.values))
     else:
-        b, low2, high2 = _fold(loaded.x2, plan.x2.type, loaded.x2_scale, -2, carrier)
-    low = jnp.minimum(jnp.minimum(low1, low2), low1 + low2)
-    # A sum of 32 products, each below 2**(high1 + high2 + 2), must not overflow either.
-    high = jnp.maximum(jnp.maximum(high1, high2), high1 + high2 + 7)
-    extreme = (low < _LOWEST) | (high > _HIGHEST)
-    return _redo_by_blocks(plan, loaded, dot.float_dot(a, b), extreme)
+        b = _fold(loaded.x2, plan.x2.type, loaded.x2_scale, -2, carrier)
+    total = dot.float_dot(a.values, b.values)
+    low = jnp.minimum(jnp.minimum(a.low, b.low), a.low + b.low)
+    # A sum of 32 products, each below 2**(a.high + b.high + 2), must not overflow either.
+    high = jnp.maximum(jnp.maximum(a.high, b.high), a.high + b.high + 7)
+    # A NaN in x1 fills a row of the product, and one in x2 a column.
+    lost = (a.marked & jnp.isnan(total[:, 0]).any()) | (b.marked & jnp.isnan(total[0]).any())
+    return _redo_by_blocks(plan, loaded, total, (low < _LOWEST) | (high > _HIGHEST) | lost)
 
 
 def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -46,50 +66,43 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     return exact.pin(exact.pin(x * exact.power_of_two(half)) * exact.power_of_two(exponent - half))
 
 
-def _fold(
-    x: jax.Array, name: str, scale: jax.Array | None, axis: int, carrier: type
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The scaled values, and bounds on the exponents of the nonzero ones."""
+def _fold(x: jax.Array, name: str, scale: jax.Array | None, axis: int, carrier: type) -> _Folded:
     if scale is None:
-        return dot.carry(x, name, carrier), jnp.int32(0), jnp.int32(0)
-    block = (1, MX_BLOCK) if axis == -1 else (MX_BLOCK, 1)
-    codes = blocks.to_blocks(x, block)
-    exponent = scale.astype(jnp.int32) - E8M0_BIAS
-    factor = jnp.where(scale == E8M0_NAN, exact.NAN, exact.power_of_two(exponent))
-    values = element_values(codes, name)
-    folded = blocks.from_blocks((values * blocks.per_block(factor)).astype(carrier), x.shape)
-    # All-zero blocks are common and have code 0, which must not count as extreme.
-    counts = _any_nonzero(codes, name) & (scale != E8M0_NAN)
+        return _Folded(dot.carry(x, name, carrier), jnp.int32(0), jnp.int32(0), jnp.bool(False))
     # Wide floats have no useful bound, so scaled ones always go block by block.
     format = FORMATS.get(name)
     below, above = (format.min_exponent, format.max_exponent + 1) if format else (-512, 0)
-    low = jnp.where(counts, exponent + below, _HIGHEST).min()
-    high = jnp.where(counts, exponent + above, _LOWEST).max()
-    return folded, low, high
-
-
-def _any_nonzero(codes: jax.Array, name: str) -> jax.Array:
-    """For each block, whether it holds anything but zeros."""
-    format = FORMATS.get(name)
-    if format is None:
-        return (codes != 0).any(axis=(1, 3))
-    has_minus_zero = name.startswith("float")
-    magnitudes = codes.view(jnp.uint8) & (2 ** (format.bits - has_minus_zero) - 1)
-    # A reduction down columns is not vectorised; a chain of ORs is.
-    merged = functools.reduce(jnp.bitwise_or, jnp.unstack(magnitudes, axis=1))
-    return merged.max(axis=-1) != 0
+    least = min(_LOWEST - below + E8M0_BIAS, E8M0_NAN)  # The least code that can be folded.
+    factors = np.zeros(256, np.float32)
+    factors[least:E8M0_NAN] = 2.0 ** (np.arange(least, E8M0_NAN) - E8M0_BIAS)
+    factors[E8M0_NAN] = exact.NAN
+    factor = blocks.per_block(look_up(factors, scale))
+    block = (1, MX_BLOCK) if axis == -1 else (MX_BLOCK, 1)
+    values = element_values(blocks.to_blocks(x, block), name)
+    folded = jnp.where((factor == 0) & (values != 0), exact.NAN, values * factor)
+    return _Folded(
+        blocks.from_blocks(dot.narrow(folded, carrier), x.shape),
+        jnp.where(scale < least, E8M0_NAN, scale).min().astype(jnp.int32) - E8M0_BIAS + below,
+        jnp.where(scale == E8M0_NAN, 0, scale).max().astype(jnp.int32) - E8M0_BIAS + above,
+        scale.min() < least,
+    )
 
 
 def _redo_by_blocks(
     plan: Plan, loaded: Operands, total: jax.Array, extreme: jax.Array
 ) -> jax.Array:
     """Replaces `total` if `extreme`. A loop with no trips costs less than a conditional."""
-    x1, x2 = dot.pad_k(loaded.x1, loaded.x2, MX_BLOCK)
-    count = x1.shape[1] // MX_BLOCK
+    tail, count = (0, -plan.k % MX_BLOCK), blocks.ceil_div(plan.k, MX_BLOCK)
+    x1, x2 = jnp.pad(loaded.x1, ((0, 0), tail)), jnp.pad(loaded.x2, (tail, (0, 0)))
+    # In the stored order, or even a loop with no trips has x2 copied.
+    x2, k_axis = (x2.T, 1) if plan.transpose_x2 else (x2, 0)
 
     def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
-        a, b = dot.k_block_of(x1, x2, block, MX_BLOCK)
-        term = dot.float_dot(element_values(a, plan.x1.type), element_values(b, plan.x2.type))
+        a, b = (
+            element_values(lax.dynamic_slice_in_dim(x, block * MX_BLOCK, MX_BLOCK, axis), side.type)
+            for x, axis, side in ((x1, 1, plan.x1), (x2, k_axis, plan.x2))
+        )
+        term = dot.float_dot(a, b.T if plan.transpose_x2 else b)
         exponent = jnp.int32(0)
         for scale, axis in ((loaded.x1_scale, 1), (loaded.x2_scale, 0)):
             if scale is not None:

@@ -13,7 +13,6 @@ from ascendjax._src.ops import dot, mx, per_block
 from ascendjax._src.ops.call import Operands
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.steps import finish
-from ascendjax._src.ops.tiles import by_tiles
 from ascendjax._src.quantization import blocks
 
 
@@ -36,7 +35,7 @@ def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
     x2 = bytes_from_codes(fixed.x2.T).T if plan.transpose_x2 else bytes_from_codes(fixed.x2)
     fixed = fixed._replace(x1=bytes_from_codes(fixed.x1), x2=x2)
     scheme = {"block": per_block.accumulate, "mx": mx.accumulate}.get(plan.scheme, _plain)
-    return straight_through(by_tiles(scheme, plan, fixed), dense)
+    return straight_through(scheme(plan, fixed), dense)
 
 
 def _plain(plan: Plan, loaded: Operands) -> jax.Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.vector import floats
 
 _FLOAT16_INFINITY = np.uint16(0x7C00)
@@ -28,11 +29,6 @@ class Mode:
 def is_float(dtype: np.dtype) -> bool:
     """Whether this is a floating-point type, bfloat16 included."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
-
-
-def to_unsigned(x: jax.Array) -> jax.Array:
-    """The bit patterns of an array's elements."""
-    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
 def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -70,7 +66,7 @@ def shift_right(mode: Mode, a: jax.Array, shift: jax.Array) -> jax.Array:
 def _clamp(wrapped: jax.Array, overflowed: jax.Array, negative: jax.Array) -> jax.Array:
     info, element = np.iinfo(wrapped.dtype), wrapped.dtype.type
     limit = jnp.where(negative, element(info.min), element(info.max))
-    return to_unsigned(jnp.where(overflowed, limit, wrapped))
+    return exact.to_unsigned(jnp.where(overflowed, limit, wrapped))
 
 
 def _in_float32(

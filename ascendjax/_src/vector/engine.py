@@ -15,7 +15,7 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.vector import buffer
 from ascendjax._src.vector.addressing import Sweep
-from ascendjax._src.vector.arithmetic import is_float, to_unsigned
+from ascendjax._src.vector.arithmetic import is_float
 from ascendjax._src.vector.buffer import WORD, LocalTensor, UnifiedBuffer, lacks_x64
 from ascendjax._src.vector.movement import Compute, run_in_order, run_sweep
 from ascendjax._src.vector.plan import Call, Plan, make_plan
@@ -49,7 +49,7 @@ def _on_arrays(plan: Plan, tensors: Sequence[jax.Array], scalar: jax.Array | Non
     dtype, formula = plan.mode.dtype, plan.instruction.formula
     element = None if scalar is None else _element(plan, scalar)
     (dst, *sources), bits = jax.tree.map(
-        to_unsigned, exact.opaque(lax.stop_gradient((tensors, element)))
+        exact.to_unsigned, exact.opaque(lax.stop_gradient((tensors, element)))
     )
     new = run_sweep(_lanes(plan, bits), plan.sweep, plan.layouts, dst, sources)
     value = lax.bitcast_convert_type(new, dtype)
@@ -72,7 +72,7 @@ def _in_buffer(plan: Plan, words: jax.Array, scalar: jax.Array | None) -> jax.Ar
         return _in_buffer_by_words(plan, words, scalar)
     if plan.scalar_view is not None:
         scalar = buffer.load(words, plan.scalar_view)
-    bits = None if scalar is None else to_unsigned(_element(plan, scalar))
+    bits = None if scalar is None else exact.to_unsigned(_element(plan, scalar))
     # Words need no regrouping, so there the whole buffer is dst, and nothing is spliced.
     first, last = 0, len(words)
     if sweep.itemsize != WORD.itemsize:
