@@ -26,9 +26,9 @@ PUBLISHED = [
     Case(F16, "int8", None, "channel", F32, F32),
     Case(E4M3, E4M3, BLOCK, BLOCK, F32, F32, shape=(515, 290, 515)),
     Case(HIF8, HIF8, (1, 128), BLOCK, out=F16, transpose=True, shape=(24, 290, 601)),
-    Case(E4M3, E5M2, (1, 16), (7, 16), out=F32, shape=(515, 290, 515)),
+    Case(E4M3, E5M2, (1, 16), (7, 16), F32, F16, shape=(515, 290, 515)),
     Case("int8", "int8", (5, 32), (7, 32), out=F32, transpose=True, shape=(515, 290, 515)),
-    Case(E5M2, E4M3, (1, 16), (7, 16), out=F32, transpose=True, shape=(40, 290, 6600)),
+    Case(E5M2, E4M3, (1, 16), (7, 16), F32, F16, transpose=True, shape=(40, 290, 6600)),
     Case("int8", "int8", (5, 48), (7, 48), F32, F32),
     Case(E4M3, E5M2, "channel", BLOCK, F32, F32),
     Case(BF16, E4M3, None, BLOCK, out=F32, transpose=True),
@@ -114,6 +114,17 @@ def test_mx_is_right_on_both_sides_of_the_switch_to_summing_by_blocks(value):
         if 2.0**-126 <= block < 2.0**127:
             assert mx_product(x, x, *codes) == 2 * block, (first, second)
         assert mx_product(alternating, x, *codes) == 0, (first, second)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_mx_summed_by_blocks_equals_the_oracle(rng, transpose):
+    case = Case(E4M3, E5M2, "mx", "mx", F32, F16, transpose, shape=(150, 270, 33))
+    arrays, options = case.draw(rng, 1)
+    own = {name: x[0] for name, x in arrays.items()}
+    expected = case.partial(**own)
+    for name, shift in (("x1_scale", -125), ("x2_scale", 125)):  # The products stay the same.
+        own[name] = (own[name].view(np.uint8) + np.int32(shift)).astype(np.uint8)
+    assert_same(aj.quant_matmul(**own, **options), expected)
 
 
 def test_mx_codes_0_and_254_give_1_in_either_order():

@@ -39,8 +39,8 @@ def narrow(values: jax.Array, dtype: type) -> jax.Array:
 def transposed(b: jax.Array) -> jax.Array:
     """`b.mT`, for the right side of a dot.
 
-    XLA chooses a dot's kernel early, and one 2 to 10 times slower if it sees a transposed narrow
-    operand. A select that changes nothing hides the transposition until then.
+    XLA chooses a dot's kernel early. If it then sees a transposed narrow operand, it takes one that
+    is 2 to 10 times slower. A select that changes nothing hides the transposition that long.
     """
     if b.dtype == jnp.float32:
         return b.mT
@@ -75,4 +75,5 @@ def carried_dot(a: jax.Array, b: jax.Array) -> jax.Array:
 def zeros_like_result(shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:
     """Float32 zeros that vary over every mesh axis that an operand does, as a loop carry must."""
     zeros = [jnp.zeros_like(x, jnp.float32, shape=()) for x in operands]
-    return jnp.broadcast_to(sum(zeros[1:], zeros[0]), shape)
+    # Knowing the value, XLA would take 0 + -0 for -0.
+    return jnp.broadcast_to(exact.opaque(sum(zeros[1:], zeros[0])), shape)

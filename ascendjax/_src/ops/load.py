@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ascendjax._src import exact
+from ascendjax._src.formats.decode import bytes_from_codes
 from ascendjax._src.formats.scale_words import unpack_scale
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.ops.call import Operands
@@ -32,6 +33,12 @@ def load(plan: Plan, stored: Operands) -> Operands:
         _line_scales(plan, plan.x1, stored.x1_scale, plan.m, -1),
         None if x2_scale is None else x2_scale.T,
     )
+
+
+def as_bytes(plan: Plan, loaded: Operands) -> Operands:
+    """Gives narrow float codes as bytes, which XLA can pad and slice without widening them."""
+    x2 = bytes_from_codes(loaded.x2.T).T if plan.transpose_x2 else bytes_from_codes(loaded.x2)
+    return loaded._replace(x1=bytes_from_codes(loaded.x1), x2=x2)
 
 
 def _line_scales(

@@ -12,16 +12,19 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.decode import bytes_from_codes, element_values
 from ascendjax._src.formats.rounding import look_up
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.ops import dot
 from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.load import as_bytes
 from ascendjax._src.ops.plan import Plan
+from ascendjax._src.ops.steps import finish
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.quantizer import MX_BLOCK
 
 _LOWEST, _HIGHEST = -126, 127  # The exponents of normal float32 and bfloat16 values.
+_ROWS = 128  # How many are summed block by block at a time.
 
 
 class _Folded(NamedTuple):
@@ -40,23 +43,25 @@ class _Folded(NamedTuple):
     marked: jax.Array
 
 
-def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
-    """The float32 sum, right for every pair of E8M0 codes."""
+def partial(plan: Plan, loaded: Operands) -> jax.Array:
+    """The sum after the plan's steps, right for every pair of E8M0 codes."""
+    x1, x2, _, s1, s2 = as_bytes(plan, loaded)
     carrier = dot.carrier(plan)
-    a = _fold(loaded.x1, plan.x1.type, loaded.x1_scale, -1, carrier)
+    a = _fold(x1, plan.x1.type, s1, -1, carrier)
     if plan.transpose_x2:
-        scale = None if loaded.x2_scale is None else loaded.x2_scale.T
-        b = _fold(loaded.x2.T, plan.x2.type, scale, -1, carrier)
+        b = _fold(x2.T, plan.x2.type, None if s2 is None else s2.T, -1, carrier)
         b = b._replace(values=dot.transposed(b.values))
     else:
-        b = _fold(loaded.x2, plan.x2.type, loaded.x2_scale, -2, carrier)
-    total = dot.float_dot(a.values, b.values)
+        b = _fold(x2, plan.x2.type, s2, -2, carrier)
+    y = dot.float_dot(a.values, b.values)
     low = jnp.minimum(jnp.minimum(a.low, b.low), a.low + b.low)
     # A sum of 32 products, each below 2**(a.high + b.high + 2), must not overflow either.
     high = jnp.maximum(jnp.maximum(a.high, b.high), a.high + b.high + 7)
     # A NaN in x1 fills a row of the product, and one in x2 a column.
-    lost = (a.marked & jnp.isnan(total[:, 0]).any()) | (b.marked & jnp.isnan(total[0]).any())
-    return _redo_by_blocks(plan, loaded, total, (low < _LOWEST) | (high > _HIGHEST) | lost)
+    lost = (a.marked & jnp.isnan(y[:, 0]).any()) | (b.marked & jnp.isnan(y[0]).any())
+    y = _redo_by_blocks(plan, loaded, y, (low < _LOWEST) | (high > _HIGHEST) | lost)
+    # After a loop, only another loop may overwrite y. XLA must not know that it has one trip.
+    return lax.fori_loop(0, exact.opaque(jnp.int32(1)), lambda _, y: finish(plan, y, loaded), y)
 
 
 def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -88,27 +93,40 @@ def _fold(x: jax.Array, name: str, scale: jax.Array | None, axis: int, carrier: 
     )
 
 
-def _redo_by_blocks(
-    plan: Plan, loaded: Operands, total: jax.Array, extreme: jax.Array
-) -> jax.Array:
-    """Replaces `total` if `extreme`. A loop with no trips costs less than a conditional."""
-    tail, count = (0, -plan.k % MX_BLOCK), blocks.ceil_div(plan.k, MX_BLOCK)
-    x1, x2 = jnp.pad(loaded.x1, ((0, 0), tail)), jnp.pad(loaded.x2, (tail, (0, 0)))
-    # In the stored order, or even a loop with no trips has x2 copied.
-    x2, k_axis = (x2.T, 1) if plan.transpose_x2 else (x2, 0)
+def _redo_by_blocks(plan: Plan, loaded: Operands, y: jax.Array, extreme: jax.Array) -> jax.Array:
+    """Replaces `y` if `extreme`. A loop with no trips costs less than a conditional."""
+    rows = min(plan.m, _ROWS)
+    stored = loaded.x1, loaded.x2.T if plan.transpose_x2 else loaded.x2
+
+    def redo_rows(index: jax.Array, y: jax.Array) -> jax.Array:
+        top = jnp.minimum(index * rows, plan.m - rows)  # The last rows may be done twice.
+        # Tied to the index, or XLA would copy the matrices even for a loop with no trips.
+        x1, x2 = map(bytes_from_codes, lax.optimization_barrier((stored, index))[0])
+        x1, s1 = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, top, rows), (x1, loaded.x1_scale)
+        )
+        part = Operands(x1, x2.T if plan.transpose_x2 else x2, None, s1, loaded.x2_scale)
+        return lax.dynamic_update_slice_in_dim(y, _sum_blocks(plan, part), top, 0)
+
+    trips = jnp.where(extreme, jnp.int32(blocks.ceil_div(plan.m, rows)), 0)
+    return lax.fori_loop(0, trips, redo_rows, y)
+
+
+def _sum_blocks(plan: Plan, part: Operands) -> jax.Array:
+    tail = 0, -plan.k % MX_BLOCK
+    x1, x2 = jnp.pad(part.x1, ((0, 0), tail)), jnp.pad(part.x2, (tail, (0, 0)))
 
     def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
-        a, b = (
-            element_values(lax.dynamic_slice_in_dim(x, block * MX_BLOCK, MX_BLOCK, axis), side.type)
-            for x, axis, side in ((x1, 1, plan.x1), (x2, k_axis, plan.x2))
-        )
-        term = dot.float_dot(a, b.T if plan.transpose_x2 else b)
+        a = lax.dynamic_slice_in_dim(x1, block * MX_BLOCK, MX_BLOCK, 1)
+        b = lax.dynamic_slice_in_dim(x2, block * MX_BLOCK, MX_BLOCK, 0)
+        term = dot.float_dot(element_values(a, plan.x1.type), element_values(b, plan.x2.type))
         exponent = jnp.int32(0)
-        for scale, axis in ((loaded.x1_scale, 1), (loaded.x2_scale, 0)):
+        for scale, axis in ((part.x1_scale, 1), (part.x2_scale, 0)):
             if scale is not None:
                 code = lax.dynamic_index_in_dim(scale, block, axis)
                 exponent += code.astype(jnp.int32) - E8M0_BIAS
                 term = jnp.where(code == E8M0_NAN, exact.NAN, term)
-        return jnp.where(block == 0, 0, total) + times_power_of_two(term, exponent)
+        return total + times_power_of_two(term, exponent)
 
-    return lax.fori_loop(0, jnp.where(extreme, count, 0), add_block, total)
+    start = dot.zeros_like_result((len(x1), plan.n), *jax.tree.leaves(part))
+    return lax.fori_loop(0, len(x2) // MX_BLOCK, add_block, start)

@@ -8,17 +8,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.ops import dot
 from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.load import as_bytes
 from ascendjax._src.ops.plan import Plan
+from ascendjax._src.ops.steps import finish
 from ascendjax._src.quantization.blocks import ceil_div
 
 _BATCH = 8  # The most k-blocks in one dot.
 _TILE = 256, 256
 _LONE_TILE = 2**18  # An output of up to this many elements is not worth cutting.
+_State = tuple[jax.Array, Operands]  # The output so far, and what was fetched for the next trip.
 
 
 class _Cut(NamedTuple):
@@ -29,19 +33,21 @@ class _Cut(NamedTuple):
     padding: int
 
 
-def accumulate(plan: Plan, loaded: Operands) -> jax.Array:
-    """The float32 sum. Each multiplication and addition rounds by itself."""
-    x1, x2, _, s1, s2 = loaded
+def partial(plan: Plan, loaded: Operands) -> jax.Array:
+    """The sum after the plan's steps. Each multiplication and addition rounds by itself."""
+    x1, x2, bias, s1, s2 = as_bytes(plan, loaded)
     count = ceil_div(plan.k, plan.k_block)
     s1 = jnp.ones((plan.m, count), jnp.float32) if s1 is None else s1
     s2 = jnp.ones((count, plan.n), jnp.float32) if s2 is None else s2
     if plan.transpose_x2 and plan.m <= dot.FEW_ROWS:  # Cheaper to transpose all else than x2.
         mirrored = plan._replace(m=plan.n, n=plan.m, x1=plan.x2, x2=plan.x1, transpose_x2=False)
-        return _by_tiles(mirrored, x2.T, x1.T, s2.T, s1.T).T
-    return _by_tiles(plan, x1, x2, s1, s2)
+        mirrored = mirrored._replace(steps=(), output_dtype=np.dtype(np.float32))
+        return finish(plan, _by_tiles(mirrored, Operands(x2.T, x1.T, None, s2.T, s1.T)).T, loaded)
+    return _by_tiles(plan, Operands(x1, x2, bias, s1, s2))
 
 
-def _by_tiles(plan: Plan, x1: jax.Array, x2: jax.Array, s1: jax.Array, s2: jax.Array) -> jax.Array:
+def _by_tiles(plan: Plan, loaded: Operands) -> jax.Array:
+    x1, x2, bias, s1, s2 = loaded
     tile = (plan.m, plan.n) if plan.m * plan.n <= _LONE_TILE else _TILE
     rows, columns, depth = map(_cut, (plan.m, plan.n, len(s2)), (*tile, _BATCH))
     carrier, width = dot.carrier(plan), plan.k_block
@@ -49,28 +55,32 @@ def _by_tiles(plan: Plan, x1: jax.Array, x2: jax.Array, s1: jax.Array, s2: jax.A
     stored, k_axis = (x2.T, 1) if plan.transpose_x2 else (x2, 0)
     right = _batches(stored, k_axis, columns, depth, width)
     s1, s2 = _batches(s1, 1, rows, depth, 1), _batches(s2, 0, columns, depth, 1)
-    zero = exact.opaque(dot.zeros_like_result((), x1, x2, s1, s2))  # XLA would drop 0 + -0.
+    if bias is not None:
+        bias = jnp.pad(bias, (0, columns.padding)).reshape(-1, columns.size).repeat(depth.parts, 0)
+    zero = dot.zeros_like_result((), *jax.tree.leaves(loaded))
 
-    def add_batch(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        output, b_scales = state
+    def fetch(index: jax.Array | int) -> Operands:
+        """A trip's bias and x2 scales. Fused with their slices, the sum is not vectorised."""
+        return jax.tree.map(lambda x: x[index % len(s2)], Operands(None, None, bias, None, s2))
+
+    def add_batch(index: jax.Array, state: _State) -> _State:
+        output, fetched = state
         b = dot.carry(right[index].mT if k_axis else right[index], plan.x2.type, carrier)
+        column, batch = index // depth.parts, index % depth.parts
 
         def add_to_tile(row: jax.Array, output: jax.Array) -> jax.Array:
-            own = row * depth.parts + index % depth.parts
+            own, corner = row * depth.parts + batch, (row * rows.size, column * columns.size)
             products = jax.vmap(dot.carried_dot)(left[own].view(carrier), b)
-            terms = [
-                exact.pin(product * exact.pin(a_scale * b_scale))
-                for product, a_scale, b_scale in zip(products, s1[own], b_scales, strict=True)
-            ]
-            corner = row * rows.size, index // depth.parts * columns.size
-            total = lax.dynamic_slice(output, corner, terms[0].shape) if depth.parts > 1 else zero
-            return lax.dynamic_update_slice(output, sum(terms, total), corner)
+            y = lax.dynamic_slice(output, corner, products.shape[1:]) if depth.parts > 1 else zero
+            for product, a_scale, b_scale in zip(products, s1[own], fetched.x2_scale, strict=True):
+                y += exact.pin(product * exact.pin(a_scale * b_scale))
+            y = jnp.where(batch == depth.parts - 1, finish(plan, y, fetched), y)
+            return lax.dynamic_update_slice(output, y, corner)
 
-        # The scales are fetched a trip ahead: fused with their slice, the sum is not vectorised.
-        return lax.fori_loop(0, rows.parts, add_to_tile, output), s2[(index + 1) % len(s2)]
+        return lax.fori_loop(0, rows.parts, add_to_tile, output), fetch(index + 1)
 
     start = jnp.broadcast_to(zero, (plan.m + rows.padding, plan.n + columns.padding))
-    output, _ = lax.fori_loop(0, len(s2), add_batch, (start, s2[0]))
+    output, _ = lax.fori_loop(0, len(s2), add_batch, (start, fetch(0)))
     return output[: plan.m, : plan.n]
 
 
