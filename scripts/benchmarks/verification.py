@@ -71,9 +71,9 @@ def comparisons(name: str, m: int = M) -> Iterator[Comparison]:
     right = functools.partial(judge, simulate(), x1, x2, name)
     wrong = functools.partial(judge, faulty, x1, x2, name, "k_element")
     size = f"{name}, {RANKS} ranks of ({m}, {K}, {N})"
-    goal = Goal(("simulate",), 10)
+    goal = Goal(("simulate",), default=10)
     yield Comparison(f"verify, {size}", {OURS: right, "simulate": simulate}, [goal], rounds=1)
-    goal = Goal(("verify",), 3)  # A diagnosis may add twice the time of the verdict.
+    goal = Goal(("verify",), default=3)  # A diagnosis may add twice the time of the verdict.
     yield Comparison(f"diagnose, {size}", {OURS: wrong, "verify": right}, [goal], rounds=1)
 
 
