@@ -52,6 +52,12 @@ print(jax.block_until_ready(results)[-1][0, 0, 0])
     assert python("-c", code, XLA_FLAGS=flags) == "64.0\n"
 
 
+@pytest.mark.parametrize(("chosen", "expected"), [("", "cpu"), ("cuda,cpu", "cuda,cpu")])
+def test_virtual_devices_are_the_default_unless_platforms_were_chosen(chosen, expected):
+    code = "import jax, ascendjax as aj; aj.use_virtual_devices(2); print(jax.config.jax_platforms)"
+    assert python("-c", code, JAX_PLATFORMS=chosen).strip() == expected
+
+
 def test_four_processes_give_the_bits_of_one():
     assert python(SCRIPTS / "distributed.py", "--ranks", "4").count("same bits") == 8
 

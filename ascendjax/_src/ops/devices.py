@@ -19,8 +19,9 @@ def use_virtual_devices(count: int) -> None:
     """Makes JAX start with at least `count` CPU devices, safe from slow ranks and queued calls.
 
     Call it before any array is made. Afterwards it does nothing if there are enough devices, and
-    raises otherwise. It sets `jax_num_cpu_devices`, long collective timeouts in `XLA_FLAGS` and,
-    before JAX 0.12.1, XLA's thread count `PJRT_NPROC`. Timeouts and a count that are set stay.
+    raises otherwise. It sets `jax_num_cpu_devices`, `jax_platforms` (to "cpu", or pmap would look
+    for GPUs), long collective timeouts in `XLA_FLAGS` and, before JAX 0.12.1, XLA's thread count
+    `PJRT_NPROC`. Platforms, timeouts and a thread count that are set stay.
 
     Example:
         >>> aj.use_virtual_devices(4)
@@ -35,15 +36,15 @@ def use_virtual_devices(count: int) -> None:
         # JAX refuses any change once it has started, so this also tells whether it has.
         jax.config.update("jax_num_cpu_devices", devices + 1)
     except RuntimeError:
-        found = len(jax.local_devices(backend="cpu"))
-        if found < count:
+        if (found := jax.local_device_count()) < count:
             raise AscendError(
-                f"JAX has started with {found} CPU device(s), so it is too late to ask for "
-                f"{count}. Call use_virtual_devices before any other use of JAX; in a notebook, "
-                "restart first."
+                f"JAX has started with {found} {jax.default_backend().upper()} device(s), so it is "
+                f"too late to ask for {count}. Call use_virtual_devices before any other use of "
+                "JAX, with JAX_PLATFORMS unset or cpu; in a notebook, restart first."
             ) from None
         return
     jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_platforms", jax.config.values["jax_platforms"] or "cpu")
     if jax.__version_info__ < (0, 12, 1) and (os.cpu_count() or 1) < 2 * devices:
         # With fewer threads, these versions deadlock once a few hundred collectives are queued.
         os.environ.setdefault("PJRT_NPROC", str(2 * devices))
