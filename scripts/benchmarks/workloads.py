@@ -43,7 +43,9 @@ def operands(scheme: str, m: int, k: int, n: int, ranks: int = 4) -> tuple[Any, 
 
 
 def on_ranks(rank: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
-    """A contender that runs `rank` under pmap, on arrays placed beforehand."""
+    """A contender that runs `rank` on arrays placed beforehand: by pmap, or on one GPU by vmap."""
+    if jax.local_device_count() < len(jax.tree.leaves(arrays)[0]):
+        return functools.partial(jax.jit(jax.vmap(rank, axis_name="rank")), *jax.device_put(arrays))
     return functools.partial(jax.pmap(rank, "rank"), *jax.pmap(lambda *xs: xs)(*arrays))
 
 
