@@ -249,3 +249,9 @@ def get_target(name: Any) -> Target:
     if isinstance(name, str | int) and str(name).upper() in TARGETS:
         return TARGETS[str(name).upper()]
     raise AscendError(f"target is {name!r}; use {one_of(map(repr, TARGETS))}.", UNKNOWN_CHIP)
+
+
+def check_comm_mode_type(comm_mode: Any) -> None:
+    """Refuses what is not a name. Which names exist depends on the chip."""
+    if not isinstance(comm_mode, str | None):
+        raise AscendError(f'comm_mode is {comm_mode!r}; pass a name such as "aiv".')

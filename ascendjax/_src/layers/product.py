@@ -21,7 +21,7 @@ from ascendjax._src.ops.dot import float_dot
 from ascendjax._src.ops.reduce import sum_over_ranks
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantizer import Quantizer
-from ascendjax._src.targets import RankSum, get_target
+from ascendjax._src.targets import RankSum, check_comm_mode_type, get_target
 
 
 class Layer(NamedTuple):
@@ -49,8 +49,7 @@ def make_layer(
     axis_name: Hashable = None,
 ) -> Layer:
     """Checks a user's static options."""
-    if not isinstance(comm_mode, str | None):
-        raise AscendError(f'comm_mode is {comm_mode!r}; pass a name such as "aiv".')
+    check_comm_mode_type(comm_mode)
     if collective:
         collectives.axis_size(axis_name)
     target = None if target is None else get_target(target).name

@@ -14,7 +14,7 @@ from ascendjax._src.formats.scale_words import WORD_TYPES
 from ascendjax._src.formats.table import E8M0, element_type
 from ascendjax._src.ops.group_size import GroupSize, read_group_size
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
-from ascendjax._src.targets import INVALID_ARGUMENT, NULL_ARGUMENT, get_target
+from ascendjax._src.targets import INVALID_ARGUMENT, NULL_ARGUMENT, check_comm_mode_type, get_target
 
 Matrix = chex.Array | QuantizedArray
 GroupSizeLike = int | Sequence[int]
@@ -120,8 +120,7 @@ def describe(
             raise AscendError(
                 f"transpose_x2 is {transpose_x2!r}; pass True or False, static under jit."
             )
-        if not isinstance(comm_mode, str | None):
-            raise AscendError(f'comm_mode is {comm_mode!r}; pass a name such as "aiv".')
+        check_comm_mode_type(comm_mode)
         x1, x1_scale, x1_dtype = _unwrap("x1", given.x1, given.x1_scale, x1_dtype)
         x2, x2_scale, x2_dtype = _unwrap("x2", given.x2, given.x2_scale, x2_dtype)
         arrays = Operands(*map(_array, Operands._fields, (x1, x2, given.bias, x1_scale, x2_scale)))
