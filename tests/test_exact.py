@@ -38,9 +38,44 @@ def test_divide_is_not_a_multiplication_by_the_reciprocal(abc, transform):
     assert_same(transform(lambda a: exact.divide(a, top))(a), a / top)
 
 
-def test_widen_keeps_the_rounding_that_made_a_bfloat16():
-    a, b = jnp.full(64, 256, jnp.bfloat16), jnp.ones(64, jnp.bfloat16)
-    assert_same(jax.jit(lambda a, b: exact.widen(a + b))(a, b), np.full(64, 256, np.float32))
+@pytest.mark.parametrize("ulps", [-3, -1, 0, 1, 3])
+def test_an_approximate_quotient_is_corrected(rng, ulps):
+    bits = rng.integers(0, 2**32, (2, 100_000), dtype=np.uint32)
+    # These quotients lie on and beside powers of two.
+    bits[1, :5000] = bits[0, :5000] + rng.integers(-3, 4, 5000).astype(np.uint32)
+    a, b = bits.view(np.float32)
+    with np.errstate(all="ignore"):
+        sizes = np.abs([a, b, a / b])
+    a, b = (x[((sizes > 2.0**-125) & (sizes < 2.0**127)).all(0)] for x in (a, b))
+    rough = ((a / b).view(np.int32) + np.int32(ulps)).view(np.float32)
+    assert_same(jax.jit(exact.correct_quotient)(a, b, rough), a / b)
+
+
+def test_special_quotients_are_left_as_they_are():
+    values = np.float32([0, -0.0, 1, -(2.0**127), 2.0**-126, np.inf, -np.inf, np.nan])
+    a, b = np.meshgrid(values, values)
+    with np.errstate(all="ignore"):
+        assert_same(jax.jit(exact.correct_quotient)(a, b, a / b), a / b)
+
+
+def test_a_corrected_quotient_has_the_gradient_of_a_division():
+    gradient = jax.grad(lambda a, b: exact.correct_quotient(a, b, a / b), (0, 1))
+    assert gradient(np.float32(3), np.float32(2)) == (0.5, -0.75)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(jnp.bfloat16, 256), (jnp.float16, 2048)])
+def test_widen_keeps_the_rounding_that_made_a_16_bit_float(dtype, large):
+    a, b = jnp.full(64, large, dtype), jnp.ones(64, dtype)
+    assert_same(jax.jit(lambda a, b: exact.widen(a + b))(a, b), np.full(64, large, np.float32))
+
+
+def test_every_float16_widens_with_its_sign_and_its_gradient():
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    value, tangent = jax.jvp(jax.jit(exact.widen_sign_apart), (x,), (np.ones_like(x),))
+    with np.errstate(invalid="ignore"):
+        assert_same(value, x.astype(np.float32))
+    np.testing.assert_array_equal(np.signbit(value), np.signbit(x))
+    assert_same(tangent, np.ones(x.shape, np.float32))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

@@ -1,8 +1,8 @@
 """Float32 steps that XLA must not rewrite.
 
 XLA fuses `a * b + c`, turns a division by a broadcast value into a multiplication, and reads
-subnormals as zero. The guards here work because its optimiser cannot see through them, so each
-has a canary in `tests/test_exact.py`.
+subnormals as zero; on a GPU it also divides approximately. The guards here work because its
+optimiser cannot see through them, so each has a canary in `tests/test_exact.py`.
 """
 
 from typing import TypeVar
@@ -46,11 +46,24 @@ def to_unsigned(x: jax.Array) -> jax.Array:
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """Converts to float32. A plain cast lets XLA skip the rounding that made a bfloat16."""
+    """Converts to float32. A plain cast lets XLA skip the rounding that made a 16-bit float."""
+    if x.dtype == jnp.float16:
+        return lax.platform_dependent(x, cpu=_cast, default=widen_sign_apart)
     if x.dtype != jnp.bfloat16:
         return x.astype(jnp.float32)
     half = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.uint16)
     return straight_through(from_bits(half.astype(jnp.int32) << 16), x.astype(jnp.float32))
+
+
+def _cast(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)
+
+
+def widen_sign_apart(x: jax.Array) -> jax.Array:
+    """`widen` for float16 on a GPU, whose cast may skip the rounding and loses a NaN's sign."""
+    half = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int16)
+    magnitude = to_bits(_cast((half & 0x7FFF).view(jnp.float16)))
+    return straight_through(from_bits(magnitude | (half.astype(jnp.int32) & SIGN)), _cast(x))
 
 
 def pin(x: jax.Array) -> jax.Array:
@@ -60,7 +73,30 @@ def pin(x: jax.Array) -> jax.Array:
 
 def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
     """The correctly rounded `a / b`, also where `b` is constant or broadcast to a's shape."""
-    return a / jnp.where(jnp.isnan(a), NAN, b)
+    divisor = jnp.where(jnp.isnan(a), NAN, b)
+    return lax.platform_dependent(a, divisor, a / divisor, cpu=_as_it_is, default=correct_quotient)
+
+
+def _as_it_is(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Array:
+    return quotient
+
+
+def correct_quotient(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Array:
+    """Rounds an `a / b` that is a few ulps off, as a GPU's is, if all three are normal numbers."""
+    a_bits, b_bits, bits = (to_bits(lax.stop_gradient(x)) for x in (a, b, quotient))
+    top, bottom, guess = ((x & FRACTION) | IMPLICIT_ONE for x in (a_bits, b_bits, bits))
+    a_field, b_field, guess_field = ((x & MAGNITUDE) >> 23 for x in (a_bits, b_bits, bits))
+    below_one = (top < bottom).astype(jnp.int32)
+    field = a_field - b_field + 127 - below_one
+    # The guess may lie across a power of two from the true quotient.
+    guess = jnp.select([guess_field > field, guess_field < field], [guess << 1, guess >> 1], guess)
+    # Both terms wrap, but their difference is small. No quotient of two float32 values is a tie.
+    remainder = (top << (23 + below_one)) - guess * bottom
+    significand = guess + (2 * remainder + bottom) // (2 * bottom)
+    corrected = from_bits((((field - 1) << 23) + significand) | (bits & SIGN))
+    fields = jnp.stack([a_field, b_field, guess_field, field])
+    normal = ((fields > 0) & (fields < 255)).all(axis=0)
+    return straight_through(jnp.where(normal, corrected, lax.stop_gradient(quotient)), quotient)
 
 
 def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -38,7 +38,7 @@ def test_any_dimension_numbers(rng, lhs_shape, rhs_shape, numbers):
     dot_general = aj.dot_general_with("int8")
     actual = pullback(lambda a, b: dot_general(a, b, numbers), g, lhs, rhs)
     operands = map(per_channel, (lhs, rhs), numbers[0])
-    expected = pullback(lambda a, b: lax.dot_general(a, b, numbers), g, *operands)
+    expected = pullback(lambda a, b: lax.dot_general(a, b, numbers, "highest"), g, *operands)
     jax.tree.map(assert_close, actual, expected)
 
 

@@ -1,5 +1,6 @@
 """One rank's partial against the NumPy oracle, bit for bit."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -98,7 +99,8 @@ def test_mx_is_right_for_every_pair_of_scale_codes(value):
     x = np.full((256, 32), value)
     with np.errstate(over="ignore"):
         expected = (32 * value**2 * 2.0 ** (codes + codes.T - 254)).astype(np.float32)
-    expected[expected < 2.0**-126] = 0
+    if jax.default_backend() == "cpu":  # A GPU keeps subnormal results.
+        expected[expected < 2.0**-126] = 0
     expected[255], expected[:, 255] = np.nan, np.nan
     assert_same(mx_product(x, x, codes, codes), expected)
 

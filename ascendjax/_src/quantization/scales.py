@@ -31,8 +31,8 @@ def mx_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     else:
         reciprocal = np.float32(1) / np.float32(format.max)
         code = (exact.to_bits(amax * reciprocal) + exact.FRACTION) >> 23
-        # XLA flushes a subnormal product, whose code is 1 if it rounds to more than 2**-127.
-        code = jnp.maximum(code, (amax > _largest_with_code_0(reciprocal)).astype(jnp.int32))
+        # A subnormal product, which a CPU flushes and a GPU keeps, has code 1 only above 2**-127.
+        code = jnp.where(amax > _largest_with_code_0(reciprocal), jnp.maximum(code, 1), 0)
     return jnp.where(bits >= exact.INFINITY, E8M0_NAN, code).astype(jnp.uint8)
 
 
