@@ -51,20 +51,19 @@ def gen(
     """Write a case folder: each rank's inputs and golden as raw .bin, and a case.toml."""
     import numpy as np
 
-    from ascendjax._src.files import case_folder
-    from ascendjax._src.files.case import NO_TARGET, Case
+    from ascendjax._src.cases import case_folder, inputs
+    from ascendjax._src.cases.case import NO_TARGET, Case
+    from ascendjax._src.cases.presets import CASE_PRESETS
     from ascendjax._src.layers.recipe import ALIASES
-    from ascendjax._src.verification import inputs
     from ascendjax._src.verification.golden import golden
-    from ascendjax._src.verification.schemes import SCHEMES
 
     if exact and probe:
         raise AscendError("--exact and --probe make different inputs; choose one.")
     scheme = ALIASES.get(scheme.lower(), scheme.lower())
-    check_choice("--scheme", scheme, SCHEMES)
+    check_choice("--scheme", scheme, CASE_PRESETS)
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target
-    request = inputs.Request(
+    spec = inputs.CaseSpec(
         scheme,
         ranks,
         m,
@@ -78,12 +77,12 @@ def gen(
         x1_scale,
         int64_scale,
     )
-    plan, structs = inputs.shapes(request)
+    plan, structs = inputs.shapes(spec)
     if bias and plan.zero_bias_only:
         raise AscendError(
             f"On {plan.target}, {plan.comm_mode} takes only a zero bias; leave --bias out."
         )
-    check_fits(request.peak_bytes)
+    check_fits(spec.peak_bytes)
     labels = {"x1": plan.x1.type, "x2": plan.x2.type}
     tensors = {
         name: case_folder.describe_tensor(name, labels.get(name, x.dtype.name), x.shape[1:])
@@ -94,14 +93,14 @@ def gen(
         for name in ("output", "golden")
     }
     case = Case(
-        plan.target, ranks, tensors, plan.comm_mode, transpose_x2, request.options["group_size"]
+        plan.target, ranks, tensors, plan.comm_mode, transpose_x2, spec.options["group_size"]
     )
     case_folder.check_free(folder, case, force=force)
 
     draw = inputs.exact if exact else inputs.probe if probe else inputs.gaussian
     with progress("Computing the golden") as report, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Planning has given it once.
-        stacked = draw(request, np.random.default_rng(seed))
+        stacked = draw(spec, np.random.default_rng(seed))
         stacks = {name: x for name, x in stacked._asdict().items() if x is not None}
         stacks["golden"] = golden(plan, stacked, report)
     summary = f"{scheme}, {draw.__name__} inputs, seed {seed}"

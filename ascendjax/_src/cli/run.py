@@ -12,7 +12,7 @@ from ascendjax._src.errors import AscendError
 if TYPE_CHECKING:
     import numpy as np
 
-    from ascendjax._src.verification.survey import Row
+    from ascendjax._src.cases.survey import Row
 
 _ROWS = 256
 
@@ -42,10 +42,10 @@ def run(
     """Run one row-parallel layer under pmap in every scheme, and compare it with float64."""
     import numpy as np
 
+    from ascendjax._src.cases.presets import CASE_PRESETS
+    from ascendjax._src.cases.survey import peak_bytes, survey
     from ascendjax._src.ops.devices import use_virtual_devices
     from ascendjax._src.ops.plan import check_rows_divide
-    from ascendjax._src.verification.schemes import SCHEMES
-    from ascendjax._src.verification.survey import peak_bytes, survey
 
     m, w = _ROWS + -_ROWS % ranks, None
     if weights is not None:
@@ -67,7 +67,7 @@ def run(
     with progress("Running schemes") as report:
         for row in survey(x, w, ranks):
             rows.append(row)
-            report(len(rows), len(SCHEMES))
+            report(len(rows), len(CASE_PRESETS))
     if as_json:
         print_json({"m": m, "k": k, "n": n, "ranks": ranks, "schemes": [r._asdict() for r in rows]})
         return

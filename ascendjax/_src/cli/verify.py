@@ -44,9 +44,9 @@ def verify(
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
+    from ascendjax._src.cases import case_folder
+    from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
-    from ascendjax._src.files import case_folder
-    from ascendjax._src.files.case import FILE_NAME, read_case
     from ascendjax._src.ops.call import Operands, describe
     from ascendjax._src.ops.plan import make_plan
     from ascendjax._src.verification.verify import verify as verify_output

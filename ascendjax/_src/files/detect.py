@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files import atb_file, dump_text, npy_file, safetensors_file, torch_file
-from ascendjax._src.files.interpret import Request
+from ascendjax._src.files.interpret import ReadOptions
 from ascendjax._src.files.stored import Contents, Stored, damaged, span
 
 _HEAD_BYTES = 2**16
@@ -20,7 +20,7 @@ _PICKLE = re.compile(
 )
 
 
-def contents(path: Path, request: Request) -> Contents:
+def contents(path: Path, options: ReadOptions) -> Contents:
     """Lists the tensors in a file of any supported kind."""
     if path.is_dir():
         names = sorted(entry.name for entry in path.iterdir())
@@ -50,7 +50,7 @@ def contents(path: Path, request: Request) -> Contents:
         )
     raw: Contents = {None: lambda: Stored(nbytes=size, load=span(path, 0, size))}
     # Raw data can start with a short signature by chance. A size that fits exactly settles it.
-    fits = request.fits(size)
+    fits = options.fits(size)
     if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
         return _archive_contents(path)
     if dump_text.is_dump(head) or (size and suffix in _TEXT_SUFFIXES):

@@ -29,7 +29,7 @@ _FREE_EXPANSION = 100
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What the caller says about a tensor; None leaves it to the file."""
 
     type: str | None
@@ -49,7 +49,7 @@ class Request:
         return self.shape
 
     def fits(self, nbytes: int) -> bool:
-        """Whether the request describes exactly this many bytes."""
+        """Whether the options describe exactly this many bytes."""
         if self.type is None or self.shape is None:
             return False
         return math.prod(self.stored_shape()) * self.bits() == 8 * nbytes
@@ -66,37 +66,37 @@ def takes_label(stored: Stored, type_name: str | None) -> bool:
     return stored.type in (None, type_name) or type_name in _CARRIED.get(str(stored.type), ())
 
 
-def interpret(stored: Stored, request: Request) -> tuple[np.ndarray, str]:
+def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     """Returns the array and its element type. Every size is checked before the data is read."""
-    type_name = _element_type(stored, request)
-    if stored.layout == "fractal_nz" and request.layout != "fractal_nz":
+    type_name = _element_type(stored, options)
+    if stored.layout == "fractal_nz" and options.layout != "fractal_nz":
         raise AscendError("it is laid out as FRACTAL_NZ; give layout 'fractal_nz' and a shape.")
-    if stored.layout == "packed_fp4" and request.layout == "fractal_nz":
+    if stored.layout == "packed_fp4" and options.layout == "fractal_nz":
         raise AscendError("layout is 'fractal_nz', but it holds packed FP4; leave layout out.")
-    if request.shape is None:
+    if options.shape is None:
         _check_expansion(stored)
-    request = Request(type_name, request.shape, request.layout or stored.layout)
-    request = dataclasses.replace(request, shape=_shape(stored, request))
-    assert request.shape is not None
+    options = ReadOptions(type_name, options.shape, options.layout or stored.layout)
+    options = dataclasses.replace(options, shape=_shape(stored, options))
+    assert options.shape is not None
 
     data = stored.load()
-    if request.layout == "packed_fp4":
-        return unpack_fp4(data).reshape(request.shape), type_name
+    if options.layout == "packed_fp4":
+        return unpack_fp4(data).reshape(options.shape), type_name
     if type_name == FP4 and data.max(initial=0) > 15:
         raise AscendError(
             "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'."
         )
     if type_name == "bool" and data.max(initial=0) > 1:
         raise AscendError("it has bytes above 1, so it is not bool; check the dtype.")
-    array = data.view(storage_dtype(type_name)).reshape(request.stored_shape())
-    if request.layout == "fractal_nz":
-        rows, columns = request.shape[-2:]
+    array = data.view(storage_dtype(type_name)).reshape(options.stored_shape())
+    if options.layout == "fractal_nz":
+        rows, columns = options.shape[-2:]
         array = np.ascontiguousarray(unpack_fractal_nz(array, (rows, columns)))
     return array, type_name
 
 
-def _element_type(stored: Stored, request: Request) -> str:
-    own, asked = stored.type, request.type
+def _element_type(stored: Stored, options: ReadOptions) -> str:
+    own, asked = stored.type, options.type
     if asked is None and own is None:
         if stored.itemsize is None:
             raise AscendError(
@@ -122,52 +122,52 @@ def _element_type(stored: Stored, request: Request) -> str:
     return asked
 
 
-def _shape(stored: Stored, request: Request) -> tuple[int, ...]:
+def _shape(stored: Stored, options: ReadOptions) -> tuple[int, ...]:
     own = stored.shape
-    if own is not None and request.layout == "packed_fp4" and stored.layout is None:
+    if own is not None and options.layout == "packed_fp4" and stored.layout is None:
         own = (*own[:-1], 2 * own[-1]) if own else (2,)
-    if request.shape is None:
-        count, left = divmod(8 * stored.nbytes, request.bits())
+    if options.shape is None:
+        count, left = divmod(8 * stored.nbytes, options.bits())
         if left:
             raise AscendError(
-                f"it holds {stored.nbytes} bytes, which is no whole number of {request.type} "
-                f"elements of {request.bits() // 8} bytes. Check the dtype, or copy it again."
+                f"it holds {stored.nbytes} bytes, which is no whole number of {options.type} "
+                f"elements of {options.bits() // 8} bytes. Check the dtype, or copy it again."
             )
         return (count,) if own is None else own
     if own is None:
-        if not request.fits(stored.nbytes):
-            raise _wrong_size(stored, request)
-    elif not _regroups(own, request.stored_shape()):
-        as_nz = f", {request.stored_shape()} as FRACTAL_NZ" * (request.layout == "fractal_nz")
-        fix = "transpose the array" if request.shape == own[::-1] else "check the file"
+        if not options.fits(stored.nbytes):
+            raise _wrong_size(stored, options)
+    elif not _regroups(own, options.stored_shape()):
+        as_nz = f", {options.stored_shape()} as FRACTAL_NZ" * (options.layout == "fractal_nz")
+        fix = "transpose the array" if options.shape == own[::-1] else "check the file"
         raise AscendError(
-            f"shape is {request.shape}{as_nz}, but the file says {own}. Leave shape out, or {fix}."
+            f"shape is {options.shape}{as_nz}, but the file says {own}. Leave shape out, or {fix}."
         )
-    return request.shape
+    return options.shape
 
 
-def _wrong_size(stored: Stored, request: Request) -> AscendError:
-    assert request.shape is not None and request.type is not None
-    shape, held, bits = request.shape, 8 * stored.nbytes, request.bits()
+def _wrong_size(stored: Stored, options: ReadOptions) -> AscendError:
+    assert options.shape is not None and options.type is not None
+    shape, held, bits = options.shape, 8 * stored.nbytes, options.bits()
     fits = [text for width, text in _TYPES_BY_BITS.items() if width * math.prod(shape) == held]
-    if request.layout == "fractal_nz":
+    if options.layout == "fractal_nz":
         fits = ["no layout"] * (bits * math.prod(shape) == held)
     elif stored.type is not None:
         fits = []
-    if request.layout is None and len(shape) > 1 and bits <= 16 and request.type != FP4:
-        padded = dataclasses.replace(request, layout="fractal_nz")
+    if options.layout is None and len(shape) > 1 and bits <= 16 and options.type != FP4:
+        padded = dataclasses.replace(options, layout="fractal_nz")
         fits += ["layout 'fractal_nz'"] * padded.fits(stored.nbytes)
     if held % bits == 0:
         count = held // bits
-        for axis in range(len(shape) if request.layout != "fractal_nz" else 0):
+        for axis in range(len(shape) if options.layout != "fractal_nz" else 0):
             others = math.prod(shape[:axis] + shape[axis + 1 :])
             if len(shape) > 1 and others and count % others == 0:
                 fits.append(f"shape {(*shape[:axis], count // others, *shape[axis + 1 :])}")
         fits.append(f"shape {(count,)}")
-    needed = -(-math.prod(request.stored_shape()) * bits // 8)
+    needed = -(-math.prod(options.stored_shape()) * bits // 8)
     return AscendError(
-        f"it holds {stored.nbytes} bytes, but {request.type} of shape {shape}"
-        f"{f' as {request.layout}' if request.layout else ''} takes {needed}. "
+        f"it holds {stored.nbytes} bytes, but {options.type} of shape {shape}"
+        f"{f' as {options.layout}' if options.layout else ''} takes {needed}. "
         + (f"What would fit: {'; '.join(fits)}. " if fits else "")
         + "Check the dtype and shape, and that the file is complete."
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.files import detect
-from ascendjax._src.files.interpret import FP4, Request, interpret, takes_label
+from ascendjax._src.files.interpret import FP4, ReadOptions, interpret, takes_label
 from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
 from ascendjax._src.formats.names import dtype_name
 
@@ -92,17 +92,17 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path.")
-    request = _request(dtype, shape, layout)
-    assumed = request
-    if request.type is None and default_dtype is not None:
-        assumed = _request(default_dtype, shape, layout)
+    options = _read_options(dtype, shape, layout)
+    assumed = options
+    if options.type is None and default_dtype is not None:
+        assumed = _read_options(default_dtype, shape, layout)
     try:
         found = detect.contents(Path(os.path.expanduser(path)), assumed)
         named = None not in found
         stored = _pick(found, str(name) if name is not None else default_name if named else None)
         if takes_label(stored, assumed.type):
-            request = assumed
-        return Loaded(*interpret(stored, request), stored.caveat, named)
+            options = assumed
+        return Loaded(*interpret(stored, options), stored.caveat, named)
     except AscendError as error:
         raise AscendError(f"{os.fspath(path)}: {error}") from None
     except OSError as error:
@@ -111,7 +111,7 @@ def load(
         raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
 
 
-def _request(dtype: Any, shape: Any, layout: str | None) -> Request:
+def _read_options(dtype: Any, shape: Any, layout: str | None) -> ReadOptions:
     check_choice("layout", layout, (None, "fractal_nz", "packed_fp4"))
     type_name = None if dtype is None else dtype_name(dtype)
     if dtype is not None and not isinstance(dtype, str) and getattr(dtype, "byteorder", "") == ">":
@@ -133,7 +133,7 @@ def _request(dtype: Any, shape: Any, layout: str | None) -> Request:
             f"shape is {shape}, but layout 'fractal_nz' needs the matrix's (rows, columns), "
             "without padding."
         )
-    return Request(type_name, shape, layout)
+    return ReadOptions(type_name, shape, layout)
 
 
 def _pick(found: Contents, name: str | None) -> Stored:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ascendjax._src.cases.presets import CASE_PRESETS, Storage, convert_shards
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.encode import encode
 from ascendjax._src.formats.names import storage_dtype
@@ -17,11 +18,10 @@ from ascendjax._src.ops.fused import quant_matmul
 from ascendjax._src.ops.plan import Plan, plan_call
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.verification.schemes import SCHEMES, Kind, convert_shards
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class CaseSpec:
     """The call to make inputs for. m, k and n are one rank's."""
 
     scheme: str
@@ -38,19 +38,21 @@ class Request:
     int64_scale: bool = False
 
     @property
-    def kinds(self) -> tuple[Kind, Kind]:
+    def storages(self) -> tuple[Storage, Storage]:
         """How x1 and x2 are held."""
-        return SCHEMES[self.scheme]
+        return CASE_PRESETS[self.scheme]
 
     @property
     def types(self) -> tuple[str, ...]:
         """The element types of x1 and x2."""
-        return tuple(kind if isinstance(kind, str) else kind.format for kind in self.kinds)
+        return tuple(
+            storage if isinstance(storage, str) else storage.format for storage in self.storages
+        )
 
     @property
     def options(self) -> dict[str, Any]:
         """The operator's keywords other than arrays."""
-        x1, x2 = (getattr(kind, "granularity", None) for kind in self.kinds)
+        x1, x2 = (getattr(storage, "granularity", None) for storage in self.storages)
         return {
             "group_size": [x1[0], x2[0], x1[1]] if isinstance(x1, tuple) and x2 else None,
             "transpose_x2": self.transpose_x2,
@@ -67,78 +69,80 @@ class Request:
         return 16 * self.ranks * self.k * (self.m + self.n) + 24 * self.m * self.n
 
 
-def shapes(request: Request) -> tuple[Plan, Operands]:
-    """The plan and the stacked shapes of a request, or its refusal, with nothing allocated."""
-    if request.scheme != "int8" and (request.int64_scale or not request.x1_scale):
+def shapes(spec: CaseSpec) -> tuple[Plan, Operands]:
+    """The plan and the stacked shapes of a spec, or its refusal, with nothing allocated."""
+    if spec.scheme != "int8" and (spec.int64_scale or not spec.x1_scale):
         raise AscendError("--int64-scale and --no-x1-scale apply to --scheme int8 only.")
 
     def struct(shape: tuple[int, ...], name: str) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((request.ranks, *shape), storage_dtype(name))
+        return jax.ShapeDtypeStruct((spec.ranks, *shape), storage_dtype(name))
 
-    def side(kind: Kind, shape: tuple[int, int], axis: int) -> tuple[Any, Any]:
-        if isinstance(kind, str):
-            return struct(shape, kind), None
-        scale_type = E8M0 if kind.granularity == "mx" else "float32"
-        return struct(shape, kind.format), struct(blocks.scale_shape(kind, shape, axis), scale_type)
-
-    m, k, n = request.m, request.k, request.n
-    x1, s1 = side(request.kinds[0], (m, k), -1)
-    x2, s2 = side(request.kinds[1], *(((n, k), -1) if request.transpose_x2 else ((k, n), -2)))
-    if request.scheme == "int8":
-        s1, s2 = (
-            s1 if request.x1_scale else None,
-            struct((1, n), "int64" if request.int64_scale else "float32"),
+    def side(storage: Storage, shape: tuple[int, int], axis: int) -> tuple[Any, Any]:
+        if isinstance(storage, str):
+            return struct(shape, storage), None
+        scale_type = E8M0 if storage.granularity == "mx" else "float32"
+        return struct(shape, storage.format), struct(
+            blocks.scale_shape(storage, shape, axis), scale_type
         )
-    bias = struct((n,), _bias_type(request)) if request.bias else None
-    return plan_call(Operands(x1, x2, bias, s1, s2), stacked=True, **request.options)
+
+    m, k, n = spec.m, spec.k, spec.n
+    x1, s1 = side(spec.storages[0], (m, k), -1)
+    x2, s2 = side(spec.storages[1], *(((n, k), -1) if spec.transpose_x2 else ((k, n), -2)))
+    if spec.scheme == "int8":
+        s1, s2 = (
+            s1 if spec.x1_scale else None,
+            struct((1, n), "int64" if spec.int64_scale else "float32"),
+        )
+    bias = struct((n,), _bias_type(spec)) if spec.bias else None
+    return plan_call(Operands(x1, x2, bias, s1, s2), stacked=True, **spec.options)
 
 
-def gaussian(request: Request, rng: np.random.Generator) -> Operands:
+def gaussian(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     """Gaussian matrices, quantized on each rank, whose partials are of about unit size."""
-    ranks, m, k, n = request.ranks, request.m, request.k, request.n
-    x1 = convert_shards(rng.standard_normal((ranks, m, k), np.float32), request.kinds[0], -1)
+    ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
+    x1 = convert_shards(rng.standard_normal((ranks, m, k), np.float32), spec.storages[0], -1)
     x2 = rng.standard_normal((ranks, n, k), np.float32) * np.float32(k**-0.5)
     return _assemble(
-        request, x1, convert_shards(x2, request.kinds[1], -1), rng.standard_normal((ranks, n))
+        spec, x1, convert_shards(x2, spec.storages[1], -1), rng.standard_normal((ranks, n))
     )
 
 
-def exact(request: Request, rng: np.random.Generator) -> Operands:
+def exact(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     """Small whole numbers, so sparse that no sum over k or over ranks rounds, in any order."""
-    ranks, m, k, n = request.ranks, request.m, request.k, request.n
-    limit = 2 ** (jnp.finfo(shapes(request)[0].output_dtype).nmant + 1)
+    ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
+    limit = 2 ** (jnp.finfo(shapes(spec)[0].output_dtype).nmant + 1)
 
-    def draw(kind: Kind, lines: int, density: float) -> Any:
+    def draw(storage: Storage, lines: int, density: float) -> Any:
         signs = rng.choice(np.array([-1, 1], np.float32), (ranks, lines, k))
         codes = np.where(rng.random(signs.shape, np.float32) < density, signs, np.float32(0))
-        return _scaled(codes, kind, rng.integers(0, 2, _grid(kind, codes.shape)))
+        return _scaled(codes, storage, rng.integers(0, 2, _grid(storage, codes.shape)))
 
-    x2 = draw(request.kinds[1], n, 1.0)
+    x2 = draw(spec.storages[1], n, 1.0)
     terms = min((limit / (4 * ranks)) ** 2, k)  # A partial grows as the root of its terms.
     while True:
         bias = rng.choice([-1.0, 1.0], (ranks, n)) * (rng.random((ranks, n)) < terms)
-        stacked = _assemble(request, draw(request.kinds[0], m, terms / k), x2, bias)
+        stacked = _assemble(spec, draw(spec.storages[0], m, terms / k), x2, bias)
         total = np.zeros((m, n), np.float32)
         for rank in range(ranks):
             own = {name: x[rank] for name, x in stacked._asdict().items() if x is not None}
-            total += np.abs(np.asarray(quant_matmul(**own, **request.options), np.float32))
+            total += np.abs(np.asarray(quant_matmul(**own, **spec.options), np.float32))
         if total.max() < limit:
             return stacked
         terms /= 2
 
 
-def probe(request: Request, rng: np.random.Generator) -> Operands:
+def probe(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     """Partials of one product each, so exact, whose sum depends on its order and its width.
 
     In even rows they are near in size, and a 16-bit sum rounds them. In odd rows two ranks hold
     large values that cancel, and a float32 sum loses the small ones that come between.
     """
-    if request.bias or not request.x1_scale:
+    if spec.bias or not spec.x1_scale:
         raise AscendError("--probe makes its own partials; leave --bias and --no-x1-scale out.")
-    if request.k < 3:
-        raise AscendError(f"k is {request.k}; --probe needs 3 or more.")
-    ranks, m, k, n = request.ranks, request.m, request.k, request.n
-    unit = 8 if request.scheme == "int8" else 1
+    if spec.k < 3:
+        raise AscendError(f"k is {spec.k}; --probe needs 3 or more.")
+    ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
+    unit = 8 if spec.scheme == "int8" else 1
 
     def significands(*shape: int) -> np.ndarray:
         return (rng.choice([-1, 1], shape) * rng.integers(8, 16, shape) / 8 * unit).astype(
@@ -153,8 +157,8 @@ def probe(request: Request, rng: np.random.Generator) -> Operands:
         exponent[pair, row], group[pair, row], column[pair, row] = 13, 2, column[0, row]
         value[pair, row] = value[0, row] * np.array([1, -1])
     # Where a row has no scale of its own, both matrices' codes share the exponent.
-    x1_grid = _grid(request.kinds[0], (ranks, m, k))
-    own_scales = not isinstance(request.kinds[0], str) and x1_grid[1] == m
+    x1_grid = _grid(spec.storages[0], (ranks, m, k))
+    own_scales = not isinstance(spec.storages[0], str) and x1_grid[1] == m
     by_k = np.zeros(k, int) if own_scales else np.array([-6, 0, 7])[np.arange(k) % 3]
     column = 3 * column + group
     x1 = np.zeros((ranks, m, k), np.float32)
@@ -163,52 +167,50 @@ def probe(request: Request, rng: np.random.Generator) -> Operands:
     x2 = np.broadcast_to(significands(n, k) * np.float32(2.0**by_k), (ranks, n, k))
     shift = -3 * (unit == 8)
     return _assemble(
-        request,
-        _scaled(x1, request.kinds[0], exponent[..., None] + shift if own_scales else 0),
-        _scaled(x2, request.kinds[1], shift),
+        spec,
+        _scaled(x1, spec.storages[0], exponent[..., None] + shift if own_scales else 0),
+        _scaled(x2, spec.storages[1], shift),
         None,
     )
 
 
-def _bias_type(request: Request) -> str:
-    return request.scheme if isinstance(request.kinds[0], str) else "float32"
+def _bias_type(spec: CaseSpec) -> str:
+    return spec.scheme if isinstance(spec.storages[0], str) else "float32"
 
 
-def _grid(kind: Kind, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _grid(storage: Storage, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The scales of a stack of matrices whose last axis is k."""
-    if isinstance(kind, str):
+    if isinstance(storage, str):
         return shape[0], 1, 1
-    return shape[0], *blocks.grid_shape(shape[1:], blocks.block_shape(kind, shape[1:], -1))
+    return shape[0], *blocks.grid_shape(shape[1:], blocks.block_shape(storage, shape[1:], -1))
 
 
-def _scaled(values: np.ndarray, kind: Kind, exponents: np.ndarray | int) -> Any:
+def _scaled(values: np.ndarray, storage: Storage, exponents: np.ndarray | int) -> Any:
     """These values as codes, with scales that are these powers of two."""
-    if isinstance(kind, str):
-        return values.astype(storage_dtype(kind))
-    grid = np.broadcast_to(exponents, _grid(kind, values.shape))
+    if isinstance(storage, str):
+        return values.astype(storage_dtype(storage))
+    grid = np.broadcast_to(exponents, _grid(storage, values.shape))
     scale = (
         (grid + E8M0_BIAS).astype(np.uint8)
-        if kind.granularity == "mx"
+        if storage.granularity == "mx"
         else (2.0**grid).astype(np.float32)
     )
-    scale = scale[:, 0] if kind.granularity == "tensor" else scale
-    return QuantizedArray.from_codes(encode(values, kind.format, saturate=True), scale, kind)
+    scale = scale[:, 0] if storage.granularity == "tensor" else scale
+    return QuantizedArray.from_codes(encode(values, storage.format, saturate=True), scale, storage)
 
 
-def _assemble(request: Request, x1: Any, x2: Any, bias: np.ndarray | None) -> Operands:
+def _assemble(spec: CaseSpec, x1: Any, x2: Any, bias: np.ndarray | None) -> Operands:
     """Device tensors from the stacks x1 (m, k) and x2 (n, k)."""
     s1 = s2 = None
     if isinstance(x1, QuantizedArray):
         x1, s1, x2, s2 = map(np.asarray, (x1.codes, x1.scale, x2.codes, x2.scale))
-        if request.scheme == "int8" or (s2.ndim > 2 and not request.transpose_x2):
+        if spec.scheme == "int8" or (s2.ndim > 2 and not spec.transpose_x2):
             s2 = s2.swapaxes(1, 2)
-        s2 = pack_scale(s2) if request.int64_scale else s2
+        s2 = pack_scale(s2) if spec.int64_scale else s2
     return Operands(
         x1,
-        x2 if request.transpose_x2 else x2.swapaxes(1, 2),
-        bias.astype(storage_dtype(_bias_type(request)))
-        if request.bias and bias is not None
-        else None,
-        s1 if request.x1_scale else None,
+        x2 if spec.transpose_x2 else x2.swapaxes(1, 2),
+        bias.astype(storage_dtype(_bias_type(spec))) if spec.bias and bias is not None else None,
+        s1 if spec.x1_scale else None,
         s2,
     )

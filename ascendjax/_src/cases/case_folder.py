@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ascendjax._src.cases.case import FILE_NAME, INPUTS, Case, Tensor, format_case
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.case import FILE_NAME, INPUTS, Case, Tensor, format_case
 from ascendjax._src.files.read import Loaded, load
 from ascendjax._src.files.write import check_writable, write_bytes
 from ascendjax._src.formats.layouts import pack_fp4

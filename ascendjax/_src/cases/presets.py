@@ -12,17 +12,17 @@ from ascendjax._src.quantization.quantize import quantize
 from ascendjax._src.quantization.quantizer import Quantizer
 
 # A dtype's name for an unquantized matrix.
-Kind = Quantizer | str
+Storage = Quantizer | str
 
-SCHEMES: dict[str, tuple[Any, Any]] = {name: (name, name) for name in WIDE_FLOATS} | {
+CASE_PRESETS: dict[str, tuple[Any, Any]] = {name: (name, name) for name in WIDE_FLOATS} | {
     name: (recipe.x, recipe.w) for name, recipe in PRESETS.items()
 }
 
 
-def convert_shards(shards: np.ndarray, kind: Kind, axis: int) -> Any:
+def convert_shards(shards: np.ndarray, storage: Storage, axis: int) -> Any:
     """Casts or quantizes each rank's matrix by itself, as that rank would. Stays on the host."""
-    if isinstance(kind, str):
+    if isinstance(storage, str):
         with np.errstate(over="ignore"):
-            return shards.astype(storage_dtype(kind))
-    quantized = [quantize(shard, kind, axis=axis) for shard in shards]
+            return shards.astype(storage_dtype(storage))
+    quantized = [quantize(shard, storage, axis=axis) for shard in shards]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *quantized)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ascendjax._src.cases.presets import CASE_PRESETS, convert_shards
 from ascendjax._src.ops.simulate import simulate
 from ascendjax._src.quantization.split import split_k
-from ascendjax._src.verification.schemes import SCHEMES, convert_shards
 
 _TIMED_CALLS = 3
 
@@ -37,8 +37,8 @@ def survey(x: np.ndarray, w: np.ndarray, ranks: int) -> Iterator[Row]:
     extra = -len(w) % ranks
     x_shards = split_k(np.pad(x, ((0, 0), (0, extra))), ranks)
     w_shards = split_k(np.pad(w, ((0, extra), (0, 0))), ranks, axis=0)
-    for scheme, (x_kind, w_kind) in SCHEMES.items():
-        x1, x2 = convert_shards(x_shards, x_kind, -1), convert_shards(w_shards, w_kind, 0)
+    for scheme, (x_storage, w_storage) in CASE_PRESETS.items():
+        x1, x2 = convert_shards(x_shards, x_storage, -1), convert_shards(w_shards, w_storage, 0)
         seconds = []
         for _ in range(1 + _TIMED_CALLS):
             start = time.perf_counter()

@@ -1,0 +1,1 @@
+"""Case folders, the inputs generated for them, and the survey of all schemes."""
