@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax import files as files
     from ascendjax import vector as vector
     from ascendjax._src.errors import AscendError as AscendError
+    from ascendjax._src.errors import AscendWarning as AscendWarning
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
     from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
@@ -36,6 +37,7 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "AscendError": "errors",
+    "AscendWarning": "errors",
     "decode": "formats.decode",
     "encode": "formats.encode",
     "dot_general_with": "layers.dot_general",

@@ -1,10 +1,14 @@
-"""The one error type, and the argument checks that every layer shares."""
+"""The error and the warning, and the checks that need no arrays."""
 
+import contextlib
 import importlib
 import operator
-from collections.abc import Collection, Iterable
+import sys
+import traceback
+import warnings
+from collections.abc import Collection, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import SupportsIndex
 
 
 class AscendError(ValueError):
@@ -12,6 +16,7 @@ class AscendError(ValueError):
 
     Attributes:
         status: the aclnn status code of the same refusal, or None where there is none.
+        argument: the argument at fault, where the message starts with its name; otherwise None.
 
     Example:
         >>> try:
@@ -21,9 +26,49 @@ class AscendError(ValueError):
         None
     """
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, *, argument: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.argument = argument
+
+
+class AscendWarning(UserWarning):
+    """A call that is legal, but whose result is probably not the one that was meant.
+
+    Example:
+        >>> issubclass(aj.AscendWarning, UserWarning)
+        True
+    """
+
+
+def warn(message: str) -> None:
+    """Gives an AscendWarning that points at the user's line, however deep the call is."""
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("ascendjax", "jax", "contextlib"):
+            break
+        level += 1
+    warnings.warn(message, AscendWarning, stacklevel=level)
+
+
+def bad_argument(argument: str, complaint: str, status: int | None = None) -> AscendError:
+    """The error "<argument> <complaint>", which `renaming` can put into a caller's words."""
+    return AscendError(f"{argument} {complaint}", status, argument=argument)
+
+
+@contextlib.contextmanager
+def renaming(**names: str) -> Iterator[None]:
+    """Makes errors about an inner function's arguments speak of those that the user passed."""
+    try:
+        yield
+    except AscendError as error:
+        if error.argument is None or error.argument not in names:
+            raise
+        complaint = str(error).removeprefix(f"{error.argument} ")
+        raise bad_argument(names[error.argument], complaint, error.status) from None
 
 
 def one_of(choices: Iterable[object]) -> str:
@@ -38,10 +83,12 @@ def check_choice(argument: str, value: object, choices: Collection[object]) -> N
         raise AscendError(f"{argument} is {value!r}; use {one_of(map(repr, choices))}.")
 
 
-def static_int(argument: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+def static_int(
+    argument: str, value: object, low: int | None = None, high: int | None = None
+) -> int:
     """Returns `value` as a Python int within [low, high], refusing bools, floats and tracers."""
     try:
-        if isinstance(value, bool):
+        if isinstance(value, bool) or not isinstance(value, SupportsIndex):
             raise TypeError
         number = operator.index(value)
     except TypeError:

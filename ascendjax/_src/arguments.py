@@ -1,0 +1,87 @@
+"""One reader for each kind of argument that users pass, and the types that name them."""
+
+from typing import Literal, TypeGuard
+
+import jax
+import numpy as np
+
+from ascendjax._src.errors import bad_argument
+
+# An array on a device or on the host. Readers keep NumPy arrays on the host, because JAX would
+# cut their 64-bit elements to 32 bits.
+Array = jax.Array | np.ndarray
+
+TargetName = Literal["A2", "A3", "950"]
+CommModeName = Literal["aiv", "ai_cpu", "aicpu", "ccu"]
+Rounding = Literal["ties_even", "ties_away", "floor", "stochastic", "hybrid"]
+Granularity = Literal["tensor", "channel", "mx"] | tuple[int, int]
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def as_array(x: object, argument: str) -> Array:
+    """Leaves JAX arrays alone and makes anything else a NumPy array, so no bit is lost yet."""
+    if isinstance(x, jax.Array):
+        return x
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise bad_argument(argument, f"is not an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise bad_argument(argument, f"is a {type(x).__name__}; pass a NumPy or JAX array.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def float_array(x: object, argument: str) -> Array:
+    """An array of 16-bit or wider floats."""
+    array = as_array(x, argument)
+    if array.dtype.name not in _FLOATS:
+        raise bad_argument(
+            argument,
+            f"is {array.dtype}; pass float16, bfloat16 or float32 values. For codes that exist "
+            "already, use QuantizedArray.from_codes or quant_matmul.",
+        )
+    return array
+
+
+def scale_array(scale: object, argument: str) -> Array:
+    """A scale. A Python number is a float32 value, never a code or a packed word."""
+    if type(scale) in (int, float):
+        return np.asarray(scale, np.float32)
+    array = as_array(scale, argument)
+    # jit turns a Python number into a weakly typed array, and so does jnp.full.
+    was_a_number = isinstance(array, jax.Array) and array.weak_type
+    if was_a_number and (array.ndim == 0 or array.dtype.kind == "f"):
+        return array.astype(np.float32)
+    return array
+
+
+def flag(value: object, argument: str) -> bool:
+    """True or False, known while tracing."""
+    if not isinstance(value, bool | np.bool_):
+        raise bad_argument(argument, f"is {value!r}; pass True or False, static under jit.")
+    return bool(value)
+
+
+def prng_key(key: object, *, needed: bool = False) -> jax.Array | None:
+    """One typed PRNG key, or None where none is given and none is `needed`."""
+    if key is None and not needed:
+        return None
+    found = repr(key)
+    if isinstance(key, jax.Array | np.ndarray):
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if isinstance(key, jax.Array) and typed and key.ndim == 0:
+            return key
+        if not typed and key.dtype == np.uint32 and key.ndim == 1:
+            return jax.random.wrap_key_data(jax.numpy.asarray(key))
+        found = f"{key.dtype} of shape {key.shape}"
+    raise bad_argument(
+        "key", f"is {found}; stochastic rounding needs one PRNG key, such as jax.random.key(0)."
+    )
+
+
+def is_known(x: object) -> TypeGuard[Array]:
+    """Whether `x` is an array whose values can be read now: not traced, and not a mere shape."""
+    if isinstance(x, jax.Array):
+        return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable
+    return isinstance(x, np.ndarray | np.generic)
