@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.layers.linear import linear as linear
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
     from ascendjax._src.layers.recipe import Recipe as Recipe
+    from ascendjax._src.metrics.compare import compare as compare
     from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
     from ascendjax._src.ops.fused import all_gather_matmul as all_gather_matmul
     from ascendjax._src.ops.fused import matmul_reduce_scatter as matmul_reduce_scatter
@@ -31,7 +32,6 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.vector.instructions import ands as ands
     from ascendjax._src.vector.params import BinaryConfig as BinaryConfig
     from ascendjax._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
-    from ascendjax._src.verification.metrics import compare as compare
     from ascendjax._src.verification.verify import assert_verifies as assert_verifies
     from ascendjax._src.verification.verify import verify as verify
 
@@ -59,7 +59,7 @@ _HOMES = {
     "ands": "vector.instructions",
     "BinaryConfig": "vector.params",
     "UnaryRepeatParams": "vector.params",
-    "compare": "verification.metrics",
+    "compare": "metrics.compare",
     "assert_verifies": "verification.verify",
     "verify": "verification.verify",
 }

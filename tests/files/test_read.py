@@ -153,7 +153,7 @@ def test_damaged_atb_dump(raw, header, message):
 def test_reading_and_comparing_start_no_jax(raw):
     code = (
         "import sys; from ascendjax.files import read_tensor;"
-        "from ascendjax._src.verification.metrics import compare;"
+        "from ascendjax._src.metrics.compare import compare;"
         "x = read_tensor(sys.argv[1], dtype='bf16'); assert compare(x, x).verdict == 'pass';"
         "assert 'jax' not in sys.modules"
     )

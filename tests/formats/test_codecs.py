@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
+from ascendjax._src.formats.table import FORMATS
 from tests.oracles import numbers
 from tests.oracles.numbers import DTYPES, ELEMENT_FORMATS, assert_same, raw
 
@@ -31,6 +32,14 @@ def test_decode_gives_the_value_of_every_code(format):
     codes = np.arange(len(expected), dtype=np.uint8)
     assert_same(aj.decode(codes, format), expected)
     assert_same(jax.jit(lambda c: aj.decode(c, format))(codes.view(DTYPES[format])), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_knows_its_values_and_their_range(name):
+    format, expected = FORMATS[name], numbers.table(name).astype(np.float32)
+    assert_same(format.values(), expected)
+    finite = expected[np.isfinite(expected)]
+    assert (format.min, format.max) == (finite.min(), finite.max())
 
 
 @pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])

@@ -12,7 +12,7 @@ from ascendjax._src.errors import AscendError
 
 if TYPE_CHECKING:
     from ascendjax._src.files.read import Loaded
-    from ascendjax._src.verification.differences import Typed
+    from ascendjax._src.metrics.differences import Typed
 
 
 @refusing
@@ -69,8 +69,8 @@ def compare(
     Exit codes: 0 pass, 1 fail, 2 bad input.
     """
     from ascendjax._src.cli import error_map
-    from ascendjax._src.verification.differences import Typed
-    from ascendjax._src.verification.metrics import compare_typed
+    from ascendjax._src.metrics.compare import compare_typed
+    from ascendjax._src.metrics.differences import Typed
 
     sizes = None if shape is None else parse_shape(shape, "--shape")
     tile = None if block is None else parse_shape(block, "--block")
@@ -132,8 +132,9 @@ def _figure(
     import numpy as np
 
     from ascendjax._src.cli.error_map import draw
-    from ascendjax._src.verification.differences import is_float, ulp_errors
-    from ascendjax._src.verification.metrics import BLOCK_BYTES, REPEAT_BYTES
+    from ascendjax._src.formats.values import is_float
+    from ascendjax._src.metrics.compare import BLOCK_BYTES, REPEAT_BYTES
+    from ascendjax._src.metrics.differences import ulp_errors
 
     errors = ulp_errors(actual, golden)
     unit = "absolute error"

@@ -31,7 +31,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(result: dict[str, Any]) -> None:
     """Prints strict JSON, in which NaN and Inf are strings."""
-    from ascendjax._src.verification.comparison import jsonable
+    from ascendjax._src.metrics.comparison import jsonable
 
     typer.echo(json.dumps(jsonable(result), indent=2, allow_nan=False))
 

@@ -11,6 +11,7 @@ import numpy as np
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
 from ascendjax._src.formats.names import dtype_name, storage_dtype
+from ascendjax._src.formats.table import FORMATS
 
 _HEADER = re.compile(r"DumpTensor\s*:\s*(desc\s*=.*)", re.IGNORECASE)
 _FIELD = re.compile(r"(\w+)\s*=\s*([^\s,;\[]+)")
@@ -171,9 +172,7 @@ def _nearest(printed: np.ndarray, type_name: str) -> tuple[np.ndarray, np.ndarra
     """The elements that were printed as these numbers, and where there is no such element."""
     with np.errstate(all="ignore"):
         if type_name == "hifloat8":
-            from ascendjax._src.formats import hifloat8  # Late, as it imports JAX.
-
-            table = hifloat8.values().astype(np.float64)
+            table = FORMATS[type_name].values().astype(np.float64)
             distance = np.nan_to_num(np.abs(printed[:, None] - table), nan=np.inf, posinf=np.inf)
             same = (printed[:, None] == table) | (np.isnan(printed[:, None]) & np.isnan(table))
             elements = np.where(same, -1, distance).argmin(axis=1).astype(np.uint8)

@@ -11,16 +11,15 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats import hifloat8
 from ascendjax._src.formats.rounding import look_up
 from ascendjax._src.formats.table import (
-    E8M0,
     E8M0_NAN,
     FORMATS,
     Format,
     element_type,
     get_format,
 )
+from ascendjax._src.formats.values import may_be_packed, refuse_packed
 from ascendjax._src.gradients import refuse_gradient
 
 
@@ -54,23 +53,23 @@ def element_values(x: jax.Array, name: str) -> jax.Array:
     if name not in FORMATS:
         return exact.widen(x)
     x = refuse_code_gradient(x, name)
-    if name == "int8":
-        return x.view(jnp.int8).astype(jnp.float32)
+    format = FORMATS[name]
+    if format.kind == "int":
+        return x.view(format.dtype).astype(jnp.float32)
     codes = bytes_from_codes(x)
-    if name == "hifloat8":
-        return look_up(hifloat8.values(), codes)
-    if name == "float4_e2m1fn":
-        return look_up(_fp4_values(), codes)
-    if name == E8M0:
-        value = exact.from_bits(jnp.maximum(codes.astype(jnp.int32) << 23, exact.IMPLICIT_ONE >> 1))
-        return jnp.where(codes == E8M0_NAN, exact.NAN, value)
-    return _fp8_values(codes.view(jnp.int8), FORMATS[name])
+    if format.kind == "exponent":
+        return _e8m0_values(codes)
+    if format.kind == "minifloat" and format.bits == 8:
+        return _fp8_values(codes.view(jnp.int8), format)
+    table = np.full(256, exact.NAN)  # A byte that is no code of a 4-bit format gives NaN.
+    table[: 2**format.bits] = format.values()
+    return look_up(table, codes)
 
 
-def _fp4_values() -> np.ndarray:
-    table = np.full(256, exact.NAN)
-    table[:16] = np.arange(16, dtype=np.uint8).view(FORMATS["float4_e2m1fn"].dtype)
-    return table
+def _e8m0_values(codes: jax.Array) -> jax.Array:
+    """A code is a float32's exponent field, but for code 0, whose 2**-127 is subnormal."""
+    bits = jnp.maximum(codes.astype(jnp.int32) << 23, exact.IMPLICIT_ONE >> 1)
+    return jnp.where(codes == E8M0_NAN, exact.NAN, exact.from_bits(bits))
 
 
 def _fp8_values(codes: jax.Array, format: Format) -> jax.Array:
@@ -92,17 +91,14 @@ def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
 
 def packed_by_mistake(codes: Any, name: str) -> Any:
     """Marks bytes that hold two FP4 codes. Traced ones cannot be refused, so they become NaN."""
-    return codes > 15 if name == "float4_e2m1fn" and codes.dtype == np.uint8 else False
+    return codes > 15 if may_be_packed(codes.dtype, name) else False
 
 
 def check_unpacked(codes: Any, name: str, argument: str) -> None:
     """Refuses packed FP4 where the values are known."""
     known = isinstance(codes, np.ndarray | jax.Array) and not isinstance(codes, jax.core.Tracer)
-    if known and name == "float4_e2m1fn" and np.any(packed_by_mistake(np.asarray(codes), name)):
-        raise AscendError(
-            f"{argument} holds two FP4 codes a byte, but each must have its own; "
-            "use aclnn.unpack_fp4 first."
-        )
+    if known and may_be_packed(codes.dtype, name):
+        refuse_packed(np.asarray(codes), name, argument)
 
 
 def bytes_from_codes(x: jax.Array) -> jax.Array:

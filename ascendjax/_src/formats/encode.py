@@ -14,7 +14,7 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import hifloat8
 from ascendjax._src.formats.decode import as_array, codes_from_bytes
 from ascendjax._src.formats.rounding import round_magnitude
-from ascendjax._src.formats.table import E8M0, E8M0_BIAS, E8M0_NAN, Format, get_format
+from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, Format, get_format
 from ascendjax._src.gradients import refuse_gradient
 
 
@@ -92,12 +92,12 @@ def cast(
     x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
 ) -> jax.Array:
     """`encode` on checked arguments, free to fuse with what computes `x`."""
-    if format.name == "hifloat8":
+    if format.kind == "hifloat8":
         return hifloat8.encode(x, saturate, rounding, key)
     bits = exact.to_bits(exact.widen(x))
-    if format.name == "int8":
+    if format.kind == "int":
         return _encode_int8(bits, saturate, rounding, key)
-    if format.name == E8M0:
+    if format.kind == "exponent":
         return codes_from_bytes(_encode_e8m0(bits, saturate, rounding, key), format)
     return codes_from_bytes(_encode_minifloat(bits, format, saturate, rounding, key), format)
 

@@ -11,38 +11,18 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.formats.rounding import look_up, round_magnitude
-from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.formats.table import FORMATS, HIFLOAT8_MIN_NORMAL_EXPONENT
 
 _FORMAT = FORMATS["hifloat8"]
-_MIN_NORMAL_EXPONENT = -15
 _IGNORED_BITS = 19
 _UNDERFLOW_BITS = np.float32(2.0**-23).view(np.int32)
-
-# (least |exponent|, prefix, position of the exponent's sign bit, mantissa bits)
-_BANDS = ((0, 0x08, 3, 3), (1, 0x10, 3, 3), (2, 0x20, 4, 3), (4, 0x40, 4, 2), (8, 0x60, 4, 1))
-
-
-def values() -> np.ndarray:
-    """The float32 value of each of the 256 codes."""
-    table = np.zeros(128, np.float32)
-    table[1:8] = 2.0 ** np.arange(_FORMAT.min_exponent, _MIN_NORMAL_EXPONENT)
-    for least, prefix, sign_bit, width in _BANDS:
-        for size in range(least, max(2 * least, 1)):
-            for exponent in {size, -size}:
-                first = prefix | (exponent < 0) << sign_bit | (size - least) << width
-                steps = np.arange(2**width)
-                table[first + steps] = 2.0**exponent * (1 + steps / 2**width)
-    table[_FORMAT.overflow_code] = np.inf
-    signed = np.concatenate([table, -table])
-    signed[_FORMAT.nan_code] = np.nan
-    return signed
 
 
 def _step(exponent: jax.Array) -> jax.Array:
     """log2 of the distance between values that have this exponent."""
     size = jnp.abs(exponent)
     width = 3 - (size >= 4).astype(jnp.int32) - (size >= 8).astype(jnp.int32)
-    subnormal = exponent < _MIN_NORMAL_EXPONENT
+    subnormal = exponent < HIFLOAT8_MIN_NORMAL_EXPONENT
     return jnp.where(subnormal, jnp.maximum(exponent, _FORMAT.min_exponent), exponent - width)
 
 
@@ -65,7 +45,7 @@ def _nearest_codes(saturate: bool) -> np.ndarray:
 
     Every tie has 4 mantissa bits at most, so the lower bits cannot change the code.
     """
-    table = values()[:128].astype(np.float64)
+    table = _FORMAT.values()[:128].astype(np.float64)
     table[_FORMAT.overflow_code] = 1.5 * _FORMAT.max  # The value whose place Inf has.
     order = np.argsort(table)[: 127 if saturate else 128]
     ties = (table[order[1:]] + table[order[:-1]]) / 2

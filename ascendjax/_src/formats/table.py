@@ -1,7 +1,8 @@
 """The low-precision formats, as data."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +13,15 @@ WIDE_FLOATS = ("float16", "bfloat16", "float32")
 E8M0 = "float8_e8m0fnu"
 E8M0_BIAS = 127
 E8M0_NAN = 255
+HIFLOAT8_MIN_NORMAL_EXPONENT = -15
+# (the range of |exponent|, its prefix, the position of the exponent's sign bit, mantissa bits)
+_HIFLOAT8_BANDS = (
+    (range(0, 1), 0x08, 3, 3),
+    (range(1, 2), 0x10, 3, 3),
+    (range(2, 4), 0x20, 4, 3),
+    (range(4, 8), 0x40, 4, 2),
+    (range(8, 16), 0x60, 4, 1),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +30,9 @@ class Format:
 
     Attributes:
         name: the name that users give.
+        kind: how a code is read. An "int" is two's complement. A "minifloat" has a sign, an
+            exponent and a mantissa of fixed widths, and in "hifloat8" the widths vary. An
+            "exponent" is a power of two, with no sign.
         bits: the width of a code.
         max: the largest finite value.
         min_exponent: every value is a multiple of 2**min_exponent.
@@ -30,6 +43,7 @@ class Format:
     """
 
     name: str
+    kind: Literal["int", "minifloat", "hifloat8", "exponent"]
     bits: int
     max: float
     min_exponent: int
@@ -44,14 +58,25 @@ class Format:
         return storage_dtype(self.name)
 
     @property
+    def min(self) -> float:
+        """The lowest finite value."""
+        if self.kind == "int":
+            return -self.max - 1
+        return 2.0**self.min_exponent if self.kind == "exponent" else -self.max
+
+    @property
     def max_exponent(self) -> int:
         """floor(log2(max))."""
         return int(self.max).bit_length() - 1
 
+    def values(self) -> np.ndarray:
+        """The float32 value of each of the 2**bits codes, indexed by its bit pattern. Read-only."""
+        return _code_values(self)
+
     def resolve_rounding(self, rounding: str | None) -> str:
         """Checks a rounding mode; None is the format's own."""
         modes = [None, "ties_even", "ties_away", "floor", "stochastic"]
-        if self.name == "hifloat8":
+        if self.kind == "hifloat8":
             modes.append("hybrid")
         check_choice(f"rounding for {self.name}", rounding, modes)
         return rounding or self.rounding
@@ -60,14 +85,40 @@ class Format:
 FORMATS = {
     row.name: row
     for row in (
-        Format("int8", 8, 127.0, 0, 7, "ties_even"),
-        Format("float8_e4m3fn", 8, 448.0, -9, 3, "ties_even", 0x7F, 0x7F),
-        Format("float8_e5m2", 8, 57344.0, -16, 2, "ties_even", 0x7E, 0x7C),
-        Format("hifloat8", 8, 32768.0, -22, 3, "ties_away", 0x80, 0x6F),
-        Format("float4_e2m1fn", 4, 6.0, -1, 1, "ties_even"),
-        Format(E8M0, 8, 2.0**127, -127, 0, "floor", E8M0_NAN, E8M0_NAN),
+        Format("int8", "int", 8, 127.0, 0, 7, "ties_even"),
+        Format("float8_e4m3fn", "minifloat", 8, 448.0, -9, 3, "ties_even", 0x7F, 0x7F),
+        Format("float8_e5m2", "minifloat", 8, 57344.0, -16, 2, "ties_even", 0x7E, 0x7C),
+        Format("hifloat8", "hifloat8", 8, 32768.0, -22, 3, "ties_away", 0x80, 0x6F),
+        Format("float4_e2m1fn", "minifloat", 4, 6.0, -1, 1, "ties_even"),
+        Format(E8M0, "exponent", 8, 2.0**127, -127, 0, "floor", E8M0_NAN, E8M0_NAN),
     )
 }
+
+
+@functools.cache
+def _code_values(format: Format) -> np.ndarray:
+    if format.kind == "hifloat8":
+        values = _hifloat8_values(format)
+    else:
+        values = np.arange(2**format.bits, dtype=np.uint8).view(format.dtype).astype(np.float32)
+        values[np.isnan(values)] = np.nan  # One NaN, whatever sign and payload its code has.
+    values.flags.writeable = False
+    return values
+
+
+def _hifloat8_values(format: Format) -> np.ndarray:
+    positive = np.zeros(128, np.float32)
+    positive[1:8] = 2.0 ** np.arange(format.min_exponent, HIFLOAT8_MIN_NORMAL_EXPONENT)
+    for sizes, prefix, sign_bit, mantissa_bits in _HIFLOAT8_BANDS:
+        mantissas = np.arange(2**mantissa_bits)
+        for size in sizes:
+            for exponent in {size, -size}:
+                first = prefix | (exponent < 0) << sign_bit | (size - sizes[0]) << mantissa_bits
+                positive[first + mantissas] = 2.0**exponent * (1 + mantissas / 2**mantissa_bits)
+    positive[format.overflow_code] = np.inf
+    values = np.concatenate([positive, -positive])
+    values[format.nan_code] = np.nan
+    return values
 
 
 def get_format(format: Any, argument: str = "format") -> Format:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS
+from ascendjax._src.formats.values import values_of
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.floats import LARGEST, TINY, finite_part
 from ascendjax._src.verification.model import Lines, Model, Part
@@ -45,13 +46,13 @@ class Factor:
         self.axis, self._plan, self._type, self._stored = axis, plan, side.type, stored[index]
         self.scale = None
         if scale is not None and model.scales_in_sum:
-            self.scale = floats.values_of(scale[index], E8M0 if plan.scheme == "mx" else "float32")
+            self.scale = values_of(scale[index], E8M0 if plan.scheme == "mx" else "float32")
         self.values = self.unscaled()
         if self.scale is not None:
             self.values *= self.spread(self.scale)
 
     def unscaled(self) -> np.ndarray:
-        return floats.values_of(self._stored, self._type)
+        return values_of(self._stored, self._type)
 
     def spread(self, per_block: np.ndarray) -> np.ndarray:
         """Repeats a value of each k-block along k."""

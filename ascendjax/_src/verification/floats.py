@@ -1,13 +1,9 @@
 """Float32 arithmetic in NumPy, which keeps subnormals and compiles nothing."""
 
-import functools
-
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ascendjax._src.formats.decode import decode
-from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.ops.steps import Arithmetic
 
 TINY = 2.0**-126
@@ -104,18 +100,3 @@ def grid_of(x: np.ndarray) -> np.ndarray:
     size -= cleared.view(np.float64)
     size[~(size > 0)] = np.inf
     return size
-
-
-def values_of(x: np.ndarray, name: str) -> np.ndarray:
-    """The float64 values of an array whose elements have type `name`."""
-    if name == "int8":
-        return x.view(np.int8).astype(np.float64)
-    if name in FORMATS:
-        return _code_values(name)[x.view(np.uint8)]
-    return x.astype(np.float32, copy=False).astype(np.float64)
-
-
-@functools.cache
-def _code_values(name: str) -> np.ndarray:
-    codes = (np.arange(256) % 2 ** FORMATS[name].bits).astype(np.uint8)
-    return np.asarray(decode(codes, name)).astype(np.float64)

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ascendjax._src.errors import one_of
-from ascendjax._src.verification.comparison import jsonable
+from ascendjax._src.metrics.comparison import jsonable
+from ascendjax._src.metrics.standards import refuse_bool
 from ascendjax._src.verification.rank_sums import USUAL
-from ascendjax._src.verification.standards import refuse_bool
 
 _FINDINGS_SHOWN = 8
 

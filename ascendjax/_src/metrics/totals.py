@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ascendjax._src.verification.differences import Differences
+from ascendjax._src.metrics.differences import Differences
 
 _ZERO_NORM = 2.2e-16
 

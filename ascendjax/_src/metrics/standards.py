@@ -8,8 +8,9 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.verification.differences import Differences, Typed, differences, is_float, widen
-from ascendjax._src.verification.totals import Totals
+from ascendjax._src.formats.values import is_float
+from ascendjax._src.metrics.differences import Differences, Typed, differences
+from ascendjax._src.metrics.totals import Totals
 
 NOT_APPLICABLE = "not_applicable"
 
@@ -126,7 +127,7 @@ class Scorer:
             self._count("gross", (error > limits.max_error) & (error > 32 * part.ulp))
             if benchmark is not None:
                 other = differences(benchmark, golden)
-                a, b = widen(actual), widen(benchmark)
+                a, b = actual.values(), benchmark.values()
                 shared = (a == b) | (np.isnan(a) & np.isnan(b))
                 self._count("dual_special", special & ~shared)
                 self._add_dual({"device": part, "benchmark": other}, limits)

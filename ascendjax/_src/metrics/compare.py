@@ -9,16 +9,10 @@ import numpy as np
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.table import FORMATS
-from ascendjax._src.verification.comparison import Comparison, Mismatch
-from ascendjax._src.verification.differences import (
-    Typed,
-    chunks,
-    differences,
-    is_float,
-    typed,
-    widen,
-)
-from ascendjax._src.verification.standards import STANDARDS, Scorer, choose_standard
+from ascendjax._src.formats.values import is_float
+from ascendjax._src.metrics.comparison import Comparison, Mismatch
+from ascendjax._src.metrics.differences import Typed, chunks, differences, typed
+from ascendjax._src.metrics.standards import STANDARDS, Scorer, choose_standard
 
 BLOCK_BYTES = 32
 REPEAT_BYTES = 256
@@ -63,7 +57,7 @@ def compare(
         'pass'
     """
     label = None if dtype is None else dtype_name(dtype)
-    codes = label if label in FORMATS and label != "int8" else None
+    codes = label if label in FORMATS and FORMATS[label].kind != "int" else None
     given = {"actual": actual, "golden": golden}
     if benchmark is not None:
         given["benchmark"] = benchmark
@@ -160,7 +154,7 @@ def _mismatches(actual: Typed, golden: Typed, places: np.ndarray) -> tuple[Misma
         return ()
     pair = [Typed(x.array.flat[places], x.type) for x in (actual, golden)]
     part = differences(*pair)
-    values = [(widen(x) if is_float(x.type) else x.array).tolist() for x in pair]
+    values = [(x.values() if is_float(x.type) else x.array).tolist() for x in pair]
     errors = [
         np.where(part.special_mismatch, np.inf, error).tolist()
         for error in (part.absolute, part.relative, part.absolute / part.ulp)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from ascendjax import AscendError, decode
-from ascendjax._src.verification.differences import CHUNK
-from ascendjax._src.verification.metrics import compare
+from ascendjax._src.metrics.compare import compare
+from ascendjax._src.metrics.differences import CHUNK
 
 NAN, INF = math.nan, math.inf
 

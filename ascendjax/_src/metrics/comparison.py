@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from ascendjax._src.verification.differences import is_float
-from ascendjax._src.verification.standards import NOT_APPLICABLE, Outcome, refuse_bool
+from ascendjax._src.formats.values import is_float
+from ascendjax._src.metrics.standards import NOT_APPLICABLE, Outcome, refuse_bool
 
 
 @dataclasses.dataclass(frozen=True)

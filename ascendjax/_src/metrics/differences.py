@@ -1,15 +1,14 @@
 """Two tensors' differences, element by element, in float64 and a chunk at a time."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.names import dtype_name, storage_dtype
+from ascendjax._src.formats.values import is_float, refuse_packed, ulp, values_of
 
 CHUNK = 2**14  # Small enough for the temporaries to stay in cache.
 _RELATIVE_FLOOR = 1e-7
@@ -21,10 +20,9 @@ class Typed(NamedTuple):
     array: np.ndarray
     type: str
 
-
-def is_float(type_name: str) -> bool:
-    """Whether elements of this type are floats, and not integers or bools."""
-    return "float" in type_name
+    def values(self) -> np.ndarray:
+        """The elements' values in float64."""
+        return values_of(self.array, self.type)
 
 
 def typed(x: Any, argument: str, label: str | None = None) -> Typed:
@@ -48,37 +46,10 @@ def typed(x: Any, argument: str, label: str | None = None) -> Typed:
     name = dtype_name(array.dtype, f"The dtype of {argument}")
     if name == "uint8" and label is not None:
         name = label
-        if name == "float4_e2m1fn" and array.max(initial=0) > 15:
-            raise AscendError(f"{argument} has bytes above 15; unpack it with aclnn.unpack_fp4.")
+        refuse_packed(array, name, argument)
     elif not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     return Typed(array.view(storage_dtype(name)), name)
-
-
-@functools.cache
-def _hifloat8_values() -> np.ndarray:
-    from ascendjax._src.formats import hifloat8  # Late, as it imports JAX.
-
-    return hifloat8.values().astype(np.float64)
-
-
-def widen(x: Typed) -> np.ndarray:
-    """The elements' values in float64."""
-    return _hifloat8_values()[x.array] if x.type == "hifloat8" else x.array.astype(np.float64)
-
-
-def ulp(magnitude: np.ndarray, type_name: str) -> np.ndarray:
-    """The gap from the type's last value at or below each magnitude to its next one."""
-    if not is_float(type_name):
-        return np.ones_like(magnitude)
-    if type_name == "hifloat8":
-        grid = np.unique(_hifloat8_values()[:128])[:-1]
-        below = np.searchsorted(grid, magnitude, side="right") - 1
-        return np.diff(grid)[np.minimum(below, grid.size - 2)]
-    info = ml_dtypes.finfo(storage_dtype(type_name))
-    clipped = np.clip(magnitude, float(info.smallest_normal), float(info.max))
-    binade = (clipped.view(np.int64) & (0x7FF << 52)).view(np.float64)
-    return binade * 2.0**-info.nmant
 
 
 def _integer_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -123,7 +94,7 @@ class Differences:
 
 def differences(actual: Typed, golden: Typed) -> Differences:
     """Compares two runs of equal length."""
-    a, g = widen(actual), widen(golden)
+    a, g = actual.values(), golden.values()
     finite = np.isfinite(a) & np.isfinite(g)
     special_mismatch = nan_mismatch = ~finite
     if not finite.all():
