@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0
@@ -29,37 +29,26 @@ class Step(enum.Enum):
     FLOAT16 = "float16(y)"
 
 
-@dataclasses.dataclass(frozen=True)
-class RankSum:
-    """How the ranks' partials are added.
-
-    Attributes:
-        order: the order that this model uses; None leaves it to `psum_scatter`.
-        accumulate: "float32", or "stepwise" to round to the output dtype after each addition.
-        from_zero: whether the sum starts from +0, which turns a sum of -0s into +0.
-        on_chip: what the chip does. "same"; "rotated", where each element may start the order's
-            ascending run at any rank; or "unknown".
-    """
-
-    order: str | None = None
-    accumulate: str = "float32"
-    from_zero: bool = False
-    on_chip: str = "same"
-
-    def __str__(self) -> str:
-        caveats = {
-            "same": "",
-            "rotated": " (on the chip, each element may start at another rank)",
-            "unknown": " (the chip's own is not known)",
-        }
-        return f"{self.order or 'psum_scatter'}, {self.accumulate}{caveats[self.on_chip]}"
+OnChip = Literal["same", "rotated", "hccl", "unknown"]
 
 
 @dataclasses.dataclass(frozen=True)
 class SumRule:
-    """A rank sum, and the calls that get it. A limit of None always holds."""
+    """How a chip adds the ranks' partials, and in which calls.
 
-    rank_sum: RankSum
+    Attributes:
+        order, accumulate, from_zero: the `ops.rank_sum.RankSum` that this model runs.
+        on_chip: how the chip's own sum relates to that. It is the "same"; or "rotated", where each
+            element may start the order's ascending run at any rank; or one of the algorithms that
+            "hccl", the collectives library, chooses among; or "unknown".
+        ranks, scheme, max_m, min_n, max_output_elements: limits on the calls that get this rule.
+            A limit of None always holds.
+    """
+
+    order: Literal["ascending", "own_first"]
+    accumulate: Literal["float32", "stepwise"]
+    from_zero: bool = False
+    on_chip: OnChip = "same"
     ranks: tuple[int, ...] | None = None
     scheme: str | None = None
     max_m: int | None = None
@@ -145,7 +134,8 @@ _FLOATS = (*_HALVES, "float32")
 _F32 = ("float32",)
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 _ANY_BIAS = ("output", "float32")
-_UNKNOWN_SUM = SumRule(RankSum("ascending", on_chip="unknown"))
+_UNKNOWN_SUM = SumRule("ascending", "float32", on_chip="unknown")
+_HCCL_SUM = SumRule("own_first", "stepwise", on_chip="hccl")
 
 
 def _unquantized(bias: tuple[str, ...], **statuses: int | None) -> tuple[Signature, ...]:
@@ -170,14 +160,14 @@ def _a2_family(name: str, *sums: SumRule) -> Target:
         _int8(_F32, "int64", ("float16",), Step.X2_SCALE, Step.FLOAT16, Step.X1_SCALE, Step.BIAS),
         _int8((None,), "int64", ("float16",), Step.X2_SCALE),  # The kernel never adds this bias.
     )
-    own_first = SumRule(RankSum("own_first", "stepwise", on_chip="rotated"))
+    own_first = SumRule("own_first", "stepwise", on_chip="rotated")
     older = _unquantized(("output",), scale_type=None)
     unchecked = ("empty", "empty_scale", "scale_shape", "bias_shape", "group_size")
     return Target(
         name,
         comm_modes=(
             CommMode(("aiv",), signatures, (*sums, own_first)),
-            CommMode(("ai_cpu", "aicpu"), older, (_UNKNOWN_SUM,), zero_bias_only=True),
+            CommMode(("ai_cpu", "aicpu"), older, (_HCCL_SUM,), zero_bias_only=True),
         ),
         ranks=(2, 4, 8),
         statuses=dict.fromkeys((*unchecked, "quant_scale", "amax_out", "block_size")),
@@ -187,7 +177,10 @@ def _a2_family(name: str, *sums: SumRule) -> Target:
 
 
 _A2_SMALL_M = SumRule(
-    RankSum("ascending", "stepwise", from_zero=True, on_chip="rotated"),
+    "ascending",
+    "stepwise",
+    from_zero=True,
+    on_chip="rotated",
     scheme="unquantized",
     max_m=2048,
     min_n=513,
@@ -213,11 +206,11 @@ _SIGNATURES_950 = (
 _950 = Target(
     "950",
     comm_modes=(
-        CommMode(("ai_cpu",), _SIGNATURES_950, (_UNKNOWN_SUM,)),
+        CommMode(("ai_cpu",), _SIGNATURES_950, (_HCCL_SUM,)),
         CommMode(
             ("ccu",),
             _SIGNATURES_950,
-            (SumRule(RankSum("ascending", from_zero=True), ranks=(4, 8)), _UNKNOWN_SUM),
+            (SumRule("ascending", "float32", from_zero=True, ranks=(4, 8)), _UNKNOWN_SUM),
         ),
     ),
     ranks=(2, 4, 8, 16, 32, 64),

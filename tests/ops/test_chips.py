@@ -198,4 +198,4 @@ def test_the_limits_of_the_a2s_small_m_sum(dtype, m, n, order):
 def test_the_950s_ccu_sum_is_known_for_4_and_8_ranks_only(ranks):
     operands = Operands(t(F16, 64, 256), t(F16, 256, 8), None, None, None)
     plan, _ = plan_call(operands, target="950", comm_mode="ccu", ranks=ranks)
-    assert plan.rank_sum.on_chip == ("same" if ranks in (4, 8) else "unknown")
+    assert plan.sum_on_chip == ("same" if ranks in (4, 8) else "unknown")

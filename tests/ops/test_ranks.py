@@ -135,9 +135,10 @@ def test_a_partial_that_vmap_does_not_batch():
         ("A2", None, 512, 4, ("own_first", "stepwise", False)),
         ("A2", "aiv", 513, 4, ("ascending", "stepwise", True)),
         ("A3", None, 513, 8, ("own_first", "stepwise", False)),
-        ("A3", "aicpu", 64, 4, ("ascending", "float32", False)),
+        ("A3", "aicpu", 64, 4, ("own_first", "stepwise", False)),
         ("950", "ccu", 64, 8, ("ascending", "float32", True)),
-        ("950", None, 64, 64, ("ascending", "float32", False)),
+        ("950", "ccu", 64, 16, ("ascending", "float32", False)),
+        ("950", None, 64, 64, ("own_first", "stepwise", False)),
     ],
 )
 def test_each_chip_sums_its_own_way(rng, target, comm_mode, n, ranks, expected):

@@ -8,6 +8,12 @@ from ascendjax._src.cli.console import Exit, console, parse_shape, print_json, r
 from ascendjax._src.errors import AscendError
 
 _TENSOR = "DTYPE:SHAPE"
+_CAVEATS = {
+    "same": "",
+    "rotated": " (on the chip, each element may start at another rank)",
+    "hccl": " (on the chip, HCCL may choose another order)",
+    "unknown": " (the chip's own is not known)",
+}
 
 
 @refusing
@@ -64,12 +70,13 @@ def check(
             console().print(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
     plan = plan_of(executor)
+    rank_sum = plan.rank_sum
     facts: dict[str, Any] = {
         "scheme": plan.scheme,
         "comm_mode": plan.comm_mode,
         "output": f"{plan.output_dtype}:{'x'.join(map(str, executor.output.shape))}",
         "steps": [*(step.value for step in plan.steps), f"{plan.output_dtype}(y)"],
-        "rank_sum": str(plan.rank_sum),
+        "rank_sum": f"{rank_sum.order}, {rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}",
         "warnings": [str(warning.message) for warning in caught],
     }
     if plan.zero_bias_only and bias is not None:

@@ -18,10 +18,11 @@ from ascendjax._src.layers.fake import round_trip
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.ops import collectives, fused
 from ascendjax._src.ops.dot import float_dot
+from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import sum_over_ranks
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantizer import Quantizer
-from ascendjax._src.targets import RankSum, check_comm_mode_type, get_target
+from ascendjax._src.targets import check_comm_mode_type, get_target
 
 
 class Layer(NamedTuple):

@@ -13,8 +13,8 @@ from ascendjax._src.targets import (
     INVALID_ARGUMENT,
     TILING_FAILED,
     CommMode,
-    RankSum,
     Signature,
+    SumRule,
     Target,
 )
 
@@ -79,10 +79,10 @@ def admit(call: Call, chip: Target) -> Admitted:
     return admitted
 
 
-def rank_sum_of(call: Call, admitted: Admitted) -> RankSum:
+def sum_rule_of(call: Call, admitted: Admitted) -> SumRule:
     """The first of the comm mode's sums whose limits the call is within."""
     return next(
-        rule.rank_sum
+        rule
         for rule in admitted.mode.sums
         if (rule.ranks is None or call.ranks in rule.ranks)
         and rule.scheme in (None, admitted.signature.scheme)

@@ -16,8 +16,9 @@ from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
 from ascendjax._src.ops import admission
 from ascendjax._src.ops.call import Call, Operands, check_types, describe
+from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.scaling import Side, read_scales
-from ascendjax._src.targets import INVALID_ARGUMENT, TILING_FAILED, RankSum, Step, get_target
+from ascendjax._src.targets import INVALID_ARGUMENT, TILING_FAILED, OnChip, Step, get_target
 
 _INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
         output_dtype: of the partial and the result.
         ranks: their number, or None for one rank's partial alone.
         rank_sum: how they are added.
+        sum_on_chip: how the chip's own sum relates to that, as in `SumRule.on_chip`.
         zero_bias_only: whether the comm mode takes no bias but zeros.
         target, comm_mode: their canonical names, or None for the published formulas.
     """
@@ -50,6 +52,7 @@ class Plan(NamedTuple):
     output_dtype: np.dtype
     ranks: int | None
     rank_sum: RankSum
+    sum_on_chip: OnChip
     zero_bias_only: bool
     target: str | None
     comm_mode: str | None
@@ -106,17 +109,19 @@ def make_plan(call: Call) -> Plan:
     """Validates a call from its shapes and dtypes alone."""
     _check_sizes(call)
     steps: tuple[Step, ...]
+    sum_on_chip: OnChip
     if call.target is None:
         _check_published(call)
         scheme, x1, x2 = read_scales(call, call.group_size)
         steps = (Step.BIAS, Step.SCALES) if scheme in ("tensor", "channel") else (Step.BIAS,)
-        rank_sum, zero_bias_only, comm_mode = RankSum(on_chip="unknown"), False, None
+        rank_sum, sum_on_chip, zero_bias_only, comm_mode = RankSum(), "unknown", False, None
     else:
         chip = get_target(call.target)
         admission.check_types_and_k(call, chip)
         mode, signature, x1, x2 = admitted = admission.admit(call, chip)
         scheme, steps = signature.scheme, signature.steps
-        rank_sum = admission.rank_sum_of(call, admitted)
+        rule = admission.sum_rule_of(call, admitted)
+        rank_sum, sum_on_chip = RankSum(rule.order, rule.accumulate, rule.from_zero), rule.on_chip
         zero_bias_only, comm_mode = mode.zero_bias_only, mode.names[0]
     absent = {
         Step.BIAS: call.bias is None,
@@ -135,6 +140,7 @@ def make_plan(call: Call) -> Plan:
         storage_dtype(call.output_type),
         call.ranks,
         rank_sum,
+        sum_on_chip,
         zero_bias_only,
         call.target,
         comm_mode,

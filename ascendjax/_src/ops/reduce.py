@@ -1,13 +1,13 @@
-"""The sum over ranks."""
+"""The sum over ranks, on JAX arrays."""
 
 import functools
 from collections.abc import Hashable
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, check_choice, one_of
@@ -16,15 +16,16 @@ from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops import collectives
 from ascendjax._src.ops.plan import check_rows_divide
-from ascendjax._src.targets import INVALID_ARGUMENT, RankSum
+from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
+from ascendjax._src.targets import INVALID_ARGUMENT
 
 
 def reduce_scatter(
-    partial: chex.Array,
+    partial: ArrayLike,
     *,
     axis_name: Hashable,
-    order: str | None = None,
-    accumulate: str = "float32",
+    order: RunnableOrder | None = None,
+    accumulate: Accumulate = "float32",
 ) -> jax.Array:
     """Sums the ranks' partials and gives rank d the d-th share of the rows.
 
@@ -36,7 +37,7 @@ def reduce_scatter(
         axis_name: the mapped axis of the ranks.
         order: None leaves it to `lax.psum_scatter`. For rank d's rows, "ascending" adds ranks 0
             to R - 1; "own_first" starts with d, then the others ascending; "ring" starts with
-            d + 1 and ends with d.
+            d + 1 and ends with d; "nhr" adds pairs counted from d, then pairs of those.
         accumulate: "float32" rounds once at the end. "stepwise" rounds to the partial's dtype
             after each addition, and needs an order.
 
@@ -49,7 +50,8 @@ def reduce_scatter(
         >>> jax.vmap(f, axis_name="r")(partials).ravel().tolist()
         [260.0, 260.0, 256.0, 256.0]
     """
-    rank_sum = read_rank_sum(order, accumulate)
+    check_choice("accumulate", accumulate, ACCUMULATES)
+    rank_sum = RankSum().overridden(order, accumulate)
     partial = jnp.asarray(as_array(partial, "partial"))
     if partial.dtype.name not in WIDE_FLOATS or partial.ndim == 0:
         raise AscendError(
@@ -66,40 +68,6 @@ def _reduce_scatter(partial: jax.Array, rank_sum: RankSum, axis_name: Hashable) 
     return sum_over_ranks(exact.widen(exact.opaque(partial)), partial.dtype, rank_sum, axis_name)
 
 
-def read_rank_sum(order: str | None, accumulate: str) -> RankSum:
-    """Checks a user's description of a rank sum."""
-    check_choice("order", order, (None, "ascending", "own_first", "ring"))
-    check_choice("accumulate", accumulate, ("float32", "stepwise"))
-    if order is None and accumulate == "stepwise":
-        raise AscendError(
-            'accumulate="stepwise" depends on the order; pass order="ascending", say.'
-        )
-    return RankSum(order, accumulate)
-
-
-def rank_order(order: str | None, ranks: int) -> np.ndarray:
-    """Row d lists the ranks in the order in which rank d's rows are summed."""
-    destination, turn = np.indices((ranks, ranks))
-    if order == "ring":
-        return (destination + 1 + turn) % ranks
-    if order == "own_first":
-        return np.where(turn == 0, destination, turn - (turn <= destination))
-    return turn
-
-
-def add(total: jax.Array, term: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array:
-    """One addition of a rank sum, on float32 arrays."""
-    return exact.round_to(total + term, dtype if rank_sum.accumulate == "stepwise" else np.float32)
-
-
-def close(total: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array:
-    """Rounds a finished sum. One that started from +0 differs only in never being -0."""
-    if rank_sum.from_zero or rank_sum.order is None:
-        positive = jnp.where(exact.to_bits(total) == exact.SIGN, 0, lax.stop_gradient(total))
-        total = straight_through(positive, total)
-    return total.astype(dtype)
-
-
 def sum_over_ranks(
     partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
 ) -> jax.Array:
@@ -110,12 +78,34 @@ def sum_over_ranks(
         return shards[0].astype(dtype)
     total = lax.psum_scatter(partial, axis_name, tiled=True)
     if rank_sum.order is not None:
+        # The psum_scatter above then serves only as the derivative.
         received = collectives.all_to_all(lax.stop_gradient(shards).astype(dtype), axis_name)
-        turns = jnp.asarray(rank_order(rank_sum.order, ranks))[lax.axis_index(axis_name)]
-        terms = [
-            exact.widen(lax.dynamic_index_in_dim(received, turns[turn], keepdims=False))
-            for turn in range(ranks)
-        ]
-        folded = functools.reduce(lambda a, b: add(a, b, dtype, rank_sum), terms)
-        total = straight_through(folded, total)
-    return close(total, dtype, rank_sum)
+        in_order = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
+        total = straight_through(in_order, total)
+    return round_sum(total, dtype, rank_sum)
+
+
+def add_in_order(
+    partials: jax.Array, owner: jax.Array | int, dtype: np.dtype, rank_sum: RankSum
+) -> jax.Array:
+    """The float32 sum of `(ranks, ...)` partials, in the order of the rows that `owner` gets."""
+    ranks = len(partials)
+    term_ranks = jnp.asarray(rank_sum.term_ranks(np.arange(ranks), ranks))[owner]
+    terms = [
+        exact.widen(lax.dynamic_index_in_dim(partials, term_ranks[place], keepdims=False))
+        for place in range(ranks)
+    ]
+    return rank_sum.fold(terms, lambda a, b: add(a, b, dtype, rank_sum))
+
+
+def add(a: jax.Array, b: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array:
+    """One addition of a rank sum whose output is `dtype`, on float32 arrays."""
+    return exact.round_to(a + b, rank_sum.running_dtype(dtype))
+
+
+def round_sum(total: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array:
+    """Rounds a finished sum. One that started from +0 differs only in never being -0."""
+    if rank_sum.never_negative_zero:
+        positive = jnp.where(exact.to_bits(total) == exact.SIGN, 0, lax.stop_gradient(total))
+        total = straight_through(positive, total)
+    return total.astype(dtype)

@@ -18,6 +18,7 @@ from ascendjax._src.ops.fused import run_rank
 from ascendjax._src.ops.load import load
 from ascendjax._src.ops.partial import partial
 from ascendjax._src.ops.plan import Plan, plan_call
+from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
 
 _AXIS = "rank"
 
@@ -37,6 +38,8 @@ def simulate(
     output_dtype: DTypeLike | None = None,
     target: str | None = None,
     comm_mode: str | None = None,
+    order: RunnableOrder | None = None,
+    accumulate: Accumulate | None = None,
 ) -> jax.Array:
     """Runs `matmul_reduce_scatter` on all R ranks. Every array has a leading rank axis.
 
@@ -50,6 +53,7 @@ def simulate(
         driver: "pmap" or "shard_map", which need R devices, or "serial", which needs none and
             holds one partial at a time. None is pmap where there are R devices and no input is
             traced, and otherwise serial.
+        order, accumulate: as in `reduce_scatter`. Each replaces that part of the target's sum.
 
     Returns:
         `(R, m / R, n)`. Reshape it to `(m, n)` for the whole sum.
@@ -71,6 +75,7 @@ def simulate(
         comm_mode=comm_mode,
         stacked=True,
     )
+    plan = plan._replace(rank_sum=plan.rank_sum.overridden(order, accumulate))
     return run_ranks(plan, arrays, driver)
 
 
@@ -128,28 +133,44 @@ def _shard_mapped(plan: Plan, stacked: Operands, sharding: NamedSharding) -> jax
 def _serial(plan: Plan, stacked: Operands) -> jax.Array:
     ranks = len(stacked.x1)
     shape = (ranks, plan.m // ranks, plan.n)
+    dtype, rank_sum = plan.output_dtype, plan.rank_sum
 
-    def visit(total: jax.Array, stop: tuple[chex.Array, ...]) -> tuple[jax.Array, None]:
-        rank, starts, adds = stop
+    def shards_of(rank: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
-        shards = partial(plan, load(plan, own)).reshape(shape)
-        added = reduce.add(total, shards, plan.output_dtype, plan.rank_sum)
+        return partial(plan, load(plan, own)).reshape(shape)
+
+    def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        rank, starts, adds = stop
+        shards = shards_of(rank)
+        added = reduce.add(total, shards, dtype, rank_sum)
         return jnp.where(starts, shards, jnp.where(adds, added, total)), None
 
-    start = dot.zeros_like_result(shape, *jax.tree.leaves(stacked))
-    total, _ = lax.scan(visit, start, _itinerary(plan.rank_sum.order, ranks))
-    return reduce.close(total, plan.output_dtype, plan.rank_sum)
+    if rank_sum.row.brackets == "chain":
+        start = dot.zeros_like_result(shape, *jax.tree.leaves(stacked))
+        total, _ = lax.scan(visit, start, _visit_schedule(rank_sum, ranks))
+    else:
+        # A tree has no single running sum, so all partials are held at once.
+        owners = np.arange(ranks)
+        partials = lax.map(shards_of, jnp.asarray(owners))
+        terms = partials[rank_sum.term_ranks(owners, ranks).T, owners[None]]
+        total = rank_sum.fold(list(terms), lambda a, b: reduce.add(a, b, dtype, rank_sum))
+    return reduce.round_sum(total, dtype, rank_sum)
 
 
-def _itinerary(order: str | None, ranks: int) -> tuple[np.ndarray, ...]:
+def _visit_schedule(rank_sum: RankSum, ranks: int) -> tuple[jax.Array, ...]:
     """The ranks to visit, and for each visit the shards that start with it and that add it.
 
     Each shard may want the ranks in another order, so the ranks are swept until all are served.
     Computing a partial twice costs less memory than keeping it.
     """
-    turns = reduce.rank_order(order, ranks)
-    sweep = np.cumsum(np.diff(turns, prepend=-1, axis=1) < 0, axis=1)
-    visits = sweep * ranks + turns
-    stops = np.unique(visits)
-    served = (visits == stops[:, None, None])[..., None, None]
-    return (stops % ranks).astype(np.int32), served[:, :, 0], served.any(axis=2)
+    owners = np.arange(ranks)
+    wanted = rank_sum.term_ranks(owners, ranks)
+    # A shard that wants a lower rank than its last one waits for the next sweep.
+    sweep = np.cumsum(np.diff(wanted, prepend=-1, axis=1) < 0, axis=1)
+    times = sweep * ranks + wanted
+    visit_times = np.unique(times)
+    visits = np.searchsorted(visit_times, times)
+    starts, adds = np.zeros((2, len(visit_times), ranks, 1, 1), bool)
+    starts[visits[:, 0], owners] = True
+    adds[visits, owners[:, None]] = True
+    return jnp.asarray(visit_times % ranks, jnp.int32), jnp.asarray(starts), jnp.asarray(adds)

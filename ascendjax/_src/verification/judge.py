@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.verification import accumulators, envelope
 from ascendjax._src.verification.accumulators import Sums, as_lines
 from ascendjax._src.verification.intervals import Interval
 from ascendjax._src.verification.model import Lines, Model
-from ascendjax._src.verification.rank_sums import USUAL, Method, Summer
+from ascendjax._src.verification.rank_sums import USUAL, Summer
 
 PASS, SUSPECT, FAIL = 0, 1, 2
 Progress = Callable[[int, int], object]
@@ -23,18 +24,18 @@ class Output(NamedTuple):
     Attributes:
         values: (rows, columns), in any float dtype.
         rows, columns: their indices in the whole (m, n) sum.
-        homes: for each row, the rank whose order of summation it follows.
+        owner_ranks: for each row, the rank whose order of summation it follows.
     """
 
     values: np.ndarray
     rows: np.ndarray
     columns: np.ndarray
-    homes: np.ndarray
+    owner_ranks: np.ndarray
 
     def take(self, rows: Lines, columns: Lines = slice(None)) -> "Output":
         """Picks rows and columns by their positions in this output."""
         values = self.values[rows][:, columns]
-        return Output(values, self.rows[rows], self.columns[columns], self.homes[rows])
+        return Output(values, self.rows[rows], self.columns[columns], self.owner_ranks[rows])
 
 
 class Chunk:
@@ -54,7 +55,7 @@ class Chunk:
         if partials.nan is not None:
             poisoned = envelope.poisoned(self._sums, self._operands)
             self._possible = ~(poisoned & np.isfinite(self._values))
-        return Summer(partials, self._output.homes, self._model.plan.output_dtype)
+        return Summer(partials, self._output.owner_ranks, self._model.plan.output_dtype)
 
     def _holds(self, total: Interval) -> np.ndarray:
         if epilogue := self._model.epilogue:
@@ -62,11 +63,11 @@ class Chunk:
             total = epilogue._replace(bias=bias).apply(total)
         return total.holds(self._values) & self._possible
 
-    def fits(self, methods: Iterable[Method], summer: Summer | None = None) -> np.ndarray:
+    def fits(self, rank_sums: Iterable[RankSum], summer: Summer | None = None) -> np.ndarray:
         """The elements that lie in the interval of one of these rank sums."""
         fit = np.zeros(self._values.shape, bool)
-        for method in methods:
-            for total in (summer or self._expected).totals(method):
+        for rank_sum in rank_sums:
+            for total in (summer or self._expected).totals(rank_sum):
                 fit |= self._holds(total)
                 if fit.all():
                     return fit
@@ -75,7 +76,7 @@ class Chunk:
     def status(self) -> np.ndarray:
         """PASS, SUSPECT or FAIL for each element."""
         allowed = self._model.allowed
-        expected = self.fits(allowed.methods)
+        expected = self.fits(allowed.sums)
         if expected.all():
             return np.zeros(expected.shape, np.uint8)
         summer = (
@@ -84,7 +85,7 @@ class Chunk:
         if allowed.any_order:
             legal = self._holds(summer.any_order(allowed))
         else:
-            legal = self.fits(allowed.methods, summer)
+            legal = self.fits(allowed.sums, summer)
         return ~expected * (np.uint8(FAIL) - legal)
 
 
@@ -105,13 +106,13 @@ def chunks(model: Model, output: Output) -> Iterator[tuple[slice, slice, Chunk]]
 
 def survey(
     model: Model, output: Output, progress: Progress | None = None
-) -> tuple[np.ndarray, tuple[Method, ...]]:
+) -> tuple[np.ndarray, tuple[RankSum, ...]]:
     """The status of each element, and the usual rank sums that fit all of them."""
     status = np.zeros(output.values.shape, np.uint8)
     fitting, done = USUAL, 0
     for rows, columns, chunk in chunks(model, output):
-        fitting = tuple(method for method in fitting if chunk.fits([method]).all())
-        if set(fitting).isdisjoint(model.allowed.methods):
+        fitting = tuple(rank_sum for rank_sum in fitting if chunk.fits([rank_sum]).all())
+        if set(fitting).isdisjoint(model.allowed.sums):
             status[rows, columns] = chunk.status()
         done += status[rows, columns].size
         if progress:
@@ -122,7 +123,7 @@ def survey(
 def first_misfits(model: Model, output: Output) -> np.ndarray:
     """The (row, column) positions that do not pass in the first chunk that has any."""
     for rows, columns, chunk in chunks(model, output):
-        fit = chunk.fits(model.allowed.methods)
+        fit = chunk.fits(model.allowed.sums)
         if not fit.all():
             return np.argwhere(~fit) + np.array([rows.start, columns.start])
     return np.empty((0, 2), int)

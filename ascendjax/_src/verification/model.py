@@ -9,7 +9,8 @@ import numpy as np
 from ascendjax._src.ops.call import Operands
 from ascendjax._src.ops.load import load
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.targets import RankSum, Step
+from ascendjax._src.ops.rank_sum import RankSum
+from ascendjax._src.targets import Step
 from ascendjax._src.verification.rank_sums import Allowed, Epilogue
 
 Lines = np.ndarray | slice
@@ -100,6 +101,7 @@ def load_on_host(plan: Plan, stacked: Operands) -> Operands:
             steps=(),
             output_dtype=np.dtype(np.float32),
             rank_sum=RankSum(),
+            sum_on_chip="unknown",
             target=None,
             comm_mode=None,
         )

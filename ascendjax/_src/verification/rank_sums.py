@@ -1,48 +1,40 @@
 """The ways in which a device may add the ranks' partials, on intervals."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ascendjax._src.errors import check_choice
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.ops.reduce import rank_order
+from ascendjax._src.ops.rank_sum import ACCUMULATES, ORDERS, Accumulate, OrderName, RankSum
 from ascendjax._src.verification.floats import TINY, finite_part, precision, round_to
 from ascendjax._src.verification.intervals import Interval, hull
 
-_ORDERS = ("ascending", "own_first", "ring", "reverse_ring", "tree", "halving")
-_ROTATED = ("rotated_own_first", "rotated_ascending")
-_WIDTHS = ("float32", "stepwise")
-_FLOAT32 = np.dtype(np.float32)
+_FIXED_ORDERS = tuple(name for name, row in ORDERS.items() if row.rotates_from is None)
+_ROTATED_ORDERS = tuple(name for name in ORDERS if name not in _FIXED_ORDERS)
+_ROTATED_FORM: dict[OrderName | None, OrderName] = {
+    "own_first": "rotated_own_first",
+    "ascending": "rotated_ascending",
+}
+_CHUNKED_MESH = RankSum("rotated_own_first", "stepwise")
 
-
-class Method(NamedTuple):
-    """An order and a width. In a rotated order, each element may follow another rotation."""
-
-    order: str
-    accumulate: str
-
-    def __str__(self) -> str:
-        return f"{self.order}/{self.accumulate}"
-
-
+# The sums that a report says the output fits or does not, whatever the target allows.
 USUAL = (
-    *(Method(order, width) for width in _WIDTHS for order in _ORDERS),
-    *(Method(order, "stepwise") for order in _ROTATED),
+    *(RankSum(order, accumulate) for accumulate in ACCUMULATES for order in _FIXED_ORDERS),
+    *(RankSum(order, "stepwise") for order in _ROTATED_ORDERS),
 )
 
 
 class Allowed(NamedTuple):
     """The rank sums that pass. With `any_order`, other orders of these widths are only suspect."""
 
-    methods: tuple[Method, ...]
+    sums: tuple[RankSum, ...]
     any_order: bool = False
 
     def __str__(self) -> str:
-        widths = " or ".join(dict.fromkeys(method.accumulate for method in self.methods))
-        return f"{'any order' if self.any_order else self.methods[0].order}/{widths}"
+        widths = " or ".join(dict.fromkeys(rank_sum.accumulate for rank_sum in self.sums))
+        return f"{'any order' if self.any_order else self.sums[0].order}/{widths}"
 
 
 class Epilogue(NamedTuple):
@@ -62,74 +54,68 @@ class Epilogue(NamedTuple):
         return hull(round_to(points.astype(np.float32), self.dtype), nan)
 
 
-def allowed_sums(plan: Plan, order: str | None = None, accumulate: str | None = None) -> Allowed:
+def allowed_sums(
+    plan: Plan, order: OrderName | None = None, accumulate: Accumulate | None = None
+) -> Allowed:
     """The plan's rank sums, with whatever the user states in place of what the plan says."""
-    check_choice("order", order, (None, *_ORDERS, *_ROTATED))
-    check_choice("accumulate", accumulate, (None, *_WIDTHS))
-    own = plan.rank_sum
-    if order is None and own.on_chip != "unknown":
-        order = f"rotated_{own.order}" if own.on_chip == "rotated" else own.order
-    if accumulate is None and (own.on_chip != "unknown" or plan.target is None):
-        accumulate = own.accumulate
-    orders, widths = (order,) if order else _ORDERS, (accumulate,) if accumulate else _WIDTHS
-    methods = tuple(Method(o, width) for width in widths for o in orders)
-    return Allowed(methods, any_order=order is None and (plan.ranks or 1) > 2)
-
-
-@functools.cache
-def _turns(order: str, ranks: int) -> tuple[np.ndarray, ...]:
-    """For each rotation of an order, the table that `rank_order` would give."""
-    if order == "reverse_ring":
-        home, turn = np.indices((ranks, ranks))
-        return ((home - 1 - turn) % ranks,)
-    if order not in _ROTATED:
-        return (rank_order(order, ranks),)
-    base = rank_order(order.removeprefix("rotated_"), ranks)
-    fixed = int(order == "rotated_own_first")
-    return tuple(
-        np.hstack([base[:, :fixed], np.roll(base[:, fixed:], -start, axis=1)])
-        for start in range(max(ranks - fixed, 1))
-    )
+    check_choice("order", order, (None, *ORDERS))
+    check_choice("accumulate", accumulate, (None, *ACCUMULATES))
+    own, on_chip = plan.rank_sum, plan.sum_on_chip
+    if on_chip == "same":
+        order = order or own.order
+    elif on_chip == "rotated":
+        order = order or _ROTATED_FORM[own.order]
+    # HCCL's algorithms for large outputs are not known, so it is not held to one width.
+    if on_chip in ("same", "rotated") or plan.target is None:
+        accumulate = accumulate or own.accumulate
+    widths = (accumulate,) if accumulate else ACCUMULATES
+    if order is not None:
+        return Allowed(tuple(RankSum(order, width) for width in widths))
+    sums = tuple(RankSum(name, width) for width in widths for name in _FIXED_ORDERS)
+    if on_chip == "hccl" and _CHUNKED_MESH.accumulate in widths:
+        sums += (_CHUNKED_MESH,)
+    return Allowed(sums, any_order=(plan.ranks or 1) > 2)
 
 
 class Summer:
-    """Adds the (ranks, rows, columns) partials of rows that go to the ranks `homes`."""
+    """Adds the (ranks, rows, columns) partials of rows that go to the ranks `owner_ranks`."""
 
-    def __init__(self, partials: Interval, homes: np.ndarray, dtype: np.dtype) -> None:
-        self._partials, self._homes, self._dtype = partials, homes, dtype
+    def __init__(self, partials: Interval, owner_ranks: np.ndarray, dtype: np.dtype) -> None:
+        self._partials, self._owner_ranks, self._dtype = partials, owner_ranks, dtype
         self._ranks = partials.ends.shape[1]
-        self._one_home = bool((homes == homes[0]).all())
-        self._known: dict[tuple[str, bytes, np.dtype], Interval] = {}
+        self._one_owner = bool((owner_ranks == owner_ranks[0]).all())
+        self._known: dict[Hashable, Interval] = {}
 
-    def totals(self, method: Method) -> Iterator[Interval]:
-        """The sum under each of the method's rotations."""
-        if self._ranks <= 2:  # There is at most one addition.
-            method = USUAL[0]
-        width = self._dtype if method.accumulate == "stepwise" else _FLOAT32
-        shape = method.order if method.order in ("tree", "halving") else "chain"
-        for turns in _turns(method.order, self._ranks):
-            key = shape, turns.tobytes(), width
+    def totals(self, rank_sum: RankSum) -> Iterator[Interval]:
+        """The sum under each of the order's rotations."""
+        if self._ranks <= 2:  # There is at most one addition, so all sums are the same.
+            rank_sum = USUAL[0]
+        width, row = rank_sum.running_dtype(self._dtype), rank_sum.row
+        for rotation in rank_sum.rotations(self._ranks):
+            # Two names can mean one sum: a rotation by 0, or "stepwise" in float32.
+            key = row.rank_at, row.brackets, rotation, width
             if key not in self._known:
-                total = _fold(self._terms(turns), shape, width)
+                terms = self._terms(rank_sum, rotation)
+                total = rank_sum.fold(terms, lambda a, b: a.plus(b, width))
                 self._known[key] = total if width == self._dtype else total.rounded(self._dtype)
             yield self._known[key]
 
-    def _terms(self, turns: np.ndarray) -> list[Interval]:
-        if self._one_home:
-            return [self._partials.pick(rank) for rank in turns[self._homes[0]]]
-        rows = np.arange(len(self._homes))
-        return [self._partials.pick(ranks, rows) for ranks in turns[self._homes].T]
+    def _terms(self, rank_sum: RankSum, rotation: int) -> list[Interval]:
+        if self._one_owner:  # Each term is then a view, and nothing is copied.
+            term_ranks = rank_sum.term_ranks(self._owner_ranks[0], self._ranks, rotation)
+            return [self._partials.pick(rank) for rank in term_ranks]
+        rows = np.arange(len(self._owner_ranks))
+        term_ranks = rank_sum.term_ranks(self._owner_ranks, self._ranks, rotation)
+        return [self._partials.pick(rank_of_each_row, rows) for rank_of_each_row in term_ranks.T]
 
     def any_order(self, allowed: Allowed) -> Interval:
         """Bounds the sum under every tree of additions, each at least as wide as is allowed."""
-        stepwise = any(method.accumulate == "stepwise" for method in allowed.methods)
-        width = self._dtype if stepwise else _FLOAT32
+        width = min((x.running_dtype(self._dtype) for x in allowed.sums), key=precision)
         ends, nan = self._partials
         low, high = ends[0].astype(np.float64), ends[-1].astype(np.float64)
         least, most = low, high
-        if (
-            nan is not None
-        ):  # Beside a finite end, an end at Inf stands for large finite values too.
+        if nan is not None:
+            # Beside a finite end, an end at Inf stands for large finite values too.
             least, most = (np.where(low < high, x, finite_part(x)) for x in (low, high))
         # No running sum exceeds that of all the terms of one sign, but for its own error.
         down, up = np.minimum(least, 0).sum(axis=0), np.maximum(most, 0).sum(axis=0)
@@ -150,13 +136,3 @@ class Summer:
         points = np.where(forced == 0, points, forced).astype(np.float32)
         opposed = (falls | (low == -np.inf).any(axis=0)) & (rises | (high == np.inf).any(axis=0))
         return hull(round_to(points, self._dtype), nan.any(axis=0) | opposed)
-
-
-def _fold(terms: list[Interval], shape: str, width: np.dtype) -> Interval:
-    if shape == "chain":
-        return functools.reduce(lambda a, b: a.plus(b, width), terms)
-    while len(terms) > 1:
-        half = (len(terms) + 1) // 2
-        left, right = (terms[::2], terms[1::2]) if shape == "tree" else (terms[:half], terms[half:])
-        terms = [a.plus(b, width) for a, b in zip(left, right, strict=False)] + left[len(right) :]
-    return terms[0]

@@ -115,7 +115,7 @@ class Report:
 
 def name_sums(names: tuple[str, ...]) -> str:
     """Lists rank sums, with one entry for all the orders in float32."""
-    wide = [str(method) for method in USUAL if method.accumulate == "float32"]
+    wide = [str(rank_sum) for rank_sum in USUAL if rank_sum.accumulate == "float32"]
     if set(wide) <= set(names):
         names = ("float32 in every usual order", *(x for x in names if x not in wide))
     return one_of(names)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands, describe
 from ascendjax._src.ops.plan import check_bias
+from ascendjax._src.ops.rank_sum import Accumulate, OrderName
 from ascendjax._src.verification.actual import locate, plan_for, read_values
 from ascendjax._src.verification.diagnosis.diagnose import diagnose
 from ascendjax._src.verification.diagnosis.evidence import Evidence
@@ -26,8 +27,8 @@ def verify(
     *,
     target: str | None,
     rank: int | None = None,
-    order: str | None = None,
-    accumulate: str | None = None,
+    order: OrderName | None = None,
+    accumulate: Accumulate | None = None,
     bias: chex.Array | None = None,
     x1_scale: chex.Numeric | None = None,
     x2_scale: chex.Numeric | None = None,
@@ -141,8 +142,8 @@ def assert_verifies(
     target: str | None,
     allow_suspect: bool = False,
     rank: int | None = None,
-    order: str | None = None,
-    accumulate: str | None = None,
+    order: OrderName | None = None,
+    accumulate: Accumulate | None = None,
     bias: chex.Array | None = None,
     x1_scale: chex.Numeric | None = None,
     x2_scale: chex.Numeric | None = None,

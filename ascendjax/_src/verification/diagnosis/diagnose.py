@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ascendjax._src.ops.call import Call, Operands
+from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.verification.diagnosis import mixups
 from ascendjax._src.verification.diagnosis.evidence import (
     FEW_ELEMENTS,
@@ -16,7 +17,6 @@ from ascendjax._src.verification.diagnosis.evidence import (
 )
 from ascendjax._src.verification.diagnosis.factors import FactorSearch
 from ascendjax._src.verification.judge import FAIL
-from ascendjax._src.verification.rank_sums import Method
 from ascendjax._src.verification.report import Finding
 
 # A free factor can explain fewer elements than this by chance.
@@ -24,7 +24,7 @@ _FEW = 16
 
 
 def diagnose(
-    evidence: Evidence, call: Call, stored: Operands, fitting: tuple[Method, ...]
+    evidence: Evidence, call: Call, stored: Operands, fitting: tuple[RankSum, ...]
 ) -> tuple[tuple[Finding, ...], bool]:
     """The findings, and whether more might tie with them than could be checked."""
     causes = [
@@ -97,13 +97,13 @@ def _region(evidence: Evidence, rows: slice, columns: slice) -> Cause | None:
     else:
         return None
     down, across = _bounds(box.rows), _bounds(box.columns)
-    homes = _bounds(box.homes)
+    owners = _bounds(box.owner_ranks)
     message = (
         f"the output has {content} in {span('row', *down)}, {span('column', *across)} "
-        f"(held by {span('rank', *homes)}); all other elements verify. "
+        f"(held by {span('rank', *owners)}); all other elements verify. "
         "Check the tile's offsets, and that it is written before it is read."
     )
-    rank = homes[0] if homes[1] == homes[0] + 1 else None
+    rank = owners[0] if owners[1] == owners[0] + 1 else None
     return Cause(place, Finding("region", message, rank, rows=down, columns=across))
 
 

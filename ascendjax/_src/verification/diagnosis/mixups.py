@@ -9,13 +9,14 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.ops.call import Call, Operands
 from ascendjax._src.ops.plan import Plan, make_plan
+from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.targets import TARGETS, Step
 from ascendjax._src.verification.diagnosis.evidence import EXACT, Cause, Evidence, explains
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.judge import Output
 from ascendjax._src.verification.model import Model, load_on_host
-from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue, Method, allowed_sums
+from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue, allowed_sums
 from ascendjax._src.verification.report import Finding, name_sums
 
 _BYTE_FORMATS = [name for name, format in FORMATS.items() if format.bits == 8 and name != E8M0]
@@ -78,9 +79,9 @@ def shard_order(evidence: Evidence) -> Iterator[Cause]:
     moves = [f"rank {d} holds shard {s}" for d, s in enumerate(sources) if s != d]
     local = output.rows % share
     layouts = {
-        ", ".join(moves): sources[output.homes] * share + local,
+        ", ".join(moves): sources[output.owner_ranks] * share + local,
         f"rank d holds rows d, d + {ranks}, d + {2 * ranks} and so on": local * ranks
-        + output.homes,
+        + output.owner_ranks,
     }
     tried = [output.rows]
     for cause, rows in layouts.items():
@@ -88,7 +89,9 @@ def shard_order(evidence: Evidence) -> Iterator[Cause]:
             continue
         tried.append(rows)
         # The rows were summed either where they belong or where they ended up.
-        moved = (output._replace(rows=rows, homes=x) for x in (rows // share, output.homes))
+        moved = (
+            output._replace(rows=rows, owner_ranks=x) for x in (rows // share, output.owner_ranks)
+        )
         if any(evidence.explained_by(model, x) for x in moved):
             advice = f"Rank d gets the {share} rows from d * {share}; check the ranks' numbering"
             yield _cause("shard_order", cause, advice)
@@ -110,7 +113,7 @@ def _nearest_shards(evidence: Evidence) -> np.ndarray:
     for position in np.flatnonzero(wrong.any(axis=1)):
         held = finite_part(output.take(position * share + local, columns).values.astype(np.float64))
         distances = np.abs(expected - held.ravel()).sum(axis=1)
-        sources[output.homes[position * share]] = distances.argmin()
+        sources[output.owner_ranks[position * share]] = distances.argmin()
     return sources
 
 
@@ -170,7 +173,7 @@ def formats(evidence: Evidence) -> Iterator[Cause]:
             yield _cause("format", cause, f"They are {given}; check the dtype that the kernel gets")
 
 
-def arithmetic(evidence: Evidence, call: Call, fitting: tuple[Method, ...]) -> Iterator[Cause]:
+def arithmetic(evidence: Evidence, call: Call, fitting: tuple[RankSum, ...]) -> Iterator[Cause]:
     """Another rank sum, another target's roundings, or partials that were never rounded."""
     model, others = evidence.model, _other_plans(call)
     steps = model.plan.steps
@@ -178,10 +181,10 @@ def arithmetic(evidence: Evidence, call: Call, fitting: tuple[Method, ...]) -> I
         homes = [
             name
             for name, plan in others.items()
-            if plan.steps == steps and not set(fitting).isdisjoint(allowed_sums(plan).methods)
+            if plan.steps == steps and not set(fitting).isdisjoint(allowed_sums(plan).sums)
         ]
         advice = f"That is legal with {one_of(homes)}" if homes else ""
-        order, width = fitting[0]
+        order, width = fitting[0].order, fitting[0].accumulate
         advice = advice or f'If that is meant, pass order="{order}", accumulate="{width}"'
         names = name_sums(tuple(map(str, fitting)))
         yield _cause(

@@ -72,4 +72,4 @@ class Sample:
             if part not in self._shares:
                 self._shares = {part: accumulators.part_of(sums, self.a, self.b, part)}
             sums = accumulators.with_fault(model, sums, self._shares[part])
-        return int(np.count_nonzero(~Chunk(model, self.output, sums).fits(model.allowed.methods)))
+        return int(np.count_nonzero(~Chunk(model, self.output, sums).fits(model.allowed.sums)))
