@@ -98,11 +98,11 @@ def test_endless_ties_are_cut_short_and_say_so():
 
 
 def test_a_suspect_output_is_diagnosed(rng):
-    job = draw_job(rng, replace(PLAIN, comm_mode="ai_cpu", shape=(8, 32, 300, 48)))
+    job = draw_job(rng, replace(PLAIN, shape=(16, 32, 300, 48)))
     output = Device("tiled", "rotated_own_first", True).run(job)
     report = aj.verify(output, **keywords(job))
     assert (report.verdict, kinds(report)) == ("suspect", ["arithmetic"])
-    assert "A2 (aiv) or A3 (aiv)" in report.findings[0].message
+    assert "legal with 950 (ai_cpu)" in report.findings[0].message
     report = aj.verify(Device("tiled", "random_tree", True).run(job), **keywords(job))
     assert (report.verdict, kinds(report)) == ("suspect", ["unexplained"])
     assert "unusual order" in report.findings[0].message

@@ -9,6 +9,8 @@ from campaign_jobs import draw_device, draw_job, draw_setup, keywords, order_is_
 
 import ascendjax as aj
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
+
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
 

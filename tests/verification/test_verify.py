@@ -95,6 +95,7 @@ def test_the_two_envelopes_have_the_documented_widths(rng):
         assert verdicts == ["pass", "suspect", "suspect", "fail"]
 
 
+@pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
 def test_a_short_sum_leaves_room_for_five_other_roundings(rng):
     half = rng.normal(size=8).astype("f4")
     x1, x2 = np.append(half, -half).reshape(1, 1, 16), np.full((1, 16, 1), 1.1, "f4")

@@ -30,6 +30,12 @@ class Interval(NamedTuple):
         inside = (self.ends[0] <= values) & (values <= self.ends[-1])
         return inside if self.nan is None else inside | (self.nan & np.isnan(values))
 
+    def undecided(self, tolerable_width: float) -> np.ndarray:
+        """Where the interval is open on a side, or holds zero and is wider than is tolerable."""
+        low, high = self.ends[0], self.ends[-1]
+        width = high - low
+        return np.isinf(width) | ((low <= 0) & (high >= 0) & (width > tolerable_width))
+
     def rounded(self, dtype: DTypeLike) -> "Interval":
         rounding = round_numbers_to if self.nan is None else round_to
         return self._replace(ends=rounding(self.ends, dtype))

@@ -16,6 +16,10 @@ PASS, SUSPECT, FAIL = 0, 1, 2
 Progress = Callable[[int, int], object]
 # Output elements that are judged at once, so that their partials stay in cache.
 _CHUNK = 2**14
+# Any output has a few elements that lie near zero by chance, and their intervals hold zero without
+# being wide. So an interval is undecided only beyond this share of the output's median magnitude.
+_TOLERABLE_SHARE = 0.1
+_MEDIAN_SAMPLE = 2**16
 
 
 class Output(NamedTuple):
@@ -36,6 +40,20 @@ class Output(NamedTuple):
         """Picks rows and columns by their positions in this output."""
         values = self.values[rows][:, columns]
         return Output(values, self.rows[rows], self.columns[columns], self.owner_ranks[rows])
+
+
+class Judgement(NamedTuple):
+    """What a whole output is found to be.
+
+    Attributes:
+        status: PASS, SUSPECT or FAIL for each element.
+        fitting: the usual rank sums that fit every element.
+        undecided: how many elements have an interval too wide to tell anything.
+    """
+
+    status: np.ndarray
+    fitting: tuple[RankSum, ...]
+    undecided: int
 
 
 class Chunk:
@@ -73,6 +91,11 @@ class Chunk:
                     return fit
         return fit
 
+    def count_undecided(self, tolerable_width: float) -> int:
+        """How many intervals tell nothing. The width hardly depends on which sum is taken."""
+        total = next(self._expected.totals(self._model.allowed.sums[0]))
+        return int(np.count_nonzero(total.undecided(tolerable_width)))
+
     def status(self) -> np.ndarray:
         """PASS, SUSPECT or FAIL for each element."""
         allowed = self._model.allowed
@@ -104,20 +127,28 @@ def chunks(model: Model, output: Output) -> Iterator[tuple[slice, slice, Chunk]]
             yield rows, across, Chunk(model, output.take(rows, across), own)
 
 
-def survey(
-    model: Model, output: Output, progress: Progress | None = None
-) -> tuple[np.ndarray, tuple[RankSum, ...]]:
-    """The status of each element, and the usual rank sums that fit all of them."""
+def judge_output(model: Model, output: Output, progress: Progress | None = None) -> Judgement:
+    """Judges every element, a chunk at a time."""
     status = np.zeros(output.values.shape, np.uint8)
-    fitting, done = USUAL, 0
+    tolerable_width = _TOLERABLE_SHARE * _median_magnitude(output.values)
+    fitting, undecided, done = USUAL, 0, 0
     for rows, columns, chunk in chunks(model, output):
         fitting = tuple(rank_sum for rank_sum in fitting if chunk.fits([rank_sum]).all())
         if set(fitting).isdisjoint(model.allowed.sums):
             status[rows, columns] = chunk.status()
+        undecided += chunk.count_undecided(tolerable_width)
         done += status[rows, columns].size
         if progress:
             progress(done, status.size)
-    return status, fitting
+    return Judgement(status, fitting, undecided)
+
+
+def _median_magnitude(values: np.ndarray) -> float:
+    """The median size of the finite values, from an even sample if there are many."""
+    positions = np.linspace(0, values.size - 1, min(values.size, _MEDIAN_SAMPLE)).astype(int)
+    sample = values.flat[positions].astype(np.float64)
+    sizes = np.abs(sample[np.isfinite(sample)])
+    return float(np.median(sizes)) if sizes.size else 0.0
 
 
 def first_misfits(model: Model, output: Output) -> np.ndarray:

@@ -49,6 +49,8 @@ class Report:
         findings: best first, and empty for a pass. Several are a tie: each explains the output.
         more_ties: whether further causes might tie, which were too many to check.
         elements, failing, suspect: how many were judged, and how many have each status.
+        undecided: how many have an interval too wide to tell anything: it is open on a side, or
+            it holds zero and is wider than a tenth of the output's median magnitude.
         first: the (row, column) in the whole sum of the first element with the worst status.
         status_map: uint8 `(rows, n)` for the judged rows: 0 pass, 1 suspect, 2 fail.
         rank_sums: the usual rank sums that fit every element, as "order/accumulate", whether or
@@ -64,6 +66,7 @@ class Report:
     elements: int
     failing: int
     suspect: int
+    undecided: int
     first: tuple[int, int] | None
     status_map: np.ndarray
     rank_sums: tuple[str, ...]
@@ -92,6 +95,8 @@ class Report:
             f"held to {chip}: {self.scheme} scheme, {self.output_dtype} output, "
             f"{self.ranks} rank{'s' * (self.ranks > 1)}, sum {self.allowed}",
         ]
+        if self.undecided:
+            lines.append(describe_undecided(self.undecided, self.elements))
         if 0 < len(self.rank_sums) < len(USUAL):
             lines.append(f"rank sums that fit every element: {name_sums(self.rank_sums)}")
         if len(self.findings) > 1:
@@ -111,6 +116,14 @@ class Report:
             f"{self.verdict}: of {elements}, {self.failing} fail and {self.suspect} are suspect; "
             f"the first is row {self.first[0]}, column {self.first[1]}"
         )
+
+
+def describe_undecided(undecided: int, elements: int) -> str:
+    """The sentence that both the report and the warning use."""
+    return (
+        f"{undecided} of {elements} elements are undecided: their intervals are so wide that zero, "
+        "or an overflow, would pass"
+    )
 
 
 def name_sums(names: tuple[str, ...]) -> str:

@@ -7,17 +7,17 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.errors import AscendError, static_int, warn
 from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands, describe
 from ascendjax._src.ops.plan import check_bias
 from ascendjax._src.ops.rank_sum import Accumulate, OrderName
 from ascendjax._src.verification.actual import locate, plan_for, read_values
 from ascendjax._src.verification.diagnosis.diagnose import diagnose
 from ascendjax._src.verification.diagnosis.evidence import Evidence
-from ascendjax._src.verification.judge import FAIL, SUSPECT, Progress, survey
+from ascendjax._src.verification.judge import FAIL, SUSPECT, Progress, judge_output
 from ascendjax._src.verification.model import Model, load_on_host
 from ascendjax._src.verification.rank_sums import allowed_sums
-from ascendjax._src.verification.report import Finding, Report
+from ascendjax._src.verification.report import Finding, Report, describe_undecided
 
 
 def verify(
@@ -69,6 +69,9 @@ def verify(
     Returns:
         A report with `verdict`, `findings` and a readable `str`. It has no truth value.
 
+    Warns:
+        AscendWarning: if most elements are `undecided`, so that a pass says little.
+
     Example:
         >>> rng = np.random.default_rng(0)
         >>> x1 = rng.normal(size=(4, 16, 256)).astype(np.float16)
@@ -105,7 +108,7 @@ def verify(
         allowed = allowed_sums(plan, order, accumulate)
         output = locate(values, plan, len(arrays.x1), rank)
         model = Model(plan, load_on_host(plan, arrays), allowed, bits)
-        status, fitting = survey(model, output, progress)
+        status, fitting, undecided = judge_output(model, output, progress)
         worst = int(status.max(initial=0))
         findings: tuple[Finding, ...] = ()
         more_ties, first = False, None
@@ -114,6 +117,13 @@ def verify(
             first = int(output.rows[row]), column
             call = call._replace(output_type=plan.output_dtype.name)
             findings, more_ties = diagnose(Evidence(model, output, status), call, arrays, fitting)
+    if 2 * undecided > status.size:
+        wider = f"a larger accumulator_bits than {bits}, " if bits < 24 else ""
+        warn(
+            f"{describe_undecided(undecided, status.size)}. A pass says little here. Use {wider}"
+            "a shorter k, small integers (whose sums are exact), or values that neither cancel "
+            "nor overflow."
+        )
     return Report(
         verdict=("pass", "suspect", "fail")[worst],
         findings=findings,
@@ -121,6 +131,7 @@ def verify(
         elements=status.size,
         failing=int(np.count_nonzero(status == FAIL)),
         suspect=int(np.count_nonzero(status == SUSPECT)),
+        undecided=undecided,
         first=first,
         status_map=status,
         rank_sums=tuple(map(str, fitting)),
