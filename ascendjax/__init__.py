@@ -7,6 +7,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from ascendjax import aclnn as aclnn
     from ascendjax import files as files
+    from ascendjax import reference as reference
     from ascendjax import vector as vector
     from ascendjax._src.errors import AscendError as AscendError
     from ascendjax._src.errors import AscendWarning as AscendWarning
@@ -63,7 +64,7 @@ _HOMES = {
     "assert_verifies": "verification.verify",
     "verify": "verification.verify",
 }
-_SUBMODULES = ("aclnn", "files", "vector")
+_SUBMODULES = ("aclnn", "files", "reference", "vector")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"
