@@ -35,6 +35,9 @@ def test_importing_changes_no_setting_and_queued_calls_finish():
 import os, jax, numpy as np
 before = dict(jax.config.values), dict(os.environ)
 import ascendjax as aj
+os.cpu_count = lambda: 64  # A small container on a large host.
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 for name in aj.__all__:
     getattr(aj, name)
 assert ({key: jax.config.values[key] for key in before[0]}, dict(os.environ)) == before
@@ -56,6 +59,21 @@ print(jax.block_until_ready(results)[-1][0, 0, 0])
 def test_virtual_devices_are_the_default_unless_platforms_were_chosen(chosen, expected):
     code = "import jax, ascendjax as aj; aj.use_virtual_devices(2); print(jax.config.jax_platforms)"
     assert python("-c", code, JAX_PLATFORMS=chosen).strip() == expected
+
+
+def test_xla_flags_may_name_a_file(tmp_path):
+    (tmp_path / "flags").write_text("--xla_force_host_platform_device_count=3\n")
+    code = """
+import os, jax, pytest, ascendjax as aj
+path = os.environ["XLA_FLAGS"]
+os.environ["XLA_FLAGS"] = path + ".missing"
+with pytest.raises(aj.AscendError, match="XLA_FLAGS"):
+    aj.use_virtual_devices(2)
+os.environ["XLA_FLAGS"] = path
+aj.use_virtual_devices(2)
+print(jax.device_count(), "terminate_timeout" in os.environ["XLA_FLAGS"])
+"""
+    assert python("-c", code, XLA_FLAGS=str(tmp_path / "flags")) == "3 True\n"
 
 
 def test_four_processes_give_the_bits_of_one():

@@ -106,24 +106,6 @@ def test_an_unusual_order_is_suspect(cli):
     cli("verify case", exit_code=3)
 
 
-def test_nothing_is_overwritten_without_force(cli):
-    cli(f"gen case --scheme float16 {SMALL}")
-    Path("case/case.toml").unlink()
-    dump(np.zeros((1, 8, 20), np.float16))
-    before = {path: path.read_bytes() for path in Path("case").rglob("*.bin")}
-    assert "--force" in cli(f"gen case --scheme float16 {SMALL} --seed 1", exit_code=2)
-    assert before == {path: path.read_bytes() for path in Path("case").rglob("*.*")}
-    assert "left alone" in cli(f"gen case --scheme float16 {SMALL} --seed 1 --force")
-    unchanged = [path.name for path, data in before.items() if path.read_bytes() == data]
-    assert unchanged == ["output.bin"]
-
-
-def test_force_leaves_no_input_of_an_earlier_case(cli):
-    cli(f"gen case --scheme float16 {SMALL} --bias")
-    cli(f"gen case --scheme float16 {SMALL} --force")
-    assert {path.name for path in Path("case").glob("*/input/*")} == {"x1_gm.bin", "x2_gm.bin"}
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -195,8 +177,47 @@ def test_a_case_written_by_its_user(cli, own_dumps, encoding, newline):
         ('"y.bin"', '"y.bin"\ncomm_mode = "ccu"', "move it above"),
         ('"y.bin"', '"y.bin"\nshape = [3, 2]', "[2, 3]"),
         ('"y.bin"', '"z.bin"', "[output]"),
+        ('"y.bin"', '"y.bin"\nshape = ["2", "3"]', "with no quotes"),
+        ('"y.bin"', '"y.bin"\nshape = [[2], 3]', "flat list"),
+        ('"y.bin"', '"y.bin"\nlayout = "nz"', "layout in [output]"),
+        ('"y.bin"', '"~nobody-here/y.bin"', "no such file"),
+        ("ACL_FLOAT16", "hif8", "x1 and x2 only"),
+        ("[3, 256]", f"[0, {2**62}]", "2^59"),
+        ("ranks = 2", "ranks = 4097", "from 1 to 4096"),
+        ("ranks = 2", "ranks = " + "9" * 400, "64-bit"),
+        ("ranks = 2", "ranks = " + "9" * 5000, "thousands of digits"),
+        ("version = 1", "version = 0x" + "f" * 5000, "thousands of digits"),
+        ("[3, 256]", "[" * 3000, "hundreds deep"),
+        ("ranks = 2", "ranks = 2\n#" + "-" * 70_000, "may have 65536"),
+        ("ranks = 2", 'ranks = 2\ngroup_size = ["1", 1, 32]', "case.toml: group_size"),
+        ("ranks = 2", "world_size = 2", "use ranks."),
+        ("ranks = 2", "worldSize = 2", "use ranks."),
+        ("ranks = 2", 'ranks = 2\noutput_dtype = "half"', "dtype in [output]"),
+        ('"y.bin"', '"y.bin"\nworld_size = 2', "use ranks, above"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_mistake_in_case_toml_is_named(cli, own_dumps, old, new, message):
     Path("case.toml").write_text(OWN_CASE.replace(old, new))
     assert message in cli("verify .", exit_code=2)
+
+
+def test_a_tensor_that_all_ranks_share_counts_once_for_each(cli, own_dumps, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 1024)  # A machine with 1 MiB.
+    text = OWN_CASE.replace("x{rank}", "x0").replace("ranks = 2", "ranks = 512")
+    np.savez("w.npz", w=np.ones((3, 256), np.float16))
+    Path("case.toml").write_text(text.replace("'sub\\w.bin'", '"w.npz"\nname = "w"'))
+    assert "GB of memory" in cli("verify .", exit_code=2)
+
+
+def test_a_large_checkpoint_counts_only_for_the_tensors_that_are_read(cli, own_dumps, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 1024)
+    np.savez("dumps.npz", **np.load("dumps.npz"), others=np.zeros(2**20, np.uint8))
+    Path("case.toml").write_text(OWN_CASE)
+    assert cli("verify .").startswith("pass")
+
+
+def test_rounded_text_is_mentioned(cli, own_dumps):
+    Path("y.bin").write_text(f"DumpTensor: desc=1, data_type=half\n{[768.0] * 6}")
+    Path("case.toml").write_text(OWN_CASE)
+    assert "warning: [output] DumpTensor prints 6 decimals" in cli("verify .")

@@ -31,3 +31,16 @@ def test_a_refusal_gives_the_reason_and_the_code(cli):
 )
 def test_a_typing_mistake_is_bad_input_and_not_a_refusal(cli, option):
     assert option.split()[0] in cli(f"{A2} {option}", exit_code=2)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--target 905", "'950'"),
+        ("--comm-mode avi", "'aiv'"),
+        ("--group-size 128x128", "(M, N, K)"),
+        ("--ranks 0", "--ranks"),
+    ],
+)
+def test_what_no_chip_knows_is_bad_input(cli, option, message):
+    assert message in cli(f"{A2} {option}", exit_code=2)

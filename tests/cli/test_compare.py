@@ -74,6 +74,25 @@ def test_dump_text_says_that_it_is_lossy(run, tmp_path):
     assert "6 decimals" in run("log small.npy").stdout
 
 
+def test_dump_text_says_which_e8m0_codes_it_lost(run, tmp_path):
+    (tmp_path / "log").write_text("DumpTensor: desc=1, data_type=fp8_e8m0_t\n[0.000000]")
+    np.uint8([100]).tofile("scale.bin")
+    assert "codes 0 to 106" in run("log scale.bin --dtype e8m0").stdout
+
+
+def test_a_flag_is_suggested_for_its_cause_and_not_for_a_word_in_the_file(run):
+    np.savez("odd.npz", **{"dtype is": GOLDEN, "y": GOLDEN})
+    message = run("odd.npz golden.npy").stderr
+    assert "--name" in message and "--dtype" not in message
+
+
+def test_a_name_in_the_plot_stays_text(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    np.save("a\x1b.npy", GOLDEN)
+    assert run(["a\x1b.npy", "golden.npy", "--plot", "map.svg"]).exit_code == 0
+    assert "\x1b" not in (tmp_path / "map.svg").read_text()
+
+
 def test_hifloat8_is_decoded_on_request(run):
     np.save("codes.npy", np.uint8([0x08]))
     np.save("one.npy", np.float32([1]))

@@ -1,5 +1,6 @@
 import contextlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -73,6 +74,15 @@ def test_8_bit_floats_and_bools(read):
     assert read(dump(values, 4, "hifloat8_t")).tolist() == [0x08, 0xEF, 0x80, 0]
     assert read(dump("[448.000000]", 1, "fp8_e4m3fn_t")).tobytes() == b"\x7e"
     assert read(dump("[1, 0]", 2, "bool")).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["float8_e8m0fnu", "float8_e4m3fn", "float8_e5m2"])
+def test_every_code_of_an_8_bit_float(read, name):
+    values = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float64)
+    found = read(dump(f"[{', '.join(f'{x:.6f}' for x in values)}]", 256, name))
+    if name == "float8_e8m0fnu":
+        values[:107] = 2.0**-127  # These all print as 0.000000.
+    np.testing.assert_array_equal(found.astype(np.float64), values)
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,33 @@ def test_atb_dump(raw, newline):
     np.testing.assert_array_equal(array, X, strict=True)
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"dtype=1\ndims=4,6\n$End=1\n",
+        b"dims=4,6\r\nformat=2\r\ndtype=1\r\n$End=1\r\n",
+        b"$Object.Length=48\n$Version=1.0\ndtype=1\ndims=4,6\n$End=1\n",
+        b"name=fc.weight\ndtype=1\ndims=4,6\n$End=1\n",
+    ],
+)
+def test_an_atb_header_needs_no_version_first(raw, header):
+    for dtype in (None, "float16"):
+        array = read_tensor(raw(header + X.tobytes()), dtype=dtype)
+        np.testing.assert_array_equal(array, X, strict=True)
+
+
+def test_raw_data_that_starts_like_one_header_line_stays_raw(raw):
+    assert read_tensor(raw(b"dtype=1\n\0\1"), dtype="uint8").tobytes() == b"dtype=1\n\0\1"
+
+
+@pytest.mark.parametrize(
+    "shape", [(0, 2**40, 2**40), (10**5000,), (-(10**5000),), (1,) * 33], ids=range(4)
+)
+def test_a_shape_past_the_limits_is_refused(raw, shape):
+    with pytest.raises(AscendError, match="shape is"):
+        read_tensor(raw(b""), dtype="int8", shape=shape)
+
+
 def test_atb_dump_in_fractal_nz(raw):
     matrix = np.arange(512, dtype=np.float16).reshape(16, 32)
     path = raw(atb("1,2,16,16", format=29) + matrix[:, :16].tobytes() + matrix[:, 16:].tobytes())
@@ -143,6 +170,7 @@ def test_atb_dump_in_fractal_nz(raw):
         (atb("4,x"), "dims="),
         (atb(dtype=99), "known codes"),
         (atb()[:-7], "no .End"),
+        (b"dtype=1\ndims=4,6\n", "no .End"),
     ],
 )
 def test_damaged_atb_dump(raw, header, message):

@@ -4,17 +4,22 @@ import dataclasses
 import difflib
 import json
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import AscendError, check_choice, one_of
 from ascendjax._src.files.dump_text import decode_text
+from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
+from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.ops.group_size import read_group_size
+from ascendjax._src.targets import get_target
 
 VERSION = 1
 FILE_NAME = "case.toml"
 INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale")
 NO_TARGET = "none"
+MAX_FILE_BYTES = 2**16
 
 _SETTINGS: dict[str, tuple[type, ...]] = {
     "version": (int,),
@@ -31,13 +36,28 @@ _TENSOR_KEYS: dict[str, tuple[type, ...]] = {
     "name": (str, int),
     "layout": (str,),
 }
-_KINDS = {
+_TYPE_NAMES = {
     int: "a whole number",
     str: "text in quotes",
     bool: "true or false",
     list: "a list such as [64, 256]",
     dict: "a [table]",
 }
+# What other tools call our keys. By spelling alone, world_size would suggest group_size.
+_SYNONYMS = {
+    "ranks": "world_size rank_size rank_num rank_count num_ranks tp tp_size devices",
+    "target": "chip soc soc_version device",
+    "transpose_x2": "trans_b is_trans_b transpose_b",
+    "output": "y out actual",
+    "file": "path",
+    "dtype": "data_type",
+    "shape": "dims size",
+    "name": "tensor key desc",
+    "layout": "format",
+}
+
+# tomllib's values, whose types `_check_table` checks.
+_Table = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +72,11 @@ class Tensor:
 
     @property
     def per_rank(self) -> bool:
-        """Whether each rank has its own."""
+        """Whether each rank has a tensor of its own."""
         return "{rank}" in f"{self.file} {self.name}"
 
     def of_rank(self, rank: int) -> "Tensor":
-        """This rank's."""
+        """The same tensor, with `{rank}` filled in."""
         name = None if self.name is None else str(self.name).replace("{rank}", str(rank))
         return dataclasses.replace(self, file=self.file.replace("{rank}", str(rank)), name=name)
 
@@ -76,7 +96,7 @@ class Case:
 def format_case(case: Case, comment: str) -> str:
     """The text of case.toml."""
 
-    def lines(fields: dict[str, Any]) -> list[str]:
+    def lines(fields: Mapping[str, object]) -> list[str]:
         return [
             f"{key} = {json.dumps(value)}" for key, value in fields.items() if value is not None
         ]
@@ -91,64 +111,118 @@ def format_case(case: Case, comment: str) -> str:
 
 
 def read_case(path: Path) -> Case:
-    """Reads and checks a case.toml."""
+    """Reads a case.toml, and checks all that can be checked without opening the files it names."""
     if not path.is_file():
         raise AscendError(f"There is no {path}. Make one with `ascendjax gen`, or write your own.")
     try:
-        return _case(tomllib.loads("\n".join(decode_text(path.read_bytes()).splitlines())))
-    except tomllib.TOMLDecodeError as error:
-        raise AscendError(
-            f"{path} is not valid TOML: {error}. Use straight quotes and plain spaces; a shape "
-            "is written [64, 256], and a path with forward slashes."
-        ) from None
+        return _case(_parse(path))
     except AscendError as error:
         raise AscendError(f"{path}: {error}") from None
 
 
-def _case(table: dict[str, Any]) -> Case:
-    if (version := table.get("version")) != VERSION:
+def _parse(path: Path) -> _Table:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise AscendError(
+            f"it holds {size} bytes, and a {FILE_NAME} may have {MAX_FILE_BYTES}. "
+            f"Name the case's folder or its {FILE_NAME}."
+        )
+    lines = decode_text(path.read_bytes()).splitlines()
+    try:
+        return tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        raise AscendError(
+            f"it is not valid TOML: {error}. Use straight quotes and plain spaces; a shape "
+            "is written [64, 256], and a path with forward slashes."
+        ) from None
+    except ValueError:
+        raise AscendError("it has a number that is thousands of digits long.") from None
+    except RecursionError:
+        raise AscendError("it nests lists or tables hundreds deep; a shape is flat.") from None
+
+
+def _case(table: _Table) -> Case:
+    version = table.get("version")
+    if version != VERSION:
         newer = isinstance(version, int) and version > VERSION
         fix = "Upgrade ascendjax" if newer else f"Start the file with: version = {VERSION}"
-        found = "missing" if version is None else repr(version)
+        found = "missing" if version is None else brief(version)
         raise AscendError(f"version is {found}, and this release reads version {VERSION}. {fix}")
     _check_table(table, _SETTINGS, ("target", "ranks", "x1", "x2", "output"), "")
-    if table["ranks"] < 1:
-        raise AscendError(f"ranks is {table['ranks']}; give the number of ranks.")
-    names = [name for name, value in table.items() if isinstance(value, dict)]
-    tensors = {name: _tensor(name, table[name]) for name in names}
+    if not 1 <= table["ranks"] <= MAX_RANKS:
+        raise AscendError(
+            f"ranks is {table['ranks']}; give the number of ranks, from 1 to {MAX_RANKS}."
+        )
+    read_group_size(table.get("group_size"))
     target = str(table["target"]).strip()
-    options = {
-        key: value for key, value in table.items() if key not in (*names, "version", "target")
-    }
-    return Case(None if target.lower() == NO_TARGET else target, tensors=tensors, **options)
-
-
-def _tensor(name: str, table: dict[str, Any]) -> Tensor:
-    _check_table(
-        table, _TENSOR_KEYS, ("file", "dtype") if name == "output" else ("file",), f" in [{name}]"
+    names = [name for name, value in table.items() if isinstance(value, dict)]
+    return Case(
+        target=None if target.lower() == NO_TARGET else get_target(target).name,
+        ranks=table["ranks"],
+        tensors={name: _tensor(name, table[name]) for name in names},
+        comm_mode=table.get("comm_mode"),
+        transpose_x2=table.get("transpose_x2", False),
+        group_size=table.get("group_size"),
     )
+
+
+def _tensor(name: str, table: _Table) -> Tensor:
+    where = f" in [{name}]"
+    _check_table(table, _TENSOR_KEYS, ("file", "dtype") if name == "output" else ("file",), where)
     if any(character < " " for character in table["file"]):
         raise AscendError(
-            f"file in [{name}] is {table['file']!r}: in double quotes a backslash is an escape. "
+            f"file{where} is {table['file']!r}: in double quotes a backslash is an escape. "
             "Use forward slashes."
         )
-    return Tensor(**table | {"file": table["file"].replace("\\", "/")})
+    tensor = Tensor(**table | {"file": table["file"].replace("\\", "/")})
+    if name == "golden":  # It is never read, so a mistake in it must not keep a case shut.
+        return tensor
+    check_choice(f"layout{where}", tensor.layout, (None, "fractal_nz", "packed_fp4"))
+    if tensor.dtype is not None:
+        type_name = dtype_name(tensor.dtype, f"dtype{where}")
+        if type_name == "hifloat8" and name not in ("x1", "x2"):
+            raise AscendError(f"dtype{where} is hifloat8, which is a format for x1 and x2 only.")
+    if tensor.shape is not None:
+        if not all(type(size) is int and size >= 0 for size in tensor.shape):
+            raise AscendError(
+                f"shape{where} is {brief(tensor.shape)}; give whole numbers of at least 0, "
+                "with no quotes, such as [64, 256]."
+            )
+        check_shape(f"shape{where}", tensor.shape)
+    return tensor
 
 
 def _check_table(
-    table: dict[str, Any], types: dict[str, tuple[type, ...]], required: Collection[str], where: str
+    table: _Table, types: dict[str, tuple[type, ...]], required: Collection[str], where: str
 ) -> None:
     for key, value in table.items():
         if key not in types:
-            near = difflib.get_close_matches(key.lower(), types, 1) or types
-            fix = (
-                "move it above the first [table]"
-                if where and key in _SETTINGS
-                else f"use {one_of(near)}"
-            )
-            raise AscendError(f"{key!r}{where} is not known; {fix}.")
+            raise AscendError(f"{brief(key)}{where} is not known; {_advice(key, types, where)}.")
         if type(value) not in types[key]:
-            raise AscendError(f"{key}{where} is {value!r}; it must be {_KINDS[types[key][0]]}.")
+            expected = _TYPE_NAMES[types[key][0]]
+            raise AscendError(f"{key}{where} is {brief(value)}; it must be {expected}.")
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, list | dict) and item is not value:
+                raise AscendError(f"{key}{where} is {brief(value)}; give a flat list of numbers.")
+            if isinstance(item, int) and abs(item) >= 2**63:
+                raise AscendError(f"{key}{where} is {brief(value)}, past TOML's 64-bit integers.")
     for key in required:
         if key not in table:
-            raise AscendError(f"{key}{where} is missing; add it, as {_KINDS[types[key][0]]}.")
+            raise AscendError(f"{key}{where} is missing; add it, as {_TYPE_NAMES[types[key][0]]}.")
+
+
+def _advice(key: str, known: Collection[str], where: str) -> str:
+    """What to do about an unknown key."""
+    if where and key in _SETTINGS:
+        return "move it above the first [table]"
+    if key == "output_dtype":
+        return "give that as dtype in [output]"
+    # In a tensor's table, a setting is as likely to be misnamed as to be misplaced.
+    meanings = {name: name for name in known}
+    for name, synonyms in _SYNONYMS.items():
+        if name in known or name in _SETTINGS:
+            meanings |= dict.fromkeys(synonyms.split(), name)
+    near = difflib.get_close_matches(key.lower(), meanings, 1)
+    if not near:
+        return f"use {one_of(known)}"
+    meant = meanings[near[0]]
+    return f"use {meant}" if meant in known else f"use {meant}, above the first [table]"

@@ -3,19 +3,23 @@
 import io
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ascendjax._src.cli.console import console, refusing
+from ascendjax._src.cli.console import print_lines, refusing
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files.limits import brief
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ascendjax._src.vector.addressing import Layout, Sweep
 
 # As many as repeat_time can ask for. Only a count reaches more, and its repeats are all alike.
 _REPEATS_SHOWN = 255
 _RUNS_SHOWN = 8
+_LONGEST_INTEGER = 200  # Characters: room for 64 bits in binary, with separators.
 _BLOCKS = "in 32-byte blocks"
 
 
@@ -100,20 +104,25 @@ def ands(
     for path, data in files.items():
         write_bytes(path, data, force=force)
         notes.append(f"Wrote {path}")
-    console().print("\n".join([*_describe(sweep, layouts, name, shown), *notes]))
+    print_lines(*_describe(sweep, layouts, name, shown), *notes)
 
 
-def _check_files(for_golden: dict[str, Any], dst: Path | None, plot: Path | None) -> None:
+def _check_files(
+    for_golden: dict[str, Path | str | None], dst: Path | None, plot: Path | None
+) -> None:
     missing = [flag for flag, value in for_golden.items() if value is None]
     if missing and (dst is not None or len(missing) < len(for_golden)):
         raise AscendError(
             f"the golden needs --input, --scalar and --golden; add {' and '.join(missing)}."
         )
-    if plot and not missing and os.path.realpath(plot) == os.path.realpath(for_golden["--golden"]):
+    golden = for_golden["--golden"]
+    if plot and golden and os.path.realpath(plot) == os.path.realpath(golden):
         raise AscendError(f"--plot and --golden are both {plot}; name two files.")
 
 
 def _parse_int(text: str, flag: str) -> int:
+    if len(text) > _LONGEST_INTEGER:
+        raise AscendError(f"{flag} has {brief(text)}; give an integer of at most 64 bits.")
     try:
         # Kernels write 0xFFULL; no integer's own digits end in u or l.
         return int(text.strip().rstrip("uUlL"), 0)
@@ -131,7 +140,9 @@ def _parse_mask(text: str | None) -> int | list[int] | None:
     return words[0] if len(words) == 1 and inner == text.strip() else words
 
 
-def _read(flag: str, path: Path, dtype: str, sweep: "Sweep", layout: "Layout", verb: str) -> Any:
+def _read(
+    flag: str, path: Path, dtype: str, sweep: "Sweep", layout: "Layout", verb: str
+) -> "np.ndarray":
     from ascendjax._src.files.read import read_tensor
     from ascendjax._src.vector.addressing import check_extent
 
@@ -140,7 +151,7 @@ def _read(flag: str, path: Path, dtype: str, sweep: "Sweep", layout: "Layout", v
     return tensor
 
 
-def _serialize(array: Any, path: Path) -> bytes:
+def _serialize(array: "np.ndarray", path: Path) -> bytes:
     import numpy as np
 
     if path.suffix.lower() != ".npy":

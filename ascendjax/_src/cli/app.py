@@ -1,10 +1,17 @@
 """The `ascendjax` command."""
 
+import contextlib
+import io
+import signal
+import sys
+import traceback
+
 import typer
 
 from ascendjax._src.cli.ands import ands
 from ascendjax._src.cli.check import check
 from ascendjax._src.cli.compare import compare
+from ascendjax._src.cli.console import Exit, print_lines
 from ascendjax._src.cli.gen import gen
 from ascendjax._src.cli.run import run
 from ascendjax._src.cli.verify import verify
@@ -21,7 +28,7 @@ app = typer.Typer(
 def _ascendjax() -> None:
     """A reference for Huawei Ascend's low-precision arithmetic.
 
-    Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
+    Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect, 4 a crash of this program.
     """
 
 
@@ -31,4 +38,15 @@ for _command in (run, check, gen, verify, compare, ands):
 
 def main() -> None:
     """Runs the command line."""
-    app(prog_name="ascendjax")
+    if hasattr(signal, "SIGPIPE"):
+        # When a reader such as `head` leaves, end as other commands do. Python would exit with 1.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="ascendjax")
+    except Exception:
+        with contextlib.suppress(OSError, MemoryError):
+            advice = "ascendjax crashed, which says nothing about the kernel."
+            print_lines(*traceback.format_exc().split("\n"), advice, stderr=True)
+        sys.exit(Exit.CRASH)

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ascendjax._src.cli.console import Exit, console, parse_shape, print_json, refusing
-from ascendjax._src.errors import AscendError
+from ascendjax._src.cli.console import Exit, parse_shape, print_json, print_lines, refusing
+from ascendjax._src.errors import AscendError, check_choice
+from ascendjax._src.files.limits import MAX_RANKS
 
 _TENSOR = "DTYPE:SHAPE"
 _CAVEATS = {
@@ -19,7 +20,7 @@ _CAVEATS = {
 @refusing
 def check(
     target: Annotated[str, typer.Option(help="A2, A3 or 950.")],
-    ranks: Annotated[int, typer.Option(help="The world size.")],
+    ranks: Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="The world size.")],
     x1: Annotated[str, typer.Option(metavar=_TENSOR, help="One rank's, as in int8:4096x640.")],
     x2: Annotated[str, typer.Option(metavar=_TENSOR, help="As it is stored.")],
     bias: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
@@ -41,7 +42,14 @@ def check(
 
     from ascendjax._src.formats.names import dtype_name
     from ascendjax._src.ops.aclnn import matmul_reduce_scatter_v2_get_workspace_size, plan_of
+    from ascendjax._src.ops.group_size import read_group_size
+    from ascendjax._src.targets import TARGETS, get_target
 
+    # What no chip knows is a typing mistake. It is raised here, so that it is not a refusal.
+    get_target(target)
+    if comm_mode is not None:
+        modes = [mode for chip in TARGETS.values() for mode in chip.comm_modes]
+        check_choice("--comm-mode", comm_mode, sorted({x for mode in modes for x in mode.names}))
     given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
     operands: dict[str, Any] = {}
     for name, text in given.items():
@@ -50,6 +58,7 @@ def check(
     if group_size is not None:
         sizes = parse_shape(group_size, "--group-size")
         operands["group_size"] = sizes[0] if len(sizes) == 1 else sizes
+        read_group_size(operands["group_size"])
     if output_dtype is not None:
         operands["output_dtype"] = dtype_name(output_dtype, "--output-dtype")
     try:
@@ -67,32 +76,31 @@ def check(
             print_json({"accepted": False, "status": error.status, "reason": str(error)})
         else:
             status = f"status {error.status}" if error.status else "outside the documented contract"
-            console().print(f"refused ({status}): {error}")
+            print_lines(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
     plan = plan_of(executor)
     rank_sum = plan.rank_sum
-    facts: dict[str, Any] = {
+    notes = [str(warning.message) for warning in caught]
+    if plan.zero_bias_only and bias is not None:
+        notes.append("The bias must be all zeros.")
+    facts: dict[str, str | list[str] | None] = {
         "scheme": plan.scheme,
         "comm_mode": plan.comm_mode,
         "output": f"{plan.output_dtype}:{'x'.join(map(str, executor.output.shape))}",
         "steps": [*(step.value for step in plan.steps), f"{plan.output_dtype}(y)"],
         "rank_sum": f"{rank_sum.order}, {rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}",
-        "warnings": [str(warning.message) for warning in caught],
+        "warnings": notes,
     }
-    if plan.zero_bias_only and bias is not None:
-        facts["warnings"].append("The bias must be all zeros.")
     if as_json:
         print_json({"accepted": True, "status": 0} | facts)
         return
-    console().print(f"accepted by {plan.target}")
+    print_lines(f"accepted by {plan.target}")
     for name, value in facts.items():
         if value:
-            console().print(
-                f"  {name:<10} {'; '.join(value) if isinstance(value, list) else value}"
-            )
+            print_lines(f"  {name:<10} {'; '.join(value) if isinstance(value, list) else value}")
 
 
-def _tensor(name: str, text: str) -> dict[str, Any]:
+def _tensor(name: str, text: str) -> dict[str, object]:
     """The keywords for one tensor: its shape and dtype, and for a matrix its label."""
     import jax
 

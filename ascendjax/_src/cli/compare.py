@@ -1,17 +1,25 @@
 """`ascendjax compare`."""
 
 import functools
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ascendjax._src.cli.console import Exit, parse_shape, print_json, progress, refusing
+from ascendjax._src.cli.console import (
+    Exit,
+    parse_shape,
+    print_json,
+    print_lines,
+    progress,
+    refusing,
+)
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files.limits import MAX_RANKS
 
 if TYPE_CHECKING:
-    from ascendjax._src.files.read import Loaded
+    from matplotlib.figure import Figure
+
     from ascendjax._src.metrics.differences import Typed
 
 
@@ -56,7 +64,7 @@ def compare(
         Path | None, typer.Option(help="Draw where the errors lie, as .png, .svg or .pdf.")
     ] = None,
     ranks: Annotated[
-        int, typer.Option(min=1, help="In the plot, mark this many shards of rows.")
+        int, typer.Option(min=1, max=MAX_RANKS, help="In the plot, mark this many shards of rows.")
     ] = 1,
     block: Annotated[
         str | None, typer.Option(help="In the plot, mark blocks of this shape, such as 128x128.")
@@ -69,6 +77,8 @@ def compare(
     Exit codes: 0 pass, 1 fail, 2 bad input.
     """
     from ascendjax._src.cli import error_map
+    from ascendjax._src.files.read import read_file_tensor
+    from ascendjax._src.files.stored import ReadError
     from ascendjax._src.metrics.compare import compare_typed
     from ascendjax._src.metrics.differences import Typed
 
@@ -81,13 +91,20 @@ def compare(
     elif tile is not None or ranks > 1:
         raise AscendError("--ranks and --block only mark the plot; add --plot FILE.")
 
-    read = functools.partial(_read, shape=sizes, default_dtype=dtype, default_name=name)
-    files = [
-        read(actual, dtype=dtype, layout=layout),
-        read(golden, dtype=golden_dtype, name=golden_name, layout=golden_layout),
-    ]
-    if benchmark is not None:
-        files.append(read(benchmark, layout=layout))
+    read = functools.partial(read_file_tensor, shape=sizes, default_dtype=dtype, default_name=name)
+    try:
+        files = [
+            read(actual, dtype=dtype, layout=layout),
+            read(golden, dtype=golden_dtype, name=golden_name, layout=golden_layout),
+        ]
+        if benchmark is not None:
+            files.append(read(benchmark, layout=layout))
+    except ReadError as error:
+        if (word := error.option) is None:
+            raise
+        raise AscendError(
+            f"{error} Give the {word} with --{word}, or with --golden-{word} for the golden alone."
+        ) from None
     if name is not None and not any(file.named for file in files):
         raise AscendError(f"--name is {name!r}, but no file names its tensors; leave it out.")
     # A flat file, as raw data is, takes the others' shape.
@@ -106,29 +123,13 @@ def compare(
     if as_json:
         print_json(result.to_dict() | {"notes": notes})
     else:
-        typer.echo("\n\n".join([str(result), *notes]))
+        print_lines(*"\n\n".join([str(result), *notes]).splitlines())
     raise typer.Exit(Exit.PASS if result.verdict == "pass" else Exit.FAIL)
-
-
-def _read(path: Path, **options: Any) -> "Loaded":
-    """Reads a tensor. A refusal that speaks of an argument also names its options."""
-    from ascendjax._src.files.read import load
-
-    try:
-        return load(path, **options)
-    except AscendError as error:
-        advice = str(error).removeprefix(str(path))
-        hints = [
-            f"Give the {word} with --{word}, or with --golden-{word} for the golden alone."
-            for word in ("dtype", "name", "layout")
-            if re.search(rf"\b{word} (is|')|\b(give a|check the) {word}\b", advice, re.IGNORECASE)
-        ]
-        raise AscendError("\n".join([str(error), *hints])) from None
 
 
 def _figure(
     actual: "Typed", golden: "Typed", title: str, ranks: int, block: tuple[int, ...] | None
-) -> object:
+) -> "Figure":
     import numpy as np
 
     from ascendjax._src.cli.error_map import draw

@@ -5,23 +5,31 @@ import enum
 import functools
 import json
 import re
+import sys
+import unicodedata
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import ParamSpec
 
 import typer
 from rich.console import Console
 
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files.limits import brief, check_shape
+
+_P = ParamSpec("_P")
+# Unicode's controls, invisible format marks, line separators and undecodable bytes.
+_UNPRINTABLE = ("Cc", "Cf", "Zl", "Zp", "Cs")
 
 
 class Exit(enum.IntEnum):
-    """The exit codes."""
+    """The exit codes. FAIL is a verdict, so nothing else may end in it, as Python's errors do."""
 
     PASS = 0
     FAIL = 1
     BAD_INPUT = 2
     SUSPECT = 3
+    CRASH = 4
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -29,11 +37,24 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def print_json(result: dict[str, Any]) -> None:
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on, so that a name can neither hide nor forge a line."""
+    return "".join(
+        ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
+        for character in text
+    )
+
+
+def print_lines(*lines: str, stderr: bool = False) -> None:
+    """Prints each text as one line."""
+    print(*map(printable, lines), sep="\n", file=sys.stderr if stderr else sys.stdout, flush=True)
+
+
+def print_json(result: Mapping[str, object]) -> None:
     """Prints strict JSON, in which NaN and Inf are strings."""
     from ascendjax._src.metrics.comparison import jsonable
 
-    typer.echo(json.dumps(jsonable(result), indent=2, allow_nan=False))
+    print(json.dumps(jsonable(result), indent=2, allow_nan=False), flush=True)
 
 
 @contextlib.contextmanager
@@ -47,27 +68,30 @@ def progress(description: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def refusing(command: Callable[..., None]) -> Callable[..., None]:
+def refusing(command: Callable[_P, None]) -> Callable[_P, None]:
     """Makes a command report bad input in one message, with no traceback."""
 
     @functools.wraps(command)
-    def guarded(*args: Any, **kwargs: Any) -> None:
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", UserWarning)
                 warnings.showwarning = _show_warning
                 command(*args, **kwargs)
-        except BrokenPipeError:
-            raise
+            return
+        except MemoryError:
+            message = "This needs more memory than there is. Use a smaller shape or fewer ranks."
         except (AscendError, OSError) as error:
-            console(stderr=True).print(f"error: {error}")
-            raise typer.Exit(Exit.BAD_INPUT) from None
+            message = str(error)
+        with contextlib.suppress(OSError):  # stderr may be as full or closed as stdout is.
+            print_lines(f"error: {message}", stderr=True)
+        raise typer.Exit(Exit.BAD_INPUT)
 
     return guarded
 
 
-def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    console(stderr=True).print(f"warning: {message}")
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    print_lines(f"warning: {message}", stderr=True)
 
 
 def parse_shape(text: str, flag: str) -> tuple[int, ...]:
@@ -75,7 +99,11 @@ def parse_shape(text: str, flag: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[x,*]\s*|\s+", text.lower().strip(" ()[],"))
     if not all(size.isdecimal() for size in sizes):
         raise AscendError(f"{flag} is {text!r}; give a shape, such as 64x256.")
-    return tuple(map(int, sizes))
+    if max(map(len, sizes)) > 100:  # int() itself refuses thousands of digits.
+        raise AscendError(f"{flag} is {brief(text)}; no size has so many digits.")
+    shape = tuple(map(int, sizes))
+    check_shape(flag, shape)
+    return shape
 
 
 def parse_sizes(text: str, flag: str, form: str) -> tuple[int, ...]:

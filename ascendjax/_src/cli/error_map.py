@@ -3,12 +3,18 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ascendjax._src.cli.console import printable
 from ascendjax._src.errors import AscendError, import_extra, one_of
 from ascendjax._src.files.write import check_writable, write_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _FORMATS = (".png", ".svg", ".pdf")
 # Few enough that a cell is several pixels wide, and a grid line does not hide it.
@@ -42,7 +48,7 @@ def draw(
     shards: int = 1,
     block: Sequence[int | None] = (None, None),
     axis_names: Sequence[str] = ("row", "column"),
-) -> Any:
+) -> "Figure":
     """Returns a matplotlib figure of the errors.
 
     Args:
@@ -57,6 +63,8 @@ def draw(
         import_extra(f"matplotlib.{name}", "plot")
         for name in ("figure", "colors", "patches", "ticker")
     )
+    if errors.size == 0:
+        raise AscendError("The tensor is empty, so there is nothing to draw; leave --plot out.")
     rows, columns = errors.shape
     cells, (down, across) = pool(errors)
     figure = figures.Figure(figsize=(9, 6), dpi=120, layout="constrained")
@@ -87,14 +95,14 @@ def draw(
         axis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5], min_n_ticks=1))
     pooled = f" (a cell shows the worst of {down} x {across})" if down * across > 1 else ""
     axes.set(ylabel=axis_names[0], xlabel=axis_names[1] + pooled)
-    axes.set_title(title, parse_math=False)
+    axes.set_title(printable(title), parse_math=False)
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
     return figure
 
 
 def _boundaries(
-    axes: Any, shape: tuple[int, ...], shards: int, block: Sequence[int | None]
-) -> list[Any]:
+    axes: "Axes", shape: tuple[int, ...], shards: int, block: Sequence[int | None]
+) -> list["Line2D"]:
     """Draws the shard and block boundaries, and returns one line of each kind for the legend."""
     key = {}
     for line, size, step in zip((axes.axhline, axes.axvline), shape, block, strict=True):
@@ -113,7 +121,7 @@ def _boundaries(
     return list(key.values())
 
 
-def save(figure: Any, path: Path, *, force: bool) -> None:
+def save(figure: "Figure", path: Path, *, force: bool) -> None:
     """Writes a figure in the format that its suffix names."""
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix.lower()[1:])

@@ -1,14 +1,17 @@
 """`ascendjax gen`."""
 
+import shlex
 import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ascendjax._src.cli.console import console, parse_sizes, print_json, progress, refusing
-from ascendjax._src.cli.memory import check_fits
+from ascendjax._src.cli.console import parse_sizes, print_json, print_lines, progress, refusing
 from ascendjax._src.errors import AscendError, check_choice
+from ascendjax._src.files.limits import MAX_RANKS, check_fits
+
+_NAMES_SHOWN = 8
 
 
 @refusing
@@ -25,7 +28,7 @@ def gen(
         str, typer.Option(help="A2, A3, 950, or none for the published formulas.")
     ] = "950",
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
-    ranks: Annotated[int, typer.Option(min=1, help="The world size.")] = 4,
+    ranks: Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="The world size.")] = 4,
     shape: Annotated[str, typer.Option(help="One rank's MxKxN.")] = "256x512x256",
     output_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.")] = None,
     transpose_x2: Annotated[
@@ -51,9 +54,10 @@ def gen(
     """Write a case folder: each rank's inputs and golden as raw .bin, and a case.toml."""
     import numpy as np
 
-    from ascendjax._src.cases import case_folder, inputs
+    from ascendjax._src.cases import inputs
     from ascendjax._src.cases.case import NO_TARGET, Case
     from ascendjax._src.cases.presets import CASE_PRESETS
+    from ascendjax._src.cases.write_folder import check_free, describe_tensor, write_folder
     from ascendjax._src.layers.recipe import ALIASES
     from ascendjax._src.verification.golden import golden
 
@@ -85,17 +89,17 @@ def gen(
     check_fits(spec.peak_bytes)
     labels = {"x1": plan.x1.type, "x2": plan.x2.type}
     tensors = {
-        name: case_folder.describe_tensor(name, labels.get(name, x.dtype.name), x.shape[1:])
+        name: describe_tensor(name, labels.get(name, x.dtype.name), x.shape[1:])
         for name, x in structs._asdict().items()
         if x is not None
     } | {
-        name: case_folder.describe_tensor(name, plan.output_dtype.name, (m // ranks, n))
+        name: describe_tensor(name, plan.output_dtype.name, (m // ranks, n))
         for name in ("output", "golden")
     }
     case = Case(
         plan.target, ranks, tensors, plan.comm_mode, transpose_x2, spec.options["group_size"]
     )
-    case_folder.check_free(folder, case, force=force)
+    check_free(folder, case, force=force)
 
     draw = inputs.exact if exact else inputs.probe if probe else inputs.gaussian
     with progress("Computing the golden") as report, warnings.catch_warnings():
@@ -104,19 +108,25 @@ def gen(
         stacks = {name: x for name, x in stacked._asdict().items() if x is not None}
         stacks["golden"] = golden(plan, stacked, report)
     summary = f"{scheme}, {draw.__name__} inputs, seed {seed}"
-    case_folder.write_folder(
-        folder, case, stacks, f"Made by ascendjax gen: {summary}.", force=force
-    )
+    changes = write_folder(folder, case, stacks, f"Made by ascendjax gen: {summary}.", force=force)
 
     output = tensors["output"]
     stale = (folder / output.of_rank(0).file).exists()
     if as_json:
-        print_json({"folder": str(folder), "case": case, "stale_output": stale})
+        print_json({"folder": str(folder), "case": case, "stale_output": stale} | changes._asdict())
         return
-    console().print(
-        f"Wrote {folder}: {summary}; {ranks} ranks of {m}x{k}x{n} on {plan.target or 'no chip'}.\n"
+    print_lines(
+        f"Wrote {folder}: {summary}; {ranks} ranks of {m}x{k}x{n} on {plan.target or 'no chip'}.",
         f"Have each rank write its {output.dtype} {output.shape} to {output.file}, "
-        f"then run: ascendjax verify {folder}"
+        f"then run: ascendjax verify {shlex.quote(str(folder))}",
     )
+    for heading, names in (
+        ("Removed, as only the earlier case.toml listed them", changes.removed),
+        ("Replaced, though they were links or no case.toml listed them", changes.replaced),
+        ("Not part of this case, and left alone", changes.kept),
+    ):
+        if names:
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            print_lines(f"{heading}: {', '.join(names[:_NAMES_SHOWN])}{more}.")
     if stale:
-        console().print("The output.bin files there are from earlier inputs, and were left alone.")
+        print_lines("The output.bin files there are from earlier inputs, and were left alone.")

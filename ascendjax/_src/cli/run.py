@@ -5,9 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ascendjax._src.cli.console import console, parse_sizes, print_json, progress, refusing
-from ascendjax._src.cli.memory import check_fits
+from ascendjax._src.cli.console import (
+    console,
+    parse_sizes,
+    print_json,
+    print_lines,
+    progress,
+    refusing,
+)
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files.limits import check_fits
 
 if TYPE_CHECKING:
     import numpy as np
@@ -72,7 +79,7 @@ def run(
         print_json({"m": m, "k": k, "n": n, "ranks": ranks, "schemes": [r._asdict() for r in rows]})
         return
     source = "Gaussian weights" if weights is None else tensor or weights.name
-    console().print(f"Gaussian x ({m}, {k}) @ {source} ({k}, {n}), k split over {ranks} ranks")
+    print_lines(f"Gaussian x ({m}, {k}) @ {source} ({k}, {n}), k split over {ranks} ranks")
     _print_table(rows)
 
 
@@ -80,12 +87,15 @@ def _read_weights(path: Path, tensor: str | None, transposed: bool) -> "np.ndarr
     import numpy as np
 
     from ascendjax._src.files.read import read_tensor
+    from ascendjax._src.files.stored import ReadError
     from ascendjax._src.formats.table import WIDE_FLOATS
 
     try:
         w = read_tensor(path, name=tensor)
-    except AscendError as error:
-        raise AscendError(str(error).replace("give a name", "give --tensor")) from None
+    except ReadError as error:
+        if error.option != "name":
+            raise
+        raise AscendError(f"{error} For the name, give --tensor.") from None
     if w.ndim != 2 or w.size == 0 or w.dtype.name not in (*WIDE_FLOATS, "float64"):
         raise AscendError(
             f"{tensor or path} is {w.dtype} of shape {w.shape}; choose an unquantized float matrix."
@@ -112,8 +122,11 @@ def _print_table(rows: list["Row"]) -> None:
             f"{row.bytes_sent:,}",
             f"{row.seconds * 1e3:.1f} ms",
         )
-    console().print(table)
-    console().print(
-        "Errors are against float64; the relative one is in the L2 norm. Bytes are per rank,\n"
-        "as a chip holds and sends them. Times are this CPU's, and say nothing of a chip's."
+    terminal = console()
+    with terminal.capture() as drawn:  # rich would answer a closed pipe with exit code 1.
+        terminal.print(table)
+    print(drawn.get(), end="")
+    print_lines(
+        "Errors are against float64; the relative one is in the L2 norm. Bytes are per rank,",
+        "as a chip holds and sends them. Times are this CPU's, and say nothing of a chip's.",
     )

@@ -2,15 +2,15 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ascendjax._src.cli.console import Exit, print_json, progress, refusing
-from ascendjax._src.cli.memory import check_fits
+from ascendjax._src.cli.console import Exit, print_json, print_lines, progress, refusing
 
 if TYPE_CHECKING:
     import numpy as np
+    from matplotlib.figure import Figure
 
     from ascendjax._src.ops.call import Operands
     from ascendjax._src.ops.plan import Plan
@@ -44,7 +44,7 @@ def verify(
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
-    from ascendjax._src.cases import case_folder
+    from ascendjax._src.cases import read_folder
     from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
     from ascendjax._src.ops.call import Operands, describe
@@ -55,14 +55,14 @@ def verify(
         error_map.check_plot(plot, force=force)
     path = folder if folder.is_file() else folder / FILE_NAME
     case = read_case(path)
-    check_fits(3 * case_folder.stored_bytes(path.parent, case))
-    options = case_folder.read_inputs(path.parent, case)
+    read_folder.check_case_fits(path.parent, case)
+    options = read_folder.read_inputs(path.parent, case)
     given = Operands(*(options.pop(name, None) for name in Operands._fields))
     call, stacked = describe(given, stacked=True, **options)
     plan, tensor = make_plan(call), case.tensors["output"]
     if actual is not None:
         tensor = dataclasses.replace(tensor, file=actual, shape=None)
-    output = case_folder.read_output(path.parent, tensor, case.ranks, plan.m, plan.n, rank)
+    output = read_folder.read_output(path.parent, tensor, case.ranks, plan.m, plan.n, rank)
     with progress("Verifying") as advance:
         report = verify_output(
             output,
@@ -77,13 +77,13 @@ def verify(
     if as_json:
         print_json(report.to_dict())
     else:
-        typer.echo(str(report))
+        print_lines(*str(report).splitlines())
     if plot is not None:
         error_map.save(_figure(report, output, plan, stacked), plot, force=force)
     raise typer.Exit(Exit[report.verdict.upper()])
 
 
-def _figure(report: "Report", output: "np.ndarray", plan: "Plan", stacked: "Operands") -> Any:
+def _figure(report: "Report", output: "np.ndarray", plan: "Plan", stacked: "Operands") -> "Figure":
     import numpy as np
 
     from ascendjax._src.cli.error_map import draw

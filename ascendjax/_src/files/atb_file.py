@@ -8,7 +8,13 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, header_shape, span
 from ascendjax._src.formats.names import storage_dtype
 
-MAGIC = b"$Version="
+# The keys come in any order, and msit writes no $Version. A header that is cut before its $End
+# still shows by how it starts.
+_HEADER = re.compile(
+    rb"\$(Version|Object\.\w+)="
+    rb"|((format|dtype|dims)=[0-9, ]*\r?\n){2}"
+    rb"|([\w$.]+ *=[^\n\0]*\n)+\$End\b"
+)
 _MAX_HEADER_BYTES = 2**16
 # The values of aclDataType and aclFormat.
 _TYPES = {
@@ -31,6 +37,11 @@ _TYPES = {
     "37": "float8_e8m0fnu",
 }
 _FRACTAL_NZ = "29"
+
+
+def is_dump(head: bytes) -> bool:
+    """Whether a file starts with an ATB header."""
+    return _HEADER.match(head) is not None
 
 
 def contents(path: Path) -> Contents:
@@ -59,7 +70,7 @@ def contents(path: Path) -> Contents:
         check_size(math.prod(shape) * storage_dtype(type_name).itemsize, nbytes)
     stored = Stored(
         nbytes=nbytes,
-        load=span(path, end.end(), nbytes),
+        read_data=span(path, end.end(), nbytes),
         type=type_name,
         shape=None if is_nz else shape,
         layout="fractal_nz" if is_nz else None,

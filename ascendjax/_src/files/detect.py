@@ -6,7 +6,7 @@ from pathlib import Path
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files import atb_file, dump_text, npy_file, safetensors_file, torch_file
 from ascendjax._src.files.interpret import ReadOptions
-from ascendjax._src.files.stored import Contents, Stored, damaged, span
+from ascendjax._src.files.stored import Contents, ReadError, Stored, damaged, span
 
 _HEAD_BYTES = 2**16
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
@@ -37,7 +37,7 @@ def contents(path: Path, options: ReadOptions) -> Contents:
 
     if head.startswith(npy_file.MAGIC):
         return npy_file.contents(path)
-    if head.startswith(atb_file.MAGIC):
+    if atb_file.is_dump(head):
         return atb_file.contents(path)
     if head.startswith(b"version https://git-lfs"):
         raise AscendError("it is a Git LFS pointer, not the data; run `git lfs pull`.")
@@ -48,7 +48,7 @@ def contents(path: Path, options: ReadOptions) -> Contents:
             "it is a pickle, which could run code when read. Save the tensor with np.save, "
             "safetensors, or torch.save in its default zip format."
         )
-    raw: Contents = {None: lambda: Stored(nbytes=size, load=span(path, 0, size))}
+    raw: Contents = {None: lambda: Stored(nbytes=size, read_data=span(path, 0, size))}
     # Raw data can start with a short signature by chance. A size that fits exactly settles it.
     fits = options.fits(size)
     if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
@@ -62,9 +62,10 @@ def contents(path: Path, options: ReadOptions) -> Contents:
     if head.startswith(b"\x1f\x8b\x08"):
         raise AscendError("it is compressed with gzip; unpack it first.")
     if suffix in _HEADED_SUFFIXES:
-        raise AscendError(
+        raise ReadError(
             f"its {size} bytes do not start as a {suffix} file does. If they are raw data, give "
-            "a dtype and shape of that size; otherwise copy or write the file again."
+            "a dtype and shape of that size; otherwise copy or write the file again.",
+            option="dtype",
         )
     if suffix not in _RAW_SUFFIXES and re.fullmatch(rb"[\t\n\r\x1b -~]+\n[\t\n\r\x1b -~]*", head):
         return dump_text.contents(path)

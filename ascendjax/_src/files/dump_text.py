@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
+from ascendjax._src.files.limits import MAX_AXES
+from ascendjax._src.files.stored import Contents, Stored
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.formats.table import FORMATS
 
@@ -27,6 +28,8 @@ _LIST_START = re.compile(
 _NOTICE = re.compile(r"shape[^\n\[]{0,20}\[([0-9, ]+)\]", re.IGNORECASE)
 _MISSING = "-"
 _CAVEAT = "DumpTensor prints 6 decimals, so its floats can be off by 5e-7 and a rounding."
+_E8M0 = "float8_e8m0fnu"
+_E8M0_CAVEAT = "DumpTensor prints E8M0 codes 0 to 106 alike, as 0.000000; they are read as code 0."
 
 
 def decode_text(data: bytes) -> str:
@@ -87,11 +90,17 @@ def _stored(text: str, fields: dict[str, str], start: int, end: int) -> Stored:
         )
     return Stored(
         nbytes=values.nbytes,
-        load=lambda: values.view(np.uint8),
+        read_data=lambda: values.view(np.uint8),
         type=type_name,
         shape=shape if len(tokens) == padded else (len(tokens),),
-        caveat=_CAVEAT if "float" in type_name else None,
+        caveat=_caveat(values, type_name),
     )
+
+
+def _caveat(values: np.ndarray, type_name: str) -> str | None:
+    if type_name == _E8M0:
+        return _E8M0_CAVEAT if (values.view(np.uint8) == 0).any() else None
+    return _CAVEAT if "float" in type_name else None
 
 
 def _line(text: str, position: int) -> int:
@@ -178,7 +187,9 @@ def _nearest(printed: np.ndarray, type_name: str) -> tuple[np.ndarray, np.ndarra
             elements = np.where(same, -1, distance).argmin(axis=1).astype(np.uint8)
             values = table[elements]
         else:
-            elements = printed.astype(storage_dtype(type_name))
+            # E8M0 has no zero: what prints as 0.000000 is taken as its least value, code 0.
+            nearest = np.where(printed == 0, 2.0**-127, printed) if type_name == _E8M0 else printed
+            elements = nearest.astype(storage_dtype(type_name))
             values = elements.astype(np.float64)
         wrong = (np.isnan(values) != np.isnan(printed)) | (np.isinf(values) != np.isinf(printed))
         if elements.itemsize == 1:

@@ -8,7 +8,8 @@ import operator
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.files.stored import Stored
+from ascendjax._src.files.limits import check_shape
+from ascendjax._src.files.stored import ReadError, Stored
 from ascendjax._src.formats.layouts import fractal_nz_shape, unpack_fp4, unpack_fractal_nz
 from ascendjax._src.formats.names import storage_dtype
 
@@ -70,24 +71,30 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     """Returns the array and its element type. Every size is checked before the data is read."""
     type_name = _element_type(stored, options)
     if stored.layout == "fractal_nz" and options.layout != "fractal_nz":
-        raise AscendError("it is laid out as FRACTAL_NZ; give layout 'fractal_nz' and a shape.")
+        raise ReadError(
+            "it is laid out as FRACTAL_NZ; give layout 'fractal_nz' and a shape.", option="layout"
+        )
     if stored.layout == "packed_fp4" and options.layout == "fractal_nz":
-        raise AscendError("layout is 'fractal_nz', but it holds packed FP4; leave layout out.")
+        raise ReadError(
+            "layout is 'fractal_nz', but it holds packed FP4; leave layout out.", option="layout"
+        )
     if options.shape is None:
         _check_expansion(stored)
     options = ReadOptions(type_name, options.shape, options.layout or stored.layout)
     options = dataclasses.replace(options, shape=_shape(stored, options))
     assert options.shape is not None
+    check_shape("shape", options.shape)
 
-    data = stored.load()
+    data = stored.read_data()
     if options.layout == "packed_fp4":
         return unpack_fp4(data).reshape(options.shape), type_name
     if type_name == FP4 and data.max(initial=0) > 15:
-        raise AscendError(
-            "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'."
+        raise ReadError(
+            "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'.",
+            option="layout",
         )
     if type_name == "bool" and data.max(initial=0) > 1:
-        raise AscendError("it has bytes above 1, so it is not bool; check the dtype.")
+        raise ReadError("it has bytes above 1, so it is not bool; check the dtype.", option="dtype")
     array = data.view(storage_dtype(type_name)).reshape(options.stored_shape())
     if options.layout == "fractal_nz":
         rows, columns = options.shape[-2:]
@@ -99,25 +106,29 @@ def _element_type(stored: Stored, options: ReadOptions) -> str:
     own, asked = stored.type, options.type
     if asked is None and own is None:
         if stored.itemsize is None:
-            raise AscendError(
-                f"it is {stored.nbytes} raw bytes with no header; give a dtype, such as float16."
+            raise ReadError(
+                f"it is {stored.nbytes} raw bytes with no header; give a dtype, such as float16.",
+                option="dtype",
             )
-        raise AscendError(
+        raise ReadError(
             "NumPy saved its elements as bare bytes, without their type; "
-            f"give a dtype, such as {one_of(_BYTE_FLOATS)}."
+            f"give a dtype, such as {one_of(_BYTE_FLOATS)}.",
+            option="dtype",
         )
     if asked is None:
         assert own is not None
         return own
     if own is None and stored.itemsize not in (None, storage_dtype(asked).itemsize):
-        raise AscendError(
+        raise ReadError(
             f"dtype is {asked}, but its elements are {stored.itemsize} byte wide; "
-            f"use {one_of(_BYTE_FLOATS)}."
+            f"use {one_of(_BYTE_FLOATS)}.",
+            option="dtype",
         )
     if not takes_label(stored, asked):
-        raise AscendError(
+        raise ReadError(
             f"dtype is {asked}, but the file says {own}. Leave dtype out; "
-            "to convert the values or relabel the bits, use .astype or .view on the array."
+            "to convert the values or relabel the bits, use .astype or .view on the array.",
+            option="dtype",
         )
     return asked
 
@@ -129,9 +140,10 @@ def _shape(stored: Stored, options: ReadOptions) -> tuple[int, ...]:
     if options.shape is None:
         count, left = divmod(8 * stored.nbytes, options.bits())
         if left:
-            raise AscendError(
+            raise ReadError(
                 f"it holds {stored.nbytes} bytes, which is no whole number of {options.type} "
-                f"elements of {options.bits() // 8} bytes. Check the dtype, or copy it again."
+                f"elements of {options.bits() // 8} bytes. Check the dtype, or copy it again.",
+                option="dtype",
             )
         return (count,) if own is None else own
     if own is None:
@@ -165,11 +177,12 @@ def _wrong_size(stored: Stored, options: ReadOptions) -> AscendError:
                 fits.append(f"shape {(*shape[:axis], count // others, *shape[axis + 1 :])}")
         fits.append(f"shape {(count,)}")
     needed = -(-math.prod(options.stored_shape()) * bits // 8)
-    return AscendError(
+    return ReadError(
         f"it holds {stored.nbytes} bytes, but {options.type} of shape {shape}"
         f"{f' as {options.layout}' if options.layout else ''} takes {needed}. "
         + (f"What would fit: {'; '.join(fits)}. " if fits else "")
-        + "Check the dtype and shape, and that the file is complete."
+        + "Check the dtype and shape, and that the file is complete.",
+        option="dtype",
     )
 
 

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 import numpy as np
 
@@ -26,6 +26,12 @@ _READ_BYTES = 2**20
 _EXTENSION_TYPES = {"V2": "bfloat16", "f1": "float8_e5m2", "V1": None}
 
 _Span = Callable[[int, int], Callable[[], np.ndarray]]
+
+
+class _Header(TypedDict):
+    descr: object
+    fortran_order: bool
+    shape: object
 
 
 def contents(path: Path) -> Contents:
@@ -98,14 +104,14 @@ def _stored(file: IO[bytes], size: int, span: _Span, disk_bytes: int | None = No
     nbytes, offset = math.prod(shape) * itemsize, file.tell()
     check_size(nbytes, size - offset)
 
-    def load() -> np.ndarray:
+    def read_data() -> np.ndarray:
         words = span(offset, nbytes)().view(f"{order}u{itemsize}")
         words = words.reshape(shape, order="F" if header["fortran_order"] else "C")
         return np.asarray(words, f"=u{itemsize}", order="C").reshape(-1).view(np.uint8)
 
     return Stored(
         nbytes=nbytes,
-        load=load,
+        read_data=read_data,
         type=_EXTENSION_TYPES[code] if code in _EXTENSION_TYPES else dtype_name(np.dtype(code)),
         shape=shape,
         itemsize=itemsize,
@@ -113,7 +119,7 @@ def _stored(file: IO[bytes], size: int, span: _Span, disk_bytes: int | None = No
     )
 
 
-def _header(file: IO[bytes]) -> dict[str, Any]:
+def _header(file: IO[bytes]) -> _Header:
     start = file.read(8)
     if start[:7] not in (MAGIC + b"\1", MAGIC + b"\2", MAGIC + b"\3"):
         raise damaged("it does not start as an .npy file of version 1, 2 or 3")
@@ -131,4 +137,6 @@ def _header(file: IO[bytes]) -> dict[str, Any]:
         or not isinstance(header["fortran_order"], bool)
     ):
         raise damaged("its .npy header does not give descr, fortran_order and shape")
-    return header
+    return _Header(
+        descr=header["descr"], fortran_order=header["fortran_order"], shape=header["shape"]
+    )

@@ -4,20 +4,22 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.files import detect
 from ascendjax._src.files.interpret import FP4, ReadOptions, interpret, takes_label
-from ascendjax._src.files.stored import MAX_AXES, Contents, Stored
+from ascendjax._src.files.limits import MAX_AXES, MAX_ELEMENTS, brief
+from ascendjax._src.files.stored import Contents, ReadError, Stored
 from ascendjax._src.formats.names import dtype_name
 
 _NAMES_SHOWN = 8
 
 
-class Loaded(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor and what else its file says.
 
     Attributes:
@@ -36,7 +38,7 @@ class Loaded(NamedTuple):
 def read_tensor(
     path: str | os.PathLike[str],
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     shape: Sequence[int] | int | None = None,
     name: str | int | None = None,
     layout: str | None = None,
@@ -72,19 +74,19 @@ def read_tensor(
         ...     aj.files.read_tensor(path, dtype="half", shape=(2, 3)).tolist()
         [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]
     """
-    return load(path, dtype=dtype, shape=shape, name=name, layout=layout).array
+    return read_file_tensor(path, dtype=dtype, shape=shape, name=name, layout=layout).array
 
 
-def load(
+def read_file_tensor(
     path: str | os.PathLike[str],
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     shape: Sequence[int] | int | None = None,
     name: str | int | None = None,
     layout: str | None = None,
-    default_dtype: Any = None,
+    default_dtype: DTypeLike | None = None,
     default_name: str | None = None,
-) -> Loaded:
+) -> FileTensor:
     """`read_tensor` for callers that apply one dtype or name to files of several kinds.
 
     `default_dtype` counts only where the file gives no type or holds that type's bit patterns,
@@ -102,16 +104,19 @@ def load(
         stored = _pick(found, str(name) if name is not None else default_name if named else None)
         if takes_label(stored, assumed.type):
             options = assumed
-        return Loaded(*interpret(stored, options), stored.caveat, named)
+        return FileTensor(*interpret(stored, options), stored.caveat, named)
     except AscendError as error:
-        raise AscendError(f"{os.fspath(path)}: {error}") from None
+        option = error.option if isinstance(error, ReadError) else None
+        raise ReadError(f"{os.fspath(path)}: {error}", option) from None
     except OSError as error:
         raise AscendError(f"{os.fspath(path)}: {error.strerror or error}.") from None
     except MemoryError:
         raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
 
 
-def _read_options(dtype: Any, shape: Any, layout: str | None) -> ReadOptions:
+def _read_options(
+    dtype: DTypeLike | None, shape: Sequence[int] | int | None, layout: str | None
+) -> ReadOptions:
     check_choice("layout", layout, (None, "fractal_nz", "packed_fp4"))
     type_name = None if dtype is None else dtype_name(dtype)
     if dtype is not None and not isinstance(dtype, str) and getattr(dtype, "byteorder", "") == ">":
@@ -123,17 +128,26 @@ def _read_options(dtype: Any, shape: Any, layout: str | None) -> ReadOptions:
         if type_name not in (None, FP4):
             raise AscendError(f"layout is 'packed_fp4', but dtype is {type_name}; use {FP4}.")
         type_name = FP4
-    if shape is not None:
-        sizes = shape if isinstance(shape, list | tuple) or np.ndim(shape) == 1 else [shape]
-        if len(sizes) > MAX_AXES or not all(isinstance(n, int | np.integer) for n in sizes):
-            raise AscendError(f"shape is {shape!r}; pass integers, such as (64, 256).")
-        shape = tuple(static_int("A size in shape", size, 0) for size in sizes)
-    if layout == "fractal_nz" and len(shape or ()) < 2:
+    sizes = None if shape is None else _sizes(shape)
+    if layout == "fractal_nz" and len(sizes or ()) < 2:
         raise AscendError(
-            f"shape is {shape}, but layout 'fractal_nz' needs the matrix's (rows, columns), "
+            f"shape is {sizes}, but layout 'fractal_nz' needs the matrix's (rows, columns), "
             "without padding."
         )
-    return ReadOptions(type_name, shape, layout)
+    return ReadOptions(type_name, sizes, layout)
+
+
+def _sizes(shape: object) -> tuple[int, ...]:
+    given = shape.tolist() if hasattr(shape, "tolist") else shape
+    listed = given if isinstance(given, list | tuple | range) else [given]
+    if len(listed) > MAX_AXES or not all(
+        isinstance(size, int | np.integer) and 0 <= size < MAX_ELEMENTS for size in listed
+    ):
+        raise AscendError(
+            f"shape is {brief(shape)}; pass integers, such as (64, 256): up to {MAX_AXES} of them, "
+            "each at least 0 and below 2^59."
+        )
+    return tuple(static_int("A size in shape", size) for size in listed)
 
 
 def _pick(found: Contents, name: str | None) -> Stored:
@@ -144,7 +158,9 @@ def _pick(found: Contents, name: str | None) -> Stored:
     if not found:
         raise AscendError("it holds no tensors.")
     if None in found:
-        raise AscendError(f"name is {name!r}, but it holds one nameless tensor; leave name out.")
+        raise ReadError(
+            f"name is {name!r}, but it holds one nameless tensor; leave name out.", option="name"
+        )
     names = [str(key) for key in found]
     if name is not None:
         containing = [key for key in names if name.lower() in key.lower()]
@@ -154,5 +170,7 @@ def _pick(found: Contents, name: str | None) -> Stored:
     if len(names) > _NAMES_SHOWN:
         listed += f" and {len(names) - _NAMES_SHOWN} more"
     if name is None:
-        raise AscendError(f"it holds {len(names)} tensors; give a name: {listed}.")
-    raise AscendError(f"it has no tensor named {name!r}. Nearest first, it has {listed}.")
+        raise ReadError(f"it holds {len(names)} tensors; give a name: {listed}.", option="name")
+    raise ReadError(
+        f"it has no tensor named {name!r}. Nearest first, it has {listed}.", option="name"
+    )

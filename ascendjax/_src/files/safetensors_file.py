@@ -3,7 +3,7 @@
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import safetensors
 
@@ -11,6 +11,12 @@ from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, h
 from ascendjax._src.formats.names import dtype_name
 
 MAX_HEADER_BYTES = 100_000_000
+
+
+class _Entry(TypedDict):
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
 
 
 def contents(path: Path) -> Contents:
@@ -36,12 +42,12 @@ def contents(path: Path) -> Contents:
     return {name: functools.partial(_stored, path, start, entry) for name, entry in header.items()}
 
 
-def _stored(path: Path, start: int, entry: dict[str, Any]) -> Stored:
+def _stored(path: Path, start: int, entry: _Entry) -> Stored:
     first, last = entry["data_offsets"]
     type_name = dtype_name(entry["dtype"], "its dtype")
     return Stored(
         nbytes=last - first,
-        load=span(path, start + first, last - first),
+        read_data=span(path, start + first, last - first),
         type=type_name,
         shape=header_shape(entry["shape"]),
         layout="packed_fp4" if type_name == "float4_e2m1fn" else None,

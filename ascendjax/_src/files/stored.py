@@ -2,16 +2,24 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files.limits import shape_is_within_limits
 
-MAX_AXES = 32
+
+class ReadError(AscendError):
+    """A refused file. `option` is the argument that may cure it, so a command can name its flag."""
+
+    def __init__(
+        self, message: str, option: Literal["dtype", "name", "layout"] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +28,7 @@ class Stored:
 
     Attributes:
         nbytes: the size of the data.
-        load: returns the data as flat, writable uint8, in C order and native byte order.
+        read_data: returns the data as flat, writable uint8, in C order and native byte order.
         type: the element type's name, or None where the file does not say.
         shape: None where the file does not say.
         itemsize: the width of an element whose type the file does not name.
@@ -30,7 +38,7 @@ class Stored:
     """
 
     nbytes: int
-    load: Callable[[], np.ndarray]
+    read_data: Callable[[], np.ndarray]
     type: str | None = None
     shape: tuple[int, ...] | None = None
     itemsize: int | None = None
@@ -44,13 +52,12 @@ class Stored:
 Contents = Mapping[str | None, Callable[[], Stored]]
 
 
-def header_shape(sizes: Any) -> tuple[int, ...]:
+def header_shape(sizes: object) -> tuple[int, ...]:
     """Checks a shape that a header gives."""
     if not (
         isinstance(sizes, list | tuple)
-        and len(sizes) <= MAX_AXES
         and all(type(size) is int and size >= 0 for size in sizes)
-        and math.prod(size or 1 for size in sizes) < 2**59
+        and shape_is_within_limits(sizes)
     ):
         raise damaged(f"its header gives the shape {sizes!r:.80}")
     return tuple(sizes)
@@ -68,7 +75,7 @@ def check_size(claimed: int, held: int) -> None:
 
 
 def span(path: Path, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
-    """A loader of a run of bytes in a file."""
+    """A function that reads this run of bytes, for `Stored.read_data`."""
     return functools.partial(_read_span, path, offset, nbytes)
 
 

@@ -4,8 +4,9 @@ import functools
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
     except Exception as error:  # A damaged pickle can raise anything.
         raise damaged(f"torch refuses it ({str(error).partition(chr(10))[0]:.200})") from None
 
-    found: dict[str | None, Any] = {}
+    found: dict[str | None, Callable[[], Stored]] = {}
     for name, tensor in _tensors(saved, torch.Tensor):
         if name in found:
             raise AscendError(f"two of its tensors are both named {name!r}; rename one.")
@@ -43,8 +44,8 @@ def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
     return found
 
 
-def _tensors(saved: Any, tensor_type: type) -> Iterator[tuple[str | None, Any]]:
-    pending: list[tuple[str | None, Any]] = [(None, saved)]
+def _tensors(saved: object, tensor_type: type) -> Iterator[tuple[str | None, object]]:
+    pending: list[tuple[str | None, object]] = [(None, saved)]
     seen = set()
     while pending:
         name, value = pending.pop()
@@ -57,7 +58,7 @@ def _tensors(saved: Any, tensor_type: type) -> Iterator[tuple[str | None, Any]]:
             pending += [(f"{prefix}{key}", item) for key, item in reversed(items)]
 
 
-def _stored(torch: Any, tensor: Any) -> Stored:
+def _stored(torch: ModuleType, tensor: Any) -> Stored:  # torch is optional, and so are its types.
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
         raise AscendError(
             "it is a sparse, nested, meta or torch-quantized tensor; save a dense one, "
@@ -70,14 +71,14 @@ def _stored(torch: Any, tensor: Any) -> Stored:
     else:
         type_name, shape = "float4_e2m1fn", (*shape[:-1], 2 * shape[-1]) if shape else (2,)
 
-    def load() -> np.ndarray:
+    def read_data() -> np.ndarray:
         integer = getattr(torch, f"int{8 * tensor.element_size()}")
         words = tensor.detach().resolve_neg().view(integer).numpy()
         return np.array(words, order="C").reshape(-1).view(np.uint8)
 
     return Stored(
         nbytes=tensor.numel() * tensor.element_size(),
-        load=load,
+        read_data=read_data,
         type=type_name,
         shape=shape,
         layout="packed_fp4" if packed else None,

@@ -24,16 +24,27 @@ def write_bytes(path: str | os.PathLike[str], data: bytes | memoryview, *, force
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+            write_new(draft, data)
             _publish(draft, target, force)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        reason = os.strerror(errno.ENOTDIR) if error.errno == errno.EEXIST else error.strerror
-        raise AscendError(f"{os.fspath(path)} cannot be written: {reason}.") from None
+        raise cannot_write(path, error) from None
+
+
+def write_new(path: Path, data: bytes | memoryview) -> None:
+    """Writes a file that does not exist yet, and waits for the disk to take it."""
+    with path.open("xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def cannot_write(path: str | os.PathLike[str], error: OSError) -> AscendError:
+    """The refusal of a write that the system did not allow."""
+    # mkdir says "File exists" where a file stands in the place of a folder.
+    reason = os.strerror(errno.ENOTDIR) if error.errno == errno.EEXIST else error.strerror
+    return AscendError(f"{os.fspath(path)} cannot be written: {reason}.")
 
 
 def _publish(draft: Path, target: Path, force: bool) -> None:

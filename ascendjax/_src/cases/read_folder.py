@@ -1,0 +1,117 @@
+"""Reads the tensors of a case folder."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascendjax._src.cases.case import INPUTS, Case, Tensor
+from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.files.limits import check_fits
+from ascendjax._src.files.read import FileTensor, read_file_tensor
+
+# Judging holds about this many copies of the tensors that it reads.
+_COPIES = 3
+
+
+def check_case_fits(folder: Path, case: Case) -> None:
+    """Refuses a case whose files are too large for the memory, without reading any."""
+    total = 0
+    for name, tensor in case.tensors.items():
+        path = _path(folder, tensor.of_rank(0))
+        # A named tensor may be a small part of its file, so `_read_stack` checks those.
+        if name != "golden" and tensor.name is None and path.is_file():
+            read_once = name == "output" and not tensor.per_rank
+            total += path.stat().st_size * (1 if read_once else case.ranks)
+    check_fits(_COPIES * total)
+
+
+def read_inputs(folder: Path, case: Case) -> dict[str, Any]:
+    """The keywords of `simulate` for a case."""
+    operands: dict[str, Any] = {
+        "target": case.target,
+        "comm_mode": case.comm_mode,
+        "transpose_x2": case.transpose_x2,
+        "group_size": case.group_size,
+        "output_dtype": case.tensors["output"].dtype,
+    }
+    for name in [name for name in INPUTS if name in case.tensors]:
+        operands[name], type_name = _read_stack(folder, name, case.tensors[name], range(case.ranks))
+        if name not in ("x1", "x2"):
+            continue
+        if operands[name].ndim != 3:
+            raise AscendError(
+                f"[{name}] gives each rank shape {operands[name].shape[1:]}; "
+                "set its shape to one rank's matrix, such as [64, 256]."
+            )
+        if type_name == "uint8":
+            raise AscendError(
+                f'[{name}] holds uint8 codes; name their format, as in dtype = "hifloat8".'
+            )
+        operands[f"{name}_dtype"] = type_name
+    return operands
+
+
+def read_output(
+    folder: Path, tensor: Tensor, ranks: int, m: int, n: int, rank: int | None
+) -> np.ndarray:
+    """The `(m, n)` output, or one rank's rows of it. One file for all ranks holds the whole."""
+    share = m // ranks
+    if rank is not None and not 0 <= rank < ranks:
+        raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
+    rows = share if tensor.per_rank else m
+    if tensor.shape is not None and (math.prod(tensor.shape), tensor.shape[-1:]) != (rows * n, [n]):
+        raise AscendError(
+            f"shape in [output] is {tensor.shape}, but the inputs give [{rows}, {n}]."
+        )
+    shaped = dataclasses.replace(tensor, shape=[rows, n])
+    if tensor.per_rank:
+        wanted = range(ranks) if rank is None else [rank]
+        shards, _ = _read_stack(folder, "output", shaped, wanted)
+        return shards.reshape(len(wanted) * share, n)
+    whole = _read(folder, "output", shaped).array
+    return whole if rank is None else whole[rank * share : (rank + 1) * share]
+
+
+def _read_stack(
+    folder: Path, name: str, tensor: Tensor, ranks: Sequence[int]
+) -> tuple[np.ndarray, str]:
+    """These ranks' tensors along a new first axis, and their element type."""
+    first = _read(folder, name, tensor.of_rank(ranks[0]))
+    check_fits(_COPIES * len(ranks) * first.array.nbytes)
+    stack = np.empty((len(ranks), *first.array.shape), first.array.dtype)
+    for index, rank in enumerate(ranks):
+        is_new = index > 0 and tensor.per_rank
+        shard = _read(folder, name, tensor.of_rank(rank)) if is_new else first
+        if (shard.type, shard.array.shape) != (first.type, first.array.shape):
+            raise AscendError(
+                f"[{name}] must be alike on every rank, but is {first.type} of shape "
+                f"{first.array.shape} on rank {ranks[0]} and {shard.type} of shape "
+                f"{shard.array.shape} on rank {rank}."
+            )
+        stack[index] = shard.array
+    return stack, first.type
+
+
+def _read(folder: Path, name: str, tensor: Tensor) -> FileTensor:
+    try:
+        found = read_file_tensor(
+            _path(folder, tensor),
+            dtype=tensor.dtype,
+            shape=tensor.shape,
+            name=tensor.name,
+            layout=tensor.layout,
+        )
+    except AscendError as error:
+        raise AscendError(f"[{name}] {error}") from None
+    if found.caveat:
+        warn(f"[{name}] {found.caveat} That alone can make a correct output fail.")
+    return found
+
+
+def _path(folder: Path, tensor: Tensor) -> Path:
+    return folder / os.path.expanduser(tensor.file)

@@ -1,0 +1,78 @@
+"""The limits on what a file or a command may ask for, checked before any work."""
+
+import contextlib
+import math
+import os
+import reprlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ascendjax._src.errors import AscendError
+
+MAX_RANKS = 4096
+MAX_AXES = 32
+# With fewer elements than this, a tensor's bytes can be counted in 64 bits.
+MAX_ELEMENTS = 2**59
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def brief(value: object) -> str:
+    """A user's value for a message, cut short if it is long."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python will not print an int of over 4300 digits.
+        return "thousands of digits long"
+
+
+def shape_is_within_limits(sizes: Sequence[int]) -> bool:
+    """Whether NumPy can make an array of this shape. A size of 0 does not excuse the others."""
+    return len(sizes) <= MAX_AXES and math.prod(size or 1 for size in sizes) < MAX_ELEMENTS
+
+
+def check_shape(argument: str, sizes: Sequence[int]) -> None:
+    """Refuses a shape that no tensor can have."""
+    if not shape_is_within_limits(sizes):
+        raise AscendError(
+            f"{argument} is {brief(sizes)}; a shape may have {MAX_AXES} axes and "
+            "fewer than 2^59 elements."
+        )
+
+
+def check_fits(needed: int) -> None:
+    """Refuses work that needs more bytes of memory than this process may have."""
+    available, holder = _installed_memory(), "the machine has"
+    if (allowed := unused_address_space()) < available:
+        available, holder = allowed, "ulimit leaves"
+    if needed > available:
+        raise AscendError(
+            f"This needs about {needed / 1e9:,.1f} GB of memory, and {holder} "
+            f"{available / 1e9:,.1f} GB. Use a smaller shape or fewer ranks."
+        )
+
+
+def _installed_memory() -> float:
+    """The bytes of physical memory, or the container's limit if lower. Inf where unknown."""
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(ValueError, OSError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def unused_address_space() -> float:
+    """The bytes that `ulimit -v` and `ulimit -d` still allow, on Linux. Inf where unknown."""
+    try:
+        import resource
+
+        pages = Path("/proc/self/statm").read_text().split()
+    except (ImportError, OSError):
+        return math.inf
+    left = math.inf
+    for kind, pages_used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            left = min(left, max(limit - int(pages_used) * resource.getpagesize(), 0))
+    return left
