@@ -22,11 +22,13 @@ from campaign_jobs import DATA, draw_device, draw_job, draw_setup, keywords, ord
 from simulated_device import unrounded
 
 import ascendjax as aj
+from ascendjax._src.metrics.standards import StandardName
 
 # "unusual" outputs are correct, but sum the ranks in random trees where the order is unknown.
 COUNTS = {"correct": 1000, "unusual": 100, "faulty": 20 * len(FAULTS)}
-_STANDARDS = (
+_STANDARDS: tuple[StandardName, ...] = (
     "mixed_tolerance",
+    "mixed_tolerance_2026_07",
     "mere_mare",
     "dual_benchmark_l1",
     "sample_isclose",

@@ -118,12 +118,9 @@ def verdict(standard, count, error, value=1.0, dtype="float16"):
     ("standard", "passing", "failing"),
     [
         ("exact", (0, 0), (1, 2**-10)),
-        ("mixed_tolerance", (10_000, 2**-8), (10_000, 2**-8 + 2**-10)),
         ("mixed_tolerance", (100, 0.05), (101, 0.05)),
         ("mixed_tolerance", (1, 0.099), (1, 0.101)),
         ("mixed_tolerance", (1, 32, 1024), (1, 33, 1024)),
-        ("mixed_tolerance", (200, 2**-5, 1, "bfloat16"), (200, 5 * 2**-7, 1, "bfloat16")),
-        ("mixed_tolerance", (200, 2**-16, 0, "float32"), (200, 2**-15, 0, "float32")),
         ("mere_mare", (4999, 2**-9), (5001, 2**-9)),
         ("mere_mare", (1, 9 * 2**-10), (1, 11 * 2**-10)),
         ("sample_isclose", (10, 5), (11, 5)),
@@ -142,6 +139,41 @@ def verdict(standard, count, error, value=1.0, dtype="float16"):
 )
 def test_each_side_of_each_limit(standard, passing, failing):
     assert (verdict(standard, *passing), verdict(standard, *failing)) == ("pass", "fail")
+
+
+@pytest.mark.parametrize(
+    ("standard", "dtype", "rtol", "atol", "limit"),
+    [
+        ("mixed_tolerance", "float16", 2**-10, 2**-10, 0.1),
+        ("mixed_tolerance", "bfloat16", 2**-7, 2**-7, 0.1),
+        ("mixed_tolerance", "float32", 2**-13, 2**-13, 0.01),
+        ("mixed_tolerance", "float8_e4m3fn", 2**-3, 2**-3, 1),
+        ("mixed_tolerance", "float8_e5m2", 2**-2, 2**-2, 1),
+        ("mixed_tolerance_2026_07", "float16", 2**-9, 2**-9, 0.1),
+        ("mixed_tolerance_2026_07", "bfloat16", 2**-6, 2**-6, 1),
+        ("mixed_tolerance_2026_07", "float32", 2**-10, 2**-16, 0.01),
+        ("mixed_tolerance_2026_07", "float8_e4m3fn", 2**-2, 2**-4, 1),
+        ("mixed_tolerance_2026_07", "float8_e5m2", 2**-1, 2**-3, 0.1),
+    ],
+)
+def test_every_figure_of_both_mixed_tolerances(standard, dtype, rtol, atol, limit):
+    def judge(actual, golden):
+        actual = np.asarray(actual).astype(getattr(ml_dtypes, dtype, dtype))
+        return compare(actual, golden, standard=standard).verdict
+
+    for value in (atol, 4):  # The golden at which `value` is off by just the tolerance.
+        edge = (value - atol) / (1 + rtol)
+        assert (judge(value, edge + 1e-12), judge(value, edge - 1e-12)) == ("pass", "fail")
+    golden = np.zeros(200)
+    one_off = np.arange(200) == 0
+    assert judge(one_off * 0.8 * limit, golden) == "pass"
+    assert judge(one_off * 1.25 * limit, golden) == "fail"
+
+
+def test_the_default_is_the_revised_mixed_tolerance():
+    result = compare(np.float32([1.0005]), np.float32([1]))
+    assert (result.standard, result.verdict) == ("mixed_tolerance", "fail")
+    assert result.standards["mixed_tolerance_2026_07"].verdict == "pass"
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """Measures a tensor against a golden, when only the two are at hand."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.formats.names import dtype_name
@@ -12,19 +13,19 @@ from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.formats.values import is_float
 from ascendjax._src.metrics.comparison import Comparison, Mismatch
 from ascendjax._src.metrics.differences import Typed, chunks, differences, typed
-from ascendjax._src.metrics.standards import STANDARDS, Scorer, choose_standard
+from ascendjax._src.metrics.standards import STANDARDS, Scorer, StandardName, choose_standard
 
 BLOCK_BYTES = 32
 REPEAT_BYTES = 256
 
 
 def compare(
-    actual: Any,
-    golden: Any,
+    actual: ArrayLike,
+    golden: ArrayLike,
     *,
-    benchmark: Any = None,
-    dtype: Any = None,
-    standard: str | None = None,
+    benchmark: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    standard: StandardName | None = None,
     worst: int = 10,
 ) -> Comparison:
     """Measures `actual` against `golden`, and scores it under each of the vendor's standards.
@@ -46,7 +47,7 @@ def compare(
         worst: how many mismatches to list.
 
     Returns:
-        A frozen result with `.verdict` ("pass" or "fail"), `.standards`, the errors, `.cosine` and
+        A `Comparison`, with `.verdict` ("pass" or "fail"), `.standards`, the errors, `.cosine` and
         `.worst`. `str()` gives a report and `bool()` raises.
 
     Example:
@@ -75,7 +76,7 @@ def compare_typed(
     golden: Typed,
     benchmark: Typed | None = None,
     *,
-    standard: str | None = None,
+    standard: StandardName | None = None,
     worst: int = 10,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Comparison:
@@ -87,7 +88,7 @@ def compare_typed(
 
     scorer = Scorer(actual.type, golden.type)
     lanes = np.zeros(REPEAT_BYTES // actual.array.itemsize, bool)
-    places, ranks = np.zeros(0, np.int64), np.zeros(0)
+    places, severities = np.zeros(0, np.int64), np.zeros(0)
     with np.errstate(all="ignore"):
         for run in chunks(actual, *others.values()):
             start = scorer.totals.size
@@ -96,17 +97,20 @@ def compare_typed(
                 severity = np.sign(severity)  # All are equally wrong, so the first are listed.
                 lanes[(start + np.flatnonzero(severity)) % lanes.size] = True
             if worst:
-                new = np.flatnonzero(severity > (ranks[-1] if ranks.size == worst else 0))
-                places, ranks = np.append(places, start + new), np.append(ranks, severity[new])
-                kept = np.argsort(-ranks, kind="stable")[:worst]
-                places, ranks = places[kept], ranks[kept]
+                least_listed = severities[-1] if severities.size == worst else 0
+                new = np.flatnonzero(severity > least_listed)
+                places = np.append(places, start + new)
+                severities = np.append(severities, severity[new])
+                kept = np.argsort(-severities, kind="stable")[:worst]
+                places, severities = places[kept], severities[kept]
             progress(start + severity.size, actual.array.size)
         listed = _mismatches(actual, golden, places)
 
     totals, outcomes = scorer.totals, scorer.outcomes()
     standard = choose_standard(standard, outcomes)
+    passed = outcomes[standard].verdict == "pass" and not totals.special_mismatches
     return Comparison(
-        verdict="fail" if totals.special_mismatches else outcomes[standard].verdict,
+        verdict="pass" if passed else "fail",
         standard=standard,
         standards=outcomes,
         shape=actual.array.shape,
@@ -154,16 +158,18 @@ def _mismatches(actual: Typed, golden: Typed, places: np.ndarray) -> tuple[Misma
         return ()
     pair = [Typed(x.array.flat[places], x.type) for x in (actual, golden)]
     part = differences(*pair)
-    values = [(x.values() if is_float(x.type) else x.array).tolist() for x in pair]
-    errors = [
+    actuals, goldens = ((x.values() if is_float(x.type) else x.array).tolist() for x in pair)
+    absolutes, relatives, ulps = (
         np.where(part.special_mismatch, np.inf, error).tolist()
         for error in (part.absolute, part.relative, part.absolute / part.ulp)
-    ]
+    )
     listed = []
-    for place, *figures in zip(places.tolist(), *values, *errors, strict=True):
+    for i, place in enumerate(places.tolist()):
+        index = tuple(map(int, np.unravel_index(place, actual.array.shape)))
+        mismatch = Mismatch(index, actuals[i], goldens[i], absolutes[i], relatives[i], ulps[i])
         if not is_float(actual.type):
             repeat, offset = divmod(place * actual.array.itemsize, REPEAT_BYTES)
-            figures += [repeat, offset // BLOCK_BYTES, offset // actual.array.itemsize]
-        index = tuple(map(int, np.unravel_index(place, actual.array.shape)))
-        listed.append(Mismatch(index, *figures))
+            block, lane = offset // BLOCK_BYTES, offset // actual.array.itemsize
+            mismatch = dataclasses.replace(mismatch, repeat=repeat, block=block, lane=lane)
+        listed.append(mismatch)
     return tuple(listed)

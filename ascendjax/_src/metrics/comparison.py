@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from ascendjax._src.formats.values import is_float
-from ascendjax._src.metrics.standards import NOT_APPLICABLE, Outcome, refuse_bool
+from ascendjax._src.metrics.standards import NOT_APPLICABLE, Outcome, StandardName, refuse_bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Mismatch:
         absolute, relative, ulp: its errors, which are Inf for a mismatched NaN or Inf.
         repeat, block, lane: for integers, where a vector instruction with the default strides
             handles it. The block and the lane count from the start of the repeat.
+
+    Example:
+        >>> (wrong,) = aj.compare(np.float32([1, 2.5]), np.float32([1, 2])).worst
+        >>> wrong.index, wrong.actual, wrong.golden, wrong.absolute
+        ((1,), 2.5, 2.0, 0.5)
     """
 
     index: tuple[int, ...]
@@ -50,11 +55,16 @@ class Comparison:
         cosine: of the angle between the two; NaN if only one is all zero.
         worst: the largest absolute errors, NaN and Inf first; for integers, the first mismatches.
         lanes: for integers, every lane that has a mismatch in some repeat.
+
+    Example:
+        >>> result = aj.compare(np.float32([1, 1.0005]), np.float32([1, 1]))
+        >>> result.verdict, result.standard, result.mismatches
+        ('fail', 'mixed_tolerance', 1)
     """
 
-    verdict: str
-    standard: str
-    standards: Mapping[str, Outcome] = dataclasses.field(hash=False)
+    verdict: Literal["pass", "fail"]
+    standard: StandardName
+    standards: Mapping[StandardName, Outcome] = dataclasses.field(hash=False)
     shape: tuple[int, ...]
     actual_dtype: str
     golden_dtype: str
@@ -148,7 +158,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
 
 
-def jsonable(value: Any) -> Any:
+def jsonable(value: object) -> Any:
     """Turns dataclasses, mappings and tuples into what strict JSON can hold."""
     if dataclasses.is_dataclass(value):
         value = vars(value)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Typed(NamedTuple):
         return values_of(self.array, self.type)
 
 
-def typed(x: Any, argument: str, label: str | None = None) -> Typed:
+def typed(x: object, argument: str, label: str | None = None) -> Typed:
     """Takes a NumPy or JAX array. `label` is the format of its codes, if it is uint8."""
     try:
         array = np.asarray(x)
@@ -135,6 +135,10 @@ def ulp_errors(actual: Typed, golden: Typed) -> np.ndarray:
     with np.errstate(all="ignore"):
         for number, pair in enumerate(chunks(actual, golden)):
             part = differences(*pair)
-            size = np.clip(part.absolute / part.ulp, limits.tiny, limits.max) * (part.absolute > 0)
-            errors[number * CHUNK :][:CHUNK] = np.where(part.special_mismatch, np.inf, size)
+            # Clipped, so that float32 turns no error into 0 or Inf.
+            size = np.clip(part.absolute / part.ulp, limits.tiny, limits.max)
+            size = np.where(part.absolute > 0, size, 0)
+            errors[number * CHUNK : (number + 1) * CHUNK] = np.where(
+                part.special_mismatch, np.inf, size
+            )
     return errors.reshape(actual.array.shape)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from typing import NamedTuple, NoReturn
+from typing import Final, Literal, NamedTuple, NoReturn, get_args
 
 import numpy as np
 
@@ -12,27 +12,65 @@ from ascendjax._src.formats.values import is_float
 from ascendjax._src.metrics.differences import Differences, Typed, differences
 from ascendjax._src.metrics.totals import Totals
 
-NOT_APPLICABLE = "not_applicable"
+StandardName = Literal[
+    "exact",
+    "mixed_tolerance",
+    "mixed_tolerance_2026_07",
+    "mere_mare",
+    "dual_benchmark_l0",
+    "dual_benchmark_l1",
+    "dual_benchmark_l2",
+    "sample_isclose",
+    "msprobe_compare",
+    "msprobe_api",
+    "torch_npu",
+]
+STANDARDS: tuple[StandardName, ...] = get_args(StandardName)
+NOT_APPLICABLE: Final = "not_applicable"
+# The first of these that applies decides, unless the user names another.
+_DEFAULTS: tuple[StandardName, ...] = ("dual_benchmark_l1", "mixed_tolerance", "exact")
 
 
-class _Limits(NamedTuple):
+class _Tolerance(NamedTuple):
     rtol: float
     atol: float
     max_error: float
-    threshold: float
-    small_value: float
+
+
+# The vendor's current table, and the one of 15 July 2026 that it replaced. The rule is the same.
+_MIXED_TOLERANCES: dict[StandardName, dict[str, _Tolerance]] = {
+    "mixed_tolerance": {
+        "float16": _Tolerance(2**-10, 2**-10, 0.1),
+        "bfloat16": _Tolerance(2**-7, 2**-7, 0.1),
+        "float32": _Tolerance(2**-13, 2**-13, 0.01),
+        "float8_e4m3fn": _Tolerance(2**-3, 2**-3, 1.0),
+        "float8_e5m2": _Tolerance(2**-2, 2**-2, 1.0),
+    },
+    "mixed_tolerance_2026_07": {
+        "float16": _Tolerance(2**-9, 2**-9, 0.1),
+        "bfloat16": _Tolerance(2**-6, 2**-6, 1.0),
+        "float32": _Tolerance(2**-10, 2**-16, 0.01),
+        "float8_e4m3fn": _Tolerance(2**-2, 2**-4, 1.0),
+        "float8_e5m2": _Tolerance(2**-1, 2**-3, 0.1),
+    },
+}
+
+
+class _Limits(NamedTuple):
+    threshold: float  # Of MERE, in mere_mare.
+    small_value: float  # Below this, the dual benchmark counts the errors above small_error.
     small_error: float
 
 
 _LIMITS = {
-    "float16": _Limits(2**-9, 2**-9, 0.1, 2**-10, 2**-11, 2**-16),
-    "bfloat16": _Limits(2**-6, 2**-6, 1.0, 2**-7, 2**-8, 2**-16),
-    "float32": _Limits(2**-10, 2**-16, 0.01, 2**-13, 2**-14, 2**-30),
-    "float8_e4m3fn": _Limits(2**-2, 2**-4, 1.0, 2**-3, 2**-4, 2**-6),
-    "float8_e5m2": _Limits(2**-1, 2**-3, 0.1, 2**-2, 2**-3, 2**-5),
+    "float16": _Limits(2**-10, 2**-11, 2**-16),
+    "bfloat16": _Limits(2**-7, 2**-8, 2**-16),
+    "float32": _Limits(2**-13, 2**-14, 2**-30),
+    "float8_e4m3fn": _Limits(2**-3, 2**-4, 2**-6),
+    "float8_e5m2": _Limits(2**-2, 2**-3, 2**-5),
 }
 # The most that the device's MARE, MERE and RMSE may be, as multiples of the benchmark's.
-_DUAL_LEVELS = {
+_DUAL_LEVELS: dict[StandardName, tuple[float, float, float]] = {
     "dual_benchmark_l0": (10, 2, 2),
     "dual_benchmark_l1": (5, 1.5, 1.5),
     "dual_benchmark_l2": (2, 1.2, 1.2),
@@ -45,17 +83,6 @@ _MSPROBE_SHARES = {
 }
 _SAMPLE_TOLERANCE = 1e-3
 _TORCH_NPU_TOLERANCE = 0.05
-
-STANDARDS = (
-    "exact",
-    "mixed_tolerance",
-    "mere_mare",
-    *_DUAL_LEVELS,
-    "sample_isclose",
-    "msprobe_compare",
-    "msprobe_api",
-    "torch_npu",
-)
 
 
 def refuse_bool(what: str) -> NoReturn:
@@ -70,9 +97,13 @@ class Outcome:
     Attributes:
         verdict: "pass", "fail" or "not_applicable".
         reason: the figures against their limits, or why the standard does not apply.
+
+    Example:
+        >>> aj.compare(np.int16([1, 2]), np.int16([1, 3])).standards["exact"]
+        Outcome(verdict='fail', reason='1 of 2 differ')
     """
 
-    verdict: str
+    verdict: Literal["pass", "fail", "not_applicable"]
     reason: str
 
     def __bool__(self) -> NoReturn:
@@ -123,8 +154,11 @@ class Scorer:
             for bound, _ in _MSPROBE_SHARES[self._type]:
                 self._count(f"below {bound}", relative < bound)
         if limits := _LIMITS.get(self._type):
-            self._count("mixed", beyond(limits.atol + limits.rtol * magnitude))
-            self._count("gross", (error > limits.max_error) & (error > 32 * part.ulp))
+            over_32_ulp = error > 32 * part.ulp
+            for name, table in _MIXED_TOLERANCES.items():
+                rtol, atol, max_error = table[self._type]
+                self._count(f"{name} missed", beyond(atol + rtol * magnitude))
+                self._count(f"{name} gross", (error > max_error) & over_32_ulp)
             if benchmark is not None:
                 other = differences(benchmark, golden)
                 a, b = actual.values(), benchmark.values()
@@ -142,23 +176,25 @@ class Scorer:
             self._dual.setdefault(name, Totals()).add(part, ~small)
             self._count(f"small {name}", small & (part.absolute > limits.small_error))
 
-    def outcomes(self) -> dict[str, Outcome]:
+    def outcomes(self) -> dict[StandardName, Outcome]:
         """Every standard's outcome, in the order of STANDARDS."""
         totals = self.totals
         exact = _outcome(not totals.mismatches, f"{totals.mismatches} of {totals.size} differ")
         if not is_float(self._type):
             skipped = Outcome(NOT_APPLICABLE, "integers are compared exactly")
-            return dict.fromkeys(STANDARDS, skipped) | {"exact": exact}
+            return {name: exact if name == "exact" else skipped for name in STANDARDS}
         skipped = Outcome(NOT_APPLICABLE, f"it has no limits for {self._type}")
         found = dict.fromkeys(STANDARDS, skipped)
-        found |= {"exact": exact, "sample_isclose": self._sample()}
+        found["exact"] = exact
+        found["sample_isclose"] = self._sample()
         found["msprobe_compare"] = self._strictly(self._msprobe_compare())
         if self._type in _MSPROBE_SHARES:
             found["msprobe_api"] = self._strictly(self._msprobe_api())
         if self._type in (*_MSPROBE_SHARES, "float64"):
             found["torch_npu"] = self._torch_npu()
         if limits := _LIMITS.get(self._type):
-            found["mixed_tolerance"] = self._strictly(self._mixed(limits))
+            for name in _MIXED_TOLERANCES:
+                found[name] = self._strictly(self._mixed(name))
             found["mere_mare"] = self._strictly(self._mere_mare(limits))
             found |= {name: self._dual_benchmark(most) for name, most in _DUAL_LEVELS.items()}
         return found
@@ -171,12 +207,13 @@ class Scorer:
     def _share(self, key: str) -> float:
         return self._counts[key] / self.totals.size
 
-    def _mixed(self, limits: _Limits) -> Outcome:
-        missed, gross = self._share("mixed"), self._counts["gross"]
+    def _mixed(self, name: StandardName) -> Outcome:
+        missed, gross = self._share(f"{name} missed"), self._counts[f"{name} gross"]
+        max_error = _MIXED_TOLERANCES[name][self._type].max_error
         return _outcome(
             missed <= 0.01 and not gross,
             f"{missed:.3%} miss (at most 1%); "
-            f"{gross} off by over {limits.max_error:g} and 32 ULP (none may be)",
+            f"{gross} off by over {max_error:g} and 32 ULP (none may be)",
         )
 
     def _mere_mare(self, limits: _Limits) -> Outcome:
@@ -243,11 +280,13 @@ class Scorer:
         )
 
 
-def choose_standard(asked: str | None, outcomes: dict[str, Outcome]) -> str:
+def choose_standard(
+    asked: StandardName | None, outcomes: dict[StandardName, Outcome]
+) -> StandardName:
     """The standard that decides: the one asked for, or else the best that applies."""
     usable = [name for name, outcome in outcomes.items() if outcome.verdict != NOT_APPLICABLE]
     if asked is None:
-        return next(x for x in ("dual_benchmark_l1", "mixed_tolerance", "exact") if x in usable)
+        return next(name for name in _DEFAULTS if name in usable)
     if asked not in usable:
         raise AscendError(
             f"standard is {asked!r}, but {outcomes[asked].reason}; use {one_of(usable)}."
