@@ -1,16 +1,16 @@
 """The values of low-precision codes."""
 
 import functools
-from typing import Any
+from typing import Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src import exact
-from ascendjax._src.errors import AscendError
+from ascendjax._src.arguments import Array, as_array, is_known
 from ascendjax._src.formats.rounding import look_up
 from ascendjax._src.formats.table import (
     E8M0_NAN,
@@ -23,7 +23,7 @@ from ascendjax._src.formats.values import may_be_packed, refuse_packed
 from ascendjax._src.gradients import refuse_gradient
 
 
-def decode(codes: chex.Array, format: str | None = None) -> jax.Array:
+def decode(codes: ArrayLike, format: DTypeLike | None = None) -> jax.Array:
     """Returns the float32 value of each code, exactly.
 
     NaN and Inf codes give NaN and Inf. E8M0 code 0 gives the subnormal 2**-127, which XLA on CPU
@@ -37,10 +37,10 @@ def decode(codes: chex.Array, format: str | None = None) -> jax.Array:
         >>> aj.decode(np.uint8([0x08, 0x6E, 0x6F]), "hifloat8").tolist()
         [1.0, 32768.0, inf]
     """
-    codes = as_array(codes, "codes")
-    name = element_type(codes.dtype, format, "codes", "format")
-    check_unpacked(codes, name, "codes")
-    return _decode(plain_codes(codes), get_format(name, "The type of codes"))
+    given = as_array(codes, "codes")
+    name = element_type(given.dtype, format, "codes", "format")
+    check_unpacked(given, name, "codes")
+    return _decode(plain_codes(given), get_format(name, "The type of codes"))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -73,10 +73,13 @@ def _e8m0_values(codes: jax.Array) -> jax.Array:
 
 
 def _fp8_values(codes: jax.Array, format: Format) -> jax.Array:
-    """Moves the fields into a float16, which is twice as fast as XLA's own conversion."""
+    """Moves the fields into a float16: XLA's own conversion is half as fast (CPU, JAX 0.10)."""
     shift = 10 - format.mantissa_bits
-    half = (codes.astype(jnp.int16) << shift) & np.int16(-0x8000 | 0x7F << shift)
-    values = half.view(jnp.float16).astype(jnp.float32) * 2.0 ** (format.min_exponent + 24 - shift)
+    sign_and_fields = np.int16(-0x8000 | 0x7F << shift)
+    half = (codes.astype(jnp.int16) << shift) & sign_and_fields
+    # Code 1 has become the float16 2**(shift - 24), and must be 2**min_exponent.
+    rebias = 2.0 ** (format.min_exponent + 24 - shift)
+    values = half.view(jnp.float16).astype(jnp.float32) * rebias
     return jnp.where(codes & 0x7F == format.nan_code, exact.NAN, values)
 
 
@@ -89,20 +92,23 @@ def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
     return refuse_gradient(x, message) if name in FORMATS else x
 
 
-def packed_by_mistake(codes: Any, name: str) -> Any:
+def packed_by_mistake(codes: Array, name: str) -> Array | Literal[False]:
     """Marks bytes that hold two FP4 codes. Traced ones cannot be refused, so they become NaN."""
     return codes > 15 if may_be_packed(codes.dtype, name) else False
 
 
-def check_unpacked(codes: Any, name: str, argument: str) -> None:
+def check_unpacked(codes: object, name: str, argument: str) -> None:
     """Refuses packed FP4 where the values are known."""
-    known = isinstance(codes, np.ndarray | jax.Array) and not isinstance(codes, jax.core.Tracer)
-    if known and may_be_packed(codes.dtype, name):
+    if is_known(codes) and may_be_packed(codes.dtype, name):
         refuse_packed(np.asarray(codes), name, argument)
 
 
 def bytes_from_codes(x: jax.Array) -> jax.Array:
-    """The uint8 bit patterns of narrow float codes, which XLA widens even to move. Others stay."""
+    """The uint8 bit patterns of 8- and 4-bit floats. Other arrays stay as they are.
+
+    Move codes as bytes: XLA on CPU converts FP8 even to select, pad or join it, and so rewrites
+    E5M2's NaN code 0x7D as 0x7F (JAX 0.10) or 0x7E (JAX 0.12).
+    """
     if x.dtype == jnp.float4_e2m1fn:
         return x.view(jnp.uint4).astype(jnp.uint8)
     return x.view(jnp.uint8) if x.dtype.name.startswith("float8") else x
@@ -115,19 +121,6 @@ def codes_from_bytes(x: jax.Array, format: Format) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(jnp.uint4) if format.bits == 4 else x, format.dtype)
 
 
-def as_array(x: Any, argument: str) -> Any:
-    """Leaves JAX arrays alone and makes anything else a NumPy array, so no bit is lost yet."""
-    if isinstance(x, jax.Array):
-        return x
-    try:
-        array = np.asarray(x)
-    except (TypeError, ValueError) as error:
-        raise AscendError(f"{argument} is not an array: {error}") from None
-    if array.dtype.kind in "OSU":
-        raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy or JAX array.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def plain_codes(x: Any) -> Any:
+def plain_codes(x: Array) -> Array:
     """Views an array of en_dtypes' hifloat8, which JAX refuses, as its uint8 codes."""
     return x.view(np.uint8) if x.dtype.name == "hifloat8" else x

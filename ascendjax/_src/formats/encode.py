@@ -1,29 +1,29 @@
 """Casts from floats to the codes of a low-precision format."""
 
 import functools
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src import exact
-from ascendjax._src.errors import AscendError
+from ascendjax._src.arguments import Array, Rounding, as_array, flag, prng_key
+from ascendjax._src.errors import bad_argument
 from ascendjax._src.formats import hifloat8
-from ascendjax._src.formats.decode import as_array, codes_from_bytes
+from ascendjax._src.formats.decode import codes_from_bytes
 from ascendjax._src.formats.rounding import round_magnitude
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, Format, get_format
 from ascendjax._src.gradients import refuse_gradient
 
 
 def encode(
-    x: chex.Array,
-    format: str,
+    x: ArrayLike,
+    format: DTypeLike,
     *,
     saturate: bool,
-    rounding: str | None = None,
+    rounding: Rounding | None = None,
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Rounds each value, once and with no scale, to a code of `format`.
@@ -50,34 +50,26 @@ def encode(
         [16.0, 448.0]
     """
     spec = get_format(format)
-    rounding = spec.resolve_rounding(rounding)
-    if not isinstance(saturate, bool | np.bool_):
-        raise AscendError(f"saturate is {saturate!r}; pass True or False, static under jit.")
-    check_key(rounding, key)
-    return _encode(_narrow(as_array(x, "x")), spec, bool(saturate), rounding, key)
+    mode = spec.resolve_rounding(rounding)
+    saturate = flag(saturate, "saturate")
+    key = prng_key(key, needed=True) if mode == "stochastic" else None
+    values = as_array(x, "x")
+    if not any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise bad_argument("x", f"is {values.dtype}; pass real numbers.")
+    if values.dtype == np.float64:
+        values = _round_to_odd(values)
+    return _encode(values, spec, saturate, mode, key)
 
 
-def check_key(rounding: str, key: jax.Array | None) -> None:
-    """Refuses stochastic rounding without a key."""
-    dtype = getattr(key, "dtype", np.dtype(object))
-    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32
-    if rounding == "stochastic" and not is_key:
-        raise AscendError(f"key is {key!r}; stochastic rounding needs key=jax.random.key(0), say.")
-
-
-def _narrow(x: Any) -> Any:
-    """Brings `x` to 32 bits or fewer, by rounding to odd, which no later rounding can notice."""
-    if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
-        raise AscendError(f"x is {x.dtype}; pass real numbers.")
-    if x.dtype != np.float64:
-        return x
+def _round_to_odd(x: Array) -> Array:
+    """Float64 to float32: of two neighbours, the odd one, which no later rounding can notice."""
     xp = x.__array_namespace__()
     with np.errstate(over="ignore"):
         near = x.astype(np.float32)
     error = xp.abs(near.astype(np.float64)) - xp.abs(xp.where(xp.isfinite(x), x, 0))
     inexact = xp.isfinite(x) & (error != 0)
-    odd = (near.view(np.int32) - (error > 0).astype(np.int32)) | 1
-    return xp.where(inexact, odd.view(np.float32), near)
+    toward_zero = near.view(np.int32) - (error > 0).astype(np.int32)
+    return xp.where(inexact, (toward_zero | 1).view(np.float32), near)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -157,5 +149,6 @@ def _encode_int8(
     count = jnp.where(size < 2.0**23, round_magnitude(bits, 0, rounding, key), whole)
     clamps = size >= 128 if saturate else magnitude == exact.INFINITY
     count = jnp.where(clamps, 128, count)
-    value = jnp.where(bits < 0, -count, jnp.where(clamps | saturate, count.clip(max=127), count))
+    positive = jnp.where(clamps | saturate, count.clip(max=127), count)
+    value = jnp.where(bits < 0, -count, positive)
     return jnp.where(magnitude > exact.INFINITY, 0, value).astype(jnp.int8)

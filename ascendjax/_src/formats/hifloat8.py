@@ -69,5 +69,6 @@ def encode(x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None) -
     """Rounds float16, bfloat16 or float32 values to uint8 codes."""
     wide = exact.widen(x)
     bits = exact.to_bits(wide) if rounding == "ties_away" else _round(x, rounding, key)
-    code = look_up(_nearest_codes(saturate), lax.shift_right_logical(bits, np.int32(_IGNORED_BITS)))
+    top_bits = lax.shift_right_logical(bits, np.int32(_IGNORED_BITS))
+    code = look_up(_nearest_codes(saturate), top_bits)
     return jnp.where(jnp.isnan(wide), np.uint8(0 if saturate else 0x80), code)

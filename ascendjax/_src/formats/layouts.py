@@ -4,24 +4,27 @@ These only move bytes. NumPy input gives NumPy output, and JAX input gives JAX o
 """
 
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
+import jax
 import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError, static_int
 
+SameKind = TypeVar("SameKind", jax.Array, np.ndarray)
+
 _FRACTAL_ROWS = 16
 _FRACTAL_ROW_BYTES = 32
 
 
-def _namespace(x: Any, argument: str) -> ModuleType:
+def _namespace(x: object, argument: str) -> ModuleType:
     if not hasattr(x, "__array_namespace__"):
         raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy or JAX array.")
     return x.__array_namespace__()
 
 
-def pack_fp4(codes: Any) -> Any:
+def pack_fp4(codes: SameKind) -> SameKind:
     """Packs E2M1 codes two to a byte along the last axis, the even index in the low nibble.
 
     Args:
@@ -41,11 +44,12 @@ def pack_fp4(codes: Any) -> Any:
             f"codes is {codes.dtype}{list(codes.shape)}; packing takes float4_e2m1fn with an even "
             "last axis. Use encode first, and pad an odd axis with a zero."
         )
+    # NumPy holds a 4-bit element in a byte, while JAX views it only as another 4-bit type.
     nibbles = codes.view(np.uint8) if xp is np else codes.view(ml_dtypes.uint4).astype(np.uint8)
     return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
 
 
-def unpack_fp4(packed: Any) -> Any:
+def unpack_fp4(packed: SameKind) -> SameKind:
     """The inverse of `pack_fp4`: `(..., n)` uint8 to `(..., 2 * n)` float4_e2m1fn.
 
     Example:
@@ -74,7 +78,7 @@ def fractal_nz_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]
     return (*batch, -(-columns // width), -(-rows // _FRACTAL_ROWS), _FRACTAL_ROWS, width)
 
 
-def pack_fractal_nz(matrix: Any) -> Any:
+def pack_fractal_nz(matrix: SameKind) -> SameKind:
     """Lays a matrix out as FRACTAL_NZ: `nz[j // c, i // 16, i % 16, j % c] = matrix[i, j]`.
 
     Args:
@@ -95,7 +99,7 @@ def pack_fractal_nz(matrix: Any) -> Any:
     return xp.moveaxis(tiles, -2, -4).copy()
 
 
-def unpack_fractal_nz(nz: Any, shape: tuple[int, int]) -> Any:
+def unpack_fractal_nz(nz: SameKind, shape: tuple[int, int]) -> SameKind:
     """The inverse of `pack_fractal_nz`. `shape` is the matrix's `(rows, columns)` as stored.
 
     Example:

@@ -1,11 +1,12 @@
 """One name per element type, from the spellings of NumPy, torch, safetensors and the vendor."""
 
-from typing import Any
+from typing import cast
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import bad_argument, one_of
 
 _SPELLINGS = {
     "float64": "double f64 fp64",
@@ -42,13 +43,15 @@ _PREFIXES = (
 )
 
 
-def dtype_name(dtype: Any, argument: str = "dtype") -> str:
+def dtype_name(dtype: object, argument: str = "dtype") -> str:
     """The project's name for a dtype, or for its name in any common spelling and letter case."""
     try:
         # A real dtype is never respelled: ml_dtypes' float8_e4m3 is not E4M3FN.
-        if not isinstance(dtype, str | None) and (name := np.dtype(dtype).name) in _SPELLINGS:
-            return name
-    except TypeError:
+        if not isinstance(dtype, str | None):
+            name = np.dtype(cast(DTypeLike, dtype)).name
+            if name in _SPELLINGS:
+                return name
+    except TypeError:  # Such as a torch dtype, which prints its name.
         dtype = str(dtype)
     if isinstance(dtype, str):
         word = dtype.strip().lower().removesuffix("_t")
@@ -56,7 +59,7 @@ def dtype_name(dtype: Any, argument: str = "dtype") -> str:
             word = word.removeprefix(prefix)
         if word in _NAMES:
             return _NAMES[word]
-    raise AscendError(f"{argument} is {dtype!r}, not a known type; use {one_of(_SPELLINGS)}.")
+    raise bad_argument(argument, f"is {dtype!r}, not a known type; use {one_of(_SPELLINGS)}.")
 
 
 def storage_dtype(name: str) -> np.dtype:

@@ -1,16 +1,17 @@
 """The int64 scale word: a float32 cut to 19 bits, packed with an offset and a flag."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import as_array
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.formats.decode import as_array
 from ascendjax._src.gradients import straight_through
 
 WORD_TYPES = ("int64", "uint64", "int32", "uint32")
@@ -26,7 +27,10 @@ def truncate_to_19_bits(x: jax.Array) -> jax.Array:
 
 
 def pack_scale(
-    scale: chex.Numeric, offset: chex.Numeric | None = None, *, round_mode: int = 0
+    scale: ArrayLike | Sequence[float],
+    offset: ArrayLike | Sequence[float] | None = None,
+    *,
+    round_mode: Literal[0, 1] = 0,
 ) -> np.ndarray:
     """Packs float32 scales into int64 words, as the vendor's TransQuantParam does.
 
@@ -57,7 +61,7 @@ def pack_scale(
     return np.asarray((bits & _TOP_19_BITS) | nine_bits << _OFFSET_SHIFT | _SIGNED_OUTPUT_FLAG)
 
 
-def unpack_scale(words: chex.Array, *, truncate: bool = True) -> jax.Array:
+def unpack_scale(words: ArrayLike, *, truncate: bool = True) -> jax.Array:
     """The float32 scale in each int64 word, or in its low half. There is no gradient.
 
     Args:
@@ -75,7 +79,7 @@ def unpack_scale(words: chex.Array, *, truncate: bool = True) -> jax.Array:
     return truncate_to_19_bits(scale) if truncate else scale
 
 
-def _finite(argument: str, values: Any) -> np.ndarray:
+def _finite(argument: str, values: object) -> np.ndarray:
     if isinstance(values, jax.core.Tracer):
         raise AscendError(
             f"{argument} is traced, but words are packed on the host: call this outside jit."

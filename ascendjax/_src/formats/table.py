@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from ascendjax._src.errors import AscendError, check_choice, one_of
+from ascendjax._src.errors import AscendError, bad_argument, check_choice, one_of
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 
 WIDE_FLOATS = ("float16", "bfloat16", "float32")
@@ -121,27 +121,29 @@ def _hifloat8_values(format: Format) -> np.ndarray:
     return values
 
 
-def get_format(format: Any, argument: str = "format") -> Format:
+def get_format(format: object, argument: str = "format") -> Format:
     """Looks a format up by name or dtype."""
     try:
         return FORMATS[dtype_name(format)]
     except (AscendError, KeyError):
-        raise AscendError(f"{argument} is {format!r}; use {one_of(FORMATS)}.") from None
+        raise bad_argument(argument, f"is {format!r}; use {one_of(FORMATS)}.") from None
 
 
-def element_type(dtype: np.dtype, label: Any, argument: str, label_argument: str) -> str:
+def element_type(dtype: np.dtype, label: object, argument: str, label_argument: str) -> str:
     """The type of an array's elements: its dtype, or the format that `label` gives its bytes."""
     if label is None:
         if dtype == np.uint8:
-            raise AscendError(
-                f"{argument} is uint8, which does not say what its codes mean. "
-                f'Name their format, as in {label_argument}="hifloat8".'
+            raise bad_argument(
+                argument,
+                "is uint8, which does not say what its codes mean. "
+                f'Name their format, as in {label_argument}="hifloat8".',
             )
         return dtype.name
     name = dtype_name(label, label_argument)
     if name != dtype.name and not (dtype == np.uint8 and name in FORMATS):
-        raise AscendError(
-            f"{label_argument} is {name}, but {argument} is {dtype.name}. Only uint8 codes take a "
-            "label, which names a low-precision format; to convert values, use encode or quantize."
+        raise bad_argument(
+            label_argument,
+            f"is {name}, but {argument} is {dtype.name}. Only uint8 codes take a "
+            "label, which names a low-precision format; to convert values, use encode or quantize.",
         )
     return name

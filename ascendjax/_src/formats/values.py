@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.errors import AscendError
+from ascendjax._src.errors import bad_argument
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import FORMATS
 
@@ -48,7 +48,7 @@ def may_be_packed(dtype: np.dtype, type_name: str) -> bool:
 def refuse_packed(codes: np.ndarray, type_name: str, argument: str) -> None:
     """Refuses bytes that hold two 4-bit codes."""
     if may_be_packed(codes.dtype, type_name) and codes.max(initial=0) > 15:
-        raise AscendError(
-            f"{argument} holds two FP4 codes a byte, but each must have its own; "
-            "use aclnn.unpack_fp4 first."
+        raise bad_argument(
+            argument,
+            "holds two FP4 codes a byte, but each must have its own; use aclnn.unpack_fp4 first.",
         )

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import as_array, prng_key
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import encode
-from ascendjax._src.formats.decode import as_array
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS, WIDE_FLOATS
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization import blocks, scales
@@ -59,7 +59,7 @@ def quantize(
         ([[1, -127]], [[1.0]])
     """
     check_quantizer(quantizer)
-    encode.check_key(str(quantizer.rounding), key)
+    key = prng_key(key, needed=True) if quantizer.rounding == "stochastic" else None
     x = as_array(x, "x")
     if x.dtype.name not in (*WIDE_FLOATS, "float64"):
         raise AscendError(

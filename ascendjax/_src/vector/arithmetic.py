@@ -1,6 +1,7 @@
 """What one lane computes. Elements come and go as unsigned bit patterns.
 
-Unsigned, because XLA's own moves of 16-bit floats may rewrite a NaN that dst should keep.
+Unsigned, because dst must keep the bits of its inactive lanes, and XLA on CPU turns a bfloat16
+NaN such as 0x7F81 into 0x7FC0 when it merely selects or joins arrays (JAX 0.10).
 """
 
 import dataclasses
@@ -74,7 +75,8 @@ def _in_float32(
 ) -> jax.Array:
     # Rounding twice is harmless here: float32 has over twice the digits of either 16-bit type.
     dtype = mode.dtype
-    bits = floats.narrow(operation(floats.widen(a, dtype), floats.widen(b, dtype)), dtype)
+    result = operation(floats.to_float32_bits(a, dtype), floats.to_float32_bits(b, dtype))
+    bits = floats.from_float32_bits(result, dtype)
     if not (mode.saturate and dtype.name == "float16"):
         return bits
     magnitude = bits & 0x7FFF

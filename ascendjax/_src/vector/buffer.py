@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import Array, TargetName
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
@@ -27,7 +28,7 @@ NO_GRADIENT = (
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class LocalTensor:
     """A static view of a unified buffer: an address and a type, with no data.
 
@@ -45,13 +46,13 @@ class LocalTensor:
     """
 
     offset: int
-    dtype: Any
+    dtype: np.dtype
     length: int
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "offset", static_int("offset", self.offset, 0))
-        object.__setattr__(self, "dtype", _element_type(self.dtype))
-        object.__setattr__(self, "length", static_int("length", self.length, 0))
+    def __init__(self, offset: int, dtype: DTypeLike, length: int) -> None:
+        object.__setattr__(self, "offset", static_int("offset", offset, 0))
+        object.__setattr__(self, "dtype", _element_type(dtype))
+        object.__setattr__(self, "length", static_int("length", length, 0))
         if self.offset % self.dtype.itemsize:
             raise AscendError(
                 f"offset is {self.offset}; it counts bytes, and for {self.dtype} must be a "
@@ -77,7 +78,7 @@ class LocalTensor:
         kept = range(self.length)[index]
         return LocalTensor(self.offset + kept.start * self.dtype.itemsize, self.dtype, len(kept))
 
-    def reinterpret(self, dtype: Any) -> "LocalTensor":
+    def reinterpret(self, dtype: DTypeLike) -> "LocalTensor":
         """The same bytes as elements of another type, little-endian."""
         dtype = _element_type(dtype)
         size = self.end - self.offset
@@ -109,7 +110,7 @@ class UnifiedBuffer:
     words: jax.Array
 
     @classmethod
-    def zeros(cls, target: str = "950") -> "UnifiedBuffer":
+    def zeros(cls, target: TargetName = "950") -> "UnifiedBuffer":
         """A cleared buffer with the capacity of this chip: "A2", "A3" or "950"."""
         return cls(jnp.zeros(get_target(target).unified_buffer_bytes // WORD.itemsize, WORD))
 
@@ -118,11 +119,11 @@ class UnifiedBuffer:
         """The size in bytes."""
         return self.words.shape[-1] * WORD.itemsize
 
-    def read(self, view: LocalTensor) -> Any:
+    def read(self, view: LocalTensor) -> Array:
         """The view's elements. With x64 off, 64-bit ones come as NumPy, outside jit only."""
         check_view("view", view, self)
         if not lacks_x64(view.dtype):
-            return load(self.words, view)
+            return read_elements(self.words, view)
         if isinstance(self.words, jax.core.Tracer):
             raise AscendError(
                 f"view is {view.dtype} and the buffer is traced, but x64 is off. Read it outside "
@@ -130,7 +131,7 @@ class UnifiedBuffer:
             )
         return np.frombuffer(np.array(self.words), view.dtype, view.length, view.offset)
 
-    def write(self, view: LocalTensor, values: Any) -> "UnifiedBuffer":
+    def write(self, view: LocalTensor, values: Array) -> "UnifiedBuffer":
         """A new buffer with `values`, a flat array of the view's type and length, in the view."""
         check_view("view", view, self)
         check_flat("values", values)
@@ -142,7 +143,7 @@ class UnifiedBuffer:
             )
         if isinstance(values, np.ndarray) or lacks_x64(view.dtype):
             values = np.ascontiguousarray(values, view.dtype).view(np.uint8)
-        return UnifiedBuffer(store(self.words, values, view.offset))
+        return UnifiedBuffer(write_elements(self.words, values, view.offset))
 
 
 def lacks_x64(dtype: np.dtype) -> bool:
@@ -160,8 +161,8 @@ def truncation_hint(dtype: np.dtype) -> str:
     )
 
 
-def check_flat(argument: str, tensor: Any) -> None:
-    """Refuses anything but a flat array."""
+def check_flat(argument: str, tensor: object) -> Array:
+    """Returns `tensor`, refusing anything but a flat array."""
     if isinstance(tensor, LocalTensor):
         raise AscendError(
             f"{argument} is a LocalTensor, which holds no data; give the instruction buffer=, "
@@ -177,11 +178,11 @@ def check_flat(argument: str, tensor: Any) -> None:
             f"{argument} has shape {tensor.shape}; tensors are flat. "
             "Use reshape(-1), or batch with jax.vmap."
         )
+    return tensor
 
 
-def check_view(argument: str, view: Any, buffer: Any) -> None:
-    """Refuses anything but a view that lies within one buffer."""
-    check_type("buffer", buffer, UnifiedBuffer)
+def check_view(argument: str, view: object, buffer: UnifiedBuffer) -> LocalTensor:
+    """Returns `view`, refusing anything but a view that lies within one buffer."""
     words = buffer.words
     if getattr(words, "ndim", None) != 1 or words.dtype != WORD:
         came = f"{words.dtype}{list(words.shape)}" if hasattr(words, "shape") else repr(words)
@@ -189,16 +190,17 @@ def check_view(argument: str, view: Any, buffer: Any) -> None:
             f"the buffer's words are {came}; one buffer is a flat uint16 array. Make it with "
             "UnifiedBuffer.zeros(), and use a batch of buffers through jax.vmap."
         )
-    check_type(f"{argument}, in a buffer,", view, LocalTensor)
+    view = check_type(f"{argument}, in a buffer,", view, LocalTensor)
     if view.end > buffer.capacity:
         raise AscendError(
             f"{argument} covers bytes {view.offset}..{view.end - 1}, but the buffer has "
             f"{buffer.capacity}. Move or shorten the view."
         )
+    return view
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def load(words: jax.Array, view: LocalTensor) -> jax.Array:
+def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
     """The elements of a checked view."""
     covering = words[view.offset // 2 : (view.end + 1) // 2]
     skipped = view.offset % 2
@@ -206,7 +208,7 @@ def load(words: jax.Array, view: LocalTensor) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def store(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
+def write_elements(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
     """The words with `values` in place from byte `offset`."""
     if is_float(values.dtype):
         values = refuse_gradient(values, NO_GRADIENT)
@@ -217,13 +219,13 @@ def store(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
     return splice(words, regroup(values, WORD), offset // 2)
 
 
-def regroup(x: jax.Array, dtype: Any) -> jax.Array:
+def regroup(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The same bytes as a flat array of `dtype`."""
     merged = np.dtype(dtype).itemsize // x.dtype.itemsize
     return lax.bitcast_convert_type(x.reshape(-1, merged) if merged > 1 else x, dtype).reshape(-1)
 
 
-def _element_type(dtype: Any) -> np.dtype:
+def _element_type(dtype: DTypeLike) -> np.dtype:
     name = dtype_name(dtype)
     if name in ("bool", "float4_e2m1fn"):
         raise AscendError(f"dtype is {name}, which does not fill a byte; view it as uint8.")

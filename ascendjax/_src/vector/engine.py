@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import Array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.vector import buffer
@@ -18,21 +18,19 @@ from ascendjax._src.vector.addressing import Sweep
 from ascendjax._src.vector.arithmetic import is_float
 from ascendjax._src.vector.buffer import WORD, LocalTensor, UnifiedBuffer, lacks_x64
 from ascendjax._src.vector.movement import Compute, run_in_order, run_sweep
-from ascendjax._src.vector.plan import Call, Plan, make_plan
+from ascendjax._src.vector.plan import VectorCall, VectorPlan, plan_instruction
 from ascendjax._src.vector.scalars import to_element
 
 
-def execute(call: Call) -> Any:
+def execute(call: VectorCall) -> Array | UnifiedBuffer:
     """Checks a call and returns its new dst, or its new buffer."""
-    plan, scalar = make_plan(call)
+    plan, arrays, scalar = plan_instruction(call)
     dtype = plan.mode.dtype
     if call.buffer is not None:
         if lacks_x64(dtype) and scalar is not None and scalar.dtype == dtype:
             scalar = np.asarray(scalar).reshape(-1)[:1].view(WORD)
         return UnifiedBuffer(_in_buffer(plan, call.buffer.words, scalar))
-    tensors = [
-        np.asarray(x, dtype) if isinstance(x, np.ndarray) else x for x in call.tensors.values()
-    ]
+    tensors = [np.asarray(x, dtype) if isinstance(x, np.ndarray) else x for x in arrays]
     if not lacks_x64(dtype):
         return _on_arrays(plan, tensors, scalar)
     if any(isinstance(x, jax.core.Tracer) for x in (*tensors, scalar)):
@@ -45,12 +43,13 @@ def execute(call: Call) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _on_arrays(plan: Plan, tensors: Sequence[jax.Array], scalar: jax.Array | None) -> jax.Array:
+def _on_arrays(
+    plan: VectorPlan, tensors: Sequence[jax.Array], scalar: jax.Array | None
+) -> jax.Array:
     dtype, formula = plan.mode.dtype, plan.instruction.formula
     element = None if scalar is None else _element(plan, scalar)
-    (dst, *sources), bits = jax.tree.map(
-        exact.to_unsigned, exact.opaque(lax.stop_gradient((tensors, element)))
-    )
+    operands = exact.opaque(lax.stop_gradient((tensors, element)))
+    (dst, *sources), bits = jax.tree.map(exact.to_unsigned, operands)
     new = run_sweep(_lanes(plan, bits), plan.sweep, plan.layouts, dst, sources)
     value = lax.bitcast_convert_type(new, dtype)
     if formula is None or not is_float(dtype):
@@ -62,7 +61,7 @@ def _on_arrays(plan: Plan, tensors: Sequence[jax.Array], scalar: jax.Array | Non
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _in_buffer(plan: Plan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
+def _in_buffer(plan: VectorPlan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
     sweep = plan.sweep
     if scalar is not None and is_float(scalar.dtype):
         scalar = refuse_gradient(scalar, buffer.NO_GRADIENT)
@@ -71,29 +70,30 @@ def _in_buffer(plan: Plan, words: jax.Array, scalar: jax.Array | None) -> jax.Ar
     if plan.instruction.bitwise and sweep.itemsize > 4:
         return _in_buffer_by_words(plan, words, scalar)
     if plan.scalar_view is not None:
-        scalar = buffer.load(words, plan.scalar_view)
+        scalar = buffer.read_elements(words, plan.scalar_view)
     bits = None if scalar is None else exact.to_unsigned(_element(plan, scalar))
     # Words need no regrouping, so there the whole buffer is dst, and nothing is spliced.
     first, last = 0, len(words)
     if sweep.itemsize != WORD.itemsize:
         first, last = min(at.start for at in plan.layouts), max(map(sweep.extent, plan.layouts))
     region = LocalTensor(first * sweep.itemsize, f"uint{8 * sweep.itemsize}", last - first)
-    memory = buffer.load(words, region)
+    memory = buffer.read_elements(words, region)
     layouts = [at._replace(start=at.start - first) for at in plan.layouts]
     if plan.chained:
         memory = run_in_order(_lanes(plan, bits), sweep, layouts, memory)
     else:
         memory = run_sweep(_lanes(plan, bits), sweep, layouts, memory, [memory] * len(layouts[1:]))
-    return buffer.store(words, memory, region.offset)
+    return buffer.write_elements(words, memory, region.offset)
 
 
-def _in_buffer_by_words(plan: Plan, words: jax.Array, scalar: Any) -> jax.Array:
+def _in_buffer_by_words(plan: VectorPlan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
     """A 64-bit bitwise instruction as a 16-bit one with a scalar four words long: no x64 needed."""
     if plan.scalar_view is not None:
-        pattern = buffer.load(words, plan.scalar_view.reinterpret(WORD))
-    elif scalar.dtype == np.int32:
-        pattern = buffer.regroup(jnp.stack([scalar, scalar >> 31]), WORD)
+        pattern = buffer.read_elements(words, plan.scalar_view.reinterpret(WORD))
     else:
+        assert scalar is not None
+        if scalar.dtype == np.int32:  # A Python int that jit traced: extend its sign.
+            scalar = jnp.stack([scalar, scalar >> 31])
         pattern = buffer.regroup(scalar, WORD)[:4]
     dst = plan.layouts[0]
     sweep = Sweep.counted(WORD.itemsize, 4 * (plan.sweep.extent(dst) - dst.start))
@@ -102,12 +102,12 @@ def _in_buffer_by_words(plan: Plan, words: jax.Array, scalar: Any) -> jax.Array:
     return run_sweep(_lanes(as_words, pattern), sweep, layouts, words, [words] * len(layouts[1:]))
 
 
-def _element(plan: Plan, scalar: jax.Array) -> jax.Array:
+def _element(plan: VectorPlan, scalar: jax.Array) -> jax.Array:
     scalar = scalar[0] if scalar.ndim else scalar
     return to_element(scalar, plan.mode.dtype, plan.instruction.shifts)
 
 
-def _lanes(plan: Plan, scalar_bits: jax.Array | None) -> Compute:
+def _lanes(plan: VectorPlan, scalar_bits: jax.Array | None) -> Compute:
     return _with_scalar(functools.partial(plan.instruction.compute, plan.mode), scalar_bits)
 
 
@@ -115,9 +115,8 @@ def _with_scalar(operation: Compute, scalar: jax.Array | None) -> Compute:
     def compute(like: jax.Array, *lanes: jax.Array) -> jax.Array:
         if scalar is None:
             return operation(*lanes)
-        return operation(
-            *lanes,
-            jnp.resize(scalar, like.shape) if scalar.ndim else jnp.broadcast_to(scalar, like.shape),
-        )
+        if scalar.ndim:  # The words of a 64-bit scalar, which repeat along the lanes.
+            return operation(*lanes, jnp.resize(scalar, like.shape))
+        return operation(*lanes, jnp.broadcast_to(scalar, like.shape))
 
     return compute

@@ -1,8 +1,9 @@
 """IEEE addition and multiplication on bit patterns, with subnormals kept.
 
-XLA flushes float32 subnormals and fuses a product into the next sum; the chip does neither. These
-take and return the int32 patterns of float32 values, and their results pass through integer
-selects that XLA cannot fuse across. Every NaN comes out as the positive quiet NaN.
+XLA on CPU gives 0 for the float32 sum 1e-40 + 1e-40, and rounds `a * b + c` once, not twice (JAX
+0.10 and 0.12). The chip does neither. These functions take and return the int32 patterns of
+float32 values, and their results pass through integer selects that XLA cannot fuse across. Every
+NaN comes out as the positive quiet NaN.
 """
 
 import jax
@@ -19,14 +20,14 @@ _TINY = np.int32((127 - 100) << 23)
 _LIFT = np.int32(64)
 
 
-def widen(x: jax.Array, dtype: np.dtype) -> jax.Array:
+def to_float32_bits(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """The float32 pattern of the same value, from the unsigned pattern of a `dtype` element."""
     if dtype.name == "float16":
         return exact.to_bits(lax.bitcast_convert_type(x, dtype).astype(jnp.float32))
     return x.astype(jnp.int32) << (32 - 8 * dtype.itemsize)
 
 
-def narrow(bits: jax.Array, dtype: np.dtype) -> jax.Array:
+def from_float32_bits(bits: jax.Array, dtype: np.dtype) -> jax.Array:
     """Rounds a float32 pattern to the nearest even `dtype` element, as an unsigned pattern."""
     if dtype.name == "float16":
         return lax.bitcast_convert_type(exact.from_bits(bits).astype(dtype), jnp.uint16)
@@ -43,7 +44,7 @@ def add(a: jax.Array, b: jax.Array) -> jax.Array:
     lifted = exact.ldexp(exact.ldexp(x, lift) + exact.ldexp(y, lift), -lift)
     both_tiny = jnp.maximum(a & MAGNITUDE, b & MAGNITUDE) < _TINY
     total = exact.to_bits(jnp.where(both_tiny, lifted, x + y))
-    # XLA drops the addition of a constant zero, which would leave -0 + 0 negative.
+    # XLA drops the addition of a constant zero, so -0 + 0 gives -0 (JAX 0.10 and 0.12).
     total = jnp.where((total & MAGNITUDE) == 0, a & b & SIGN, total)
     return jnp.where((total & MAGNITUDE) > INFINITY, _QUIET_NAN, total)
 

@@ -1,18 +1,28 @@
 """The public instructions: each names its row of the table and its operands, and nothing more."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import cast
+
+import jax
+from typing_extensions import TypeVar
 
 from ascendjax._src.vector import table
+from ascendjax._src.vector.addressing import Layout
 from ascendjax._src.vector.buffer import UnifiedBuffer
 from ascendjax._src.vector.engine import execute
-from ascendjax._src.vector.masks import Form, MaskRegister
+from ascendjax._src.vector.masks import Form, MaskLike, MaskRegister
 from ascendjax._src.vector.params import (
     BinaryConfig,
     BinaryRepeatParams,
     UnaryRepeatParams,
+    check_type,
     layouts_of,
 )
-from ascendjax._src.vector.plan import Call, split_sources
+from ascendjax._src.vector.plan import Source, Tensor, VectorCall, split_sources
+from ascendjax._src.vector.scalars import Scalar
+
+# An instruction returns a buffer if it is given one, and otherwise an array.
+Result = TypeVar("Result", bound=jax.Array | UnifiedBuffer, default=jax.Array)
 
 _UNARY = UnaryRepeatParams()
 _BINARY = BinaryRepeatParams()
@@ -20,19 +30,19 @@ _SCALAR_LAST = BinaryConfig()
 
 
 def ands(
-    dst: Any,
-    src0: Any,
-    src1: Any,
+    dst: Tensor,
+    src0: Source,
+    src1: Source,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     repeat_params: UnaryRepeatParams = _UNARY,
     config: BinaryConfig = _SCALAR_LAST,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `vector & scalar` in every element that an active lane writes.
 
     With E elements in a 32-byte block, lane j of repeat r is element
@@ -74,19 +84,19 @@ def ands(
 
 
 def ors(
-    dst: Any,
-    src0: Any,
-    src1: Any,
+    dst: Tensor,
+    src0: Source,
+    src1: Source,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     repeat_params: UnaryRepeatParams = _UNARY,
     config: BinaryConfig = _SCALAR_LAST,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `vector | scalar` in the active lanes. All else is as for `ands`.
 
     Example:
@@ -99,20 +109,20 @@ def ors(
 
 
 def adds(
-    dst: Any,
-    src0: Any,
-    src1: Any,
+    dst: Tensor,
+    src0: Source,
+    src1: Source,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     repeat_params: UnaryRepeatParams = _UNARY,
     config: BinaryConfig = _SCALAR_LAST,
     saturate: bool = False,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `vector + scalar` in the active lanes. Arguments are as for `ands`.
 
     Takes int16, int32, float16, bfloat16 and float32, and with `count` 8- and 64-bit integers.
@@ -130,20 +140,20 @@ def adds(
 
 
 def muls(
-    dst: Any,
-    src0: Any,
-    src1: Any,
+    dst: Tensor,
+    src0: Source,
+    src1: Source,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     repeat_params: UnaryRepeatParams = _UNARY,
     config: BinaryConfig = _SCALAR_LAST,
     saturate: bool = False,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `vector * scalar` in the active lanes. Arguments are as for `ands`.
 
     Types, overflow and gradient are those of `adds`, but there is no 8-bit form. The product is
@@ -159,19 +169,19 @@ def muls(
 
 
 def shift_right(
-    dst: Any,
-    src: Any,
-    scalar: Any,
+    dst: Tensor,
+    src: Tensor,
+    scalar: Scalar,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     repeat_params: UnaryRepeatParams = _UNARY,
     round_en: bool = False,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `src >> scalar` in the active lanes. Other arguments are as for `ands`.
 
     Takes 16- and 32-bit integers, and with `count` 8- and 64-bit ones. Signed types shift
@@ -186,25 +196,24 @@ def shift_right(
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
     tensors, layouts = {"dst": dst, "src": src}, layouts_of(repeat_params, UnaryRepeatParams)
-    shift = ("scalar", scalar)
-    return execute(
-        Call(table.SHIFT_RIGHT, tensors, layouts, shift, form, buffer, round_en=round_en)
+    return _run(
+        table.SHIFT_RIGHT, tensors, layouts, ("scalar", scalar), form, buffer, round_en=round_en
     )
 
 
 def duplicate(
-    dst: Any,
-    scalar: Any,
+    dst: Tensor,
+    scalar: Source,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     dst_blk_stride: int = 1,
     dst_rep_stride: int = 8,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `scalar` in the active lanes. Other arguments are as for `ands`.
 
     Takes 16- and 32-bit integers and floats, and with `count` 8- and 64-bit integers. The scalar's
@@ -217,23 +226,23 @@ def duplicate(
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
     strides = UnaryRepeatParams(dst_blk_stride=dst_blk_stride, dst_rep_stride=dst_rep_stride)
     layouts = layouts_of(strides, UnaryRepeatParams)[:1]
-    return execute(Call(table.DUPLICATE, {"dst": dst}, layouts, ("scalar", scalar), form, buffer))
+    return _run(table.DUPLICATE, {"dst": dst}, layouts, ("scalar", scalar), form, buffer)
 
 
 def add(
-    dst: Any,
-    src0: Any,
-    src1: Any,
+    dst: Tensor,
+    src0: Tensor,
+    src1: Tensor,
     count: int | None = None,
     *,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     repeat_time: int | None = None,
     repeat_params: BinaryRepeatParams = _BINARY,
     saturate: bool = False,
     is_set_mask: bool = True,
     mask_register: MaskRegister | None = None,
-    buffer: UnifiedBuffer | None = None,
-) -> Any:
+    buffer: Result | None = None,
+) -> Result:
     """Returns dst with `src0 + src1`, two vectors, in the active lanes. The rest is as for `adds`.
 
     It also takes uint16 and uint32. In a buffer it can accumulate: for float16, float32 and int32,
@@ -247,20 +256,35 @@ def add(
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
     tensors = {"dst": dst, "src0": src0, "src1": src1}
     layouts = layouts_of(repeat_params, BinaryRepeatParams)
-    return execute(Call(table.ADD, tensors, layouts, None, form, buffer, saturate))
+    return _run(table.ADD, tensors, layouts, None, form, buffer, saturate)
 
 
 def _either_side(
     row: table.Instruction,
-    dst: Any,
-    src0: Any,
-    src1: Any,
+    dst: Tensor,
+    src0: Source,
+    src1: Source,
     form: Form,
     repeat_params: UnaryRepeatParams,
     config: BinaryConfig,
-    buffer: UnifiedBuffer | None,
+    buffer: Result | None,
     saturate: bool = False,
-) -> Any:
+) -> Result:
     vector, scalar = split_sources(src0, src1, config)
     layouts = layouts_of(repeat_params, UnaryRepeatParams)
-    return execute(Call(row, {"dst": dst, **vector}, layouts, scalar, form, buffer, saturate))
+    return _run(row, {"dst": dst, **vector}, layouts, scalar, form, buffer, saturate)
+
+
+def _run(
+    row: table.Instruction,
+    tensors: Mapping[str, Source],
+    layouts: tuple[Layout, ...],
+    scalar: tuple[str, Source] | None,
+    form: Form,
+    buffer: Result | None,
+    saturate: bool = False,
+    round_en: bool = False,
+) -> Result:
+    memory = None if buffer is None else check_type("buffer", buffer, UnifiedBuffer)
+    call = VectorCall(row, tensors, layouts, scalar, form, memory, saturate, round_en)
+    return cast(Result, execute(call))

@@ -1,24 +1,27 @@
 """From `count`, `mask` and `repeat_time`, as users give them, to the lanes that run."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
+from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.vector.addressing import REPEAT_BYTES, Layout, Sweep
-from ascendjax._src.vector.params import U8, U16, check_flag, check_type
+from ascendjax._src.vector.params import U8, U16, check_type
 
+# A mask as users give it, and as it is kept: a count of lanes, or words with a bit for each lane.
+MaskLike = int | Sequence[int] | np.ndarray
 Mask = int | tuple[int, ...]
 
 _WORD = 64
 _LARGEST_COUNT = 2**31 - 1
 
 
-def _read_mask(mask: Any) -> Mask:
+def _read_mask(mask: MaskLike) -> Mask:
     """Returns a contiguous mask as an int, and a bitwise one as a tuple of its words."""
-    if not isinstance(mask, list | tuple) and np.ndim(mask) == 0:
+    if isinstance(mask, int) or (not isinstance(mask, list | tuple) and np.ndim(mask) == 0):
         return static_int("mask", mask, 0)
     if len(mask) not in (1, 2):
         raise AscendError(
@@ -58,12 +61,12 @@ class MaskRegister:
         170
     """
 
-    mask: Any = None
+    mask: MaskLike | None = None
     _: dataclasses.KW_ONLY
     counter: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "counter", check_flag("counter", self.counter))
+        object.__setattr__(self, "counter", flag(self.counter, "counter"))
         if self.mask is not None:
             object.__setattr__(self, "mask", _read_mask(self.mask))
 
@@ -91,7 +94,7 @@ def _lanes(mask: Mask, dtype: np.dtype) -> int:
     return lanes
 
 
-def _repeats(repeat_time: Any) -> int:
+def _repeats(repeat_time: int | None) -> int:
     if repeat_time is None:
         raise AscendError(f"repeat_time is missing; with a mask, give it too, from 0 to {U8}.")
     repeats = static_int("repeat_time", repeat_time, 0)
@@ -107,15 +110,15 @@ def _repeats(repeat_time: Any) -> int:
 class Form:
     """The arguments that say which lanes run, as the caller gave them."""
 
-    count: Any = None
-    mask: Any = None
-    repeat_time: Any = None
-    is_set_mask: Any = True
-    mask_register: Any = None
+    count: int | None = None
+    mask: MaskLike | None = None
+    repeat_time: int | None = None
+    is_set_mask: bool = True
+    mask_register: MaskRegister | None = None
 
     def sweep(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
         """Checks the arguments and returns their lanes, for elements of this type."""
-        is_set_mask = check_flag("is_set_mask", self.is_set_mask)
+        is_set_mask = flag(self.is_set_mask, "is_set_mask")
         register = MaskRegister() if self.mask_register is None else self.mask_register
         check_type("mask_register", register, MaskRegister)
         if self.count is not None:
@@ -130,7 +133,8 @@ class Form:
                 "is_set_mask is False, but mask_register is missing. No mask is kept between "
                 "calls: give mask_register=MaskRegister(mask)."
             )
-        mask = _read_mask(self.mask) if is_set_mask else register.mask
+        given = self.mask if is_set_mask else register.mask
+        mask = None if given is None else _read_mask(given)
         width = REPEAT_BYTES // dtype.itemsize
         if not register.counter:
             lanes = _lanes(width if mask is None else mask, dtype)

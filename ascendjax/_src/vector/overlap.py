@@ -39,12 +39,15 @@ def check_overlap(
     repeats = np.nonzero(sweep.active())[0]
     writes, reads = sweep.touched(dst), sweep.touched(source)
     size = max(writes.max(), reads.max()) + 1
+    # Numbering the elements apart for each repeat finds those that one repeat reads and writes.
     shared = np.isin(repeats * size + reads, repeats * size + writes)
-    if (partial := shared & np.isin(repeats, repeats[reads != writes])).any():
-        repeat = repeats[partial][0]
+    shifted_repeats = repeats[reads != writes]
+    in_part = shared & np.isin(repeats, shifted_repeats)
+    if in_part.any():
+        repeat = repeats[in_part][0]
         raise AscendError(
             f"dst and {argument} overlap in part: repeat {repeat} both reads and writes "
-            f"{describe_bytes(reads[partial & (repeats == repeat)], sweep)}, but not lane for "
+            f"{describe_bytes(reads[in_part & (repeats == repeat)], sweep)}, but not lane for "
             f"lane. Make them the same view with the same strides, or move them apart."
         )
     first_writer = np.full(size, sweep.repeats)

@@ -1,19 +1,20 @@
 """The static arguments of an instruction. Each is a pytree with no leaves, so `jit` takes it."""
 
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
 import jax
-import numpy as np
 
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.vector.addressing import Layout
+
+T = TypeVar("T")
 
 U8 = 2**8 - 1
 U16 = 2**16 - 1
 
 
-def _checked_stride(name: str, value: Any, high: int) -> int:
+def _checked_stride(name: str, value: object, high: int) -> int:
     """Returns a stride as a Python int, refusing what its field on the chip cannot hold."""
     stride = static_int(name, value)
     if name == "dst_blk_stride" and stride == 0:
@@ -29,7 +30,7 @@ def _checked_stride(name: str, value: Any, high: int) -> int:
     return stride
 
 
-def _check_strides(params: Any, highest_block_stride: int) -> None:
+def _check_strides(params: object, highest_block_stride: int) -> None:
     for name, value in list(vars(params).items()):
         high = highest_block_stride if name.endswith("blk_stride") else U8
         object.__setattr__(params, name, _checked_stride(name, value, high))
@@ -104,23 +105,15 @@ class BinaryConfig:
         object.__setattr__(self, "scalar_tensor_index", index)
 
 
-def check_type(argument: str, value: object, expected: type) -> None:
-    """Refuses a parameter object of the wrong class."""
+def check_type(argument: str, value: object, expected: type[T]) -> T:
+    """Returns a parameter object, refusing one of the wrong class."""
     if not isinstance(value, expected):
         came = repr(value) if isinstance(value, tuple | int | None) else type(value).__name__
         raise AscendError(f"{argument} is {came}; it must be a {expected.__name__}.")
+    return value
 
 
-def check_flag(argument: str, value: object) -> bool:
-    """Returns a switch as a Python bool, refusing anything else, tracers included."""
-    if not isinstance(value, bool | np.bool_):
-        raise AscendError(
-            f"{argument} is {value!r}; it must be True or False, known while tracing."
-        )
-    return bool(value)
-
-
-def layouts_of(params: Any, expected: type) -> tuple[Layout, ...]:
+def layouts_of(params: object, expected: type) -> tuple[Layout, ...]:
     """Each operand's layout, dst first, from repeat parameters of the class `expected`."""
     check_type("repeat_params", params, expected)
     strides = list(vars(params).values())

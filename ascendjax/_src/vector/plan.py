@@ -2,28 +2,35 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
+from ascendjax._src.arguments import Array, flag
 from ascendjax._src.errors import AscendError
 from ascendjax._src.vector import overlap, scalars
 from ascendjax._src.vector.addressing import Layout, Sweep, check_extent
 from ascendjax._src.vector.arithmetic import Mode
 from ascendjax._src.vector.buffer import (
     LocalTensor,
+    UnifiedBuffer,
     check_flat,
     check_view,
     lacks_x64,
     truncation_hint,
 )
 from ascendjax._src.vector.masks import Form
-from ascendjax._src.vector.params import BinaryConfig, check_flag, check_type
+from ascendjax._src.vector.params import BinaryConfig, check_type
 from ascendjax._src.vector.table import Instruction
+
+# A flat array, or a view of a buffer.
+Tensor = Array | LocalTensor
+# A tensor or a scalar.
+Source = Tensor | scalars.Scalar
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class VectorCall:
     """A call as it came, with operands under their argument names.
 
     Attributes:
@@ -33,17 +40,17 @@ class Call:
     """
 
     instruction: Instruction
-    tensors: dict[str, Any]
+    tensors: Mapping[str, Source]
     layouts: tuple[Layout, ...]
-    scalar: tuple[str, Any] | None
+    scalar: tuple[str, Source] | None
     form: Form
-    buffer: Any
-    saturate: Any = False
-    round_en: Any = False
+    buffer: UnifiedBuffer | None
+    saturate: bool = False
+    round_en: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class VectorPlan:
     """All that is static about a call.
 
     Attributes:
@@ -60,7 +67,9 @@ class Plan:
     chained: bool = False
 
 
-def split_sources(src0: Any, src1: Any, config: Any) -> tuple[dict[str, Any], tuple[str, Any]]:
+def split_sources(
+    src0: Source, src1: Source, config: BinaryConfig
+) -> tuple[dict[str, Source], tuple[str, Source]]:
     """Returns the vector source by name, then the scalar's name and value."""
     check_type("config", config, BinaryConfig)
     left, right = scalars.is_scalar(src0), scalars.is_scalar(src1)
@@ -71,34 +80,40 @@ def split_sources(src0: Any, src1: Any, config: Any) -> tuple[dict[str, Any], tu
     return {"src0": src0}, ("src1", src1)
 
 
-def make_plan(call: Call) -> tuple[Plan, Any]:
-    """Returns the plan, and the scalar's value where there is one outside the buffer."""
-    for argument, tensor in call.tensors.items():
+def plan_instruction(call: VectorCall) -> tuple[VectorPlan, list[Array], Array | None]:
+    """Returns the plan, then the tensors and the scalar, of those that lie outside a buffer."""
+    arrays, views = {}, {}
+    for argument, given in call.tensors.items():
         if call.buffer is None:
-            check_flat(argument, tensor)
+            arrays[argument] = check_flat(argument, given)
         else:
-            check_view(argument, tensor, call.buffer)
-    mode = _mode(call)
+            views[argument] = check_view(argument, given, call.buffer)
+    tensors: dict[str, Tensor] = {**arrays, **views}
+    mode = _mode(call, tensors["dst"].dtype.newbyteorder("="))
     sweep = call.form.sweep(mode.dtype, call.layouts)
-    for (argument, tensor), layout in zip(call.tensors.items(), call.layouts, strict=True):
+    for (argument, tensor), layout in zip(tensors.items(), call.layouts, strict=True):
         scalars.check_same_dtype(argument, tensor.dtype, mode.dtype)
-        length = len(tensor) if call.buffer is None else tensor.length
         verb, hint = ("writes", "") if argument == "dst" else ("reads", _side_hint(call))
-        check_extent(argument, length, sweep, layout, verb, hint)
-    plan = Plan(call.instruction, mode, sweep, call.layouts)
-    if call.scalar is None:
-        name, scalar = "", None
-    else:
-        name, scalar = call.scalar[0], _scalar(call, mode.dtype, *call.scalar)
-    if call.buffer is None:
-        return plan, scalar
-    if isinstance(scalar, LocalTensor):
-        plan, scalar = dataclasses.replace(plan, scalar_view=scalar), None
-    return _place(plan, tuple(call.tensors.items()), name, call.form.count is not None), scalar
+        check_extent(argument, _length(tensor), sweep, layout, verb, hint)
+    plan = VectorPlan(call.instruction, mode, sweep, call.layouts)
+    scalar_name, scalar = "", None
+    if call.scalar is not None:
+        scalar_name, given = call.scalar
+        checked = _scalar(call, mode.dtype, scalar_name, given)
+        if isinstance(checked, LocalTensor):
+            plan = dataclasses.replace(plan, scalar_view=checked)
+        else:
+            scalar = checked
+    if views:
+        plan = _place(plan, tuple(views.items()), scalar_name, call.form.count is not None)
+    return plan, list(arrays.values()), scalar
 
 
-def _mode(call: Call) -> Mode:
-    dtype = np.dtype(call.tensors["dst"].dtype).newbyteorder("=")
+def _length(tensor: Tensor) -> int:
+    return tensor.length if isinstance(tensor, LocalTensor) else len(tensor)
+
+
+def _mode(call: VectorCall, dtype: np.dtype) -> Mode:
     row, counted = call.instruction, call.form.count is not None
     row.check_dtype(
         "dst", dtype.name, counted, truncation_hint(dtype) if call.buffer is None else ""
@@ -108,7 +123,7 @@ def _mode(call: Call) -> Mode:
             f"dst is {dtype}, and in a buffer {row.name} needs x64 for that. "
             "Enable x64, or call it on NumPy arrays."
         )
-    mode = Mode(dtype, check_flag("saturate", call.saturate), check_flag("round_en", call.round_en))
+    mode = Mode(dtype, flag(call.saturate, "saturate"), flag(call.round_en, "round_en"))
     if mode.round_en and (counted or dtype.kind != "i"):
         raise AscendError(
             f"round_en is True with {'count' if counted else dtype}; "
@@ -117,35 +132,35 @@ def _mode(call: Call) -> Mode:
     return mode
 
 
-def _side_hint(call: Call) -> str:
+def _side_hint(call: VectorCall) -> str:
     if call.scalar is None or call.scalar[0] == "scalar" or scalars.is_scalar(call.scalar[1]):
         return ""
     return f" The scalar is {call.scalar[0]}[0]; config=BinaryConfig(...) chooses the side."
 
 
-def _scalar(call: Call, dtype: np.dtype, name: str, value: Any) -> Any:
+def _scalar(call: VectorCall, dtype: np.dtype, name: str, value: Source) -> Tensor:
     shifts = call.instruction.shifts
     if scalars.is_scalar(value):
         return scalars.checked_scalar(name, value, dtype, shifts)
     if shifts or value is None:
         raise AscendError(f"{name} is of type {type(value).__name__}; it must be one number.")
-    in_buffer = call.buffer is not None and isinstance(value, LocalTensor)
-    if in_buffer:
-        check_view(name, value, call.buffer)
+    tensor: Tensor
+    if call.buffer is not None and isinstance(value, LocalTensor):
+        tensor = check_view(name, value, call.buffer)
     else:
-        check_flat(name, value)
-    scalars.check_same_dtype(name, value.dtype, dtype)
-    if not (value.length if in_buffer else len(value)):
+        tensor = check_flat(name, value)
+    scalars.check_same_dtype(name, tensor.dtype, dtype)
+    if not _length(tensor):
         raise AscendError(f"{name} is empty; its element 0 is the scalar.")
-    if in_buffer:
-        return value[:1]
-    return np.asarray(value[:1], dtype) if isinstance(value, np.ndarray) else value
+    if isinstance(tensor, LocalTensor):
+        return tensor[:1]
+    return np.asarray(tensor[:1], dtype) if isinstance(tensor, np.ndarray) else tensor
 
 
 @functools.lru_cache(maxsize=1024)
 def _place(
-    plan: Plan, views: tuple[tuple[str, LocalTensor], ...], scalar_name: str, counted: bool
-) -> Plan:
+    plan: VectorPlan, views: tuple[tuple[str, LocalTensor], ...], scalar_name: str, counted: bool
+) -> VectorPlan:
     """Moves the layouts to their views' addresses, and applies the rules on those."""
     sweep = plan.sweep
     for argument, view in views:

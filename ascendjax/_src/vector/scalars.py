@@ -1,7 +1,7 @@
 """The scalar operand: which values an element type takes, and how they become elements."""
 
 import math
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,19 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import Array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.vector.arithmetic import is_float
 
-# The chip narrows a shift count to int16.
+# A number, or a 0-d array.
+Scalar = int | float | np.number | Array
+
+# The chip cuts a shift count to int16.
 _LONGEST_SHIFT = 2**15 - 1
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> TypeGuard[Scalar]:
     """Whether this is a number or a 0-d array, and not a tensor."""
     return isinstance(value, int | float | complex) or getattr(value, "shape", None) == ()
 
@@ -31,14 +35,14 @@ def check_same_dtype(argument: str, came: np.dtype, dtype: np.dtype) -> None:
         )
 
 
-def checked_scalar(argument: str, value: Any, dtype: np.dtype, shifts: bool) -> Any:
+def checked_scalar(argument: str, value: Scalar, dtype: np.dtype, shifts: bool) -> Array:
     """Returns a 0-d NumPy array of `dtype`, or a JAX scalar for `to_element`.
 
     A number, Python's or NumPy's, stands for its value. An array has a type, which must be the
     tensors', unless it is the weak one that `jit` gives a Python number, or it counts a shift.
     """
-    typed = isinstance(value, np.ndarray | jax.Array) and not getattr(value, "weak_type", False)
-    if typed and not shifts:
+    weak = getattr(value, "weak_type", False)
+    if isinstance(value, np.ndarray | jax.Array) and not weak and not shifts:
         check_same_dtype(argument, value.dtype, dtype)
         return value if isinstance(value, jax.Array) else value.astype(dtype)
     came = np.dtype(value.dtype if hasattr(value, "dtype") else type(value))
@@ -68,7 +72,7 @@ def _to_float32(x: jax.Array) -> jax.Array:
     single = x.astype(jnp.float32)
     if x.dtype != np.float64:
         return single
-    # XLA's cast flushes what would be a float32 subnormal.
+    # XLA's cast gives 0 for 1e-40, or any other float32 subnormal (CPU, JAX 0.10 and 0.12).
     value = lax.stop_gradient(x)
     steps = jnp.round(jnp.abs(value) * 2.0**149).astype(jnp.int32)
     subnormal = exact.from_bits(jnp.where(jnp.signbit(value), steps | exact.SIGN, steps))
@@ -93,7 +97,7 @@ def _shift(argument: str, number: int, dtype: np.dtype) -> np.ndarray:
     return np.array(min(number, 8 * dtype.itemsize), dtype)
 
 
-def _real(argument: str, value: Any, dtype: np.dtype) -> np.ndarray:
+def _real(argument: str, value: Scalar, dtype: np.dtype) -> np.ndarray:
     # Through float32, as jit takes a Python float, so that both give the same bits.
     with np.errstate(over="ignore"):
         element = np.array(float(value), np.float32).astype(dtype)
