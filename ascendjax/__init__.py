@@ -20,6 +20,9 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
     from ascendjax._src.layers.recipe import Recipe as Recipe
     from ascendjax._src.metrics.compare import compare as compare
+    from ascendjax._src.metrics.comparison import Comparison as Comparison
+    from ascendjax._src.metrics.comparison import Mismatch as Mismatch
+    from ascendjax._src.metrics.standards import Outcome as Outcome
     from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
     from ascendjax._src.ops.fused import all_gather_matmul as all_gather_matmul
     from ascendjax._src.ops.fused import matmul_reduce_scatter as matmul_reduce_scatter
@@ -33,6 +36,8 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.vector.instructions import ands as ands
     from ascendjax._src.vector.params import BinaryConfig as BinaryConfig
     from ascendjax._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
+    from ascendjax._src.verification.report import Finding as Finding
+    from ascendjax._src.verification.report import Report as Report
     from ascendjax._src.verification.verify import assert_verifies as assert_verifies
     from ascendjax._src.verification.verify import verify as verify
 
@@ -61,24 +66,30 @@ _HOMES = {
     "BinaryConfig": "vector.params",
     "UnaryRepeatParams": "vector.params",
     "compare": "metrics.compare",
+    "Comparison": "metrics.comparison",
+    "Mismatch": "metrics.comparison",
+    "Outcome": "metrics.standards",
+    "Finding": "verification.report",
+    "Report": "verification.report",
     "assert_verifies": "verification.verify",
     "verify": "verification.verify",
 }
 _SUBMODULES = ("aclnn", "files", "reference", "vector")
 
-__all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"
 
+# Hidden from type checkers: to them, a module with __getattr__ has every name, misspelt ones too.
+if not _typing.TYPE_CHECKING:
+    __all__ = [*_HOMES, *_SUBMODULES]
 
-def __getattr__(name: str) -> _typing.Any:
-    if name in _SUBMODULES:
-        return _importlib.import_module(f"ascendjax.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ascendjax' has no attribute {name!r}")
-    value = getattr(_importlib.import_module(f"ascendjax._src.{_HOMES[name]}"), name)
-    globals()[name] = value
-    return value
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"ascendjax.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ascendjax' has no attribute {name!r}")
+        value = getattr(_importlib.import_module(f"ascendjax._src.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
 
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+    def __dir__() -> list[str]:
+        return sorted(__all__)

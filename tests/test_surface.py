@@ -1,5 +1,6 @@
 """Pins the public names, keywords and flags. Released ones may be added to, but never changed."""
 
+import dataclasses
 import inspect
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import typer
 
 import ascendjax as aj
 from ascendjax._src.cli.app import app
+
+# Users read these and never build them, so their fields are pinned and their constructors are not.
+RESULTS = {"Comparison", "Finding", "Mismatch", "Outcome", "Report", "aclnn.Executor"}
 
 
 def public_objects():
@@ -28,7 +32,13 @@ def signature(function):
 
 def surface():
     for name, member in sorted(public_objects().items()):
-        yield f"{name}{signature(member)}"
+        if name in RESULTS:
+            fields = (field.name for field in dataclasses.fields(member))
+            yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
+        elif member is aj.AscendWarning:  # A plain exception class has no signature.
+            yield name
+        else:
+            yield f"{name}{signature(member)}"
         for inner in sorted(vars(member)) if inspect.isclass(member) else ():
             attribute = getattr(member, inner)
             if not inner.startswith("_") and (

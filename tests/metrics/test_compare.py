@@ -161,7 +161,7 @@ def test_every_figure_of_both_mixed_tolerances(standard, dtype, rtol, atol, limi
         actual = np.asarray(actual).astype(getattr(ml_dtypes, dtype, dtype))
         return compare(actual, golden, standard=standard).verdict
 
-    for value in (atol, 4):  # The golden at which `value` is off by just the tolerance.
+    for value in (1, 4):  # The golden at which `value` is off by just the tolerance.
         edge = (value - atol) / (1 + rtol)
         assert (judge(value, edge + 1e-12), judge(value, edge - 1e-12)) == ("pass", "fail")
     golden = np.zeros(200)

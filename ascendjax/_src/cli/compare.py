@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ascendjax._src.metrics.differences import Typed
+    from ascendjax._src.metrics.standards import StandardName
 
 
 @refusing
@@ -114,7 +115,9 @@ def compare(
     tensors = [Typed(array, file.type) for array, file in zip(arrays, files, strict=True)]
 
     with progress("Comparing") as report:
-        result = compare_typed(*tensors, standard=standard, worst=worst, progress=report)
+        result = compare_typed(
+            *tensors, standard=cast("StandardName | None", standard), worst=worst, progress=report
+        )
     if plot is not None:
         title = f"{actual.name} against {golden.name}: {result.verdict} ({result.standard})"
         error_map.save(_figure(tensors[0], tensors[1], title, ranks, tile), plot, force=force)

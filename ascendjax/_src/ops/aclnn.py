@@ -29,6 +29,13 @@ class Executor:
 
     Attributes:
         output: the shape and dtype of each rank's result.
+
+    Example:
+        >>> x1, x2 = (jax.ShapeDtypeStruct(shape, np.float16) for shape in [(8, 256), (256, 4)])
+        >>> plan = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size
+        >>> _, executor = plan(x1, x2, world_size=2, target="A3")
+        >>> executor.output.shape
+        (4, 4)
     """
 
     output: jax.ShapeDtypeStruct

@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -10,6 +10,21 @@ from ascendjax._src.errors import one_of
 from ascendjax._src.metrics.comparison import jsonable
 from ascendjax._src.metrics.standards import refuse_bool
 from ascendjax._src.verification.rank_sums import USUAL
+
+Verdict = Literal["pass", "suspect", "fail"]
+FindingKind = Literal[
+    "uniform_factor",
+    "rank_factor",
+    "k_block_factor",
+    "k_element",
+    "bias",
+    "shard_order",
+    "scale_layout",
+    "format",
+    "arithmetic",
+    "region",
+    "unexplained",
+]
 
 _FINDINGS_SHOWN = 8
 
@@ -27,9 +42,15 @@ class Finding:
         factor_range: the factors that a sample of the output allows, where one was fitted.
         k_range, rows, columns: the `(start, stop)` to which the fault is confined, along k and in
             the whole `(m, n)` sum.
+
+    Example:
+        >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
+        >>> finding = aj.verify(np.float32([[8], [8]]), x1, x2, target=None).findings[0]
+        >>> finding.kind, finding.factor
+        ('uniform_factor', 0.5)
     """
 
-    kind: str
+    kind: FindingKind
     message: str
     rank: int | None = None
     k_block: int | None = None
@@ -58,9 +79,15 @@ class Report:
         rank: the rank whose shard alone was judged, or None.
         ranks, scheme, output_dtype, target, comm_mode, allowed: what the output was held to;
             `allowed` describes the legal rank sums.
+
+    Example:
+        >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
+        >>> report = aj.verify(np.float32([[16], [17]]), x1, x2, target=None)
+        >>> report.verdict, report.failing, report.first
+        ('fail', 1, (1, 0))
     """
 
-    verdict: str
+    verdict: Verdict
     findings: tuple[Finding, ...]
     more_ties: bool
     elements: int

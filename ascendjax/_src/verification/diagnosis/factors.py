@@ -21,7 +21,7 @@ from ascendjax._src.verification.diagnosis.sample import Estimate, Sample
 from ascendjax._src.verification.floats import finite_part, precision
 from ascendjax._src.verification.model import Model, Part
 from ascendjax._src.verification.rank_sums import Epilogue
-from ascendjax._src.verification.report import Finding
+from ascendjax._src.verification.report import Finding, FindingKind
 
 _PLAIN_BLOCK = 128
 _TILE_WIDTHS = (16, 32, 64, 128, 256, 512)
@@ -142,13 +142,13 @@ class FactorSearch:
         is_a_block = self._k > self._width and part.start % self._width == 0 == self._k - part.stop
         return None if is_a_block else self._fixed("k_element", *candidate)
 
-    def _fixed(self, kind: str, part: Part, factor: float) -> Cause | None:
+    def _fixed(self, kind: FindingKind, part: Part, factor: float) -> Cause | None:
         model = _scaled(self._model, part, False, factor)
         if self._sample.misfits(model) or not self._evidence.explained_by(model):
             return None
         return self._along_k(kind, part, Fit(factor, None))
 
-    def _along_k(self, kind: str, part: Part, fit: Fit) -> Cause:
+    def _along_k(self, kind: FindingKind, part: Part, fit: Fit) -> Cause:
         rank, start, stop = part
         block, columns = start // self._width, span("column", start, stop)
         if kind == "k_element":
@@ -162,7 +162,9 @@ class FactorSearch:
         what = f"{'on every rank' if rank is None else f'rank {rank}'}, {what}"
         return self._cause(kind, what, advice, fit, rank=rank, k_block=block, k_range=(start, stop))
 
-    def _cause(self, kind: str, what: str, advice: str, fit: Fit, **fields: object) -> Cause:
+    def _cause(
+        self, kind: FindingKind, what: str, advice: str, fit: Fit, **fields: object
+    ) -> Cause:
         factor, ranks = fit.factor, self._model.ranks
         verb = f"counts {float(f'{factor:.9g}')} times" if factor else "is missing"
         if abs(factor - 1) < 2.0**-10:

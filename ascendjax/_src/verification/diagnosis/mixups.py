@@ -17,7 +17,7 @@ from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.judge import Output
 from ascendjax._src.verification.model import Model, load_on_host
 from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue, allowed_sums
-from ascendjax._src.verification.report import Finding, name_sums
+from ascendjax._src.verification.report import Finding, FindingKind, name_sums
 
 _BYTE_FORMATS = [name for name, format in FORMATS.items() if format.bits == 8 and name != E8M0]
 _SIDES = (("x1", "x2"), ("x2",), ("x1",))
@@ -25,7 +25,7 @@ _PUBLISHED = "target=None"
 _Rearrangement = Callable[[np.ndarray], np.ndarray]
 
 
-def _cause(kind: str, cause: str, advice: str, rank: int | None = None) -> Cause:
+def _cause(kind: FindingKind, cause: str, advice: str, rank: int | None = None) -> Cause:
     return Cause(EXACT, Finding(kind, explains(cause, advice), rank))
 
 
