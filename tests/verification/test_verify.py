@@ -69,6 +69,7 @@ def test_int8_is_checked_bit_for_bit(rng, setup):
     assert aj.verify(next_up(output), **options).failing == output.size
 
 
+@pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
 def test_a_bias_off_the_grid_is_not_exact():
     x1, x2 = np.zeros((1, 1, 3), np.float32), np.ones((1, 3, 1), np.float32)
     x1[0, 0, :2], bias = (2.0**20, -(2.0**20)), np.float32([[0.01]])

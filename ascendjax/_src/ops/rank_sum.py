@@ -6,7 +6,7 @@ by the same table. An order depends on the *owner*: the rank that receives the r
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -109,23 +109,28 @@ class RankSum:
         return np.dtype(output_dtype if self.accumulate == "stepwise" else np.float32)
 
     def rotations(self, ranks: int) -> range:
-        """The values of `rotation` that `term_ranks` takes."""
+        """The amounts by which the order may be rotated; only 0 for most orders."""
         start = self.row.rotates_from
         return range(1 if start is None else max(ranks - start, 1))
 
-    def term_ranks(self, owners: ArrayLike, ranks: int, rotation: int = 0) -> RankNumbers:
-        """`(*owners.shape, ranks)`: for each owner, the rank that gives each term of `fold`."""
-        owner, places = np.asarray(owners)[..., None], np.arange(ranks)
-        if rotation:
-            start = self.row.rotates_from
-            places[start:] = np.roll(places[start:], -rotation)
-        table = self.row.rank_at(owner, places) % ranks
+    def rotated_place(self, place: int, rotations: range, ranks: int) -> RankNumbers:
+        """For each of these rotations, the place of the term that it moves to `place`."""
+        start = self.row.rotates_from
+        if start is None or place < start:
+            return np.full(len(rotations), place)
+        return start + (place - start + np.array(rotations)) % (ranks - start)
+
+    def term_ranks(self, owners: ArrayLike, ranks: int) -> RankNumbers:
+        """`(*owners.shape, ranks)`: for each owner, the rank at each place, before any rotation."""
+        owner = np.asarray(owners)[..., None]
+        table = self.row.rank_at(owner, np.arange(ranks)) % ranks
         return np.broadcast_to(table, (*owner.shape[:-1], ranks))
 
-    def fold(self, terms: Sequence[Term], add: Callable[[Term, Term], Term]) -> Term:
+    def fold(self, terms: Iterable[Term], add: Callable[[Term, Term], Term]) -> Term:
         """Sums terms that stand as `term_ranks` lists them. `add` does the rounding."""
         if self.row.brackets == "chain":
             return functools.reduce(add, terms)
+        terms = list(terms)
         while len(terms) > 1:
             if self.row.brackets == "pairs":
                 left, right = terms[::2], terms[1::2]

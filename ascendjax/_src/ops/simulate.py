@@ -153,7 +153,7 @@ def _serial(plan: Plan, stacked: Operands) -> jax.Array:
         owners = np.arange(ranks)
         partials = lax.map(shards_of, jnp.asarray(owners))
         terms = partials[rank_sum.term_ranks(owners, ranks).T, owners[None]]
-        total = rank_sum.fold(list(terms), lambda a, b: reduce.add(a, b, dtype, rank_sum))
+        total = rank_sum.fold(terms, lambda a, b: reduce.add(a, b, dtype, rank_sum))
     return reduce.round_sum(total, dtype, rank_sum)
 
 

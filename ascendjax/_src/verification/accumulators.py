@@ -52,7 +52,10 @@ class Factor:
             self.values *= self.spread(self.scale)
 
     def unscaled(self) -> np.ndarray:
-        return values_of(self._stored, self._type)
+        stored = self._stored
+        if stored.dtype == np.float64:  # The operator reads such a matrix as float32.
+            stored = stored.astype(np.float32)
+        return values_of(stored, self._type)
 
     def spread(self, per_block: np.ndarray) -> np.ndarray:
         """Repeats a value of each k-block along k."""

@@ -18,6 +18,8 @@ _ROTATED_FORM: dict[OrderName | None, OrderName] = {
     "ascending": "rotated_ascending",
 }
 _CHUNKED_MESH = RankSum("rotated_own_first", "stepwise")
+# Elements, over all its rotations, in one batch of sums.
+_BATCH = 2**13
 
 # The sums that a report says the output fits or does not, whatever the target allows.
 USUAL = (
@@ -90,23 +92,37 @@ class Summer:
         """The sum under each of the order's rotations."""
         if self._ranks <= 2:  # There is at most one addition, so all sums are the same.
             rank_sum = USUAL[0]
-        width, row = rank_sum.running_dtype(self._dtype), rank_sum.row
-        for rotation in rank_sum.rotations(self._ranks):
-            # Two names can mean one sum: a rotation by 0, or "stepwise" in float32.
-            key = row.rank_at, row.brackets, rotation, width
-            if key not in self._known:
-                terms = self._terms(rank_sum, rotation)
-                total = rank_sum.fold(terms, lambda a, b: a.plus(b, width))
-                self._known[key] = total if width == self._dtype else total.rounded(self._dtype)
-            yield self._known[key]
+        rotations = rank_sum.rotations(self._ranks)
+        # The first rotation often fits, so it goes alone. On a small output the others go in
+        # batches, since R rotations of R terms would otherwise cost R * R calls of NumPy.
+        size = max(_BATCH // self._partials.ends[0, 0].size, 1)
+        batches = [rotations[:1], *(rotations[i : i + size] for i in rotations[1::size])]
+        for batch in batches:
+            totals = self._totals(rank_sum, batch)
+            yield from (totals.pick(position) for position in range(len(batch)))
 
-    def _terms(self, rank_sum: RankSum, rotation: int) -> list[Interval]:
-        if self._one_owner:  # Each term is then a view, and nothing is copied.
-            term_ranks = rank_sum.term_ranks(self._owner_ranks[0], self._ranks, rotation)
-            return [self._partials.pick(rank) for rank in term_ranks]
+    def _totals(self, rank_sum: RankSum, rotations: range) -> Interval:
+        """The (rotations, rows, columns) sums."""
+        width, row = rank_sum.running_dtype(self._dtype), rank_sum.row
+        # Two names can mean one sum: a rotation by 0, or "stepwise" in float32.
+        key = row.rank_at, row.brackets, rotations, width
+        if key not in self._known:
+            total = rank_sum.fold(self._terms(rank_sum, rotations), lambda a, b: a.plus(b, width))
+            self._known[key] = total if width == self._dtype else total.rounded(self._dtype)
+        return self._known[key]
+
+    def _terms(self, rank_sum: RankSum, rotations: range) -> Iterator[Interval]:
+        if self._one_owner and len(rotations) == 1:  # Each term is then a view, not a copy.
+            term_ranks = rank_sum.term_ranks(self._owner_ranks[0], self._ranks)
+            for place in range(self._ranks):
+                (rank,) = term_ranks[rank_sum.rotated_place(place, rotations, self._ranks)]
+                yield self._partials.pick(slice(rank, rank + 1))
+            return
         rows = np.arange(len(self._owner_ranks))
-        term_ranks = rank_sum.term_ranks(self._owner_ranks, self._ranks, rotation)
-        return [self._partials.pick(rank_of_each_row, rows) for rank_of_each_row in term_ranks.T]
+        ranks_by_place = rank_sum.term_ranks(self._owner_ranks, self._ranks).T
+        for place in range(self._ranks):
+            sources = rank_sum.rotated_place(place, rotations, self._ranks)
+            yield self._partials.pick(ranks_by_place[sources], rows)
 
     def any_order(self, allowed: Allowed) -> Interval:
         """Bounds the sum under every tree of additions, each at least as wide as is allowed."""
