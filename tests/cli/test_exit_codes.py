@@ -117,3 +117,10 @@ def test_a_full_disk_under_both_streams_is_no_verdict(ones):
 def test_work_past_ulimit_is_refused_at_once(cli):
     result = shell("ulimit -v 4000000; ascendjax gen case --target none --shape 20000x64x20000")
     assert (result.returncode, "ulimit leaves" in result.stderr) == (2, True), result.stderr
+
+
+@linux_only
+@pytest.mark.parametrize("line", ["compare ones.npy ones.npy", f"gen case {GEN}"])
+def test_a_ulimit_too_low_to_start_under_is_refused(ones, line):
+    result = shell(f"ulimit -v 100000; ascendjax {line}")
+    assert (result.returncode, "to start" in result.stderr) == (2, True), result.stderr

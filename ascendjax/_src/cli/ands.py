@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ascendjax._src.cli.console import print_lines, refusing
+from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import brief
 
@@ -59,6 +60,7 @@ def ands(
 
     For the golden, give --input, --scalar and --golden.
     """
+    make_room(JAX_BYTES)
     import numpy as np
 
     from ascendjax._src.cli.ands_plot import draw

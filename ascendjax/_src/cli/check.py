@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ascendjax._src.cli.console import Exit, parse_shape, print_json, print_lines, refusing
+from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError, check_choice
 from ascendjax._src.files.limits import MAX_RANKS
 
@@ -38,6 +39,7 @@ def check(
 
     Exit codes: 0 accepted, 1 refused, 2 bad input.
     """
+    make_room(JAX_BYTES)
     import warnings
 
     from ascendjax._src.formats.names import dtype_name

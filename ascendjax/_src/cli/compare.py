@@ -14,6 +14,7 @@ from ascendjax._src.cli.console import (
     progress,
     refusing,
 )
+from ascendjax._src.cli.startup import NUMPY_BYTES, make_room
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import MAX_RANKS
 
@@ -77,6 +78,7 @@ def compare(
     Reads raw .bin, .npy, .npz, safetensors, .pt, ATB dumps and DumpTensor text.
     Exit codes: 0 pass, 1 fail, 2 bad input.
     """
+    make_room(NUMPY_BYTES)
     from ascendjax._src.cli import error_map
     from ascendjax._src.files.read import read_file_tensor
     from ascendjax._src.files.stored import ReadError

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ascendjax._src.cli.console import parse_sizes, print_json, print_lines, progress, refusing
+from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError, check_choice
 from ascendjax._src.files.limits import MAX_RANKS, check_fits
 
@@ -52,6 +53,7 @@ def gen(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Write a case folder: each rank's inputs and golden as raw .bin, and a case.toml."""
+    make_room(JAX_BYTES)
     import numpy as np
 
     from ascendjax._src.cases import inputs

@@ -13,6 +13,7 @@ from ascendjax._src.cli.console import (
     progress,
     refusing,
 )
+from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import check_fits
 
@@ -47,6 +48,7 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Run one row-parallel layer under pmap in every scheme, and compare it with float64."""
+    make_room(JAX_BYTES)
     import numpy as np
 
     from ascendjax._src.cases.presets import CASE_PRESETS

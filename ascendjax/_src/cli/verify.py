@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ascendjax._src.cli.console import Exit, print_json, print_lines, progress, refusing
+from ascendjax._src.cli.startup import JAX_BYTES, make_room
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,6 +45,7 @@ def verify(
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
+    make_room(JAX_BYTES)
     from ascendjax._src.cases import read_folder
     from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
