@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from campaign import run_case, shortfalls, tables
-from campaign_faults import FAULTS
-from campaign_jobs import Setup, draw_job, keywords
-from simulated_device import Device, read, unrounded
 
 import ascendjax as aj
+from tests.campaign.device import Device, read, unrounded
+from tests.campaign.faults import FAULTS
+from tests.campaign.jobs import Setup, draw_job, keywords
+from tests.campaign.scores import run_case, shortfalls, tables
 
 E4M3 = "float8_e4m3fn"
 PLAIN = Setup("950", "ccu", "unquantized", ("bfloat16",) * 2, "bfloat16", (4, 16, 300, 24), True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from campaign_jobs import draw_device, draw_job, draw_setup, keywords, order_is_known, pick
 
 import ascendjax as aj
+from tests.campaign.jobs import draw_device, draw_job, draw_setup, keywords, order_is_known, pick
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
 

@@ -6,8 +6,6 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from campaign_jobs import USUAL_ORDERS, Setup, draw_job, keywords
-from simulated_device import Device
 
 import ascendjax as aj
 from ascendjax._src.ops.call import Operands
@@ -15,6 +13,8 @@ from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.verification import accumulators, floats, judge
 from ascendjax._src.verification.golden import golden
 from ascendjax._src.verification.rank_sums import USUAL
+from tests.campaign.device import Device
+from tests.campaign.jobs import USUAL_ORDERS, Setup, draw_job, keywords
 
 BF16, E4M3 = ml_dtypes.bfloat16, "float8_e4m3fn"
 SHAPE = 4, 8, 300, 24

@@ -1,33 +1,31 @@
-"""Scores `verify`, and the vendor's standards, on a simulated device's right and wrong outputs.
+"""Runs and judges one case of the campaign, and sums many up."""
 
-    python scripts/campaign.py --seed 2026 --log campaign.jsonl
-
-Each case depends only on the seed, its group and its number. With --log, finished cases are kept
-and skipped next time, so a run can be cut into pieces with --seconds.
-"""
-
-import argparse
 import collections
 import dataclasses
-import json
-import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from campaign_faults import FAULTS, Planted
-from campaign_jobs import DATA, draw_device, draw_job, draw_setup, keywords, order_is_known, pick
-from simulated_device import unrounded
 
 import ascendjax as aj
 from ascendjax._src.metrics.standards import StandardName
+from tests.campaign.device import unrounded
+from tests.campaign.faults import FAULTS, Planted
+from tests.campaign.jobs import (
+    DATA,
+    draw_device,
+    draw_job,
+    draw_setup,
+    keywords,
+    order_is_known,
+    pick,
+)
 
 # "unusual" outputs are correct, but sum the ranks in random trees where the order is unknown.
 COUNTS = {"correct": 1000, "unusual": 100, "faulty": 20 * len(FAULTS)}
 _STANDARDS: tuple[StandardName, ...] = (
     "mixed_tolerance",
+    "mixed_tolerance_2026_07",
     "mixed_tolerance_2026_07",
     "mere_mare",
     "dual_benchmark_l1",
@@ -82,12 +80,22 @@ def _is(*verdicts: str) -> Callable[[Record], bool]:
     return lambda record: record["verdict"] in verdicts
 
 
+def _rejected_by(standard: str) -> Callable[[Record], bool]:
+    return lambda record: record["standards"][standard] == "fail"
+
+
 def _mode(record: Record) -> str:
     setup = record["setup"]
     name = f"`{setup['comm_mode']}`" if setup["target"] else "`target=None`"
     if setup["comm_mode"] in ("aiv", "ccu"):
         return name
     return f"{name}, 2 ranks" if record["known"] else f"{name}, order unknown"
+
+
+def _hccl_order(record: Record) -> str | None:
+    """The device's order, where it stands for HCCL on more than two ranks."""
+    by_hccl = record["setup"]["comm_mode"] == "ai_cpu" and not record["known"]
+    return record["device"][1] if by_hccl else None
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -112,6 +120,8 @@ def tables(records: Sequence[Record]) -> str:
     """The results in Markdown."""
     correct, unusual, faulty = ([x for x in records if x["case"][1] == name] for name in COUNTS)
     right = dict(sorted(_by(correct, _mode).items())) | {"**all**": correct}
+    for order, name in (("own_first", "mesh"), ("chunked_mesh", "chunked mesh"), ("nhr", "NHR")):
+        right[f"of those, HCCL's {name}"] = [x for x in correct if _hccl_order(x) == order]
     right["random trees, order unknown"] = unusual
     wrong = dict(sorted(_by(faulty, _mode).items()))
     wrong["**order known**"] = [x for x in faulty if x["known"]]
@@ -119,8 +129,7 @@ def tables(records: Sequence[Record]) -> str:
     by_fault = _by(faulty, lambda record: record["fault"])
     subtle = [*by_fault["one rank's scale off by 1%"], *by_fault["one k element dropped"]]
     judges = {"`verify`: fail": _is("fail"), "`verify`: fail or suspect": _is("fail", "suspect")}
-    for name in _STANDARDS:
-        judges[f"`{name}`"] = lambda record, name=name: record["standards"][name] == "fail"  # type: ignore[misc]
+    judges |= {f"`{name}`": _rejected_by(name) for name in _STANDARDS}
     columns = ("cases", "not passed", "failed", "right cause first, of those not passed")
     groups = {"correct": correct, "faulty": faulty, "1% scale or dropped element": subtle}
     return "\n\n".join(
@@ -157,41 +166,3 @@ def shortfalls(records: Sequence[Record]) -> list[str]:
         "95% of those get the right cause": sum(x["right"] for x in caught) >= 0.95 * len(caught),
     }
     return [goal for goal, met in goals.items() if not met]
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=2026)
-    for group, count in COUNTS.items():
-        parser.add_argument(f"--{group}", type=int, default=count, help="cases of this group")
-    parser.add_argument("--longest-k", type=int, default=4096)
-    parser.add_argument("--log", type=Path, help="keeps one line of JSON for each finished case")
-    parser.add_argument("--seconds", type=float, default=np.inf, help="stop after this long")
-    options = parser.parse_args()
-    logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
-    done = {tuple(record["case"]): record for record in map(json.loads, logged)}
-    cases = [
-        (options.seed, group, number, options.longest_k)
-        for group in COUNTS
-        for number in range(getattr(options, group))
-    ]
-    deadline = time.monotonic() + options.seconds
-    for position, case in enumerate(cases):
-        if case in done:
-            continue
-        if time.monotonic() > deadline:
-            print(f"Stopped at case {position} of {len(cases)}; run again with the same --log.")
-            return 3
-        done[case] = run_case(*case)
-        if options.log:
-            with options.log.open("a") as log:
-                print(json.dumps(done[case]), file=log)
-    records = [done[case] for case in cases]
-    print(tables(records))
-    for goal in shortfalls(records):
-        print(f"Missed: {goal}.", file=sys.stderr)
-    return 1 if shortfalls(records) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

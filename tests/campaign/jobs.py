@@ -1,4 +1,4 @@
-"""Draws the calls of `campaign.py`, and devices that compute them correctly."""
+"""Draws the calls of the campaign, and devices that compute them correctly."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,10 +6,16 @@ from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
-from simulated_device import ACCUMULATIONS, F32, HIFLOAT8, Device, Job, dtype_of
+
+from tests.campaign.device import ACCUMULATIONS, F32, HIFLOAT8, Device, Job, dtype_of
 
 DATA = ("gaussian", "heavy_tailed", "positive")
-USUAL_ORDERS = ("ascending", "own_first", "ring", "reverse_ring", "tree", "halving")
+USUAL_ORDERS = ("ascending", "own_first", "ring", "reverse_ring", "tree", "halving", "nhr")
+# What the vendor's source shows for ai_cpu. All of these round after each addition.
+_AI_CPU_ORDERS = {
+    "A3": ("own_first", "halving", "ring", "reverse_ring"),
+    "950": ("own_first", "chunked_mesh", "nhr"),
+}
 _HALVES = ("float16", "bfloat16")
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 _LARGEST = {"int8": 127, "hifloat8": 224, "float4_e2m1fn": 6, _FP8[0]: 448, _FP8[1]: 57344}
@@ -146,14 +152,16 @@ def order_is_known(job: Job) -> bool:
 
 
 def draw_device(rng: np.random.Generator, job: Job) -> Device:
-    """A correct device for the job; where the rank order is unknown, one of the usual orders."""
+    """A correct device for the job; where several rank orders are possible, one of them."""
     if job.comm_mode == "aiv":
         small = job.target == "A2" and job.scheme == "unquantized" and job.x2.shape[2] > 512
         order, stepwise = "rotated_ascending" if small else "rotated_own_first", True
     elif job.comm_mode == "ccu":
         order, stepwise = "ascending", False
+    elif job.comm_mode == "ai_cpu":
+        order, stepwise = pick(rng, _AI_CPU_ORDERS[job.target]), True
     else:
-        order, stepwise = pick(rng, USUAL_ORDERS), job.target is not None and rng.random() < 0.5
+        order, stepwise = pick(rng, USUAL_ORDERS), False
     return Device(pick(rng, ACCUMULATIONS), order, stepwise, int(rng.integers(2**31)))
 
 

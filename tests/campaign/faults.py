@@ -1,4 +1,4 @@
-"""The faults that `campaign.py` plants in the simulated device."""
+"""The faults that the campaign plants in the simulated device."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,8 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from campaign_jobs import Setup, pick
-from simulated_device import F32, Device, Job
+
+from tests.campaign.device import F32, Device, Job
+from tests.campaign.jobs import Setup, pick
 
 _BYTES = ("float8_e4m3fn", "float8_e5m2", "hifloat8")
 Generator = np.random.Generator

@@ -1,4 +1,4 @@
-"""A slow, literal device for `campaign.py`. It shares no code with ascendjax."""
+"""A slow, literal device for the campaign. It shares no code with ascendjax."""
 
 import dataclasses
 import functools
@@ -8,9 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tests.oracles import hccl
+
 F32 = np.float32
 ACCUMULATIONS = ("sequential", "tiled", "pairwise")
 _TILE = 16
+_BY_MESSAGES = {"nhr": hccl.nhr, "chunked_mesh": hccl.chunked_mesh}
 
 
 def _hifloat8(code: int) -> float:
@@ -80,7 +83,7 @@ class Device:
 
     Attributes:
         accumulation: one of ACCUMULATIONS.
-        order, stepwise: the sum over ranks; see `_add_ranks`.
+        order, stepwise: the sum over ranks; see `_BY_MESSAGES` and `_add_ranks`.
         seed: for shuffled tiles, rotations and random trees.
         counts: (R, k), how many times each product is added.
         gains: (R, k-blocks) factors on the scales; outside the block scheme, (R, 1).
@@ -171,16 +174,19 @@ class Device:
         """Sums (R, m, n) partials, and scatters the rows."""
         ranks, m, n = partials.shape
         rng, dtype = np.random.default_rng(self.seed), partials.dtype
+        if self.order in _BY_MESSAGES:
+            sent = partials if self.stepwise else partials.astype(F32)
+            return _BY_MESSAGES[self.order](sent).astype(dtype)
         shards = partials.astype(F32).reshape(ranks, ranks, -1)
         result = np.empty(shards.shape[1:], F32)
 
         def add(x: np.ndarray, y: np.ndarray) -> np.ndarray:
             return (x + y).astype(dtype).astype(F32) if self.stepwise else x + y
 
-        for home in range(ranks):
+        for owner in range(ranks):
             for core, chunk in enumerate(np.array_split(np.arange(shards.shape[2]), 16)):
-                terms = list(shards[:, home, chunk])
-                result[home, chunk] = _add_ranks(self.order, terms, home, core, add, rng)
+                terms = list(shards[:, owner, chunk])
+                result[owner, chunk] = _add_ranks(self.order, terms, owner, core, add, rng)
         return result.astype(dtype).reshape(ranks, m // ranks, n)
 
 
@@ -194,12 +200,12 @@ def _pairwise(terms: Sequence[np.ndarray], add: Callable[..., np.ndarray]) -> np
 def _add_ranks(
     order: str,
     terms: list[np.ndarray],
-    home: int,
+    owner: int,
     core: int,
     add: Callable[..., np.ndarray],
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """One chunk's sum, on the vector core `core` of the rank `home`."""
+    """One chunk's sum, on the vector core `core` of the rank `owner`."""
     ranks = len(terms)
     if order == "tree":
         return _pairwise(terms, add)
@@ -216,10 +222,10 @@ def _add_ranks(
     rotation = [(core + i) % ranks for i in range(ranks)]
     turns = {
         "ascending": list(range(ranks)),
-        "own_first": [home, *(r for r in range(ranks) if r != home)],
-        "ring": [(home + 1 + i) % ranks for i in range(ranks)],
-        "reverse_ring": [(home - 1 - i) % ranks for i in range(ranks)],
-        "rotated_own_first": [home, *(r for r in rotation if r != home)],
+        "own_first": [owner, *(r for r in range(ranks) if r != owner)],
+        "ring": [(owner + 1 + i) % ranks for i in range(ranks)],
+        "reverse_ring": [(owner - 1 - i) % ranks for i in range(ranks)],
+        "rotated_own_first": [owner, *(r for r in rotation if r != owner)],
         "rotated_ascending": rotation,
     }[order]
     return functools.reduce(add, [terms[rank] for rank in turns])
