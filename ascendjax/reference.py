@@ -5,7 +5,7 @@ its float32 partial, and `reduce_scatter` sums the partials. The matrices are ar
 `decode` HiFloat8 codes first. Nothing is validated or tuned, and gradients are JAX's own.
 
 The library's operators give the same bits with `target=None` wherever the sums over k are exact.
-`pin(x)` is x: it only keeps XLA from merging two float32 operations, which would skip a rounding.
+`pin(x)` and `opaque(x)` are x. They only keep XLA from rewriting a step and so changing its bits.
 """
 
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ascendjax._src.exact import pin, power_of_two
+from ascendjax._src.exact import opaque, pin, power_of_two
 from ascendjax._src.vector.params import UnaryRepeatParams
 
 __all__ = ["ands", "mx", "per_block", "per_channel", "per_tensor", "reduce_scatter", "unquantized"]
@@ -81,7 +81,7 @@ def per_block(
     block_m, block_n, block_k = group_size
     row_scales = jnp.repeat(x1_scale, block_m, axis=0)[:m]  # (m, k-blocks)
     column_scales = jnp.repeat(x2_scale, block_n, axis=1)[:, :n]  # (k-blocks, n)
-    y = _zeros(m, n)
+    y = opaque(jnp.zeros((m, n), jnp.float32))
     for b, product in enumerate(_block_products(x1, x2, block_k)):
         y += pin(product * _outer(row_scales[:, b], column_scales[b]))
     return _add_bias(y, bias)
@@ -103,8 +103,9 @@ def mx(
     >>> aj.reference.mx(x, x.T, codes, codes).item()  # 32 * 1 * 1 + 32 * 2 * 2
     160.0
     """
+    m, n = np.shape(x1)[0], np.shape(x2)[1]
     codes1, codes2 = _e8m0_codes(x1_scale), _e8m0_codes(x2_scale)
-    y = _zeros(np.shape(x1)[0], np.shape(x2)[1])
+    y = opaque(jnp.zeros((m, n), jnp.float32))
     for b, product in enumerate(_block_products(x1, x2, 32)):
         c1, c2 = codes1[:, b // 2, b % 2, None], codes2[b // 2, None, :, b % 2]  # (m, 1), (1, n)
         exponent = (c1 - 127) + (c2 - 127)
@@ -175,15 +176,11 @@ def _outer(row_scales: ArrayLike, column_scales: ArrayLike) -> jax.Array:
     return pin(jnp.outer(jnp.float32(row_scales), jnp.float32(column_scales)))
 
 
-def _zeros(m: int, n: int) -> jax.Array:
-    """The start of a sum. XLA would skip adding zeros that it can see, but 0 + -0 is not -0."""
-    return jax.lax.optimization_barrier(jnp.zeros((m, n), jnp.float32))
-
-
 def _add_bias(y: jax.Array, bias: ArrayLike | None) -> jax.Array:
     return y if bias is None else y + jnp.float32(bias)[None, :]
 
 
 def _e8m0_codes(scale: ArrayLike) -> jax.Array:
-    scale = jnp.asarray(scale)
+    """The codes as int32, from integers or from the E8M0 dtype."""
+    scale = opaque(jnp.asarray(scale))
     return jnp.int32(scale.view(jnp.uint8) if scale.dtype == jnp.float8_e8m0fnu else scale)

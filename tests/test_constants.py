@@ -1,4 +1,7 @@
-"""XLA scrambles a transposed constant when it folds a bitcast of it inside a loop."""
+"""Every way in hides its arrays from XLA's folding, which scrambles a transposed constant.
+
+`test_exact.py` shows that fault in the same loop, without the library.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -52,9 +55,9 @@ def test_a_closed_over_transposed_constant(name):
 
     @jax.jit
     def in_a_loop(start):
-        w = stored.T
-        return jax.lax.fori_loop(
-            0, 1, lambda i, _: call(jax.lax.dynamic_slice_in_dim(w, 8 * i, 8)), start
-        )
+        def step(index, _):
+            return call(jax.lax.dynamic_slice_in_dim(stored.T, 8 * index, 8))
+
+        return jax.lax.fori_loop(0, 1, step, start)
 
     assert_same(in_a_loop(jnp.zeros_like(expected)), expected)

@@ -1,8 +1,8 @@
 """Float32 steps that XLA must not rewrite.
 
-XLA fuses `a * b + c`, turns a division by a broadcast value into a multiplication, and reads
-subnormals as zero; on a GPU it also divides approximately. The guards here work because its
-optimiser cannot see through them, so each has a canary in `tests/test_exact.py`.
+Each guard names the wrong result that it prevents, and the JAX versions that give it on a CPU.
+The guards work only while XLA's optimiser cannot see through them, so `tests/test_exact.py` runs
+each beside its unguarded form. The GPU's faults were seen on an H200 with JAX 0.11.2.
 """
 
 from typing import TypeVar
@@ -26,7 +26,12 @@ NAN = np.float32("nan")
 
 
 def opaque(arrays: Tree) -> Tree:
-    """Hides a user's arrays from constant folding, which scrambles a transposed one's bitcast."""
+    """The identity, which hides from XLA that an array is a constant.
+
+    JAX 0.10 and 0.12 return the elements in the wrong order when they fold the bitcast of a
+    constant that was transposed inside a loop. They also drop an addition of constant zeros, so
+    that 0 + -0 gives -0.
+    """
     return jax.tree.map(lax.optimization_barrier, arrays)
 
 
@@ -41,12 +46,19 @@ def from_bits(bits: jax.Array) -> jax.Array:
 
 
 def to_unsigned(x: jax.Array) -> jax.Array:
-    """The bit patterns of `x`. XLA widens a narrow float even to move it, and rewrites its NaNs."""
+    """The bit patterns of `x`, in which it can be moved unchanged.
+
+    XLA widens a narrow float even to concatenate it, which changes the bits of its NaNs: those of
+    E5M2 in JAX 0.10 and 0.12, and of bfloat16 in 0.10.
+    """
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """Converts to float32. A plain cast lets XLA skip the rounding that made a 16-bit float."""
+    """Converts to float32, and keeps the rounding that made a 16-bit float.
+
+    In JAX 0.10 and 0.12, `(a + b).astype(float32)` of two bfloat16 arrays is the unrounded sum.
+    """
     if x.dtype == jnp.float16:
         return lax.platform_dependent(x, cpu=_cast, default=widen_sign_apart)
     if x.dtype != jnp.bfloat16:
@@ -67,12 +79,20 @@ def widen_sign_apart(x: jax.Array) -> jax.Array:
 
 
 def pin(x: jax.Array) -> jax.Array:
-    """The identity, but for one NaN payload. Stops fused multiply-adds and reassociation."""
+    """The identity, but for one NaN payload. It makes XLA round `x` before the next operation.
+
+    JAX 0.10 and 0.12 round `a * b + c` once, as a fused multiply-add. 0.10 also computes
+    `(a * c1) * c2` as `a * (c1 * c2)` for constants, and fuses across an `optimization_barrier`.
+    """
     return jnp.where(to_bits(x) == np.int32(0x7FC00001), NAN, x)
 
 
 def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
-    """The correctly rounded `a / b`, also where `b` is constant or broadcast to a's shape."""
+    """The correctly rounded `a / b`.
+
+    XLA computes `a * (1 / b)`, which can be an ulp off, where `b` is constant (JAX 0.10 and 0.12)
+    or broadcast to a's shape (0.10). A divisor that depends on `a` is neither.
+    """
     divisor = jnp.where(jnp.isnan(a), NAN, b)
     return lax.platform_dependent(a, divisor, a / divisor, cpu=_as_it_is, default=correct_quotient)
 
@@ -100,15 +120,20 @@ def correct_quotient(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Arr
 
 
 def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Rounds float32 to `dtype` and widens it again. The gradient passes through unrounded."""
+    """Rounds float32 to `dtype` and widens it again. The gradient passes through unrounded.
+
+    JAX 0.10 and 0.12 drop a plain pair of casts through bfloat16 before a large sum.
+    """
     if np.dtype(dtype) == np.float32:
         return pin(x)
-    # Unpinned, a reduction that follows can swallow the pair of casts.
-    return straight_through(pin(widen(lax.stop_gradient(x).astype(dtype))), x)
+    return straight_through(widen(lax.stop_gradient(x).astype(dtype)), x)
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
-    """2**exponent for int32 exponents from -126 to 127, and 0 for -127. `exp2` is inexact."""
+    """2**exponent for int32 exponents from -126 to 127, and 0 for -127.
+
+    In JAX 0.10, `exp2` is inexact for most integers.
+    """
     return from_bits((exponent + 127) << 23)
 
 
@@ -118,10 +143,14 @@ def shift_ties_even(value: jax.Array, shift: jax.Array | int) -> jax.Array:
 
 
 def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """The correctly rounded `x * 2**exponent`, with subnormal inputs and results kept."""
+    """The correctly rounded `x * 2**exponent`, with subnormal inputs and results kept.
+
+    XLA's float arithmetic, `jnp.ldexp` included, takes subnormals for zero (JAX 0.10 and 0.12).
+    """
     bits = to_bits(x)
     magnitude = bits & MAGNITUDE
     subnormal = magnitude < IMPLICIT_ONE
+    # A subnormal is its bits, read as an integer, times 2**-149. That integer is a normal float.
     normalised = jnp.where(subnormal, to_bits(magnitude.astype(jnp.float32)), magnitude)
     field = (normalised >> 23) + jnp.where(subnormal, exponent - 149, exponent)
     fraction = normalised & FRACTION

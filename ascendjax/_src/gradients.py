@@ -1,6 +1,7 @@
 """Ways to give a bit-exact value the derivative that it should have, or none."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 from jax import lax
@@ -22,17 +23,22 @@ def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
     return _straight_through_p.bind(value, surrogate)
 
 
+def _straight_through_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    value, surrogate = primals
+    _, surrogate_tangent = tangents
+    return straight_through(value, surrogate), surrogate_tangent
+
+
 # A primitive, because JAX 0.10 drops a custom_jvp rule inside a differentiated scan, which makes
-# second derivatives silently wrong.
+# second derivatives silently wrong. JAX 0.12 keeps the rule.
 _straight_through_p = Primitive("straight_through")
 _straight_through_p.def_impl(lambda value, surrogate: value)
 _straight_through_p.def_abstract_eval(lambda value, surrogate: value)
 mlir.register_lowering(_straight_through_p, lambda context, value, surrogate: [value])
 batching.defbroadcasting(_straight_through_p)
-ad.primitive_jvps[_straight_through_p] = lambda primals, tangents: (
-    straight_through(*primals),
-    tangents[1],
-)
+ad.primitive_jvps[_straight_through_p] = _straight_through_jvp
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -43,8 +49,8 @@ def refuse_gradient(x: jax.Array, message: str) -> jax.Array:
 
 
 def _refuse_gradient_jvp(
-    message: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+    message: str, primals: tuple[jax.Array], tangents: tuple[jax.Array | SymbolicZero]
+) -> tuple[jax.Array, jax.Array | SymbolicZero]:
     if not isinstance(tangents[0], SymbolicZero):
         raise AscendError(message)
     return primals[0], tangents[0]
