@@ -13,7 +13,7 @@ from ascendjax._src.files.dump_text import decode_text
 from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.ops.group_size import read_group_size
-from ascendjax._src.targets import get_target
+from ascendjax._src.targets import TARGETS, get_target
 
 VERSION = 1
 FILE_NAME = "case.toml"
@@ -120,6 +120,13 @@ def read_case(path: Path) -> Case:
         raise AscendError(f"{path}: {error}") from None
 
 
+def check_comm_mode_name(argument: str, name: str | None) -> None:
+    """Refuses a name that no chip knows. Whether a given chip has the mode is for its plan."""
+    modes = [mode for chip in TARGETS.values() for mode in chip.comm_modes]
+    if name is not None:
+        check_choice(argument, name, sorted({known for mode in modes for known in mode.names}))
+
+
 def _parse(path: Path) -> _Table:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise AscendError(
@@ -152,6 +159,7 @@ def _case(table: _Table) -> Case:
         raise AscendError(
             f"ranks is {table['ranks']}; give the number of ranks, from 1 to {MAX_RANKS}."
         )
+    check_comm_mode_name("comm_mode", table.get("comm_mode"))
     read_group_size(table.get("group_size"))
     target = str(table["target"]).strip()
     names = [name for name, value in table.items() if isinstance(value, dict)]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ascendjax._src.cases.presets import CASE_PRESETS, Storage, convert_shards
+from ascendjax._src.cases.presets import CASE_PRESETS, Shards, Storage, convert_shards
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.encode import encode
 from ascendjax._src.formats.names import storage_dtype
@@ -77,7 +77,9 @@ def shapes(spec: CaseSpec) -> tuple[Plan, Operands]:
     def struct(shape: tuple[int, ...], name: str) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((spec.ranks, *shape), storage_dtype(name))
 
-    def side(storage: Storage, shape: tuple[int, int], axis: int) -> tuple[Any, Any]:
+    def side(
+        storage: Storage, shape: tuple[int, int], axis: int
+    ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
         if isinstance(storage, str):
             return struct(shape, storage), None
         scale_type = E8M0 if storage.granularity == "mx" else "float32"
@@ -110,9 +112,10 @@ def gaussian(spec: CaseSpec, rng: np.random.Generator) -> Operands:
 def exact(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     """Small whole numbers, so sparse that no sum over k or over ranks rounds, in any order."""
     ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
+    # Whole numbers below this are exact in the output dtype, so no sum of them rounds.
     limit = 2 ** (jnp.finfo(shapes(spec)[0].output_dtype).nmant + 1)
 
-    def draw(storage: Storage, lines: int, density: float) -> Any:
+    def draw(storage: Storage, lines: int, density: float) -> Shards:
         signs = rng.choice(np.array([-1, 1], np.float32), (ranks, lines, k))
         codes = np.where(rng.random(signs.shape, np.float32) < density, signs, np.float32(0))
         return _scaled(codes, storage, rng.integers(0, 2, _grid(storage, codes.shape)))
@@ -142,13 +145,16 @@ def probe(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     if spec.k < 3:
         raise AscendError(f"k is {spec.k}; --probe needs 3 or more.")
     ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
-    unit = 8 if spec.scheme == "int8" else 1
+    # Significands are 1 to 1.875 in eighths. int8 codes hold them times 8, and the scales undo it.
+    unit, shift = (8, -3) if spec.scheme == "int8" else (1, 0)
 
     def significands(*shape: int) -> np.ndarray:
         return (rng.choice([-1, 1], shape) * rng.integers(8, 16, shape) / 8 * unit).astype(
             np.float32
         )
 
+    # Each row of x1 has one nonzero entry, value * 2**exponent. The columns come in threes, for
+    # small, middling and large entries: `column` picks a three, and `group` the place in it.
     value, group = significands(ranks, m), np.ones((ranks, m), int)
     exponent, column = rng.integers(-5, 6, (ranks, m)), rng.integers(0, k // 3, (ranks, m))
     for row in range(1, m if ranks > 2 else 0, 2):
@@ -159,13 +165,12 @@ def probe(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     # Where a row has no scale of its own, both matrices' codes share the exponent.
     x1_grid = _grid(spec.storages[0], (ranks, m, k))
     own_scales = not isinstance(spec.storages[0], str) and x1_grid[1] == m
-    by_k = np.zeros(k, int) if own_scales else np.array([-6, 0, 7])[np.arange(k) % 3]
+    x2_exponents = np.zeros(k, int) if own_scales else np.array([-6, 0, 7])[np.arange(k) % 3]
     column = 3 * column + group
     x1 = np.zeros((ranks, m, k), np.float32)
-    entries = value if own_scales else value * 2.0 ** (exponent - by_k[column])
+    entries = value if own_scales else value * 2.0 ** (exponent - x2_exponents[column])
     np.put_along_axis(x1, column[..., None], entries[..., None], axis=-1)
-    x2 = np.broadcast_to(significands(n, k) * np.float32(2.0**by_k), (ranks, n, k))
-    shift = -3 * (unit == 8)
+    x2 = np.broadcast_to(significands(n, k) * np.float32(2.0**x2_exponents), (ranks, n, k))
     return _assemble(
         spec,
         _scaled(x1, spec.storages[0], exponent[..., None] + shift if own_scales else 0),
@@ -185,7 +190,7 @@ def _grid(storage: Storage, shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[0], *blocks.grid_shape(shape[1:], blocks.block_shape(storage, shape[1:], -1))
 
 
-def _scaled(values: np.ndarray, storage: Storage, exponents: np.ndarray | int) -> Any:
+def _scaled(values: np.ndarray, storage: Storage, exponents: np.ndarray | int) -> Shards:
     """These values as codes, with scales that are these powers of two."""
     if isinstance(storage, str):
         return values.astype(storage_dtype(storage))
@@ -199,18 +204,26 @@ def _scaled(values: np.ndarray, storage: Storage, exponents: np.ndarray | int) -
     return QuantizedArray.from_codes(encode(values, storage.format, saturate=True), scale, storage)
 
 
-def _assemble(spec: CaseSpec, x1: Any, x2: Any, bias: np.ndarray | None) -> Operands:
+def _assemble(spec: CaseSpec, x1: Shards, x2: Shards, bias: np.ndarray | None) -> Operands:
     """Device tensors from the stacks x1 (m, k) and x2 (n, k)."""
-    s1 = s2 = None
-    if isinstance(x1, QuantizedArray):
-        x1, s1, x2, s2 = map(np.asarray, (x1.codes, x1.scale, x2.codes, x2.scale))
-        if spec.scheme == "int8" or (s2.ndim > 2 and not spec.transpose_x2):
-            s2 = s2.swapaxes(1, 2)
-        s2 = pack_scale(s2) if spec.int64_scale else s2
+    x1_codes, x1_scale = _codes_and_scale(x1)
+    x2_codes, x2_scale = _codes_and_scale(x2)
+    if x2_scale is not None:
+        # A grid of scales turns with x2. int8's are always one row, and a tensor's has no axes.
+        if spec.scheme == "int8" or (x2_scale.ndim > 2 and not spec.transpose_x2):
+            x2_scale = x2_scale.swapaxes(1, 2)
+        if spec.int64_scale:
+            x2_scale = pack_scale(x2_scale)
     return Operands(
-        x1,
-        x2 if spec.transpose_x2 else x2.swapaxes(1, 2),
+        x1_codes,
+        x2_codes if spec.transpose_x2 else x2_codes.swapaxes(1, 2),
         bias.astype(storage_dtype(_bias_type(spec))) if spec.bias and bias is not None else None,
-        s1 if spec.x1_scale else None,
-        s2,
+        x1_scale if spec.x1_scale else None,
+        x2_scale,
     )
+
+
+def _codes_and_scale(x: Shards) -> tuple[np.ndarray, np.ndarray | None]:
+    if isinstance(x, QuantizedArray):
+        return np.asarray(x.codes), np.asarray(x.scale)
+    return x, None

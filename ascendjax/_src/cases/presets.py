@@ -1,25 +1,27 @@
 """The schemes by name, and their operands from float matrices."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.layers.recipe import PRESETS
+from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantize import quantize
 from ascendjax._src.quantization.quantizer import Quantizer
 
-# A dtype's name for an unquantized matrix.
+# How a matrix is held: by a quantizer, or unquantized in the dtype of this name.
 Storage = Quantizer | str
+# Every rank's matrix, along a first axis.
+Shards = QuantizedArray | np.ndarray
 
-CASE_PRESETS: dict[str, tuple[Any, Any]] = {name: (name, name) for name in WIDE_FLOATS} | {
-    name: (recipe.x, recipe.w) for name, recipe in PRESETS.items()
+# For each name that `gen --scheme` takes, how x1 and x2 are held.
+CASE_PRESETS: dict[str, tuple[Storage, Storage]] = {name: (name, name) for name in WIDE_FLOATS} | {
+    name: (recipe.x, recipe.w) for name, recipe in PRESETS.items() if recipe.x and recipe.w
 }
 
 
-def convert_shards(shards: np.ndarray, storage: Storage, axis: int) -> Any:
+def convert_shards(shards: np.ndarray, storage: Storage, axis: int) -> Shards:
     """Casts or quantizes each rank's matrix by itself, as that rank would. Stays on the host."""
     if isinstance(storage, str):
         with np.errstate(over="ignore"):

@@ -6,7 +6,7 @@ import typer
 
 from ascendjax._src.cli.console import Exit, parse_shape, print_json, print_lines, refusing
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
-from ascendjax._src.errors import AscendError, check_choice
+from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import MAX_RANKS
 
 _TENSOR = "DTYPE:SHAPE"
@@ -42,16 +42,15 @@ def check(
     make_room(JAX_BYTES)
     import warnings
 
+    from ascendjax._src.cases.case import check_comm_mode_name
     from ascendjax._src.formats.names import dtype_name
     from ascendjax._src.ops.aclnn import matmul_reduce_scatter_v2_get_workspace_size, plan_of
     from ascendjax._src.ops.group_size import read_group_size
-    from ascendjax._src.targets import TARGETS, get_target
+    from ascendjax._src.targets import get_target
 
     # What no chip knows is a typing mistake. It is raised here, so that it is not a refusal.
     get_target(target)
-    if comm_mode is not None:
-        modes = [mode for chip in TARGETS.values() for mode in chip.comm_modes]
-        check_choice("--comm-mode", comm_mode, sorted({x for mode in modes for x in mode.names}))
+    check_comm_mode_name("--comm-mode", comm_mode)
     given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
     operands: dict[str, Any] = {}
     for name, text in given.items():

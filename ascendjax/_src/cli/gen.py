@@ -70,18 +70,18 @@ def gen(
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target
     spec = inputs.CaseSpec(
-        scheme,
-        ranks,
-        m,
-        k,
-        n,
-        chip,
-        comm_mode,
-        output_dtype,
-        transpose_x2,
-        bias,
-        x1_scale,
-        int64_scale,
+        scheme=scheme,
+        ranks=ranks,
+        m=m,
+        k=k,
+        n=n,
+        target=chip,
+        comm_mode=comm_mode,
+        output_dtype=output_dtype,
+        transpose_x2=transpose_x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        int64_scale=int64_scale,
     )
     plan, structs = inputs.shapes(spec)
     if bias and plan.zero_bias_only:
