@@ -21,6 +21,7 @@ from ascendjax._src.formats.table import (
 )
 from ascendjax._src.formats.values import may_be_packed, refuse_packed
 from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.meshes import on_any_mesh
 
 
 def decode(codes: ArrayLike, format: DTypeLike | None = None) -> jax.Array:
@@ -43,6 +44,7 @@ def decode(codes: ArrayLike, format: DTypeLike | None = None) -> jax.Array:
     return _decode(plain_codes(given), get_format(name, "The type of codes"))
 
 
+@on_any_mesh()
 @functools.partial(jax.jit, static_argnums=1)
 def _decode(codes: jax.Array, format: Format) -> jax.Array:
     return element_values(exact.opaque(codes), format.name)

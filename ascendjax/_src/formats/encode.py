@@ -16,6 +16,7 @@ from ascendjax._src.formats.decode import codes_from_bytes
 from ascendjax._src.formats.rounding import round_magnitude
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, Format, get_format
 from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.meshes import on_any_mesh
 
 
 def encode(
@@ -72,6 +73,7 @@ def _round_to_odd(x: Array) -> Array:
     return xp.where(inexact, (toward_zero | 1).view(np.float32), near)
 
 
+@on_any_mesh()
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _encode(
     x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.meshes import on_any_mesh
 
 SameKind = TypeVar("SameKind", jax.Array, np.ndarray)
 
@@ -24,6 +25,7 @@ def _namespace(x: object, argument: str) -> ModuleType:
     return x.__array_namespace__()
 
 
+@on_any_mesh()
 def pack_fp4(codes: SameKind) -> SameKind:
     """Packs E2M1 codes two to a byte along the last axis, the even index in the low nibble.
 
@@ -49,6 +51,7 @@ def pack_fp4(codes: SameKind) -> SameKind:
     return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
 
 
+@on_any_mesh()
 def unpack_fp4(packed: SameKind) -> SameKind:
     """The inverse of `pack_fp4`: `(..., n)` uint8 to `(..., 2 * n)` float4_e2m1fn.
 
@@ -78,6 +81,7 @@ def fractal_nz_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]
     return (*batch, -(-columns // width), -(-rows // _FRACTAL_ROWS), _FRACTAL_ROWS, width)
 
 
+@on_any_mesh()
 def pack_fractal_nz(matrix: SameKind) -> SameKind:
     """Lays a matrix out as FRACTAL_NZ: `nz[j // c, i // 16, i % 16, j % c] = matrix[i, j]`.
 
@@ -99,6 +103,7 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
     return xp.moveaxis(tiles, -2, -4).copy()
 
 
+@on_any_mesh()
 def unpack_fractal_nz(nz: SameKind, shape: tuple[int, int]) -> SameKind:
     """The inverse of `pack_fractal_nz`. `shape` is the matrix's `(rows, columns)` as stored.
 

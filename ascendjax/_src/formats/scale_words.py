@@ -13,6 +13,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import as_array
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.gradients import straight_through
+from ascendjax._src.meshes import on_any_mesh
 
 WORD_TYPES = ("int64", "uint64", "int32", "uint32")
 _TOP_19_BITS = np.int32(-(2**13))
@@ -61,6 +62,7 @@ def pack_scale(
     return np.asarray((bits & _TOP_19_BITS) | nine_bits << _OFFSET_SHIFT | _SIGNED_OUTPUT_FLAG)
 
 
+@on_any_mesh()
 def unpack_scale(words: ArrayLike, *, truncate: bool = True) -> jax.Array:
     """The float32 scale in each int64 word, or in its low half. There is no gradient.
 

@@ -14,6 +14,7 @@ from ascendjax._src.arguments import Array, TargetName
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.targets import get_target
 from ascendjax._src.vector.arithmetic import is_float
 from ascendjax._src.vector.movement import splice
@@ -199,6 +200,7 @@ def check_view(argument: str, view: object, buffer: UnifiedBuffer) -> LocalTenso
     return view
 
 
+@on_any_mesh()
 @functools.partial(jax.jit, static_argnums=1)
 def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
     """The elements of a checked view."""
@@ -207,6 +209,7 @@ def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
     return regroup(covering, view.dtype)[skipped : skipped + view.length]
 
 
+@on_any_mesh()
 @functools.partial(jax.jit, static_argnums=2)
 def write_elements(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
     """The words with `values` in place from byte `offset`."""

@@ -13,6 +13,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import Array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import refuse_gradient, straight_through
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector import buffer
 from ascendjax._src.vector.addressing import Sweep
 from ascendjax._src.vector.arithmetic import is_float
@@ -42,6 +43,7 @@ def execute(call: VectorCall) -> Array | UnifiedBuffer:
         return np.array(_on_arrays(plan, tensors, scalar))
 
 
+@on_any_mesh()
 @functools.partial(jax.jit, static_argnums=0)
 def _on_arrays(
     plan: VectorPlan, tensors: Sequence[jax.Array], scalar: jax.Array | None
@@ -60,6 +62,7 @@ def _on_arrays(
     return straight_through(value, surrogate.astype(dtype))
 
 
+@on_any_mesh()
 @functools.partial(jax.jit, static_argnums=0)
 def _in_buffer(plan: VectorPlan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
     sweep = plan.sweep
