@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from ascendjax._src.ops.call import Operands
     from ascendjax._src.ops.plan import Plan
+    from ascendjax._src.ops.rank_sum import Accumulate, OrderName
     from ascendjax._src.verification.report import Report
 
 
@@ -71,8 +72,9 @@ def verify(
             **given._asdict(),
             **options,
             rank=rank,
-            order=order,
-            accumulate=accumulate,
+            # verify refuses other names.
+            order=cast("OrderName | None", order),
+            accumulate=cast("Accumulate | None", accumulate),
             accumulator_bits=accumulator_bits,
             progress=advance,
         )
