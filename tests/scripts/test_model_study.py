@@ -1,9 +1,9 @@
 import json
 
 import language_model
-import model_study
 import numpy as np
 import pytest
+import study
 import typer
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
@@ -47,14 +47,14 @@ def folder(tmp_path, rng):
 
 def run(folder, *arguments):
     app = typer.Typer()
-    app.command()(model_study.main)
+    app.command()(study.main)
     options = ["--model", folder, "--plot", folder / "plot.png", "--recipe", "int8", *arguments]
     return CliRunner().invoke(app, list(map(str, options)))
 
 
 def test_a_study_of_a_folder_and_a_text(folder):
     (folder / "text.txt").write_text("the tide is high\r\nthe tide is low the", "utf-8-sig")
-    assert model_study.tokenize(folder, folder / "text.txt").tolist() == [0, 1, 2, 3, 0, 1, 2, 4, 0]
+    assert study.tokenize(folder, folder / "text.txt").tolist() == [0, 1, 2, 3, 0, 1, 2, 4, 0]
     result = run(folder, "--text", folder / "text.txt")
     assert result.exit_code == 0, result.output
     assert "the first 8 of 9 tokens" in result.stdout
@@ -67,7 +67,7 @@ def test_scores():
     def trace(probabilities, vectors):
         return language_model.Trace(np.log(np.float32(probabilities)), *[np.float32([vectors])] * 3)
 
-    result = model_study.score(
+    result = study.score(
         trace([[0.75, 0.25], [0.9, 0.1]], [[3, 4], [1, 0]]),
         trace([[0.4, 0.6], [0.9, 0.1]], [[3, 5], [1, 0]]),
     )
@@ -100,7 +100,7 @@ def test_refusals(folder, name, content, message):
 def test_float32_matches_the_models_own_implementation(name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     folder = language_model.locate(name)
-    tokens = model_study.tokenize(folder, model_study.BUILT_IN_TEXT)[:128]
+    tokens = study.tokenize(folder, study.BUILT_IN_TEXT)[:128]
     config, weights = language_model.load(folder)
     actual = np.asarray(language_model.forward(config, FLOAT32, weights, tokens).logits)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

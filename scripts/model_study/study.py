@@ -1,4 +1,4 @@
-"""Measures what each recipe does to a pretrained language model: python scripts/model_study.py"""
+"""Measures what each recipe does to a pretrained model: python scripts/model_study/study.py"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ from ascendjax._src.cli.console import console, refusing
 from ascendjax._src.errors import import_extra
 from ascendjax._src.layers.recipe import PRESETS
 
-BUILT_IN_TEXT = Path(__file__).with_suffix(".txt")
+BUILT_IN_TEXT = Path(__file__).with_name("text.txt")
 
 
 class Result(NamedTuple):
