@@ -36,14 +36,15 @@ import os, jax, numpy as np
 before = dict(jax.config.values), dict(os.environ)
 import ascendjax as aj
 os.cpu_count = lambda: 64  # A small container on a large host.
-if hasattr(os, "sched_setaffinity"):
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+os.sched_getaffinity = lambda pid: {0, 1}
 for name in aj.__all__:
     getattr(aj, name)
 assert ({key: jax.config.values[key] for key in before[0]}, dict(os.environ)) == before
 aj.use_virtual_devices(8)
 aj.use_virtual_devices(2)
 assert jax.device_count() == 8
+# The deadlock is a race, so finishing does not show that the guard is on.
+assert jax.__version_info__ >= (0, 12, 1) or os.environ["PJRT_NPROC"] == "16"
 assert os.environ["XLA_FLAGS"].count("terminate_timeout") == 1 and "=77" in os.environ["XLA_FLAGS"]
 x = np.ones((8, 8, 8), np.float32)
 results = [aj.simulate(x, x) for _ in range(700)]
