@@ -49,8 +49,8 @@ def refuse_gradient(x: jax.Array, message: str) -> jax.Array:
 
 
 def _refuse_gradient_jvp(
-    message: str, primals: tuple[jax.Array], tangents: tuple[jax.Array | SymbolicZero]
-) -> tuple[jax.Array, jax.Array | SymbolicZero]:
+    message: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     if not isinstance(tangents[0], SymbolicZero):
         raise AscendError(message)
     return primals[0], tangents[0]

@@ -142,11 +142,9 @@ def test_an_int8_sum_past_float32s_integers_is_rounded_once(rng):
     assert_same(reference.per_channel(x1, x2.T, None, np.ones((1, 4))), expected)
 
 
-def test_mx_takes_a_quantized_arrays_codes_and_scales_eagerly(rng):
-    mx = aj.Quantizer(E4M3, "mx")
-    x, w = (aj.quantize(small_integers(rng, (40, 40), "float32"), mx, axis=a) for a in (1, 0))
-    expected = np.asarray(x.dequantize()) @ np.asarray(w.dequantize())
-    assert_same(reference.mx(x.codes, w.codes, x.scale, w.scale), expected)
+def test_mx_takes_scales_of_the_e8m0_dtype():
+    x, scale = np.ones((1, 40), jnp.dtype(E4M3)), np.array([[[0.5, 4]]], jnp.float8_e8m0fnu)
+    assert jax.jit(reference.mx)(x, x.T, scale, scale).item() == 32 * 0.25 + 8 * 16
 
 
 def assert_same_gradients(rng, operator, formula, arrays):
