@@ -14,7 +14,6 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
     from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
-    from ascendjax._src.layers.fake import fake_quantize as fake_quantize
     from ascendjax._src.layers.linear import column_parallel_linear as column_parallel_linear
     from ascendjax._src.layers.linear import linear as linear
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
@@ -23,13 +22,14 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.metrics.comparison import Comparison as Comparison
     from ascendjax._src.metrics.comparison import Mismatch as Mismatch
     from ascendjax._src.metrics.standards import Outcome as Outcome
+    from ascendjax._src.ops.api import all_gather_matmul as all_gather_matmul
+    from ascendjax._src.ops.api import matmul_reduce_scatter as matmul_reduce_scatter
+    from ascendjax._src.ops.api import quant_matmul as quant_matmul
     from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
-    from ascendjax._src.ops.fused import all_gather_matmul as all_gather_matmul
-    from ascendjax._src.ops.fused import matmul_reduce_scatter as matmul_reduce_scatter
-    from ascendjax._src.ops.fused import quant_matmul as quant_matmul
     from ascendjax._src.ops.reduce import reduce_scatter as reduce_scatter
     from ascendjax._src.ops.simulate import simulate as simulate
     from ascendjax._src.quantization.array import QuantizedArray as QuantizedArray
+    from ascendjax._src.quantization.fake import fake_quantize as fake_quantize
     from ascendjax._src.quantization.quantize import quantize as quantize
     from ascendjax._src.quantization.quantizer import Quantizer as Quantizer
     from ascendjax._src.quantization.split import split_k as split_k
@@ -47,15 +47,15 @@ _HOMES = {
     "decode": "formats.decode",
     "encode": "formats.encode",
     "dot_general_with": "layers.dot_general",
-    "fake_quantize": "layers.fake",
+    "fake_quantize": "quantization.fake",
     "column_parallel_linear": "layers.linear",
     "linear": "layers.linear",
     "row_parallel_linear": "layers.linear",
     "Recipe": "layers.recipe",
     "use_virtual_devices": "ops.devices",
-    "all_gather_matmul": "ops.fused",
-    "matmul_reduce_scatter": "ops.fused",
-    "quant_matmul": "ops.fused",
+    "all_gather_matmul": "ops.api",
+    "matmul_reduce_scatter": "ops.api",
+    "quant_matmul": "ops.api",
     "reduce_scatter": "ops.reduce",
     "simulate": "ops.simulate",
     "QuantizedArray": "quantization.array",

@@ -1,6 +1,6 @@
 """One reader for each kind of argument that users pass, and the types that name them."""
 
-from typing import Literal, TypeGuard
+from typing import Literal, TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from ascendjax._src.errors import bad_argument
 # An array on a device or on the host. Readers keep NumPy arrays on the host, because JAX would
 # cut their 64-bit elements to 32 bits.
 Array = jax.Array | np.ndarray
+AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)  # Either kind, and the same kind throughout.
 
 TargetName = Literal["A2", "A3", "950"]
 CommModeName = Literal["aiv", "ai_cpu", "aicpu", "ccu"]
@@ -44,14 +45,15 @@ def float_array(x: object, argument: str) -> Array:
     return array
 
 
-def scale_array(scale: object, argument: str) -> Array:
+def scale_array(scale: object, argument: str, *, may_be_words: bool = False) -> Array:
     """A scale. A Python number is a float32 value, never a code or a packed word."""
     if type(scale) in (int, float):
         return np.asarray(scale, np.float32)
     array = as_array(scale, argument)
     # jit turns a Python number into a weakly typed array, and so does jnp.full.
     was_a_number = isinstance(array, jax.Array) and array.weak_type
-    if was_a_number and (array.ndim == 0 or array.dtype.kind == "f"):
+    holds_words = may_be_words and array.ndim > 0 and array.dtype.kind == "i"
+    if was_a_number and not holds_words:
         return array.astype(np.float32)
     return array
 

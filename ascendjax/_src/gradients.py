@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 from jax import lax
@@ -57,3 +58,37 @@ def _refuse_gradient_jvp(
 
 
 refuse_gradient.defjvp(_refuse_gradient_jvp, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def refuse_forward_mode(arrays: tuple[jax.Array, ...], message: str) -> tuple[jax.Array, ...]:
+    """Returns `arrays`, and raises `message` if anything but reverse mode differentiates them.
+
+    It stands before a `custom_vjp`, whose own refusal does not say which option caused it.
+    """
+    del message
+    return arrays
+
+
+@refuse_forward_mode.defjvp
+def _refuse_forward_mode_jvp(
+    message: str, primals: tuple[tuple[jax.Array, ...]], tangents: tuple[tuple[jax.Array, ...]]
+) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+    return primals[0], tuple(_transpose_only_p.bind(*tangents[0], message=message))
+
+
+def _raise(*_: object, message: str) -> NoReturn:
+    raise AscendError(message)
+
+
+# The identity on tangents. Reverse mode transposes it away, and only forward mode runs it.
+_transpose_only_p = Primitive("transpose_only")
+_transpose_only_p.multiple_results = True
+_transpose_only_p.def_abstract_eval(lambda *tangents, message: tangents)
+ad.primitive_transposes[_transpose_only_p] = lambda cotangents, *tangents, message: [
+    cotangent if ad.is_undefined_primal(tangent) else None
+    for cotangent, tangent in zip(cotangents, tangents, strict=True)
+]
+_transpose_only_p.def_impl(_raise)
+mlir.register_lowering(_transpose_only_p, _raise)
+batching.fancy_primitive_batchers[_transpose_only_p] = _raise

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import ascendjax as aj
+from ascendjax._src.arguments import Granularity
 
 from .harness import OURS, Comparison, Goal
 
 ALLOCATORS = ("default",)
 RANKS, M, K, N = 8, 4096, 1024, 8192
 # Each has the most work of its kind: eight rotations, twelve usual rank sums, 32 blocks a rank.
-CALLS: dict[str, tuple[str | None, dict[str, Any]]] = {
+CALLS: dict[str, tuple[Granularity | None, dict[str, Any]]] = {
     "bfloat16": (None, {"target": "950"}),
     "int8": ("channel", {"target": "A3", "output_dtype": "float16"}),
     "float8_e4m3fn": ("mx", {"target": "950", "comm_mode": "ccu"}),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ascendjax as aj
+from ascendjax._src.ops.simulate import Driver
 
 E4M3 = "float8_e4m3fn"
 SCHEMES: dict[str, Any] = {
@@ -56,7 +57,7 @@ def ours(x1: Any, x2: Any, **options: Any) -> Callable[[], Any]:
     )
 
 
-def run_large(scheme: str, driver: str, ranks: int, m: int, k: int, n: int) -> None:
+def run_large(scheme: str, driver: Driver, ranks: int, m: int, k: int, n: int) -> None:
     """One `simulate`, for a memory measurement. Every rank holds the same data."""
     aj.use_virtual_devices(ranks)
     x1, x2 = jax.tree.map(lambda x: np.repeat(x, ranks, axis=0), operands(scheme, m, k, n, ranks=1))

@@ -138,8 +138,6 @@ def test_the_forward_product_is_the_operators(rng, case):
 
     def both(x, w):
         operands = aj.quantize(x, recipe.x), aj.quantize(w, recipe.w, axis=0)
-        if (kind, name) == ("column", "mxfp4"):  # The chip takes these weights n-first only.
-            operands = operands[0], aj.quantize(w.T, recipe.w)
         expected = operator(*operands, axis_name="r", output_dtype=x.dtype, **options)
         return LAYERS[kind](x, w, axis_name="r", recipe=name, **options), expected
 

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from ascendjax._src.ops import host
+from ascendjax._src.kernels import host
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["float32_dots", "bfloat16_dots"])

@@ -6,7 +6,7 @@ import pytest
 
 import ascendjax as aj
 from ascendjax import aclnn
-from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
 from tests.mapping import AXIS, MAPS
 from tests.oracles.matmul import Case, rank_sum
@@ -167,12 +167,12 @@ def test_the_older_mode_takes_only_a_zero_bias(comm_mode):
     ("case", "message"),
     [
         (Case(F16, F16, bias=F16, out=F16, target="A2"), "no bias"),
-        (Case(E4M3, E4M3, (128, 128), (128, 128), target="950"), "not known"),
-        (Case(E2M1, E2M1, "mx", "mx", shape=(2, 256, 2), target="950"), "transpose_x2"),
+        (Case(E4M3, E4M3, (128, 128), (128, 128), target="950"), "multiple of 128"),
+        (Case(E2M1, E2M1, "mx", "mx", shape=(2, 256, 3), target="950"), "even"),
     ],
     ids=str,
 )
-def test_all_gather_matmul_refuses_what_a_chip_lacks_or_leaves_unknown(rng, case, message):
+def test_all_gather_matmul_refuses_what_a_chip_lacks(rng, case, message):
     arrays, options = case.draw(rng, 2)
     with pytest.raises(aj.AscendError, match=message):
         MAPS["vmap"](lambda a: aj.all_gather_matmul(**a, **options, axis_name=AXIS))(arrays)
@@ -190,12 +190,13 @@ def test_all_gather_matmul_refuses_what_a_chip_lacks_or_leaves_unknown(rng, case
 )
 def test_the_limits_of_the_a2s_small_m_sum(dtype, m, n, order):
     scale = t(F32, 1, n) if dtype == "int8" else None
-    operands = Operands(t(dtype, m, 256), t(dtype, 256, n), None, None, scale)
-    assert plan_call(operands, target="A2", ranks=2)[0].rank_sum.order == order
+    x1, x2 = t(dtype, m, 256), t(dtype, 256, n)
+    plan, _ = plan_call(REDUCE_SCATTER, x1, x2, x2_scale=scale, target="A2", ranks=2)
+    assert plan.rank_sum.order == order
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8, 16, 32, 64])
 def test_the_950s_ccu_sum_is_known_for_4_and_8_ranks_only(ranks):
-    operands = Operands(t(F16, 64, 256), t(F16, 256, 8), None, None, None)
-    plan, _ = plan_call(operands, target="950", comm_mode="ccu", ranks=ranks)
+    x1, x2 = t(F16, 64, 256), t(F16, 256, 8)
+    plan, _ = plan_call(REDUCE_SCATTER, x1, x2, target="950", comm_mode="ccu", ranks=ranks)
     assert plan.sum_on_chip == ("same" if ranks in (4, 8) else "unknown")

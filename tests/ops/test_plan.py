@@ -20,8 +20,9 @@ TENSOR = {"x1_scale": ones(1), "x2_scale": ones(1)}
 MX = {"x1_scale": ones(8, 3, 2, dtype="uint8"), "x2_scale": ones(3, 6, 2, dtype="uint8")}
 
 
-def quantized(shape, granularity, axis=-1):
-    return aj.quantize(ones(*shape), aj.Quantizer(E4M3, granularity), axis=axis)
+def quantized(shape, granularity, *axis):
+    stated = {"axis": axis[0]} if axis else {}
+    return aj.quantize(ones(*shape), aj.Quantizer(E4M3, granularity), **stated)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.verification import accumulators, floats, judge
 from ascendjax._src.verification.golden import golden
@@ -28,9 +28,7 @@ OWN_FIRST = Device("sequential", "own_first", True)
 
 
 def golden_of(job, **more):
-    options = keywords(job)
-    arrays = Operands(*(options.pop(name) for name in Operands._fields))
-    return golden(*plan_call(arrays, stacked=True, **options), **more)
+    return golden(*plan_call(REDUCE_SCATTER, **keywords(job)), **more)
 
 
 def next_up(x):
@@ -207,7 +205,7 @@ def test_rank_counts(rng, ranks):
 def test_empty_axes(m, k, n):
     x1, x2 = np.ones((2, m, k), BF16), np.ones((2, k, n), BF16)
     bias, options = np.ones((2, n), BF16), {"target": None}
-    output = golden(*plan_call(Operands(x1, x2, bias, None, None), stacked=True))
+    output = golden(*plan_call(REDUCE_SCATTER, x1, x2, bias=bias))
     assert output.tolist() == np.full((2, m // 2, n), 2).tolist()
     report = aj.verify(output, x1, x2, bias=bias, **options)
     assert (report.verdict, report.status_map.shape) == ("pass", (m, n))

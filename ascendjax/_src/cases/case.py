@@ -13,7 +13,8 @@ from ascendjax._src.files.dump_text import decode_text
 from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.ops.group_size import read_group_size
-from ascendjax._src.targets import TARGETS, get_target
+from ascendjax._src.ops.operators import REDUCE_SCATTER, get_operator
+from ascendjax._src.targets.chips import TARGETS, get_target
 
 VERSION = 1
 FILE_NAME = "case.toml"
@@ -23,6 +24,7 @@ MAX_FILE_BYTES = 2**16
 
 _SETTINGS: dict[str, tuple[type, ...]] = {
     "version": (int,),
+    "operator": (str,),
     "target": (str, int),
     "ranks": (int,),
     "comm_mode": (str,),
@@ -46,6 +48,7 @@ _TYPE_NAMES = {
 # What other tools call our keys. By spelling alone, world_size would suggest group_size.
 _SYNONYMS = {
     "ranks": "world_size rank_size rank_num rank_count num_ranks tp tp_size devices",
+    "operator": "op op_type op_name",
     "target": "chip soc soc_version device",
     "transpose_x2": "trans_b is_trans_b transpose_b",
     "output": "y out actual",
@@ -83,7 +86,7 @@ class Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One call of the operator on every rank."""
+    """One call of an operator, on every rank. A one-card operator has one rank."""
 
     target: str | None
     ranks: int
@@ -91,6 +94,7 @@ class Case:
     comm_mode: str | None = None
     transpose_x2: bool = False
     group_size: list[int] | int | None = None
+    operator: str = REDUCE_SCATTER.name
 
 
 def format_case(case: Case, comment: str) -> str:
@@ -104,6 +108,8 @@ def format_case(case: Case, comment: str) -> str:
     settings = (
         {"version": VERSION} | vars(case) | {"target": case.target or NO_TARGET, "tensors": None}
     )
+    if case.operator == REDUCE_SCATTER.name:
+        del settings["operator"]  # Releases that know no other operator can then read the file.
     text = [f"# {comment}", *lines(settings)]
     for name, tensor in case.tensors.items():
         text += ["", f"[{name}]", *lines(vars(tensor))]
@@ -122,7 +128,8 @@ def read_case(path: Path) -> Case:
 
 def check_comm_mode_name(argument: str, name: str | None) -> None:
     """Refuses a name that no chip knows. Whether a given chip has the mode is for its plan."""
-    modes = [mode for chip in TARGETS.values() for mode in chip.comm_modes]
+    supports = [support for chip in TARGETS.values() for support in chip.operators.values()]
+    modes = [mode for support in supports for mode in support.comm_modes]
     if name is not None:
         check_choice(argument, name, sorted({known for mode in modes for known in mode.names}))
 
@@ -154,7 +161,11 @@ def _case(table: _Table) -> Case:
         fix = "Upgrade ascendjax" if newer else f"Start the file with: version = {VERSION}"
         found = "missing" if version is None else brief(version)
         raise AscendError(f"version is {found}, and this release reads version {VERSION}. {fix}")
-    _check_table(table, _SETTINGS, ("target", "ranks", "x1", "x2", "output"), "")
+    _check_table(table, _SETTINGS, ("target", "x1", "x2", "output"), "")
+    operator = get_operator(table.get("operator", REDUCE_SCATTER.name))
+    if not operator.has_ranks and table.setdefault("ranks", 1) != 1:
+        raise AscendError(f"{operator.name} runs on one card; leave ranks out.")
+    _check_table(table, _SETTINGS, ("ranks",), "")
     if not 1 <= table["ranks"] <= MAX_RANKS:
         raise AscendError(
             f"ranks is {table['ranks']}; give the number of ranks, from 1 to {MAX_RANKS}."
@@ -170,6 +181,7 @@ def _case(table: _Table) -> Case:
         comm_mode=table.get("comm_mode"),
         transpose_x2=table.get("transpose_x2", False),
         group_size=table.get("group_size"),
+        operator=operator.name,
     )
 
 

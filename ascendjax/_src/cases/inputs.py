@@ -1,7 +1,7 @@
 """Inputs for testing a device: Gaussian, exact in any order, or made to expose the rank sum."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,15 @@ from ascendjax._src.formats.encode import encode
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.scale_words import pack_scale
 from ascendjax._src.formats.table import E8M0, E8M0_BIAS
-from ascendjax._src.ops.call import Operands
-from ascendjax._src.ops.fused import quant_matmul
+from ascendjax._src.ops.call import Inputs, Keywords
+from ascendjax._src.ops.operators import RANK_PARTIAL, REDUCE_SCATTER, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
-from ascendjax._src.quantization import blocks
+from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.tiling import tiling_of
+
+# A case's tensors by the names of their arguments. Each has a leading rank axis.
+Tensors = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,7 @@ class CaseSpec:
     bias: bool = False
     x1_scale: bool = True
     int64_scale: bool = False
+    operator: Operator = REDUCE_SCATTER
 
     @property
     def storages(self) -> tuple[Storage, Storage]:
@@ -50,11 +55,16 @@ class CaseSpec:
         )
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The operator's keywords other than arrays."""
+    def group_size(self) -> list[int] | None:
+        """(M, N, K), where the scales lie on 2-D blocks."""
         x1, x2 = (getattr(storage, "granularity", None) for storage in self.storages)
+        return [x1[0], x2[0], x1[1]] if isinstance(x1, tuple) and x2 else None
+
+    @property
+    def options(self) -> Keywords:
+        """The operator's keywords other than arrays."""
         return {
-            "group_size": [x1[0], x2[0], x1[1]] if isinstance(x1, tuple) and x2 else None,
+            "group_size": self.group_size,
             "transpose_x2": self.transpose_x2,
             "x1_dtype": self.types[0],
             "x2_dtype": self.types[1],
@@ -66,40 +76,48 @@ class CaseSpec:
     @property
     def peak_bytes(self) -> int:
         """About the most memory that making the inputs and their golden needs."""
-        return 16 * self.ranks * self.k * (self.m + self.n) + 24 * self.m * self.n
+        output_rows = self.ranks * self.operator.output_rows(self.m, self.ranks)
+        return 16 * self.ranks * self.k * (self.m + self.n) + 24 * output_rows * self.n
+
+    def plan(
+        self, tensors: Mapping[str, np.ndarray | jax.ShapeDtypeStruct]
+    ) -> tuple[Plan, Inputs[jax.Array]]:
+        """Plans the call on these tensors, or on their shapes."""
+        if not self.operator.has_ranks:
+            tensors = {name: _only_rank(x) for name, x in tensors.items()}
+        return plan_call(self.operator, **tensors, **self.options)  # type: ignore[arg-type,misc]
 
 
-def shapes(spec: CaseSpec) -> tuple[Plan, Operands]:
-    """The plan and the stacked shapes of a spec, or its refusal, with nothing allocated."""
+def _only_rank(x: np.ndarray | jax.ShapeDtypeStruct) -> np.ndarray | jax.ShapeDtypeStruct:
+    return x[0] if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+
+
+def shapes(spec: CaseSpec) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes of a spec's tensors, by which it can be planned with nothing allocated."""
     if spec.scheme != "int8" and (spec.int64_scale or not spec.x1_scale):
         raise AscendError("--int64-scale and --no-x1-scale apply to --scheme int8 only.")
 
     def struct(shape: tuple[int, ...], name: str) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((spec.ranks, *shape), storage_dtype(name))
 
-    def side(
-        storage: Storage, shape: tuple[int, int], axis: int
-    ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
-        if isinstance(storage, str):
-            return struct(shape, storage), None
-        scale_type = E8M0 if storage.granularity == "mx" else "float32"
-        return struct(shape, storage.format), struct(
-            blocks.scale_shape(storage, shape, axis), scale_type
-        )
-
     m, k, n = spec.m, spec.k, spec.n
-    x1, s1 = side(spec.storages[0], (m, k), -1)
-    x2, s2 = side(spec.storages[1], *(((n, k), -1) if spec.transpose_x2 else ((k, n), -2)))
+    layouts = {"x1": ((m, k), -1), "x2": ((n, k), -1) if spec.transpose_x2 else ((k, n), -2)}
+    found = {name: struct(layouts[name][0], t) for name, t in zip(layouts, spec.types, strict=True)}
+    if spec.bias:
+        found["bias"] = struct((n,), _bias_type(spec))
+    for (name, (shape, axis)), storage in zip(layouts.items(), spec.storages, strict=True):
+        if not isinstance(storage, str):
+            tiling = tiling_of(storage.granularity)
+            scale_type = E8M0 if tiling.powers_of_two else "float32"
+            found[f"{name}_scale"] = struct(tiling.stored_shape(shape, axis), scale_type)
     if spec.scheme == "int8":
-        s1, s2 = (
-            s1 if spec.x1_scale else None,
-            struct((1, n), "int64" if spec.int64_scale else "float32"),
-        )
-    bias = struct((n,), _bias_type(spec)) if spec.bias else None
-    return plan_call(Operands(x1, x2, bias, s1, s2), stacked=True, **spec.options)
+        found["x2_scale"] = struct((1, n), "int64" if spec.int64_scale else "float32")
+    if not spec.x1_scale:
+        del found["x1_scale"]
+    return found
 
 
-def gaussian(spec: CaseSpec, rng: np.random.Generator) -> Operands:
+def gaussian(spec: CaseSpec, rng: np.random.Generator) -> Tensors:
     """Gaussian matrices, quantized on each rank, whose partials are of about unit size."""
     ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
     x1 = convert_shards(rng.standard_normal((ranks, m, k), np.float32), spec.storages[0], -1)
@@ -109,11 +127,11 @@ def gaussian(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     )
 
 
-def exact(spec: CaseSpec, rng: np.random.Generator) -> Operands:
+def exact(spec: CaseSpec, rng: np.random.Generator) -> Tensors:
     """Small whole numbers, so sparse that no sum over k or over ranks rounds, in any order."""
     ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
     # Whole numbers below this are exact in the output dtype, so no sum of them rounds.
-    limit = 2 ** (jnp.finfo(shapes(spec)[0].output_dtype).nmant + 1)
+    limit = 2 ** (jnp.finfo(spec.plan(shapes(spec))[0].output_dtype).nmant + 1)
 
     def draw(storage: Storage, lines: int, density: float) -> Shards:
         signs = rng.choice(np.array([-1, 1], np.float32), (ranks, lines, k))
@@ -125,21 +143,29 @@ def exact(spec: CaseSpec, rng: np.random.Generator) -> Operands:
     while True:
         bias = rng.choice([-1.0, 1.0], (ranks, n)) * (rng.random((ranks, n)) < terms)
         stacked = _assemble(spec, draw(spec.storages[0], m, terms / k), x2, bias)
-        total = np.zeros((m, n), np.float32)
-        for rank in range(ranks):
-            own = {name: x[rank] for name, x in stacked._asdict().items() if x is not None}
-            total += np.abs(np.asarray(quant_matmul(**own, **spec.options), np.float32))
-        if total.max() < limit:
+        if _sum_of_magnitudes(spec, stacked).max() < limit:
             return stacked
         terms /= 2
 
 
-def probe(spec: CaseSpec, rng: np.random.Generator) -> Operands:
+def _sum_of_magnitudes(spec: CaseSpec, tensors: Tensors) -> np.ndarray:
+    """Over the ranks' partials. No running sum of them can be larger."""
+    alone = dataclasses.replace(spec, operator=RANK_PARTIAL)
+    total = np.zeros((spec.m, spec.n), np.float32)
+    for rank in range(spec.ranks):
+        plan, inputs = alone.plan({name: x[rank : rank + 1] for name, x in tensors.items()})
+        total += np.abs(np.asarray(run_rank(plan, inputs), np.float32))
+    return total
+
+
+def probe(spec: CaseSpec, rng: np.random.Generator) -> Tensors:
     """Partials of one product each, so exact, whose sum depends on its order and its width.
 
     In even rows they are near in size, and a 16-bit sum rounds them. In odd rows two ranks hold
     large values that cancel, and a float32 sum loses the small ones that come between.
     """
+    if not spec.operator.sums_ranks:
+        raise AscendError(f"--probe exposes a sum over ranks, which {spec.operator.name} lacks.")
     if spec.bias or not spec.x1_scale:
         raise AscendError("--probe makes its own partials; leave --bias and --no-x1-scale out.")
     if spec.k < 3:
@@ -187,7 +213,7 @@ def _grid(storage: Storage, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The scales of a stack of matrices whose last axis is k."""
     if isinstance(storage, str):
         return shape[0], 1, 1
-    return shape[0], *blocks.grid_shape(shape[1:], blocks.block_shape(storage, shape[1:], -1))
+    return shape[0], *tiling_of(storage.granularity).grid_shape(shape[1:], -1)
 
 
 def _scaled(values: np.ndarray, storage: Storage, exponents: np.ndarray | int) -> Shards:
@@ -204,26 +230,17 @@ def _scaled(values: np.ndarray, storage: Storage, exponents: np.ndarray | int) -
     return QuantizedArray.from_codes(encode(values, storage.format, saturate=True), scale, storage)
 
 
-def _assemble(spec: CaseSpec, x1: Shards, x2: Shards, bias: np.ndarray | None) -> Operands:
+def _assemble(spec: CaseSpec, x1: Shards, x2: Shards, bias: np.ndarray | None) -> Tensors:
     """Device tensors from the stacks x1 (m, k) and x2 (n, k)."""
-    x1_codes, x1_scale = _codes_and_scale(x1)
-    x2_codes, x2_scale = _codes_and_scale(x2)
-    if x2_scale is not None:
-        # A grid of scales turns with x2. int8's are always one row, and a tensor's has no axes.
-        if spec.scheme == "int8" or (x2_scale.ndim > 2 and not spec.transpose_x2):
-            x2_scale = x2_scale.swapaxes(1, 2)
-        if spec.int64_scale:
-            x2_scale = pack_scale(x2_scale)
-    return Operands(
-        x1_codes,
-        x2_codes if spec.transpose_x2 else x2_codes.swapaxes(1, 2),
-        bias.astype(storage_dtype(_bias_type(spec))) if spec.bias and bias is not None else None,
-        x1_scale if spec.x1_scale else None,
-        x2_scale,
-    )
-
-
-def _codes_and_scale(x: Shards) -> tuple[np.ndarray, np.ndarray | None]:
-    if isinstance(x, QuantizedArray):
-        return np.asarray(x.codes), np.asarray(x.scale)
-    return x, None
+    left, right = (np.asarray(getattr(x, "codes", x)) for x in (x1, x2))
+    tensors = {"x1": left, "x2": right if spec.transpose_x2 else right.swapaxes(1, 2)}
+    if spec.bias and bias is not None:
+        tensors["bias"] = bias.astype(storage_dtype(_bias_type(spec)))
+    if isinstance(x1, QuantizedArray) and spec.x1_scale:
+        tensors["x1_scale"] = np.asarray(x1.scale)
+    if isinstance(x2, QuantizedArray):
+        scale = np.asarray(x2.scale)
+        if spec.scheme == "int8" or not spec.transpose_x2:  # int8's is (1, n) either way.
+            scale = tiling_of(x2.quantizer.granularity).transpose(scale)
+        tensors["x2_scale"] = pack_scale(scale) if spec.int64_scale else scale
+    return tensors

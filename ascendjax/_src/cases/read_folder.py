@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ascendjax._src.cases.case import INPUTS, Case, Tensor
 from ascendjax._src.errors import AscendError, warn
 from ascendjax._src.files.limits import check_fits
 from ascendjax._src.files.read import FileTensor, read_file_tensor
+from ascendjax._src.ops.call import Inputs
+from ascendjax._src.ops.operators import get_operator
+from ascendjax._src.ops.plan import Plan, plan_call
 
 # Judging holds about this many copies of the tensors that it reads.
 _COPIES = 3
@@ -30,8 +34,9 @@ def check_case_fits(folder: Path, case: Case) -> None:
     check_fits(_COPIES * total)
 
 
-def read_inputs(folder: Path, case: Case) -> dict[str, Any]:
-    """The keywords of `simulate` for a case."""
+def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
+    """Reads a case's inputs, and plans its call."""
+    operator = get_operator(case.operator)
     operands: dict[str, Any] = {
         "target": case.target,
         "comm_mode": case.comm_mode,
@@ -40,12 +45,13 @@ def read_inputs(folder: Path, case: Case) -> dict[str, Any]:
         "output_dtype": case.tensors["output"].dtype,
     }
     for name in [name for name in INPUTS if name in case.tensors]:
-        operands[name], type_name = _read_stack(folder, name, case.tensors[name], range(case.ranks))
+        stack, type_name = _read_stack(folder, name, case.tensors[name], range(case.ranks))
+        operands[name] = stack if operator.has_ranks else stack[0]
         if name not in ("x1", "x2"):
             continue
-        if operands[name].ndim != 3:
+        if stack.ndim != 3:
             raise AscendError(
-                f"[{name}] gives each rank shape {operands[name].shape[1:]}; "
+                f"[{name}] gives each rank shape {stack.shape[1:]}; "
                 "set its shape to one rank's matrix, such as [64, 256]."
             )
         if type_name == "uint8":
@@ -53,17 +59,15 @@ def read_inputs(folder: Path, case: Case) -> dict[str, Any]:
                 f'[{name}] holds uint8 codes; name their format, as in dtype = "hifloat8".'
             )
         operands[f"{name}_dtype"] = type_name
-    return operands
+    return plan_call(operator, **operands)
 
 
-def read_output(
-    folder: Path, tensor: Tensor, ranks: int, m: int, n: int, rank: int | None
-) -> np.ndarray:
-    """The `(m, n)` output, or one rank's rows of it. One file for all ranks holds the whole."""
-    share = m // ranks
+def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> np.ndarray:
+    """The ranks' results joined along the rows, or one rank's. One file for all holds the whole."""
+    ranks, (share, n) = plan.ranks, plan.output_shape
     if rank is not None and not 0 <= rank < ranks:
         raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
-    rows = share if tensor.per_rank else m
+    rows = share if tensor.per_rank else ranks * share
     if tensor.shape is not None and (math.prod(tensor.shape), tensor.shape[-1:]) != (rows * n, [n]):
         raise AscendError(
             f"shape in [output] is {tensor.shape}, but the inputs give [{rows}, {n}]."
@@ -74,7 +78,7 @@ def read_output(
         shards, _ = _read_stack(folder, "output", shaped, wanted)
         return shards.reshape(len(wanted) * share, n)
     whole = _read(folder, "output", shaped).array
-    return whole if rank is None else whole[rank * share : (rank + 1) * share]
+    return whole if rank is None else whole[plan.rows_of(rank)]
 
 
 def _read_stack(

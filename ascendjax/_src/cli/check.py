@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from ascendjax._src.cli.console import Exit, parse_shape, print_json, print_lines, refusing
+from ascendjax._src.cli.options import OperatorOption, RanksOption, read_ranks
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.limits import MAX_RANKS
 
 _TENSOR = "DTYPE:SHAPE"
 _CAVEATS = {
@@ -21,9 +21,10 @@ _CAVEATS = {
 @refusing
 def check(
     target: Annotated[str, typer.Option(help="A2, A3 or 950.")],
-    ranks: Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="The world size.")],
     x1: Annotated[str, typer.Option(metavar=_TENSOR, help="One rank's, as in int8:4096x640.")],
     x2: Annotated[str, typer.Option(metavar=_TENSOR, help="As it is stored.")],
+    operator: OperatorOption = "matmul_reduce_scatter",
+    ranks: RanksOption = None,
     bias: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
     x1_scale: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
     x2_scale: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
@@ -35,7 +36,7 @@ def check(
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Say whether a chip takes a MatmulReduceScatterV2 call, from shapes and dtypes.
+    """Say whether a chip takes a call, from shapes and dtypes.
 
     Exit codes: 0 accepted, 1 refused, 2 bad input.
     """
@@ -44,12 +45,15 @@ def check(
 
     from ascendjax._src.cases.case import check_comm_mode_name
     from ascendjax._src.formats.names import dtype_name
-    from ascendjax._src.ops.aclnn import matmul_reduce_scatter_v2_get_workspace_size, plan_of
     from ascendjax._src.ops.group_size import read_group_size
-    from ascendjax._src.targets import get_target
+    from ascendjax._src.ops.operators import get_operator
+    from ascendjax._src.ops.plan import plan_call
+    from ascendjax._src.targets.chips import get_target
 
     # What no chip knows is a typing mistake. It is raised here, so that it is not a refusal.
     get_target(target)
+    row = get_operator(operator)
+    ranks = read_ranks(ranks, row)
     check_comm_mode_name("--comm-mode", comm_mode)
     given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
     operands: dict[str, Any] = {}
@@ -65,9 +69,10 @@ def check(
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            _, executor = matmul_reduce_scatter_v2_get_workspace_size(
+            plan, _ = plan_call(
+                row,
                 **operands,
-                world_size=ranks,
+                ranks=ranks,
                 target=target,
                 transpose_x2=transpose_x2,
                 comm_mode=comm_mode,
@@ -79,17 +84,18 @@ def check(
             status = f"status {error.status}" if error.status else "outside the documented contract"
             print_lines(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
-    plan = plan_of(executor)
-    rank_sum = plan.rank_sum
+    rank_sum = None
+    if row.sums_ranks:
+        rank_sum = f"{plan.rank_sum.order}, {plan.rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}"
     notes = [str(warning.message) for warning in caught]
     if plan.zero_bias_only and bias is not None:
         notes.append("The bias must be all zeros.")
     facts: dict[str, str | list[str] | None] = {
-        "scheme": plan.scheme,
+        "scheme": plan.scheme.name,
         "comm_mode": plan.comm_mode,
-        "output": f"{plan.output_dtype}:{'x'.join(map(str, executor.output.shape))}",
+        "output": f"{plan.output_dtype}:{'x'.join(map(str, plan.output_shape))}",
         "steps": [*(step.value for step in plan.steps), f"{plan.output_dtype}(y)"],
-        "rank_sum": f"{rank_sum.order}, {rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}",
+        "rank_sum": rank_sum,
         "warnings": notes,
     }
     if as_json:

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from ascendjax._src.cli.console import parse_sizes, print_json, print_lines, progress, refusing
+from ascendjax._src.cli.options import OperatorOption, RanksOption, read_ranks
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError, check_choice
-from ascendjax._src.files.limits import MAX_RANKS, check_fits
+from ascendjax._src.files.limits import check_fits
 
 _NAMES_SHOWN = 8
 
@@ -18,6 +19,7 @@ _NAMES_SHOWN = 8
 @refusing
 def gen(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the case.")],
+    operator: OperatorOption = "matmul_reduce_scatter",
     scheme: Annotated[
         str,
         typer.Option(
@@ -29,7 +31,7 @@ def gen(
         str, typer.Option(help="A2, A3, 950, or none for the published formulas.")
     ] = "950",
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
-    ranks: Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="The world size.")] = 4,
+    ranks: RanksOption = None,
     shape: Annotated[str, typer.Option(help="One rank's MxKxN.")] = "256x512x256",
     output_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.")] = None,
     transpose_x2: Annotated[
@@ -61,6 +63,7 @@ def gen(
     from ascendjax._src.cases.presets import CASE_PRESETS
     from ascendjax._src.cases.write_folder import check_free, describe_tensor, write_folder
     from ascendjax._src.layers.recipe import ALIASES
+    from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.verification.golden import golden
 
     if exact and probe:
@@ -69,6 +72,8 @@ def gen(
     check_choice("--scheme", scheme, CASE_PRESETS)
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target
+    row = get_operator(operator)
+    ranks = read_ranks(ranks, row, default=4)
     spec = inputs.CaseSpec(
         scheme=scheme,
         ranks=ranks,
@@ -82,33 +87,33 @@ def gen(
         bias=bias,
         x1_scale=x1_scale,
         int64_scale=int64_scale,
+        operator=row,
     )
-    plan, structs = inputs.shapes(spec)
+    structs = inputs.shapes(spec)
+    plan, _ = spec.plan(structs)
     if bias and plan.zero_bias_only:
         raise AscendError(
             f"On {plan.target}, {plan.comm_mode} takes only a zero bias; leave --bias out."
         )
     check_fits(spec.peak_bytes)
-    labels = {"x1": plan.x1.type, "x2": plan.x2.type}
+    labels = {"x1": plan.x1.element_type, "x2": plan.x2.element_type}
     tensors = {
         name: describe_tensor(name, labels.get(name, x.dtype.name), x.shape[1:])
-        for name, x in structs._asdict().items()
-        if x is not None
+        for name, x in structs.items()
     } | {
-        name: describe_tensor(name, plan.output_dtype.name, (m // ranks, n))
+        name: describe_tensor(name, plan.output_dtype.name, plan.output_shape)
         for name in ("output", "golden")
     }
     case = Case(
-        plan.target, ranks, tensors, plan.comm_mode, transpose_x2, spec.options["group_size"]
+        plan.target, ranks, tensors, plan.comm_mode, transpose_x2, spec.group_size, row.name
     )
     check_free(folder, case, force=force)
 
     draw = inputs.exact if exact else inputs.probe if probe else inputs.gaussian
     with progress("Computing the golden") as report, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Planning has given it once.
-        stacked = draw(spec, np.random.default_rng(seed))
-        stacks = {name: x for name, x in stacked._asdict().items() if x is not None}
-        stacks["golden"] = golden(plan, stacked, report)
+        stacks = draw(spec, np.random.default_rng(seed))
+        stacks["golden"] = golden(*spec.plan(stacks), report)
     summary = f"{scheme}, {draw.__name__} inputs, seed {seed}"
     changes = write_folder(folder, case, stacks, f"Made by ascendjax gen: {summary}.", force=force)
 
@@ -117,8 +122,9 @@ def gen(
     if as_json:
         print_json({"folder": str(folder), "case": case, "stale_output": stale} | changes._asdict())
         return
+    size = f"{ranks} ranks of {m}x{k}x{n}" if row.has_ranks else f"{m}x{k}x{n}"
     print_lines(
-        f"Wrote {folder}: {summary}; {ranks} ranks of {m}x{k}x{n} on {plan.target or 'no chip'}.",
+        f"Wrote {folder}: {summary}; {size} on {plan.target or 'no chip'}.",
         f"Have each rank write its {output.dtype} {output.shape} to {output.file}, "
         f"then run: ascendjax verify {shlex.quote(str(folder))}",
     )

@@ -10,10 +10,11 @@ from ascendjax._src.cli.console import Exit, print_json, print_lines, progress, 
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
 
 if TYPE_CHECKING:
+    import jax
     import numpy as np
     from matplotlib.figure import Figure
 
-    from ascendjax._src.ops.call import Operands
+    from ascendjax._src.ops.call import Inputs
     from ascendjax._src.ops.plan import Plan
     from ascendjax._src.ops.rank_sum import Accumulate, OrderName
     from ascendjax._src.verification.report import Report
@@ -50,27 +51,24 @@ def verify(
     from ascendjax._src.cases import read_folder
     from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
-    from ascendjax._src.ops.call import Operands, describe
-    from ascendjax._src.ops.plan import make_plan
-    from ascendjax._src.verification.verify import verify as verify_output
+    from ascendjax._src.verification.actual import read_values
+    from ascendjax._src.verification.judge_call import judge_call
 
     if plot is not None:
         error_map.check_plot(plot, force=force)
     path = folder if folder.is_file() else folder / FILE_NAME
     case = read_case(path)
     read_folder.check_case_fits(path.parent, case)
-    options = read_folder.read_inputs(path.parent, case)
-    given = Operands(*(options.pop(name, None) for name in Operands._fields))
-    call, stacked = describe(given, stacked=True, **options)
-    plan, tensor = make_plan(call), case.tensors["output"]
+    plan, inputs = read_folder.read_inputs(path.parent, case)
+    tensor = case.tensors["output"]
     if actual is not None:
         tensor = dataclasses.replace(tensor, file=actual, shape=None)
-    output = read_folder.read_output(path.parent, tensor, case.ranks, plan.m, plan.n, rank)
+    output = read_folder.read_output(path.parent, tensor, plan, rank)
     with progress("Verifying") as advance:
-        report = verify_output(
-            output,
-            **given._asdict(),
-            **options,
+        report = judge_call(
+            plan,
+            inputs,
+            read_values(output),
             rank=rank,
             # verify refuses other names.
             order=cast("OrderName | None", order),
@@ -83,22 +81,26 @@ def verify(
     else:
         print_lines(*str(report).splitlines())
     if plot is not None:
-        error_map.save(_figure(report, output, plan, stacked), plot, force=force)
+        error_map.save(_figure(report, output, plan, inputs), plot, force=force)
     raise typer.Exit(Exit[report.verdict.upper()])
 
 
-def _figure(report: "Report", output: "np.ndarray", plan: "Plan", stacked: "Operands") -> "Figure":
+def _figure(
+    report: "Report", output: "np.ndarray", plan: "Plan", inputs: "Inputs[jax.Array]"
+) -> "Figure":
     import numpy as np
 
     from ascendjax._src.cli.error_map import draw
+    from ascendjax._src.ops.schemes import PER_BLOCK
     from ascendjax._src.verification.golden import golden
 
-    shards = golden(plan, stacked)
-    expected = shards.reshape(plan.m, plan.n) if report.rank is None else shards[report.rank]
+    shards = golden(plan, inputs)
+    expected = shards.reshape(-1, plan.n) if report.rank is None else shards[report.rank]
     with np.errstate(all="ignore"):
         errors = np.abs(output.astype(np.float32) - expected.astype(np.float32))
     # A shard's rows need not start on a block, so only the whole output shows row blocks.
-    rows, columns = (side.block[0] if side.scaling == "block" else 0 for side in (plan.x1, plan.x2))
+    has_blocks = plan.scheme is PER_BLOCK
+    rows, columns = (x.block[0] if has_blocks and x.scale else 0 for x in (plan.x1, plan.x2))
     return draw(
         np.where(report.status_map > 0, errors, 0),
         title=": ".join([report.verdict, *(finding.kind for finding in report.findings[:1])]),

@@ -4,35 +4,39 @@ dx = Q(g, along n) @ Q(w, along n).T        dw = Q(x, along m).T @ Q(g, along m)
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ascendjax._src.layers.fake import round_trip
-from ascendjax._src.ops.dot import float_dot
+from ascendjax._src.gradients import refuse_forward_mode
+from ascendjax._src.kernels.dot import float_dot
+from ascendjax._src.quantization.fake import round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
+from ascendjax._src.quantization.tiling import tiling_of
 
 Pair = tuple[jax.Array, jax.Array]
 Keys = tuple[jax.Array | None, jax.Array | None]
 
+_NO_FORWARD_MODE = (
+    "Recipe.grad quantizes the backward products, so it has no forward mode (jvp, jacfwd). "
+    "Use grad or vjp, or a recipe with grad=None."
+)
+
 
 def fits_both_axes(quantizer: Quantizer) -> bool:
     """Whether the blocks are the same whichever axis is contracted, so one set of codes serves."""
-    granularity = quantizer.granularity
-    return granularity == "tensor" or (
-        isinstance(granularity, tuple) and granularity[0] == granularity[1]
-    )
+    return tiling_of(quantizer.granularity).same_on_both_axes
 
 
 def dot_with_quantized_gradients(
-    quantizer: Quantizer, x: jax.Array, w: jax.Array, turned: Pair, keys: Keys
+    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, keys: Keys
 ) -> jax.Array:
-    """`x @ w`, whose backward products take `turned` for x and w, and quantize the cotangent."""
-    return _dot(quantizer, _vary_like(x, w, keys), _vary_like(w, x, keys), turned, keys)
+    """`x @ w`, whose backward products take the `requantized` pair and a quantized cotangent."""
+    x, w = refuse_forward_mode((x, w), _NO_FORWARD_MODE)
+    return _dot(quantizer, _vary_like(x, w, keys), _vary_like(w, x, keys), requantized, keys)
 
 
-def _vary_like(x: jax.Array, *others: Any) -> jax.Array:
+def _vary_like(x: jax.Array, *others: jax.Array | Keys) -> jax.Array:
     """Marks `x` as varying over every mesh axis that one of `others` does.
 
     A custom derivative must keep its operand's type, so the sum of a replicated operand's gradient
@@ -48,16 +52,18 @@ def _vary_like(x: jax.Array, *others: Any) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _dot(quantizer: Quantizer, x: jax.Array, w: jax.Array, turned: Pair, keys: Keys) -> jax.Array:
-    del quantizer, turned, keys
+def _dot(
+    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, keys: Keys
+) -> jax.Array:
+    del quantizer, requantized, keys
     return float_dot(x, w)
 
 
 def _forward(
-    quantizer: Quantizer, x: jax.Array, w: jax.Array, turned: Pair, keys: Keys
+    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, keys: Keys
 ) -> tuple[jax.Array, tuple[Pair, Keys]]:
     del quantizer
-    return float_dot(x, w), (turned, keys)
+    return float_dot(x, w), (requantized, keys)
 
 
 def _backward(

@@ -4,31 +4,31 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from ascendjax._src.arguments import CommModeName, TargetName, as_array, prng_key
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.decode import as_array
 from ascendjax._src.formats.table import WIDE_FLOATS
-from ascendjax._src.layers.arguments import prng_key
-from ascendjax._src.layers.product import Layer, explaining_forward_mode, make_layer, product
+from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe
 
 Axes = tuple[int, ...]
+Numbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]  # The contracted axes, the batch axes.
+OutSharding = jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None
 
 
 def dot_general_with(
-    recipe: Recipe | str, *, target: str | None = None, comm_mode: str | None = None
+    recipe: Recipe | str, *, target: TargetName | None = None, comm_mode: CommModeName | None = None
 ) -> Callable[..., jax.Array]:
     """Returns a drop-in for `lax.dot_general` that treats lhs as `linear`'s x and rhs as its w.
 
-    The contracted axes merge into k, in the order given, and each side's other axes into m or n.
+    The contracted axes merge into k in the order in which they stand in rhs, so the blocks of
+    a weight do not depend on how the call is spelled. Each side's other axes merge into m or n.
     Each entry of the batch axes is a product of its own, with its own scales. The result has the
     shape, dtype and sharding that lax gives; `precision` has no effect. Special values and
     gradients are those of `linear`. For stochastic rounding the returned function takes `key=`.
@@ -54,29 +54,29 @@ class _DotGeneral:
 
     def __call__(
         self,
-        lhs: chex.Array,
-        rhs: chex.Array,
+        lhs: ArrayLike,
+        rhs: ArrayLike,
         dimension_numbers: lax.DotDimensionNumbers,
         precision: lax.PrecisionLike = None,
         preferred_element_type: DTypeLike | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: OutSharding = None,
         key: jax.Array | None = None,
     ) -> jax.Array:
         del precision
         lhs, rhs = as_array(lhs, "lhs"), as_array(rhs, "rhs")
-        numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+        (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimension_numbers
+        numbers = (_axes(lhs_k), _axes(rhs_k)), (_axes(lhs_batch), _axes(rhs_batch))
         dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
-        with explaining_forward_mode():
-            return _dot_general(self.layer, numbers, dtype, out_sharding, lhs, rhs, prng_key(key))
+        return _dot_general(self.layer, numbers, dtype, out_sharding, lhs, rhs, prng_key(key))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _dot_general(
     layer: Layer,
-    numbers: Any,
+    numbers: Numbers,
     dtype: np.dtype | None,
-    out_sharding: Any,
+    out_sharding: OutSharding,
     lhs: jax.Array,
     rhs: jax.Array,
     key: jax.Array | None,
@@ -102,7 +102,7 @@ def _dot_general(
 
 def _batched_product(
     layer: Layer,
-    numbers: Any,
+    numbers: Numbers,
     shape: Axes,
     dtype: np.dtype,
     lhs: jax.Array,
@@ -110,6 +110,9 @@ def _batched_product(
     key: jax.Array | None,
 ) -> jax.Array:
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = numbers
+    # jnp.einsum lists the contracted axes in the alphabetical order of their letters.
+    in_weights_order = np.argsort(rhs_k)
+    lhs_k, rhs_k = (tuple(axes[i] for i in in_weights_order) for axes in (lhs_k, rhs_k))
     x = _group(lhs, lhs_batch, _others(lhs, lhs_batch + lhs_k), lhs_k)
     w = _group(rhs, rhs_batch, rhs_k, _others(rhs, rhs_batch + rhs_k))
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
@@ -122,6 +125,10 @@ def _batched_product(
     else:
         y = one(x[0], w[0], key)
     return y.reshape(shape).astype(dtype)
+
+
+def _axes(axes: Sequence[int]) -> Axes:
+    return tuple(map(int, axes))
 
 
 def _others(x: jax.Array, taken: Axes) -> Axes:

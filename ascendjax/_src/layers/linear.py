@@ -4,36 +4,38 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import Array, CommModeName, TargetName, float_array, prng_key
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.layers.arguments import float_array, narrow, prng_key, scale_array
-from ascendjax._src.layers.product import Layer, explaining_forward_mode, make_layer, product
+from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe
-from ascendjax._src.ops import collectives
+from ascendjax._src.ops import collectives, operators
 from ascendjax._src.ops.call import Matrix
-from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
+from ascendjax._src.quantization.blocks import Shape
+from ascendjax._src.quantization.given_scales import read_static_scale
+from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
-from ascendjax._src.targets import INVALID_ARGUMENT
+from ascendjax._src.quantization.tiling import other_axis, tiling_of
+from ascendjax._src.targets.rows import INVALID_ARGUMENT
 
 
 def linear(
-    x: chex.Array,
+    x: ArrayLike,
     w: Matrix,
-    b: chex.Array | None = None,
+    b: ArrayLike | None = None,
     *,
     recipe: Recipe | str,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
     key: jax.Array | None = None,
-    x_scale: chex.Numeric | None = None,
-    w_scale: chex.Numeric | None = None,
+    x_scale: ArrayLike | None = None,
+    w_scale: ArrayLike | None = None,
 ) -> jax.Array:
     """`quant_matmul(quantize(x), quantize(w)) + b`, in x's dtype, with x's batch axes merged.
 
@@ -65,18 +67,18 @@ def linear(
 
 
 def row_parallel_linear(
-    x: chex.Array,
+    x: ArrayLike,
     w: Matrix,
-    b: chex.Array | None = None,
+    b: ArrayLike | None = None,
     *,
     axis_name: Hashable,
     recipe: Recipe | str,
     scatter_axis: int = 0,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
     key: jax.Array | None = None,
-    x_scale: chex.Numeric | None = None,
-    w_scale: chex.Numeric | None = None,
+    x_scale: ArrayLike | None = None,
+    w_scale: ArrayLike | None = None,
 ) -> jax.Array:
     """`matmul_reduce_scatter(quantize(x), quantize(w)) + b`, on this rank's shard of k.
 
@@ -98,23 +100,23 @@ def row_parallel_linear(
         >>> jax.pmap(f, axis_name="r")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
         [[[65.0]], [[65.0]]]
     """
-    layer = make_layer(recipe, target, comm_mode, "scatter", axis_name)
+    layer = make_layer(recipe, target, comm_mode, operators.REDUCE_SCATTER, axis_name)
     return _call(layer, scatter_axis, x, w, b, key, x_scale, w_scale)
 
 
 def column_parallel_linear(
-    x: chex.Array,
+    x: ArrayLike,
     w: Matrix,
-    b: chex.Array | None = None,
+    b: ArrayLike | None = None,
     *,
     axis_name: Hashable,
     recipe: Recipe | str,
     gather_axis: int = 0,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
     key: jax.Array | None = None,
-    x_scale: chex.Numeric | None = None,
-    w_scale: chex.Numeric | None = None,
+    x_scale: ArrayLike | None = None,
+    w_scale: ArrayLike | None = None,
 ) -> jax.Array:
     """`all_gather_matmul(quantize(x), quantize(w)) + b`, with this rank's columns of w and b.
 
@@ -135,26 +137,44 @@ def column_parallel_linear(
         >>> jax.pmap(f, axis_name="r")(np.ones((4, 2, 32)), np.ones((4, 32, 3))).shape
         (4, 8, 3)
     """
-    layer = make_layer(recipe, target, comm_mode, "gather", axis_name)
+    layer = make_layer(recipe, target, comm_mode, operators.ALL_GATHER, axis_name)
     return _call(layer, gather_axis, x, w, b, key, x_scale, w_scale)
 
 
 def _call(
-    layer: Layer, axis: int, x: Any, w: Any, b: Any, key: Any, x_scale: Any, w_scale: Any
+    layer: Layer,
+    axis: int,
+    x: ArrayLike,
+    w: Matrix,
+    b: ArrayLike | None,
+    key: jax.Array | None,
+    x_scale: ArrayLike | None,
+    w_scale: ArrayLike | None,
 ) -> jax.Array:
-    x = float_array(x, "x")
-    axis = _row_axis(layer, axis, x.shape)
-    w, n = _weights(w, layer.recipe.w, x.shape)
-    if b is not None and (b := float_array(b, "b")).shape != (n,):
-        raise AscendError(f"b has shape {b.shape}; give one value per column of this w, ({n},).")
-    for name, scale in (("x", x_scale), ("w", w_scale)):
-        if scale is not None and getattr(layer.recipe, name) is None:
-            raise AscendError(f"{name}_scale is given, but recipe.{name} is None; leave it out.")
-    if w_scale is not None and isinstance(w, QuantizedArray):
-        raise AscendError("w is a QuantizedArray, which has its scale; leave w_scale out.")
-    scales = scale_array(x_scale, "x_scale"), scale_array(w_scale, "w_scale")
-    with explaining_forward_mode():
-        return _linear(layer, axis, x, w, b, prng_key(key), *scales)
+    """Reads the arguments. This stays outside jit, where values can be seen and warned of."""
+    rows = float_array(x, "x")
+    axis = _row_axis(layer, axis, rows.shape)
+    weights, n = _weights(w, layer.recipe.w, rows.shape)
+    bias = None if b is None else float_array(b, "b")
+    if bias is not None and bias.shape != (n,):
+        raise AscendError(f"b has shape {bias.shape}; give one value per column of this w, ({n},).")
+    x_static = _static_scale("x", x_scale, rows, layer.recipe.x, -1)
+    w_static = _static_scale("w", w_scale, weights, layer.recipe.w, -2)
+    return _linear(layer, axis, rows, weights, bias, prng_key(key), x_static, w_static)
+
+
+def _static_scale(
+    name: str, scale: object, x: Array | QuantizedArray, quantizer: Quantizer | None, axis: int
+) -> Array | None:
+    if scale is None:
+        return None
+    if quantizer is None:
+        raise AscendError(f"{name}_scale is given, but recipe.{name} is None; leave it out.")
+    if isinstance(x, QuantizedArray):
+        raise AscendError(
+            f"{name} is a QuantizedArray, which has its scale; leave {name}_scale out."
+        )
+    return read_static_scale(scale, f"{name}_scale", x, quantizer, axis)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -171,15 +191,21 @@ def _linear(
     batch = list(x.shape[:-1])
     if layer.recipe.x is not None and x_scale is not None:
         x_scale = _scale_of_rows(x_scale, layer.recipe.x, x.shape, axis)
-    rows = _merge(narrow(x), len(batch), axis)
-    w = w if isinstance(w, QuantizedArray) else narrow(w)
+    rows = _merge(_at_most_float32(x), len(batch), axis)
+    w = w if isinstance(w, QuantizedArray) else _at_most_float32(w)
     y = product(layer, rows, w, rows.dtype, key, x_scale, w_scale)
     if b is not None:
-        y += exact.widen(b)[None, :]
-    if layer.collective:
-        size, ranks = batch.pop(axis), collectives.axis_size(layer.axis_name)
-        batch.insert(0, size // ranks if layer.collective == "scatter" else size * ranks)
+        # If XLA (JAX 0.10 and 0.12) knew that b is 0 it would skip the sum, but -0 + 0 is +0.
+        y += exact.widen(exact.opaque(b))[None, :]
+    if layer.operator.has_ranks:
+        ranks = collectives.axis_size(layer.axis_name)
+        batch.insert(0, layer.operator.output_rows(batch.pop(axis), ranks))
     return jnp.moveaxis(y.reshape(*batch, y.shape[1]), 0, axis).astype(x.dtype)
+
+
+def _at_most_float32(x: jax.Array) -> jax.Array:
+    """Rounds float64 to float32, the widest type that the operators have."""
+    return x.astype(jnp.float32) if x.dtype == jnp.float64 else x
 
 
 def _merge(x: jax.Array, batch_axes: int, axis: int) -> jax.Array:
@@ -187,29 +213,29 @@ def _merge(x: jax.Array, batch_axes: int, axis: int) -> jax.Array:
     return jnp.moveaxis(x, axis, 0).reshape(math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:])
 
 
-def _scale_of_rows(
-    scale: jax.Array, quantizer: Quantizer, shape: blocks.Shape, axis: int
-) -> jax.Array:
+def _scale_of_rows(scale: jax.Array, quantizer: Quantizer, shape: Shape, axis: int) -> jax.Array:
     """Merges the batch axes of per-row scales as x's are merged."""
-    block = blocks.block_shape(quantizer, (2, shape[-1]), -1)
-    if scale.size == 1 or block[0] > 1:
+    tiling = tiling_of(quantizer.granularity)
+    if scale.size == 1 or tiling.block[0] != 1:
         return scale
     if scale.shape[: len(shape) - 1] != shape[:-1]:
         raise AscendError(
             f"x_scale has shape {scale.shape}, but {quantizer.granularity!r} scales for x {shape} "
-            f"are {blocks.scale_shape(quantizer, shape, -1)}. Pass those, or one number."
+            f"are {tiling.stored_shape(shape, -1)}. Pass those, or one number."
         )
     return _merge(scale, len(shape) - 1, axis)
 
 
-def _row_axis(layer: Layer, axis: int, shape: blocks.Shape) -> int:
+def _row_axis(layer: Layer, axis: int, shape: Shape) -> int:
     """The checked, non-negative batch axis that the collective works on."""
-    if len(shape) < (2 if layer.collective else 1):
-        expected = "(m, ..., k), with a batch axis" if layer.collective else "(..., k)"
+    operator = layer.operator
+    moves_rows = operator.scatters or operator.gathers
+    if len(shape) < (2 if moves_rows else 1):
+        expected = "(m, ..., k), with a batch axis" if moves_rows else "(..., k)"
         raise AscendError(f"x has shape {shape}; this layer takes {expected}.")
-    if layer.collective is None:
+    if not moves_rows:
         return 0
-    argument = f"{layer.collective}_axis"
+    argument = "scatter_axis" if operator.scatters else "gather_axis"
     position = static_int(argument, axis, -len(shape), len(shape) - 1) % len(shape)
     if position == len(shape) - 1:
         raise AscendError(
@@ -217,7 +243,7 @@ def _row_axis(layer: Layer, axis: int, shape: blocks.Shape) -> int:
             f"use a batch axis, from 0 to {position - 1}."
         )
     size, ranks = shape[position], collectives.axis_size(layer.axis_name)
-    if layer.collective == "scatter" and size % ranks:
+    if operator.scatters and size % ranks:
         raise AscendError(
             f"x {shape} has {size} entries on scatter_axis {axis}, which is not divisible by the "
             f"{ranks} ranks. Pad that axis with zeros to {size + -size % ranks}, or use another.",
@@ -226,26 +252,28 @@ def _row_axis(layer: Layer, axis: int, shape: blocks.Shape) -> int:
     return position
 
 
-def _weights(w: Any, quantizer: Quantizer | None, x_shape: blocks.Shape) -> tuple[Any, int]:
+def _weights(
+    w: Matrix, quantizer: Quantizer | None, x_shape: Shape
+) -> tuple[Array | QuantizedArray, int]:
     """The checked weights, and their n."""
-    w = w if isinstance(w, QuantizedArray) else float_array(w, "w")
-    if len(w.shape) != 2:
-        raise AscendError(f"w has shape {w.shape}; pass one (k, n) matrix, or vmap over a stack.")
-    k, n = w.shape
-    fix = "w is (k, n), so transpose one that is stored (n, k)"
-    if isinstance(w, QuantizedArray):
-        w = _quantized_weights(w, quantizer, x_shape[-1])
-        k, n = w.shape[w.axis], w.shape[-3 - w.axis]
-        fix = "Quantize w along its k: axis=0 if it is stored (k, n)"
-    if k != x_shape[-1]:
+    weights = w if isinstance(w, QuantizedArray) else float_array(w, "w")
+    shape = weights.shape
+    if len(shape) != 2:
+        raise AscendError(f"w has shape {shape}; pass one (k, n) matrix, or vmap over a stack.")
+    k_axis, fix = -2, "w is (k, n), so transpose one that is stored (n, k)"
+    if isinstance(weights, QuantizedArray):
+        weights = settled_weights(weights, quantizer, x_shape[-1])
+        k_axis, fix = weights.axis, "Quantize w along its k: axis=0 if it is stored (k, n)"
+    if shape[k_axis] != x_shape[-1]:
         raise AscendError(
-            f"k differs: x {x_shape} has {x_shape[-1]} and w {w.shape} has {k}. {fix}.",
+            f"k differs: x {x_shape} has {x_shape[-1]} and w {shape} has {shape[k_axis]}. {fix}.",
             INVALID_ARGUMENT,
         )
-    return w, n
+    return weights, shape[other_axis(k_axis)]
 
 
-def _quantized_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
+def settled_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
+    """Checks quantized weights against a recipe's, and gives them their true contracted axis."""
     check_intact(w, "w")
     found = w.quantizer.format, w.quantizer.granularity
     if wanted is not None and found != (wanted.format, wanted.granularity):
@@ -253,12 +281,5 @@ def _quantized_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> Q
             f"w is quantized as {found}, but recipe.w is {(wanted.format, wanted.granularity)}. "
             "Quantize w with recipe.w, or use Recipe(recipe.x, None) to take it as it is."
         )
-    # One scale fits either way, so people leave a per-tensor array's axis at its default.
-    if w.quantizer.granularity != "tensor" or w.axis != -1 or w.shape[0] != k:
-        return w
-    if w.shape[0] == w.shape[1] > 1:
-        raise AscendError(
-            "w is square and was quantized per tensor with axis=-1, so its k is unclear. Store it "
-            "(k, n), transposing it if need be, and quantize it with axis=0."
-        )
-    return dataclasses.replace(w, axis=-2, k=k)
+    axis = weight_axis("w", w, k)
+    return dataclasses.replace(w, axis=axis, k=w.k if axis == w.axis else k)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 
@@ -34,7 +35,7 @@ class Recipe:
         for name in ("x", "w", "grad"):
             if getattr(self, name) is not None:
                 check_quantizer(getattr(self, name), f"Recipe.{name}")
-        check_zero_saturated(self.zero_saturated)
+        flag(self.zero_saturated, "zero_saturated")
         if self.x and self.w and (self.x.granularity == "mx") != (self.w.granularity == "mx"):
             raise AscendError(
                 f"Recipe.x has granularity {self.x.granularity!r} and Recipe.w has "
@@ -66,12 +67,6 @@ class Recipe:
 def as_recipe(recipe: Recipe | str) -> Recipe:
     """A Recipe, from itself or from a preset's name."""
     return recipe if isinstance(recipe, Recipe) else Recipe.preset(recipe)
-
-
-def check_zero_saturated(value: object) -> None:
-    """Refuses anything but a bool."""
-    if not isinstance(value, bool):
-        raise AscendError(f"zero_saturated is {value!r}; pass True or False, static under jit.")
 
 
 def _both(quantizer: Quantizer) -> Recipe:

@@ -2,24 +2,19 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator
-from typing import Any
 
-import chex
 import jax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.ops import admission, collectives
-from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix, Operands, describe
-from ascendjax._src.ops.fused import run_rank
-from ascendjax._src.ops.plan import Plan, check_bias, make_plan
-from ascendjax._src.targets import (
-    INVALID_ARGUMENT,
-    NULL_ARGUMENT,
-    TILING_FAILED,
-    Target,
-    get_target,
-)
+from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix
+from ascendjax._src.ops.operators import REDUCE_SCATTER
+from ascendjax._src.ops.plan import plan_call
+from ascendjax._src.ops.run import run_rank
+from ascendjax._src.targets.chips import get_target
+from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED, Target
 
 
 @jax.tree_util.register_static
@@ -48,23 +43,23 @@ def matmul_reduce_scatter_v2_get_workspace_size(
     x2: Matrix | jax.ShapeDtypeStruct,
     *,
     world_size: int,
-    target: str,
+    target: TargetName,
     group: Hashable = "rank",
-    quant_scale: Any = None,
+    quant_scale: ArrayLike | jax.ShapeDtypeStruct | None = None,
     block_size: int = 0,
     reduce_op: str = "sum",
     comm_turn: int = 0,
     stream_mode: int = 1,
-    amax_out: Any = None,
-    bias: chex.Array | jax.ShapeDtypeStruct | None = None,
-    x1_scale: chex.Numeric | jax.ShapeDtypeStruct | None = None,
-    x2_scale: chex.Numeric | jax.ShapeDtypeStruct | None = None,
+    amax_out: ArrayLike | jax.ShapeDtypeStruct | None = None,
+    bias: ArrayLike | jax.ShapeDtypeStruct | None = None,
+    x1_scale: ArrayLike | jax.ShapeDtypeStruct | None = None,
+    x2_scale: ArrayLike | jax.ShapeDtypeStruct | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    comm_mode: str | None = None,
+    comm_mode: CommModeName | None = None,
 ) -> tuple[int, Executor]:
     """The first phase: decides whether a chip takes a call, with no device and no allocation.
 
@@ -112,8 +107,13 @@ def matmul_reduce_scatter_v2_get_workspace_size(
             raise AscendError(f"{name} is {value!r}; only {only!r} is supported.", INVALID_ARGUMENT)
     errors = list(_output_quantization_refusals(chip, quant_scale, amax_out))
     try:
-        call, arrays = describe(
-            Operands(x1, x2, bias, x1_scale, x2_scale),
+        plan, _ = plan_call(
+            REDUCE_SCATTER,
+            x1,
+            x2,
+            bias=bias,
+            x1_scale=x1_scale,
+            x2_scale=x2_scale,
             group_size=group_size,
             transpose_x2=transpose_x2,
             x1_dtype=x1_dtype,
@@ -123,27 +123,27 @@ def matmul_reduce_scatter_v2_get_workspace_size(
             comm_mode=comm_mode,
             ranks=ranks,
         )
-        plan = make_plan(call)
-        if block_size != 0 and not admission.admit(call, chip).signature.ignores_block_size:
-            raise admission.refusal(chip, "block_size", f"block_size must be 0, not {block_size}.")
-        check_bias(plan, arrays.bias, stacklevel=3)
+        if block_size != 0 and not admission.admit(plan.call).signature.ignores_block_size:
+            raise _refusal(chip, "block_size", f"block_size must be 0, not {block_size}.")
     except AscendError as error:
         errors.append(error)
     if errors:
         raise admission.first_refusal(errors)
-    output = jax.ShapeDtypeStruct((plan.m // ranks, plan.n), plan.output_dtype)
-    return 4 * plan.m * plan.n, Executor(output, call, group)
+    output = jax.ShapeDtypeStruct(plan.output_shape, plan.output_dtype)
+    return 4 * plan.m * plan.n, Executor(output, plan.call, group)
 
 
 def _output_quantization_refusals(
-    chip: Target, quant_scale: Any, amax_out: Any
+    chip: Target, quant_scale: object, amax_out: object
 ) -> Iterator[AscendError]:
     if quant_scale is not None:
-        yield admission.refusal(
-            chip, "quant_scale", "the output is never quantized; leave quant_scale out."
-        )
+        yield _refusal(chip, "quant_scale", "the output is never quantized; leave quant_scale out.")
     if amax_out is not None and not (chip.empty_amax_out and 0 in getattr(amax_out, "shape", ())):
-        yield admission.refusal(chip, "amax_out", "no amax is produced; leave amax_out out.")
+        yield _refusal(chip, "amax_out", "no amax is produced; leave amax_out out.")
+
+
+def _refusal(chip: Target, rule: str, message: str) -> AscendError:
+    return admission.refusal(chip.name, REDUCE_SCATTER.name, admission.Violation(rule, message))
 
 
 def matmul_reduce_scatter_v2(
@@ -151,9 +151,9 @@ def matmul_reduce_scatter_v2(
     x1: Matrix,
     x2: Matrix,
     *,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
 ) -> jax.Array:
     """The second phase: runs an executor on this rank's tensors, inside pmap, shard_map or vmap.
 
@@ -175,34 +175,42 @@ def matmul_reduce_scatter_v2(
             NULL_ARGUMENT if executor is None else INVALID_ARGUMENT,
         )
     planned = executor._call
-    call, arrays = describe(
-        Operands(x1, x2, bias, x1_scale, x2_scale),
-        transpose_x2=planned.transpose_x2,
-        x1_dtype=_label(x1, planned.x1.type),
-        x2_dtype=_label(x2, planned.x2.type),
+    plan, inputs = plan_call(
+        REDUCE_SCATTER,
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
         group_size=planned.group_size,
+        transpose_x2=planned.inputs.x2.k_axis == -1,
+        x1_dtype=_label(x1, planned.inputs.x1.element_type),
+        x2_dtype=_label(x2, planned.inputs.x2.element_type),
         output_dtype=planned.output_type,
         target=planned.target,
         comm_mode=planned.comm_mode,
         ranks=collectives.axis_size(executor._group),
+        review=lambda call: _same_as_planned(call, planned),
     )
-    for name in (*Operands._fields, "ranks", "transpose_x2"):
-        if getattr(call, name) != getattr(planned, name):
+    return run_rank(plan, inputs, executor._group)
+
+
+def _same_as_planned(call: Call, planned: Call) -> Call:
+    def facts(call: Call) -> dict[str, object]:
+        settings = {"world_size": call.ranks, "transpose_x2": call.inputs.x2.k_axis == -1}
+        return {**call.inputs.by_name(), **settings}
+
+    now, then = facts(call), facts(planned)
+    for name in now | then:
+        if now.get(name) != then.get(name):
             raise AscendError(
-                f"{'world_size' if name == 'ranks' else name} is {getattr(call, name)}, but the "
-                f"executor was made for {getattr(planned, name)}. Run the first phase again.",
+                f"{name} is {now.get(name)}, but the executor was made for {then.get(name)}. "
+                "Run the first phase again.",
                 INVALID_ARGUMENT,
             )
-    plan = make_plan(call)
-    check_bias(plan, arrays.bias, stacklevel=3)
-    return run_rank(plan, arrays, executor._group)
+    return call
 
 
-def _label(x: Any, planned: str) -> str | None:
+def _label(x: object, planned: str) -> str | None:
     """The first phase's label, for codes that come as plain bytes."""
     return planned if getattr(x, "dtype", None) == "uint8" else None
-
-
-def plan_of(executor: Executor) -> Plan:
-    """What an accepted call will compute."""
-    return make_plan(executor._call)

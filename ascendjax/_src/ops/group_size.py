@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.targets import TILING_FAILED
+from ascendjax._src.targets.rows import TILING_FAILED
 
 GroupSize = tuple[int, int, int]
 

@@ -17,7 +17,7 @@ from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops import collectives
 from ascendjax._src.ops.plan import check_rows_divide
 from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
-from ascendjax._src.targets import INVALID_ARGUMENT
+from ascendjax._src.targets.rows import INVALID_ARGUMENT
 
 
 def reduce_scatter(

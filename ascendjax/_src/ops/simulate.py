@@ -2,24 +2,27 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError, check_choice
-from ascendjax._src.ops import dot, reduce
-from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands
-from ascendjax._src.ops.fused import run_rank
-from ascendjax._src.ops.load import load
-from ascendjax._src.ops.partial import partial
-from ascendjax._src.ops.plan import Plan, plan_call
+from ascendjax._src.kernels import dot
+from ascendjax._src.ops import reduce
+from ascendjax._src.ops.call import GroupSizeLike, Inputs, Matrix
+from ascendjax._src.ops.operators import COLLECTIVE_OPERATORS, CollectiveOperatorName, get_operator
+from ascendjax._src.ops.plan import Plan, check_sum_is_made, plan_call
 from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
+from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.steps import by_lines, rank_partial
 
+Driver = Literal["pmap", "shard_map", "serial"]
 _AXIS = "rank"
 
 
@@ -27,21 +30,22 @@ def simulate(
     x1: Matrix,
     x2: Matrix,
     *,
-    driver: str | None = None,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    operator: CollectiveOperatorName = "matmul_reduce_scatter",
+    driver: Driver | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
     order: RunnableOrder | None = None,
     accumulate: Accumulate | None = None,
 ) -> jax.Array:
-    """Runs `matmul_reduce_scatter` on all R ranks. Every array has a leading rank axis.
+    """Runs a collective operator on all R ranks. Every array has a leading rank axis.
 
     The other arguments, special values and gradients are those of `quant_matmul`. All drivers
     give the same bits for the same partials. A call on devices returns when they have finished,
@@ -50,13 +54,15 @@ def simulate(
     Args:
         x1: `(R, m, k)`.
         x2: `(R, k, n)`.
+        operator: the name of its function.
         driver: "pmap" or "shard_map", which need R devices, or "serial", which needs none and
             holds one partial at a time. None is pmap where there are R devices and no input is
             traced, and otherwise serial.
         order, accumulate: as in `reduce_scatter`. Each replaces that part of the target's sum.
 
     Returns:
-        `(R, m / R, n)`. Reshape it to `(m, n)` for the whole sum.
+        Each rank's result. For `matmul_reduce_scatter` that is `(R, m / R, n)`, which reshapes to
+        the whole `(m, n)` sum.
 
     Example:
         >>> x1, x2 = aj.split_k(jnp.ones((4, 64)), 4), aj.split_k(jnp.ones((64, 1)), 4, axis=0)
@@ -64,8 +70,13 @@ def simulate(
         [64.0, 64.0, 64.0, 64.0]
     """
     check_choice("driver", driver, (None, "pmap", "shard_map", "serial"))
-    plan, arrays = plan_call(
-        Operands(x1, x2, bias, x1_scale, x2_scale),
+    plan, stacked = plan_call(
+        get_operator(operator, COLLECTIVE_OPERATORS),
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -73,16 +84,16 @@ def simulate(
         output_dtype=output_dtype,
         target=target,
         comm_mode=comm_mode,
-        stacked=True,
     )
+    check_sum_is_made(plan, order, accumulate)
     plan = plan._replace(rank_sum=plan.rank_sum.overridden(order, accumulate))
-    return run_ranks(plan, arrays, driver)
+    return run_ranks(plan, stacked, driver)
 
 
-def run_ranks(plan: Plan, stacked: Operands, driver: str | None) -> jax.Array:
+def run_ranks(plan: Plan, stacked: Inputs[jax.Array], driver: Driver | None) -> jax.Array:
     """Runs a planned call, whose arrays have a leading rank axis."""
-    ranks, available = len(stacked.x1), jax.local_device_count()
-    traced = any(isinstance(x, jax.core.Tracer) for x in stacked)
+    ranks, available = plan.ranks, jax.local_device_count()
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(stacked))
     if driver in ("pmap", "shard_map") and available < ranks:
         raise AscendError(
             f"driver={driver!r} needs {ranks} devices, but JAX has {available}. Call "
@@ -121,8 +132,8 @@ def _pmapped(ranks: int) -> Callable[..., jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _shard_mapped(plan: Plan, stacked: Operands, sharding: NamedSharding) -> jax.Array:
-    def one_rank(own: Operands) -> jax.Array:
+def _shard_mapped(plan: Plan, stacked: Inputs[jax.Array], sharding: NamedSharding) -> jax.Array:
+    def one_rank(own: Inputs[jax.Array]) -> jax.Array:
         return run_rank(plan, jax.tree.map(lambda x: x[0], own), _AXIS)[None]
 
     specs = sharding.spec
@@ -130,14 +141,16 @@ def _shard_mapped(plan: Plan, stacked: Operands, sharding: NamedSharding) -> jax
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _serial(plan: Plan, stacked: Operands) -> jax.Array:
-    ranks = len(stacked.x1)
-    shape = (ranks, plan.m // ranks, plan.n)
+def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
+    if not plan.operator.sums_ranks:
+        return jax.vmap(lambda own: run_rank(plan, own, _AXIS), axis_name=_AXIS)(stacked)
+    ranks = plan.ranks
+    shape = (ranks, *plan.output_shape)
     dtype, rank_sum = plan.output_dtype, plan.rank_sum
 
     def shards_of(rank: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
-        return partial(plan, load(plan, own)).reshape(shape)
+        return rank_partial(plan, by_lines(plan, own)).reshape(shape)
 
     def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         rank, starts, adds = stop

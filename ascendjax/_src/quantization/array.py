@@ -1,27 +1,29 @@
 """Codes with their scales, as a pytree."""
 
 import dataclasses
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import as_array, scale_array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.decode import (
-    as_array,
     check_unpacked,
     codes_from_bytes,
     element_values,
     packed_by_mistake,
     plain_codes,
 )
-from ascendjax._src.formats.table import E8M0, E8M0_BIAS, E8M0_NAN, FORMATS
+from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.quantization import blocks
-from ascendjax._src.quantization.blocks import Shape
+from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
+from ascendjax._src.quantization.dequantize import dequantize
+from ascendjax._src.quantization.given_scales import E8M0_DTYPES, is_stack_of_scales, stored_scale
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
+from ascendjax._src.quantization.tiling import other_axis, tiling_of
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +32,9 @@ class QuantizedArray:
     """An array held as codes times scales. Make one with `quantize` or `from_codes`.
 
     It is a pytree whose leaves are `codes` and `scale`, so it passes through jit, vmap, pmap and
-    shard_map, and may carry leading rank axes.
+    shard_map, and may carry leading rank axes. Leaves that were cast, or cut or joined inside a
+    block, are refused on use. To transpose it use `T`, never `jax.tree.map`: shapes cannot show
+    that the scales of a square matrix now cover the wrong elements.
 
     Attributes:
         codes: one code per element, in the format's JAX dtype; uint8 for HiFloat8.
@@ -60,18 +64,38 @@ class QuantizedArray:
         """The shape of the codes."""
         return self.codes.shape
 
+    @property
+    def T(self) -> "QuantizedArray":
+        """The transposed matrix, with its scales and its axis. In a stack, each matrix.
+
+        Example:
+            >>> q = aj.quantize(jnp.ones((4, 96)), aj.Quantizer("float8_e4m3fn", "mx"))
+            >>> q.T.shape, q.T.scale.shape, q.T.axis
+            ((96, 4), (2, 4, 2), -2)
+        """
+        check_intact(self, "The QuantizedArray")
+        if len(self.shape) < 2 or self.axis < -2:
+            raise AscendError(
+                f"T swaps the last two axes, but this array is {self.shape} with contracted axis "
+                f"{self.axis}. Dequantize it, move its axes and quantize it again."
+            )
+        tiling = tiling_of(self.quantizer.granularity)
+        codes, scale = self.codes.swapaxes(-1, -2), tiling.transpose(self.scale)
+        return dataclasses.replace(self, codes=codes, scale=scale, axis=other_axis(self.axis))
+
     @classmethod
     def from_codes(
-        cls, codes: chex.Array, scale: chex.Array, quantizer: Quantizer, *, axis: int = -1
+        cls, codes: ArrayLike, scale: ArrayLike, quantizer: Quantizer, *, axis: int = DEFAULT_AXIS
     ) -> "QuantizedArray":
         """Wraps codes and scales from a checkpoint or a device, checking that they fit.
 
         Args:
             codes: in the format's dtype, or uint8 with one code a byte.
             scale: laid out as `scale` is. A per-tensor scale may be a scalar, a per-channel one
-                may lack the contracted axis, and MX scales may be uint8, and unpaired.
+                may lack the contracted axis, and MX scales may be unpaired. With any granularity,
+                float8_e8m0fnu and uint8 scales are E8M0 codes, which stand for `2**(code - 127)`.
             quantizer: says the format and the block, which is never guessed from shapes.
-            axis: the contracted axis.
+            axis: the contracted axis. State it for a square weight.
 
         Example:
             >>> q = aj.QuantizedArray.from_codes(
@@ -88,12 +112,15 @@ class QuantizedArray:
                 "of that format or their uint8 bytes; to make codes from values, use quantize."
             )
         check_unpacked(given, format.name, "codes")
-        axis = blocks.axis_from_end(axis, given.ndim)
-        stored = stored_scale(scale, quantizer, given.shape, axis)
+        k_axis = blocks.axis_from_end(axis, given.ndim)
+        scales = scale_array(scale, "scale")
+        if scales.dtype.name in E8M0_DTYPES and not tiling_of(quantizer.granularity).powers_of_two:
+            scales = element_values(exact.opaque(jnp.array(scales)), E8M0)
+        stored = stored_scale(scales, quantizer, given.shape, k_axis)
         if (packed := packed_by_mistake(given, format.name)) is not False:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
         typed = codes_from_bytes(exact.opaque(jnp.array(given)), format)
-        return whole_array(typed, stored, quantizer, axis)
+        return whole_array(typed, stored, quantizer, marked(k_axis, axis, given.shape))
 
     def dequantize(self) -> jax.Array:
         """Returns each code's value times its scale, in float32.
@@ -112,90 +139,70 @@ def whole_array(
     codes: jax.Array, scale: jax.Array, quantizer: Quantizer, axis: int
 ) -> QuantizedArray:
     """An array whose first block starts at its first element."""
-    granularity = quantizer.granularity
-    spans_lines = isinstance(granularity, tuple) and granularity[0] > 1 and codes.ndim > 1
-    kept = codes.shape[-3 - axis] if spans_lines else None
+    lines_in_block = tiling_of(quantizer.granularity).block[0] or 1
+    spans_lines = lines_in_block > 1 and codes.ndim > 1
+    kept = codes.shape[other_axis(axis)] if spans_lines else None
     return QuantizedArray(codes, scale, quantizer, axis, codes.shape[axis], kept)
 
 
 @jax.jit
 def _dequantize(q: QuantizedArray) -> jax.Array:
-    q = exact.opaque(q)
-    grid, block = scale_grid(q)
-    values = blocks.to_blocks(element_values(q.codes, q.quantizer.format), block)
-    scale = blocks.per_block(grid)
-    if q.quantizer.granularity == "mx":
-        scaled = exact.ldexp(values, scale.astype(jnp.int32) - E8M0_BIAS)
-        return blocks.from_blocks(jnp.where(scale == E8M0_NAN, exact.NAN, scaled), q.shape)
-    return blocks.from_blocks(exact.pin(values * scale), q.shape)
-
-
-def scale_grid(q: QuantizedArray) -> tuple[jax.Array, Shape]:
-    """The scales as a grid, uint8 codes for MX, and the block that each covers."""
     check_intact(q, "The QuantizedArray")
-    block = blocks.block_shape(q.quantizer, q.shape, q.axis)
-    if q.quantizer.granularity == "mx":
-        return blocks.unpair_scales(q.scale, q.axis, q.shape[q.axis]), block
-    if q.quantizer.granularity == "tensor":
-        stack = q.scale.shape[:-1]
-        grid = q.scale.reshape(stack + (1,) * (len(q.shape) - len(stack)))
-        return grid, (1,) * len(stack) + block[len(stack) :]
-    return q.scale, block
+    q = exact.opaque(q)
+    tiling = tiling_of(q.quantizer.granularity)
+    return dequantize(q.codes, q.quantizer.format, q.scale, tiling, q.axis)
 
 
 def check_intact(q: QuantizedArray, argument: str) -> None:
-    """Refuses an array whose codes were sliced or sharded so that its scales no longer fit."""
-    granularity = q.quantizer.granularity
+    """Refuses an array whose leaves were cast, cut, joined or moved so that they no longer fit."""
+    _check_dtypes(q, argument)
+    granularity, tiling = q.quantizer.granularity, tiling_of(q.quantizer.granularity)
     if len(q.shape) < (2 if q.kept else -q.axis):
         raise AscendError(f"{argument} has lost an axis of its blocks: its codes are {q.shape}.")
-    block = blocks.block_shape(q.quantizer, q.shape, q.axis)
-    for axis, whole in ((q.axis, q.k), (-3 - q.axis, q.kept)):
-        if granularity in ("tensor", "channel") or whole is None:
-            continue
-        if q.shape[axis] != whole and q.shape[axis] % block[axis]:
-            raise AscendError(
-                f"{argument} holds {q.shape[axis]} of the {whole} values that were quantized along "
-                f"axis {axis}, which is not a multiple of the block, {block[axis]}. So some shard "
-                "starts inside a block and would take the wrong scales. Quantize each shard by "
-                "itself, or use split_k."
-            )
-    expected = blocks.scale_shape(q.quantizer, q.shape, q.axis)
-    if q.scale.shape != expected and not _is_stack(q.quantizer, q.scale.shape, q.shape):
+    if tiling.varies_along_k:
+        _check_whole_blocks(q, q.axis, q.k, argument)
+    if q.kept is not None:
+        _check_whole_blocks(q, other_axis(q.axis), q.kept, argument)
+    expected = tiling.stored_shape(q.shape, q.axis)
+    is_stack = tiling.per_tensor and is_stack_of_scales(q.scale.shape, q.shape)
+    if q.scale.shape != expected and not is_stack:
         raise AscendError(
             f"{argument} has codes {q.shape} and scale {q.scale.shape}, but {granularity!r} scales "
-            f"for those codes are {expected}. Shard both alike, as split_k does."
+            f"for those codes are {expected}. Shard both alike, as split_k does; to transpose, "
+            "use its T."
         )
 
 
-def stored_scale(scale: Any, quantizer: Quantizer, shape: Shape, axis: int) -> jax.Array:
-    """Checks a user's scale for an array of `shape`, and lays it out as the operator takes it."""
-    given = as_array(scale, "scale")
-    granularity = quantizer.granularity
-    expected = blocks.scale_shape(quantizer, shape, axis)
-    grid = blocks.grid_shape(shape, blocks.block_shape(quantizer, shape, axis))
-    if granularity == "mx":
-        if given.dtype.name not in (E8M0, "uint8"):
-            raise AscendError(f"scale is {given.dtype}; MX scales are {E8M0} or its uint8 codes.")
-        if given.shape == grid:
-            return blocks.pair_scales(exact.opaque(jnp.array(given)), axis)
-        if given.shape == expected:
-            return codes_from_bytes(exact.opaque(jnp.array(given)), FORMATS[E8M0])
+def _check_dtypes(q: QuantizedArray, argument: str) -> None:
+    codes = FORMATS[q.quantizer.format].dtype.name
+    if tiling_of(q.quantizer.granularity).powers_of_two:
+        # If both leaves are uint8, they may have been cast as well as viewed.
+        allowed = [(codes, E8M0), ("uint8", E8M0), (codes, "uint8")]
     else:
-        if not jnp.issubdtype(given.dtype, jnp.floating) or given.dtype.itemsize < 2:
-            raise AscendError(f"scale is {given.dtype}; {granularity!r} scales are float32.")
-        squeezed = tuple(np.delete(grid, axis).tolist())
-        spellings = {"tensor": (), "channel": squeezed}
-        if given.shape in (expected, grid, spellings.get(str(granularity))):
-            return jnp.array(given, jnp.float32).reshape(expected)
-        if _is_stack(quantizer, given.shape, shape):
-            return jnp.array(given, jnp.float32)
-    raise AscendError(
-        f"scale has shape {given.shape}, but {granularity!r} scales for shape {shape} with "
-        f"contracted axis {axis} are {expected}. A ragged last block has a scale too; check axis."
-    )
+        allowed = [(codes, "float32"), ("uint8", "float32"), (codes, "float64")]
+    if (q.codes.dtype.name, q.scale.dtype.name) not in allowed:
+        raise AscendError(
+            f"{argument} has {q.codes.dtype} codes and a {q.scale.dtype} scale, but its quantizer "
+            f"gives {codes} and {allowed[0][1]}: its leaves were cast. In jax.tree.map, pass it by "
+            "with is_leaf=lambda x: isinstance(x, QuantizedArray); to wrap bytes, use from_codes."
+        )
 
 
-def _is_stack(quantizer: Quantizer, scale: Shape, shape: Shape) -> bool:
-    """Whether these are per-tensor arrays stacked on leading axes, as vmap returns them."""
-    stack = len(scale) - 1
-    return quantizer.granularity == "tensor" and scale == (*shape[:stack], 1) and stack < len(shape)
+def _check_whole_blocks(q: QuantizedArray, axis: int, quantized: int, argument: str) -> None:
+    """Refuses an axis that was `quantized` long, and was then cut or joined inside a block."""
+    tiling, length = tiling_of(q.quantizer.granularity), q.shape[axis]
+    block = tiling.block_in(q.shape, q.axis)[axis]
+    if length != quantized and length % block:
+        raise AscendError(
+            f"{argument} holds {length} of the {quantized} values that were quantized along "
+            f"axis {axis}, which is not a multiple of the block, {block}. So some shard "
+            "starts inside a block and would take the wrong scales. Quantize each shard by "
+            "itself, or use split_k."
+        )
+    stored_together = 2 * block if tiling.paired else block
+    if length > quantized and quantized % stored_together:
+        raise AscendError(
+            f"{argument} was joined along axis {axis} from parts of {quantized}, which is not a "
+            f"multiple of {stored_together}, so the later parts would take the wrong scales. "
+            "Join the float arrays first, and then quantize."
+        )

@@ -1,24 +1,28 @@
 """From floats to codes and scales."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import as_array, prng_key
+from ascendjax._src.arguments import Array, float_array, prng_key
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import encode
-from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS, WIDE_FLOATS
+from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.gradients import refuse_gradient
-from ascendjax._src.quantization import blocks, scales
-from ascendjax._src.quantization.array import QuantizedArray, stored_scale, whole_array
+from ascendjax._src.quantization import blocks
+from ascendjax._src.quantization.array import QuantizedArray, whole_array
+from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
+from ascendjax._src.quantization.given_scales import read_static_scale, static_grid
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
+from ascendjax._src.quantization.scales import scale_of
+from ascendjax._src.quantization.tiling import tiling_of
 
 _SHORT_RUN = 32
 # From this scale code on, a subnormal input is below 2**-47 of any format's least value.
@@ -30,12 +34,12 @@ _NO_GRADIENT = (
 
 
 def quantize(
-    x: chex.Array,
+    x: ArrayLike,
     quantizer: Quantizer,
     *,
-    axis: int = -1,
+    axis: int = DEFAULT_AXIS,
     key: jax.Array | None = None,
-    scale: chex.Numeric | None = None,
+    scale: ArrayLike | None = None,
 ) -> QuantizedArray:
     """Quantizes as the Ascend 950 kernels do: `codes = encode(x / scale)`, saturating.
 
@@ -49,9 +53,11 @@ def quantize(
         x: float16, bfloat16 or float32, of any shape. float64 is rounded to float32 first.
         quantizer: the format and the granularity.
         axis: the axis that a matmul will contract: -1 for x1, 0 for an x2 stored `(k, n)`.
+            State it for a square weight, whose shape cannot show a mistake.
         key: a PRNG key, for stochastic rounding.
         scale: a static scale to use instead, laid out as for `QuantizedArray.from_codes`, or one
-            scalar for every block. Blocks with NaN or Inf still get a NaN scale.
+            scalar for every block. Blocks with NaN or Inf still get a NaN scale. A scale of 0
+            turns its block into zeros, with a warning where the scale is not traced.
 
     Example:
         >>> q = aj.quantize(jnp.array([[1.0, -127.0]]), aj.Quantizer("int8", "channel"))
@@ -59,67 +65,52 @@ def quantize(
         ([[1, -127]], [[1.0]])
     """
     check_quantizer(quantizer)
-    key = prng_key(key, needed=True) if quantizer.rounding == "stochastic" else None
-    x = as_array(x, "x")
-    if x.dtype.name not in (*WIDE_FLOATS, "float64"):
-        raise AscendError(
-            f"x is {x.dtype}; quantize takes float16, bfloat16 or float32. "
-            "To wrap codes that exist already, use QuantizedArray.from_codes."
-        )
-    axis = blocks.axis_from_end(axis, x.ndim)
-    if x.shape[axis] == 0:
-        raise AscendError(f"x has shape {x.shape}, with nothing along k; skip the call.")
-    static = None if scale is None else _static_grid(scale, quantizer, x.shape, axis)
-    return _quantize(x, quantizer, axis, key, static)
+    values = float_array(x, "x")
+    k_axis = blocks.axis_from_end(axis, values.ndim)
+    static = read_static_scale(scale, "scale", values, quantizer, k_axis)
+    q = quantize_checked(values, quantizer, k_axis, key_for(quantizer, key), static)
+    # Outside jit, whose cache takes the marked axis for a plain -1.
+    return dataclasses.replace(q, axis=marked(k_axis, axis, values.shape))
 
 
-def _static_grid(scale: Any, quantizer: Quantizer, shape: blocks.Shape, axis: int) -> jax.Array:
-    scale = as_array(float(scale) if isinstance(scale, int) else scale, "scale")
-    grid = blocks.grid_shape(shape, blocks.block_shape(quantizer, shape, axis))
-    if scale.size == 1:
-        scale = jnp.broadcast_to(scale.reshape(()), grid)
-    stored = stored_scale(scale, quantizer, shape, axis)
-    if quantizer.granularity == "mx":
-        return blocks.unpair_scales(stored, axis, shape[axis])
-    if stored.size != np.prod(grid):
-        raise AscendError(f"scale has shape {scale.shape}, but a per-tensor scale is one number.")
-    return stored.reshape(grid)
+def key_for(quantizer: Quantizer, key: object) -> jax.Array | None:
+    """The key that a quantizer rounds with, or None if it needs none."""
+    return prng_key(key, needed=True) if quantizer.rounding == "stochastic" else None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(
-    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None, static: jax.Array | None
+def quantize_checked(
+    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None, static: Array | None
 ) -> QuantizedArray:
+    """`quantize`, on arguments that have been read."""
+    if x.shape[axis] == 0:
+        raise AscendError(f"x has shape {x.shape}, with nothing along k; skip the call.")
     x, static = exact.opaque((refuse_gradient(x, _NO_GRADIENT), static))
-    tiles = blocks.to_blocks(x, blocks.block_shape(quantizer, x.shape, axis))
+    tiling = tiling_of(quantizer.granularity)
+    tiles = blocks.to_blocks(x, tiling.block_in(x.shape, axis))
     amax = _largest_magnitude(tiles)
-    is_mx = quantizer.granularity == "mx"
-    if static is not None:
-        nan = np.uint8(E8M0_NAN) if is_mx else exact.NAN
-        grid = jnp.where(jnp.isfinite(amax), refuse_gradient(static, _NO_GRADIENT), nan)
+    if static is None:
+        grid = scale_of(amax, x.dtype, quantizer)
     else:
-        grid = (scales.mx_scale if is_mx else scales.float_scale)(amax, quantizer)
+        grid = refuse_gradient(static_grid(static, quantizer, x.shape, axis), _NO_GRADIENT)
+        nan = np.uint8(E8M0_NAN) if tiling.powers_of_two else exact.NAN
+        grid = jnp.where(jnp.isfinite(amax), grid, nan)
     format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
-    if is_mx:
+    if tiling.powers_of_two:
         zeroes_code_0 = static is None and quantizer.scale_rule == "floor"
         codes = _mx_codes(tiles, grid, amax, cast, quantizer.rounding == "floor", zeroes_code_0)
-        stored = blocks.pair_scales(grid, axis)
     else:
         codes = cast(exact.divide(exact.widen(tiles), blocks.per_block(grid)))
-        stored = grid if quantizer.granularity != "tensor" else _only_scale(grid)
-    return whole_array(blocks.from_blocks(codes, x.shape), stored, quantizer, axis)
-
-
-def _only_scale(grid: jax.Array) -> jax.Array:
-    return grid.reshape(1) if grid.size else jnp.zeros(1, jnp.float32)
+    codes = blocks.from_blocks(codes, x.shape)
+    return whole_array(codes, tiling.from_grid(grid, axis), quantizer, axis)
 
 
 def _largest_magnitude(tiles: jax.Array) -> jax.Array:
     """Each block's amax, taken on the bits, where NaN is largest and subnormals count."""
     magnitude = exact.to_bits(exact.widen(tiles)) & exact.MAGNITUDE
     if tiles.shape[-1] > _SHORT_RUN and tiles.shape[-1] % _SHORT_RUN == 0:
-        # XLA copies its input before a longer integer reduction, which is four times slower.
+        # Before a longer integer reduction XLA (JAX 0.10) copies its input: four times slower.
         runs = magnitude.reshape(*tiles.shape[:-1], tiles.shape[-1] // _SHORT_RUN, _SHORT_RUN)
         magnitude = lax.optimization_barrier(runs.max(axis=-1))
     return exact.from_bits(magnitude.max(axis=range(1, tiles.ndim, 2), initial=0))

@@ -3,12 +3,18 @@
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Literal
 
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ascendjax._src import exact
+from ascendjax._src.arguments import Granularity, Rounding, float_array, scale_array
 from ascendjax._src.errors import AscendError, check_choice, one_of, static_int
 from ascendjax._src.formats.table import E8M0, get_format
+from ascendjax._src.quantization.scales import scale_of
 
-MX_BLOCK = 32
 _MX_FORMATS = ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
 
 
@@ -23,7 +29,8 @@ class Quantizer:
             power-of-two scale. `(kept, contracted)`: a 2-D block, however the matrix is stored.
         rounding: as for `encode`.
         scale_rule: MX only. "floor" (the default) is the OCP rule, under which the top of a block
-            can saturate; "ceil" rounds the scale up so that it cannot.
+            can saturate; "ceil" rounds the scale up so that it cannot. For E2M1 the kernel first
+            narrows the largest magnitude to bfloat16, so what that drops still saturates.
         min_scale: 2-D blocks only. The vendor's option, which despite its name caps the scale at
             `1 / min_scale`.
         dst_type_max: HiFloat8 only. The value that a block's largest magnitude maps to, in place
@@ -35,10 +42,10 @@ class Quantizer:
     """
 
     format: str
-    granularity: str | tuple[int, int]
+    granularity: Granularity
     _: dataclasses.KW_ONLY
-    rounding: str | None = None
-    scale_rule: str | None = None
+    rounding: Rounding | None = None
+    scale_rule: Literal["floor", "ceil"] | None = None
     min_scale: float | None = None
     dst_type_max: float | None = None
 
@@ -70,8 +77,28 @@ class Quantizer:
         for field, value in settled.items():
             object.__setattr__(self, field, value)
 
+    def scale_for(self, amax: ArrayLike) -> jax.Array:
+        """The scale that `quantize` would give a block whose largest magnitude is `amax`.
 
-def check_quantizer(quantizer: Any, argument: str = "quantizer") -> None:
+        Use it to turn a calibrated or remembered maximum into a static `scale=`. An amax of 0
+        gives a scale of 0, under which every value is 0.
+
+        Args:
+            amax: floats of any shape.
+
+        Returns:
+            Shaped like `amax`: float32, or float8_e8m0fnu for MX.
+
+        Example:
+            >>> aj.Recipe.preset("hifloat8").x.scale_for(30.0).item()
+            2.0
+        """
+        given = jnp.asarray(float_array(scale_array(amax, "amax"), "amax"))
+        scale = scale_of(jnp.abs(exact.widen(exact.opaque(given))), given.dtype, self)
+        return scale.view(jnp.float8_e8m0fnu) if scale.dtype == jnp.uint8 else scale
+
+
+def check_quantizer(quantizer: object, argument: str = "quantizer") -> None:
     """Refuses anything but a Quantizer."""
     if not isinstance(quantizer, Quantizer):
         raise AscendError(
@@ -80,7 +107,7 @@ def check_quantizer(quantizer: Any, argument: str = "quantizer") -> None:
         )
 
 
-def _granularity(value: Any) -> str | tuple[int, int]:
+def _granularity(value: object) -> str | tuple[int, int]:
     if isinstance(value, tuple | list) and len(value) == 2:
         return static_int("granularity[0]", value[0], 1), static_int("granularity[1]", value[1], 1)
     if not isinstance(value, str) or value not in ("tensor", "channel", "mx"):
@@ -91,7 +118,7 @@ def _granularity(value: Any) -> str | tuple[int, int]:
     return value
 
 
-def _positive(argument: str, value: Any, high: float) -> float | None:
+def _positive(argument: str, value: object, high: float) -> float | None:
     """The vendor's convention: 0 turns an option off."""
     if value is None:
         return None

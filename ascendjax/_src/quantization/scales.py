@@ -1,18 +1,39 @@
 """The rules that turn a block's largest magnitude into its scale, as on the Ascend 950."""
 
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ascendjax._src import exact
 from ascendjax._src.formats.table import E8M0_NAN, FORMATS
-from ascendjax._src.quantization.quantizer import Quantizer
+from ascendjax._src.quantization.tiling import tiling_of
+
+if TYPE_CHECKING:
+    from ascendjax._src.quantization.quantizer import Quantizer
 
 
-def float_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
+def scale_of(amax: jax.Array, source: np.dtype, quantizer: "Quantizer") -> jax.Array:
+    """The scale for each float32 `amax` of data in dtype `source`: float32, or an E8M0 code."""
+    if not tiling_of(quantizer.granularity).powers_of_two:
+        return _float_scale(amax, quantizer)
+    if quantizer.scale_rule == "ceil" and FORMATS[quantizer.format].bits == 4:
+        amax = _as_the_e2m1_kernel_sees(amax, source)
+    return _mx_scale(amax, quantizer)
+
+
+def _as_the_e2m1_kernel_sees(amax: jax.Array, source: np.dtype) -> jax.Array:
+    """amax in bfloat16: rounded from float16, but truncated from float32."""
+    if source == np.float16:
+        return exact.round_to(amax, jnp.bfloat16)
+    return exact.from_bits(exact.to_bits(amax) & np.int32(-(2**16)))
+
+
+def _float_scale(amax: jax.Array, quantizer: "Quantizer") -> jax.Array:
     """The float32 scale. NaN and Inf pass into it, since the cast sends them to 0."""
     top = np.float32(quantizer.dst_type_max or FORMATS[quantizer.format].max)
-    if isinstance(quantizer.granularity, str):
+    if not tiling_of(quantizer.granularity).varies_along_k:
         # This kernel multiplies by a rounded reciprocal; the block kernel divides.
         return exact.pin(amax * (np.float32(1) / top))
     scale = exact.pin(exact.divide(amax, top))
@@ -22,7 +43,7 @@ def float_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     return jnp.where(jnp.isfinite(scale), jnp.minimum(scale, cap), scale)
 
 
-def mx_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
+def _mx_scale(amax: jax.Array, quantizer: "Quantizer") -> jax.Array:
     """The E8M0 code as uint8: 0 for an all-zero block, 255 for one with NaN or Inf."""
     format = FORMATS[quantizer.format]
     bits = exact.to_bits(amax)

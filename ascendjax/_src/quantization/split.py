@@ -1,23 +1,28 @@
 """Splitting the contracted axis over ranks."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import overload
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import AnyArray, Array, as_array
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.formats.decode import as_array
 from ascendjax._src.quantization import blocks
-from ascendjax._src.quantization.array import QuantizedArray, scale_grid
+from ascendjax._src.quantization.array import QuantizedArray, check_intact
+from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, DefaultAxis, DefaultAxisOfSquare
+from ascendjax._src.quantization.tiling import tiling_of
 
-Splittable = TypeVar("Splittable", bound=chex.Array | QuantizedArray)
 
-
-def split_k(x: Splittable, ranks: int, *, axis: int = -1) -> Splittable:
+@overload
+def split_k(x: QuantizedArray, ranks: int, *, axis: int = ...) -> QuantizedArray: ...
+@overload
+def split_k(x: AnyArray, ranks: int, *, axis: int = ...) -> AnyArray: ...
+def split_k(
+    x: Array | QuantizedArray, ranks: int, *, axis: int = DEFAULT_AXIS
+) -> Array | QuantizedArray:
     """Cuts the contracted axis into equal shards and stacks them on a new leading rank axis.
 
     The values do not change. A QuantizedArray's scales are regrouped, which is exact when no
@@ -36,17 +41,26 @@ def split_k(x: Splittable, ranks: int, *, axis: int = -1) -> Splittable:
     ranks = static_int("ranks", ranks, 1)
     if not isinstance(x, QuantizedArray):
         array = as_array(x, "x")
-        return _split(array, ranks, blocks.axis_from_end(axis, array.ndim))
+        return _split(array, ranks, blocks.axis_from_end(axis, array.ndim))  # type: ignore[type-var]
     if axis != -1 and blocks.axis_from_end(axis, len(x.shape)) != x.axis:
         raise AscendError(
             f"axis is {axis}, but x was quantized with contracted axis {x.axis + len(x.shape)}. "
             "Leave axis out, or quantize along the axis that the matmul contracts."
         )
+    check_intact(x, "x")
     codes = _split(x.codes, ranks, x.axis)
-    return dataclasses.replace(x, codes=codes, scale=_split_scale(x, ranks), k=codes.shape[x.axis])
+    # Shards of a matrix that is not square say which axis is k, and so does a stated axis.
+    in_doubt = isinstance(x.axis, DefaultAxisOfSquare) and isinstance(axis, DefaultAxis)
+    return dataclasses.replace(
+        x,
+        codes=codes,
+        scale=_split_scale(x, ranks),
+        axis=x.axis if in_doubt else int(x.axis),
+        k=codes.shape[x.axis],
+    )
 
 
-def _split(x: Any, ranks: int, axis: int) -> Any:
+def _split(x: AnyArray, ranks: int, axis: int) -> AnyArray:
     k, position = x.shape[axis], x.ndim + axis
     if k % ranks:
         raise AscendError(
@@ -58,10 +72,11 @@ def _split(x: Any, ranks: int, axis: int) -> Any:
 
 
 def _split_scale(q: QuantizedArray, ranks: int) -> jax.Array:
-    grid, block = scale_grid(dataclasses.replace(q, scale=exact.opaque(q.scale)))
-    if q.quantizer.granularity in ("tensor", "channel"):
+    tiling = tiling_of(q.quantizer.granularity)
+    if not tiling.varies_along_k:
         return jnp.broadcast_to(q.scale, (ranks, *q.scale.shape))
-    k, width = q.shape[q.axis], block[q.axis]
+    grid = tiling.to_grid(exact.opaque(q.scale), q.shape, q.axis)
+    k, width = q.shape[q.axis], tiling.block_in(q.shape, q.axis)[q.axis]
     shard = k // ranks
     starts = np.arange(0, shard, width)
     offsets = shard * np.arange(ranks)[:, None]
@@ -73,4 +88,4 @@ def _split_scale(q: QuantizedArray, ranks: int) -> jax.Array:
             f"quantize each shard, or pad k to a multiple of {ranks * width}."
         )
     grids = _split(jnp.take(grid, source.ravel(), axis=q.axis), ranks, q.axis)
-    return blocks.pair_scales(grids, q.axis) if q.quantizer.granularity == "mx" else grids
+    return tiling.from_grid(grids, q.axis)

@@ -15,7 +15,7 @@ from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.targets import get_target
+from ascendjax._src.targets.chips import get_target
 from ascendjax._src.vector.arithmetic import is_float
 from ascendjax._src.vector.movement import splice
 from ascendjax._src.vector.params import check_type

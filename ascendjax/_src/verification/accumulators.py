@@ -10,7 +10,7 @@ from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.formats.values import values_of
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.floats import LARGEST, TINY, finite_part
-from ascendjax._src.verification.model import Lines, Model, Part
+from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
 
 # Elements over all ranks: of x2 and of x1 in float64, and of a tile's accumulators.
 _PANEL, _BAND, _TILE = 2**24, 2**22, 2**23
@@ -36,17 +36,18 @@ class _Extremes(NamedTuple):
     odd_lines: np.ndarray
 
 
-class Factor:
+class OperandTile:
     """Some rows of x1 (`axis` 2 is k) or columns of x2 (`axis` 1), with block scales applied."""
 
-    def __init__(self, model: Model, axis: int, lines: Lines) -> None:
-        plan, loaded = model.plan, model.loaded
-        side, index = (plan.x1, np.s_[:, lines]) if axis == 2 else (plan.x2, np.s_[:, :, lines])
-        stored, scale = (loaded.x1, loaded.x1_scale) if axis == 2 else (loaded.x2, loaded.x2_scale)
-        self.axis, self._plan, self._type, self._stored = axis, plan, side.type, stored[index]
-        self.scale = None
-        if scale is not None and model.scales_in_sum:
-            self.scale = values_of(scale[index], E8M0 if plan.scheme == "mx" else "float32")
+    def __init__(self, hypothesis: Hypothesis, axis: int, lines: Lines) -> None:
+        x = hypothesis.inputs.x1 if axis == 2 else hypothesis.inputs.x2
+        index = np.s_[:, lines] if axis == 2 else np.s_[:, :, lines]
+        self.axis, self._plan = axis, hypothesis.plan
+        self._type, self._stored = x.element_type, x.codes[index]
+        self.scale, self.has_float_scales = None, False
+        if x.scale is not None and x.tiling is not None and hypothesis.scales_in_sum:
+            self.has_float_scales = not x.tiling.powers_of_two
+            self.scale = values_of(x.scale[index], "float32" if self.has_float_scales else E8M0)
         self.values = self.unscaled()
         if self.scale is not None:
             self.values *= self.spread(self.scale)
@@ -67,7 +68,7 @@ class Factor:
     @functools.cached_property
     def ordinary(self) -> bool:
         if self.scale is not None:
-            if self._plan.scheme == "block" and not floats.is_ordinary(self.scale):
+            if self.has_float_scales and not floats.is_ordinary(self.scale):
                 return False
             if self._type not in FORMATS and not floats.is_ordinary(self.unscaled()):
                 return False
@@ -82,7 +83,7 @@ class Factor:
     @functools.cached_property
     def extremes(self) -> "_Extremes":
         """What the bound needs to know where some value is not ordinary."""
-        float_scales = self._plan.scheme == "block"
+        float_scales = self.has_float_scales
         size = code = np.abs(finite_part(self.values))
         scale = np.ones((1, 1, 1))
         if self.scale is not None:
@@ -131,16 +132,20 @@ class Sums(NamedTuple):
         return Sums(center, size, grid, slack, self.extreme)
 
 
-def accumulate(model: Model, a: Factor, b: Factor) -> Sums:
+def accumulate(hypothesis: Hypothesis, a: OperandTile, b: OperandTile) -> Sums:
     """The sums of one tile, with no supposed fault."""
     center = a.values @ b.values
-    if model.integer:
+    if hypothesis.integer:
         return Sums(center)
     extreme = not (a.ordinary and b.ordinary)
     size = _sizes(a, b, slice(None), slice(None))
-    limits = zip(size, 2.0**model.accumulator_bits * a.grid_at_most, b.grid_at_most, strict=True)
+    limits = zip(
+        size, 2.0**hypothesis.accumulator_bits * a.grid_at_most, b.grid_at_most, strict=True
+    )
     grid = a.grid * b.grid if any(_may_be_exact(*rank) for rank in limits) else None
-    return Sums(center, size, grid, _hazards(model, a, b, center) if extreme else None, extreme)
+    return Sums(
+        center, size, grid, _hazards(hypothesis, a, b, center) if extreme else None, extreme
+    )
 
 
 def _may_be_exact(size: np.ndarray, row_limits: np.ndarray, column_grids: np.ndarray) -> bool:
@@ -148,22 +153,25 @@ def _may_be_exact(size: np.ndarray, row_limits: np.ndarray, column_grids: np.nda
     return bool(((size[rows] < row_limits[rows] * column_grids) & (size[rows] > 0)).any())
 
 
-def _sizes(a: Factor, b: Factor, ranks: slice, k: slice) -> np.ndarray:
+def _sizes(a: OperandTile, b: OperandTile, ranks: slice, k: slice) -> np.ndarray:
     if a.ordinary and b.ordinary:
         return a.sizes[ranks, :, k] @ b.sizes[ranks, k]
     return a.extremes.sizes[ranks, :, k] @ b.extremes.sizes[ranks, k]
 
 
-def _hazards(model: Model, a: Factor, b: Factor, center: np.ndarray) -> np.ndarray:
+def _hazards(
+    hypothesis: Hypothesis, a: OperandTile, b: OperandTile, center: np.ndarray
+) -> np.ndarray:
     """What subnormal operands, and steps that leave float32's range before a scale, can cost."""
-    float_scales, x, y = model.plan.scheme == "block", a.extremes, b.extremes
+    float_scales = a.has_float_scales or b.has_float_scales
+    x, y = a.extremes, b.extremes
     slack = np.zeros_like(center)
     for left, right in ((x.flushable, y.sizes), (x.sizes, y.flushable)):
         if left is not None and right is not None:
             slack += left @ right
     # Inf times a flushed value is NaN.
     anything = np.isinf(center) & (x.odd_lines | y.odd_lines)
-    if model.scales_in_sum:
+    if hypothesis.scales_in_sum:
         unscaled = x.codes @ y.codes
         slack += TINY * (2 * (x.scales @ y.scales) + float_scales * unscaled)
         anything |= unscaled > LARGEST / 2
@@ -175,7 +183,7 @@ def _hazards(model: Model, a: Factor, b: Factor, center: np.ndarray) -> np.ndarr
     return np.where(anything, np.inf, slack)
 
 
-def part_of(sums: Sums, a: Factor, b: Factor, part: Part) -> Sums:
+def part_of(sums: Sums, a: OperandTile, b: OperandTile, part: Part) -> Sums:
     """The share of `sums` that `part` contributes, for its ranks only."""
     ranks, k = part.ranks, slice(part.start, part.stop)
     if part.stop - part.start == a.values.shape[2]:
@@ -184,19 +192,21 @@ def part_of(sums: Sums, a: Factor, b: Factor, part: Part) -> Sums:
     return Sums(center, None if sums.size is None else _sizes(a, b, ranks, k))
 
 
-def with_fault(model: Model, sums: Sums, share: Sums) -> Sums:
-    """The sums once the model's part, whose share is given, counts `model.factor` times."""
-    assert model.part is not None
-    ranks, factor = model.part.ranks, model.factor
+def with_fault(hypothesis: Hypothesis, sums: Sums, share: Sums) -> Sums:
+    """The sums once the hypothesis's part, whose share is given, counts `factor` times."""
+    assert hypothesis.part is not None
+    ranks, factor = hypothesis.part.ranks, hypothesis.factor
     center, size, slack = sums.center.copy(), sums.size, sums.slack
-    whole = model.part.stop - model.part.start == model.plan.k
+    whole = hypothesis.part.stop - hypothesis.part.start == hypothesis.plan.k
     center[ranks] = factor * share.center + (0 if whole else center[ranks] - share.center)
     if size is not None and share.size is not None:
         size = size.copy()
         size[ranks] = np.abs(size[ranks] + (abs(factor) - 1) * share.size)
     if factor not in (0, 2):
         # A wrong scale that was packed into words lost other bits in each column.
-        error = 2.0**-10 if model.plan.x2.word and whole and factor % 0.125 else _FACTOR_ERROR
+        tiling = hypothesis.plan.x2.tiling
+        in_words = tiling is not None and tiling.scale_type == "word"
+        error = 2.0**-10 if in_words and whole and factor % 0.125 else _FACTOR_ERROR
         slack = np.zeros_like(center) if slack is None else slack * max(abs(factor), 1)
         slack[ranks] += error * finite_part(
             np.abs(center[ranks]) + np.abs(factor * share.center) * (not whole)
@@ -209,18 +219,18 @@ def with_fault(model: Model, sums: Sums, share: Sums) -> Sums:
 
 
 def tiles(
-    model: Model, rows: np.ndarray, columns: np.ndarray
-) -> Iterator[tuple[slice, slice, Factor, Factor]]:
+    hypothesis: Hypothesis, rows: np.ndarray, columns: np.ndarray
+) -> Iterator[tuple[slice, slice, OperandTile, OperandTile]]:
     """Cuts the product of these rows and columns into tiles of bounded memory."""
-    depth = model.ranks * max(model.plan.k, 1)
+    depth = hypothesis.ranks * max(hypothesis.plan.k, 1)
     width = max(min(_PANEL // depth, len(columns), 4096), 8)
-    height = max(min(_BAND // depth, _TILE // (model.ranks * width)), 8)
+    height = max(min(_BAND // depth, _TILE // (hypothesis.ranks * width)), 8)
     for left in range(0, len(columns) if len(rows) else 0, width):
         across = slice(left, min(left + width, len(columns)))
-        b = Factor(model, 1, as_lines(columns[across]))
+        b = OperandTile(hypothesis, 1, as_lines(columns[across]))
         for top in range(0, len(rows), height):
             down = slice(top, min(top + height, len(rows)))
-            yield down, across, Factor(model, 2, as_lines(rows[down])), b
+            yield down, across, OperandTile(hypothesis, 2, as_lines(rows[down])), b
 
 
 def as_lines(index: np.ndarray) -> Lines:

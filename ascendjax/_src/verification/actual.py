@@ -1,23 +1,20 @@
 """Reads a device's output: which dtype it was computed in, and which rows it holds."""
 
-import contextlib
-from typing import Any
-
 import numpy as np
 
+from ascendjax._src.arguments import as_array
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.formats.decode import as_array
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.ops.call import Call
-from ascendjax._src.ops.plan import Plan, make_plan
-from ascendjax._src.verification.judge import Output
+from ascendjax._src.ops.plan import Plan, plan_if_taken
 
+# An array of these may have been widened from the dtype in which the device wrote it.
 _CONTAINERS = ("float32", "float64")
-_PIECE = 2**20
+_ELEMENTS_AT_ONCE = 2**20
 
 
-def read_values(actual: Any) -> np.ndarray:
+def read_values(actual: object) -> np.ndarray:
     """`actual` as a NumPy array of floats."""
     values = np.asarray(as_array(actual, "actual"))
     if values.dtype.name not in (*WIDE_FLOATS, "float64"):
@@ -28,65 +25,72 @@ def read_values(actual: Any) -> np.ndarray:
     return values
 
 
-def plan_for(values: np.ndarray, call: Call, stated: bool) -> Plan:
-    """The plan whose output dtype `values` has, or was widened from.
+@np.errstate(all="ignore")
+def with_dtype_of(values: np.ndarray, call: Call) -> Call:
+    """The call with the output dtype that `values` has, or was widened from.
 
-    Unless the user `stated` that dtype, a 16-bit array gives it. A wider one has the operator's
-    default if that holds all its values, and else the narrowest legal dtype that does.
+    A 16-bit array gives it. A wider one has the operator's default if that holds all its values,
+    and else the narrowest legal dtype that does.
     """
-    given, default = values.dtype.name, call.output_type
-    wide = given in _CONTAINERS
-    for name in (default,) if stated else (default, *WIDE_FLOATS) if wide else (given,):
-        with contextlib.suppress(AscendError):
-            plan = make_plan(call._replace(output_type=name))
-            if name == given or (wide and _first_stray(values, name) is None):
-                return plan
-    make_plan(call)  # A refusal of the call itself comes first.
-    if not wide:
-        fix = "correct output_dtype" if stated else "this call cannot give any other"
+    given = values.dtype.name
+    for name in (call.output_type, *WIDE_FLOATS) if given in _CONTAINERS else (given,):
+        candidate = call._replace(output_type=name)
+        if plan_if_taken(candidate) and _first_stray(values, name) is None:
+            return candidate
+    return call
+
+
+def check_dtype(values: np.ndarray, plan: Plan) -> None:
+    """Refuses values that cannot have been written in the plan's output dtype."""
+    given, wanted = values.dtype.name, plan.output_dtype.name
+    if given != wanted and given not in _CONTAINERS:
         raise AscendError(
-            f"actual is {given}, but the output dtype is {default}; {fix}. If the dump was read "
-            "with the wrong dtype, read it again: converting its values would round them twice."
+            f"actual is {given}, but the output dtype is {wanted}; correct output_dtype, unless "
+            "this call cannot give any other. If the dump was read with the wrong dtype, read it "
+            "again: converting its values would round them twice."
         )
-    raise AscendError(
-        f"actual is {given} and holds {_first_stray(values, default)!r}, which is no {default} "
-        f"value, but the output dtype is {default}. Pass the output as the device wrote it, or "
-        "name its dtype in output_dtype. To measure an unrounded result, use compare."
-    )
+    if (stray := _first_stray(values, wanted)) is not None:
+        raise AscendError(
+            f"actual is {given} and holds {stray!r}, which is no {wanted} value, but the output "
+            f"dtype is {wanted}. Pass the output as the device wrote it, or name its dtype in "
+            "output_dtype. To measure an unrounded result, use compare."
+        )
 
 
 def _first_stray(values: np.ndarray, name: str) -> float | None:
     """The first value that the dtype `name` cannot hold."""
+    if values.dtype.name == name:
+        return None
     flat = values.reshape(-1)
-    for start in range(0, flat.size, _PIECE):
-        piece = flat[start : start + _PIECE]
-        stray = (piece.astype(storage_dtype(name)).astype(piece.dtype) != piece) & ~np.isnan(piece)
+    for start in range(0, flat.size, _ELEMENTS_AT_ONCE):
+        some = flat[start : start + _ELEMENTS_AT_ONCE]
+        stray = (some.astype(storage_dtype(name)).astype(some.dtype) != some) & ~np.isnan(some)
         if stray.any():
-            return float(piece[stray][0])
+            return float(some[stray][0])
     return None
 
 
-def locate(values: np.ndarray, plan: Plan, ranks: int, rank: int | None) -> Output:
-    """Places the values in the whole (m, n) sum."""
-    share, n = plan.m // ranks, plan.n
-    whole, shard = [(ranks, share, n), (plan.m, n)], [(share, n), (1, share, n)]
+def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray, int]:
+    """The values as rows, and the first of them in the joined results of all ranks."""
+    own = plan.output_shape
+    joined = (plan.ranks * own[0], plan.n)
+    whole = [(plan.ranks, *own), joined] if plan.operator.has_ranks else [own]
+    shard = [own, (1, *own)]
     if rank is None:
-        rows, shapes = np.arange(plan.m), whole
-        fix = "For one rank's shard, say whose it is with rank=" if values.shape in shard else ""
+        top, rows, shapes = 0, joined[0], whole
+        expected = f"the output is {' or '.join(map(str, whole))}"
+        is_shard = plan.operator.has_ranks and values.shape in shard
+        fix = "For one rank's shard, say whose it is with rank=" if is_shard else ""
     else:
-        start = static_int("rank", rank, 0, ranks - 1) * share
-        rows, shapes = np.arange(start, start + share), shard
+        top = plan.rows_of(static_int("rank", rank, 0, plan.ranks - 1)).start
+        rows, shapes = own[0], shard
+        expected = f"rank {rank}'s shard is {own}"
         fix = "For the whole output, leave rank out" if values.shape in whole else ""
-    if values.shape not in shapes:
-        if not fix and values.size == len(rows) * n:
-            fix = (
-                f"If it is flat or batched, reshape it to {shapes[0]}; if transposed, transpose it"
-            )
-        expected = f"rank {rank}'s shard is {shard[0]}"
-        if rank is None:
-            expected = f"the output is {whole[0]} or {whole[1]}"
-        raise AscendError(
-            f"actual has shape {values.shape}, but {expected}. "
-            f"{fix or 'Check that it comes from these operands'}."
-        )
-    return Output(values.reshape(len(rows), n), rows, np.arange(n), rows // max(share, 1))
+    if values.shape in shapes:
+        return values.reshape(rows, plan.n), top
+    if not fix and values.size == rows * plan.n:
+        fix = f"If it is flat or batched, reshape it to {shapes[0]}; if transposed, transpose it"
+    raise AscendError(
+        f"actual has shape {values.shape}, but {expected}. "
+        f"{fix or 'Check that it comes from these operands'}."
+    )

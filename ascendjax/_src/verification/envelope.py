@@ -6,13 +6,12 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.ops.call import Operands
-from ascendjax._src.ops.steps import finish
+from ascendjax._src.ops.steps import Terms, apply_steps
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.accumulators import Sums
 from ascendjax._src.verification.floats import FLUSHING, KEEPING, LARGEST, TINY, finite_part
+from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.intervals import Interval, hull
-from ascendjax._src.verification.model import Model
 
 # Beyond the k additions: a product, a product of scales, the scaling, and this module's own error.
 _OTHER_ROUNDINGS = 5
@@ -27,67 +26,70 @@ class Gammas(NamedTuple):
     guaranteed: float
 
 
-def gammas(model: Model) -> Gammas:
+def gammas(hypothesis: Hypothesis) -> Gammas:
     """The two envelopes' factors."""
-    count, unit = model.plan.k + _OTHER_ROUNDINGS, 2.0**-model.accumulator_bits
+    count, unit = hypothesis.plan.k + _OTHER_ROUNDINGS, 2.0**-hypothesis.accumulator_bits
     growth = math.expm1(min(count * math.log1p(2 * unit), 40))
     # The sum of magnitudes is itself taken in float32, and may have come out low.
     guaranteed = growth * math.exp(min(count * 2.0**-23, 10))
     return Gammas(min(8 * math.sqrt(count) * unit, guaranteed), guaranteed)
 
 
-def center_of(model: Model, center: np.ndarray, operands: Operands) -> np.ndarray:
+def center_of(hypothesis: Hypothesis, center: np.ndarray, terms: Terms[np.ndarray]) -> np.ndarray:
     """The float64 accumulators, with the bias if that is one of their terms."""
-    return center + operands.bias[:, None] if model.bias_in_sum else center
+    return center + terms.bias if hypothesis.bias_in_sum and terms.bias is not None else center
 
 
-def partials(model: Model, sums: Sums, operands: Operands, gamma: float) -> Interval:
-    """Bounds the partials of the accumulators `sums`, whose bias and scales are `operands`."""
-    extreme = sums.extreme or not all(map(floats.is_ordinary, operands))
-    start = _accumulators(model, sums, operands, gamma, extreme)
-    plan = model.after_sum
+def partials(
+    hypothesis: Hypothesis, sums: Sums, terms: Terms[np.ndarray], gamma: float
+) -> Interval:
+    """Bounds the partials of the accumulators `sums`, whose bias and scales are `terms`."""
+    extreme = sums.extreme or not all(map(floats.is_ordinary, terms))
+    start = _accumulators(hypothesis, sums, terms, gamma, extreme)
+    plan = hypothesis.after_sum
     if not extreme:
-        ends = finish(plan, start.ends, operands, KEEPING)
+        ends = apply_steps(plan, start.ends, terms, KEEPING)
         size = np.abs(ends)
         # Twice the ranks leaves room for the rounding of a running sum.
-        bounded = 2 * model.ranks * float(size.max()) < float(
+        bounded = 2 * hypothesis.ranks * float(size.max()) < float(
             ml_dtypes.finfo(plan.output_dtype).max
         )
         if bounded and not floats.has_small(size, _FAR_FROM_SUBNORMAL):
-            if len(ends) == 2 and any(x is not None and x.min() < 0 for x in operands[3:]):
+            scales = terms.x1_scale, terms.x2_scale
+            if len(ends) == 2 and any(x is not None and x.min() < 0 for x in scales):
                 ends = np.stack([ends.min(axis=0), ends.max(axis=0)])
             return Interval(ends)
     # The steps are monotone, but for 0 * Inf; the point nearest to zero covers that.
     low, high = start.ends[0], start.ends[-1]
     points = np.stack([low, high, np.clip(np.float32(0), low, high)])
-    flushed = Operands(*(x if x is None else floats.flush(x) for x in operands))
+    flushed = Terms(*(x if x is None else floats.flush(x) for x in terms))
     results = [
-        finish(plan, points, operands, KEEPING),
-        finish(plan, floats.flush(points), flushed, FLUSHING),
+        apply_steps(plan, points, terms, KEEPING),
+        apply_steps(plan, floats.flush(points), flushed, FLUSHING),
     ]
     nan = np.zeros(low.shape, bool) if start.nan is None else start.nan
     return hull(np.concatenate(results), nan)
 
 
 def _accumulators(
-    model: Model, sums: Sums, operands: Operands, gamma: float, extreme: bool
+    hypothesis: Hypothesis, sums: Sums, terms: Terms[np.ndarray], gamma: float, extreme: bool
 ) -> Interval:
     """Rounding is monotone and an accumulator is a float32, so the ends may round to nearest."""
-    center, slack = center_of(model, sums.center, operands), sums.slack
+    center, slack = center_of(hypothesis, sums.center, terms), sums.slack
     if sums.size is None:
         return Interval(center[None].astype(np.float32) if slack is None else _ends(center, slack))
     size, grid = sums.size.astype(np.float64) if extreme else sums.size, sums.grid
-    if model.bias_in_sum:
+    if hypothesis.bias_in_sum and terms.bias is not None:
         # A bias to which only zeros are added stays exact.
-        size = size + np.abs(finite_part(operands.bias))[:, None] * (size > 0)
-        grid = grid if grid is None else np.minimum(grid, floats.grid_of(operands.bias)[:, None])
+        size = size + np.abs(finite_part(terms.bias)) * (size > 0)
+        grid = grid if grid is None else np.minimum(grid, floats.grid_of(terms.bias))
     if extreme:
         # Each product and each sum may be flushed.
-        slack = 2 * (model.plan.k + 2) * TINY * (size > 0) + (0 if slack is None else slack)
+        slack = 2 * (hypothesis.plan.k + 2) * TINY * (size > 0) + (0 if slack is None else slack)
     error = size * gamma if slack is None else size * gamma + slack
     if grid is not None:
         # Any error would be a multiple of the grid, so one that is bounded below it is zero.
-        exact = size < 2.0**model.accumulator_bits * grid
+        exact = size < 2.0**hypothesis.accumulator_bits * grid
         error[exact if slack is None else exact & (slack < grid)] = 0
     ends = _ends(center, error)
     if not extreme:
@@ -107,11 +109,10 @@ def _ends(center: np.ndarray, error: np.ndarray) -> np.ndarray:
     return ends
 
 
-def poisoned(sums: Sums, operands: Operands) -> np.ndarray:
+def poisoned(sums: Sums, terms: Terms[np.ndarray]) -> np.ndarray:
     """The output elements that a NaN or Inf operand reaches. No arithmetic makes them finite."""
     clean = np.isfinite(sums.center)
-    bias = None if operands.bias is None else operands.bias[:, None]
-    for x in (bias, operands.x1_scale, operands.x2_scale):
+    for x in terms:
         if x is not None:
             clean &= np.isfinite(x)
     return ~clean.all(axis=0)

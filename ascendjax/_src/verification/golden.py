@@ -1,36 +1,51 @@
 """An expected output that does not depend on how this machine orders a float32 matmul."""
 
+from collections.abc import Iterator
+
+import jax
 import numpy as np
 
-from ascendjax._src.ops.call import Operands
+from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.ops.steps import finish
+from ascendjax._src.ops.steps import apply_steps
 from ascendjax._src.verification.accumulators import tiles
 from ascendjax._src.verification.envelope import center_of
 from ascendjax._src.verification.floats import KEEPING
+from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.intervals import Interval
 from ascendjax._src.verification.judge import Progress
-from ascendjax._src.verification.model import Model, load_on_host
+from ascendjax._src.verification.pieces import on_host, pieces_of
 from ascendjax._src.verification.rank_sums import Summer, allowed_sums
 
 
 @np.errstate(all="ignore")
-def golden(plan: Plan, stacked: Operands, progress: Progress | None = None) -> np.ndarray:
-    """The (R, m / R, n) output: float64 accumulators, then the plan's steps and rank sum.
+def golden(plan: Plan, inputs: Inputs[jax.Array], progress: Progress | None = None) -> np.ndarray:
+    """Each rank's result, stacked: float64 accumulators, then the plan's steps and rank sum.
 
     Subnormals are kept. `progress(done, total)` counts output elements.
     """
-    model = Model(plan, load_on_host(plan, stacked), allowed_sums(plan))
-    share, rank_sum = plan.m // model.ranks, plan.rank_sum
-    rows, result, done = np.arange(plan.m), np.empty((plan.m, plan.n), plan.output_dtype), 0
-    for down, across, a, b in tiles(model, rows, np.arange(plan.n)):
-        operands = model.step_operands(down, across)
-        sums = center_of(model, a.values @ b.values, operands).astype(np.float32)
-        partials = Interval(finish(model.after_sum, sums, operands, KEEPING)[None])
-        (total,) = Summer(partials, rows[down] // share, plan.output_dtype).totals(rank_sum)
-        # Adding +0 turns -0 into +0, as a sum that starts from +0 does.
-        result[down, across] = total.ends[0] + 0 if rank_sum.never_negative_zero else total.ends[0]
-        done += total.ends.size
-        if progress:
-            progress(done, result.size)
-    return result.reshape(model.ranks, share, plan.n)
+    joined = np.zeros((plan.ranks * plan.output_shape[0], plan.n), plan.output_dtype)
+    done = 0
+    for piece in pieces_of(plan, on_host(plan, inputs)):
+        result = joined[piece.rows.start : piece.rows.stop]
+        for down, across, values in _tiles_of(Hypothesis(plan, piece.inputs, allowed_sums(plan))):
+            result[down, across] = values
+            done += values.size
+            if progress:
+                progress(done, joined.size)
+    return joined.reshape(plan.ranks, *plan.output_shape)
+
+
+def _tiles_of(hypothesis: Hypothesis) -> Iterator[tuple[slice, slice, np.ndarray]]:
+    plan = hypothesis.plan
+    rows = np.arange(hypothesis.inputs.x1.lines)
+    for down, across, a, b in tiles(hypothesis, rows, np.arange(plan.n)):
+        terms = hypothesis.terms(down, across)
+        sums = center_of(hypothesis, a.values @ b.values, terms).astype(np.float32)
+        partials = Interval(apply_steps(hypothesis.after_sum, sums, terms, KEEPING)[None])
+        owner_ranks = rows[down] // hypothesis.rows_per_owner
+        (total,) = Summer(partials, owner_ranks, plan.output_dtype).totals(plan.rank_sum)
+        values = total.ends[0]
+        if plan.operator.sums_ranks and plan.rank_sum.never_negative_zero:
+            values = values + 0  # This turns -0 into +0, as a sum that starts from +0 does.
+        yield down, across, values

@@ -1,4 +1,4 @@
-"""Holds each element of an output against a model."""
+"""Holds each element of an output against a hypothesis."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import numpy as np
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.verification import accumulators, envelope
 from ascendjax._src.verification.accumulators import Sums, as_lines
+from ascendjax._src.verification.hypothesis import Hypothesis, Lines
 from ascendjax._src.verification.intervals import Interval
-from ascendjax._src.verification.model import Lines, Model
 from ascendjax._src.verification.rank_sums import USUAL, Summer
 
 PASS, SUSPECT, FAIL = 0, 1, 2
@@ -59,24 +59,24 @@ class Judgement(NamedTuple):
 class Chunk:
     """A small piece of an output, with its accumulators."""
 
-    def __init__(self, model: Model, output: Output, sums: Sums) -> None:
-        self._model, self._output, self._sums = model, output, sums
+    def __init__(self, hypothesis: Hypothesis, output: Output, sums: Sums) -> None:
+        self._hypothesis, self._output, self._sums = hypothesis, output, sums
         self._values = output.values.astype(np.float32)
         self._columns = as_lines(output.columns)
-        self._operands = model.step_operands(output.rows, self._columns)
-        self._gammas = envelope.gammas(model)
+        self._terms = hypothesis.terms(output.rows, self._columns)
+        self._gammas = envelope.gammas(hypothesis)
         self._possible = np.ones(self._values.shape, bool)
         self._expected = self._summer(self._gammas.expected)
 
     def _summer(self, gamma: float) -> Summer:
-        partials = envelope.partials(self._model, self._sums, self._operands, gamma)
+        partials = envelope.partials(self._hypothesis, self._sums, self._terms, gamma)
         if partials.nan is not None:
-            poisoned = envelope.poisoned(self._sums, self._operands)
+            poisoned = envelope.poisoned(self._sums, self._terms)
             self._possible = ~(poisoned & np.isfinite(self._values))
-        return Summer(partials, self._output.owner_ranks, self._model.plan.output_dtype)
+        return Summer(partials, self._output.owner_ranks, self._hypothesis.plan.output_dtype)
 
     def _holds(self, total: Interval) -> np.ndarray:
-        if epilogue := self._model.epilogue:
+        if epilogue := self._hypothesis.epilogue:
             bias = None if epilogue.bias is None else epilogue.bias[self._columns]
             total = epilogue._replace(bias=bias).apply(total)
         return total.holds(self._values) & self._possible
@@ -93,12 +93,12 @@ class Chunk:
 
     def count_undecided(self, tolerable_width: float) -> int:
         """How many intervals tell nothing. The width hardly depends on which sum is taken."""
-        total = next(self._expected.totals(self._model.allowed.sums[0]))
+        total = next(self._expected.totals(self._hypothesis.allowed.sums[0]))
         return int(np.count_nonzero(total.undecided(tolerable_width)))
 
     def status(self) -> np.ndarray:
         """PASS, SUSPECT or FAIL for each element."""
-        allowed = self._model.allowed
+        allowed = self._hypothesis.allowed
         expected = self.fits(allowed.sums)
         if expected.all():
             return np.zeros(expected.shape, np.uint8)
@@ -112,29 +112,33 @@ class Chunk:
         return ~expected * (np.uint8(FAIL) - legal)
 
 
-def chunks(model: Model, output: Output) -> Iterator[tuple[slice, slice, Chunk]]:
+def chunks(hypothesis: Hypothesis, output: Output) -> Iterator[tuple[slice, slice, Chunk]]:
     """Every chunk of an output, with its position there."""
-    for down, across, a, b in accumulators.tiles(model, output.rows, output.columns):
-        sums = accumulators.accumulate(model, a, b)
-        share = None if model.part is None else accumulators.part_of(sums, a, b, model.part)
+    for down, across, a, b in accumulators.tiles(hypothesis, output.rows, output.columns):
+        sums = accumulators.accumulate(hypothesis, a, b)
+        share = (
+            None if hypothesis.part is None else accumulators.part_of(sums, a, b, hypothesis.part)
+        )
         height = max(_CHUNK // (across.stop - across.start), 1)
         for top in range(down.start, down.stop, height):
             rows = slice(top, min(top + height, down.stop))
             within = slice(rows.start - down.start, rows.stop - down.start)
             own = sums.rows(within)
             if share is not None:
-                own = accumulators.with_fault(model, own, share.rows(within))
-            yield rows, across, Chunk(model, output.take(rows, across), own)
+                own = accumulators.with_fault(hypothesis, own, share.rows(within))
+            yield rows, across, Chunk(hypothesis, output.take(rows, across), own)
 
 
-def judge_output(model: Model, output: Output, progress: Progress | None = None) -> Judgement:
+def judge_output(
+    hypothesis: Hypothesis, output: Output, progress: Progress | None = None
+) -> Judgement:
     """Judges every element, a chunk at a time."""
     status = np.zeros(output.values.shape, np.uint8)
     tolerable_width = _TOLERABLE_SHARE * _median_magnitude(output.values)
     fitting, undecided, done = USUAL, 0, 0
-    for rows, columns, chunk in chunks(model, output):
+    for rows, columns, chunk in chunks(hypothesis, output):
         fitting = tuple(rank_sum for rank_sum in fitting if chunk.fits([rank_sum]).all())
-        if set(fitting).isdisjoint(model.allowed.sums):
+        if set(fitting).isdisjoint(hypothesis.allowed.sums):
             status[rows, columns] = chunk.status()
         undecided += chunk.count_undecided(tolerable_width)
         done += status[rows, columns].size
@@ -151,10 +155,10 @@ def _median_magnitude(values: np.ndarray) -> float:
     return float(np.median(sizes)) if sizes.size else 0.0
 
 
-def first_misfits(model: Model, output: Output) -> np.ndarray:
+def first_misfits(hypothesis: Hypothesis, output: Output) -> np.ndarray:
     """The (row, column) positions that do not pass in the first chunk that has any."""
-    for rows, columns, chunk in chunks(model, output):
-        fit = chunk.fits(model.allowed.sums)
+    for rows, columns, chunk in chunks(hypothesis, output):
+        fit = chunk.fits(hypothesis.allowed.sums)
         if not fit.all():
             return np.argwhere(~fit) + np.array([rows.start, columns.start])
     return np.empty((0, 2), int)

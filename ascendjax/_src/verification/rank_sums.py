@@ -76,7 +76,7 @@ def allowed_sums(
     sums = tuple(RankSum(name, width) for width in widths for name in _FIXED_ORDERS)
     if on_chip == "hccl" and _CHUNKED_MESH.accumulate in widths:
         sums += (_CHUNKED_MESH,)
-    return Allowed(sums, any_order=(plan.ranks or 1) > 2)
+    return Allowed(sums, any_order=plan.operator.sums_ranks and plan.ranks > 2)
 
 
 class Summer:

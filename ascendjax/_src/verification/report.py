@@ -77,8 +77,8 @@ class Report:
         rank_sums: the usual rank sums that fit every element, as "order/accumulate", whether or
             not the target allows them.
         rank: the rank whose shard alone was judged, or None.
-        ranks, scheme, output_dtype, target, comm_mode, allowed: what the output was held to;
-            `allowed` describes the legal rank sums.
+        ranks, operator, scheme, output_dtype, target, comm_mode, allowed: what the output was held
+            to. `allowed` describes the legal rank sums, and is empty where nothing is summed.
 
     Example:
         >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
@@ -99,6 +99,7 @@ class Report:
     rank_sums: tuple[str, ...]
     rank: int | None
     ranks: int
+    operator: str
     scheme: str
     output_dtype: str
     target: str | None
@@ -116,17 +117,21 @@ class Report:
         return f"<Report {self._headline()}>"
 
     def __str__(self) -> str:
-        chip = f"{self.target} ({self.comm_mode})" if self.target else "the published formulas"
-        lines = [
-            self._headline(),
-            f"held to {chip}: {self.scheme} scheme, {self.output_dtype} output, "
-            f"{self.ranks} rank{'s' * (self.ranks > 1)}, sum {self.allowed}",
-        ]
+        chip = self.target or "the published formulas"
+        if self.comm_mode:
+            chip += f" ({self.comm_mode})"
+        held = f"held to {chip}: {self.scheme} scheme, {self.output_dtype} output, "
+        if self.allowed:
+            held += f"{self.ranks} rank{'s' * (self.ranks > 1)}, sum {self.allowed}"
+        else:
+            held += self.operator
+        lines = [self._headline(), held]
         if self.undecided:
             lines.append(describe_undecided(self.undecided, self.elements))
         if 0 < len(self.rank_sums) < len(USUAL):
             lines.append(f"rank sums that fit every element: {name_sums(self.rank_sums)}")
-        if len(self.findings) > 1:
+        regions = {x.rows for x in self.findings if x.rows}
+        if len(self.findings) > 1 and len(regions) <= 1:
             lines.append(f"{len(self.findings)} causes tie; the data cannot tell them apart:")
         lines += [f"{x.kind}: {x.message}" for x in self.findings[:_FINDINGS_SHOWN]]
         if len(self.findings) > _FINDINGS_SHOWN:

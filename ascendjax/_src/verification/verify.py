@@ -1,47 +1,45 @@
 """The verdict on a device's output."""
 
-from typing import Any
+import functools
 
-import chex
 import jax
-import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from ascendjax._src.errors import AscendError, static_int, warn
-from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands, describe
-from ascendjax._src.ops.plan import check_bias
+from ascendjax._src.arguments import CommModeName, TargetName, flag
+from ascendjax._src.errors import AscendError
+from ascendjax._src.ops.call import GroupSizeLike, Matrix
+from ascendjax._src.ops.operators import OperatorName, get_operator
+from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.rank_sum import Accumulate, OrderName
-from ascendjax._src.verification.actual import locate, plan_for, read_values
-from ascendjax._src.verification.diagnosis.diagnose import diagnose
-from ascendjax._src.verification.diagnosis.evidence import Evidence
-from ascendjax._src.verification.judge import FAIL, SUSPECT, Progress, judge_output
-from ascendjax._src.verification.model import Model, load_on_host
-from ascendjax._src.verification.rank_sums import allowed_sums
-from ascendjax._src.verification.report import Finding, Report, describe_undecided
+from ascendjax._src.verification.actual import read_values, with_dtype_of
+from ascendjax._src.verification.judge import Progress
+from ascendjax._src.verification.judge_call import judge_call
+from ascendjax._src.verification.report import Report
 
 
 def verify(
-    actual: chex.Array,
+    actual: ArrayLike,
     x1: Matrix,
     x2: Matrix,
     *,
-    target: str | None,
+    target: TargetName | None,
+    operator: OperatorName = "matmul_reduce_scatter",
     rank: int | None = None,
     order: OrderName | None = None,
     accumulate: Accumulate | None = None,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    comm_mode: str | None = None,
+    comm_mode: CommModeName | None = None,
     accumulator_bits: int = 24,
     progress: Progress | None = None,
 ) -> Report:
-    """Judges a device's output of `matmul_reduce_scatter`, and says why it is wrong.
+    """Judges a device's output of an operator, and says why it is wrong.
 
     Each rank's float64 accumulator is widened by `gamma * (|x1| @ |x2| + |bias|)`, and both ends
     go through the operator's roundings and its sum over ranks. An element **fails** outside the
@@ -52,11 +50,14 @@ def verify(
     flushed, and -0 equals +0. This runs in NumPy: it cannot be traced and has no gradient.
 
     Args:
-        actual: `(R, m / R, n)` or `(m, n)`, in the output dtype or widened to float32 or float64.
+        actual: the results of all ranks, stacked or joined along the rows: for
+            `matmul_reduce_scatter`, `(R, m / R, n)` or `(m, n)`. In the output dtype, or widened
+            to float32 or float64.
         x1: `(R, m, k)`. It and the other operands are those of `simulate`.
         x2: `(R, k, n)`.
         target: the chip, or None for the published formulas. It has no default.
-        rank: says that `actual` is only this rank's `(m / R, n)` shard.
+        operator: the name of its function. The arrays of a one-card operator have no rank axis.
+        rank: says that `actual` is only this rank's result.
         order: the order of the rank sum, if you know it: one of `reduce_scatter`'s, or
             "reverse_ring", "tree", "halving", "rotated_own_first" or "rotated_ascending".
         accumulate: its width, if you know it: "float32" or "stepwise".
@@ -85,13 +86,17 @@ def verify(
         >>> report.verdict, cause.kind, cause.rank, cause.k_block, cause.factor
         ('fail', 'k_block_factor', 2, 1, 2.0)
     """
-    given = Operands(x1, x2, bias, x1_scale, x2_scale)
-    _check_concrete(actual=actual, **given._asdict())
+    _check_concrete(actual=actual, x1=x1, x2=x2, bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
     if progress is not None and not callable(progress):
         raise AscendError(f"progress is {progress!r}; pass a function of (done, total), or None.")
-    bits = static_int("accumulator_bits", accumulator_bits, 8, 24)
-    call, arrays = describe(
-        given,
+    values = read_values(actual)
+    plan, inputs = plan_call(
+        get_operator(operator),
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -99,71 +104,40 @@ def verify(
         output_dtype=output_dtype,
         target=target,
         comm_mode=comm_mode,
-        stacked=True,
+        review=functools.partial(with_dtype_of, values) if output_dtype is None else None,
     )
-    with np.errstate(all="ignore"):
-        values = read_values(actual)
-        plan = plan_for(values, call, stated=output_dtype is not None)
-        check_bias(plan, arrays.bias, stacklevel=3)
-        allowed = allowed_sums(plan, order, accumulate)
-        output = locate(values, plan, len(arrays.x1), rank)
-        model = Model(plan, load_on_host(plan, arrays), allowed, bits)
-        status, fitting, undecided = judge_output(model, output, progress)
-        worst = int(status.max(initial=0))
-        findings: tuple[Finding, ...] = ()
-        more_ties, first = False, None
-        if worst:
-            row, column = divmod(int(status.argmax()), plan.n)
-            first = int(output.rows[row]), column
-            call = call._replace(output_type=plan.output_dtype.name)
-            findings, more_ties = diagnose(Evidence(model, output, status), call, arrays, fitting)
-    if 2 * undecided > status.size:
-        wider = f"a larger accumulator_bits than {bits}, " if bits < 24 else ""
-        warn(
-            f"{describe_undecided(undecided, status.size)}. A pass says little here. Use {wider}"
-            "a shorter k, small integers (whose sums are exact), or values that neither cancel "
-            "nor overflow."
-        )
-    return Report(
-        verdict=("pass", "suspect", "fail")[worst],
-        findings=findings,
-        more_ties=more_ties,
-        elements=status.size,
-        failing=int(np.count_nonzero(status == FAIL)),
-        suspect=int(np.count_nonzero(status == SUSPECT)),
-        undecided=undecided,
-        first=first,
-        status_map=status,
-        rank_sums=tuple(map(str, fitting)),
-        rank=None if rank is None else int(rank),
-        ranks=model.ranks,
-        scheme=plan.scheme,
-        output_dtype=plan.output_dtype.name,
-        target=plan.target,
-        comm_mode=plan.comm_mode,
-        allowed=str(allowed),
+    return judge_call(
+        plan,
+        inputs,
+        values,
+        rank=rank,
+        order=order,
+        accumulate=accumulate,
+        accumulator_bits=accumulator_bits,
+        progress=progress,
     )
 
 
 def assert_verifies(
-    actual: chex.Array,
+    actual: ArrayLike,
     x1: Matrix,
     x2: Matrix,
     *,
-    target: str | None,
+    target: TargetName | None,
+    operator: OperatorName = "matmul_reduce_scatter",
     allow_suspect: bool = False,
     rank: int | None = None,
     order: OrderName | None = None,
     accumulate: Accumulate | None = None,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    comm_mode: str | None = None,
+    comm_mode: CommModeName | None = None,
     accumulator_bits: int = 24,
     progress: Progress | None = None,
 ) -> Report:
@@ -183,13 +157,13 @@ def assert_verifies(
         'pass'
     """
     __tracebackhide__ = True  # pytest then points at the caller.
-    if not isinstance(allow_suspect, bool | np.bool_):
-        raise AscendError(f"allow_suspect is {allow_suspect!r}; pass True or False.")
+    allow_suspect = flag(allow_suspect, "allow_suspect")
     report = verify(
         actual,
         x1,
         x2,
         target=target,
+        operator=operator,
         rank=rank,
         order=order,
         accumulate=accumulate,
@@ -210,7 +184,7 @@ def assert_verifies(
     return report
 
 
-def _check_concrete(**arrays: Any) -> None:
+def _check_concrete(**arrays: object) -> None:
     for name, x in arrays.items():
         leaves = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, list))
         if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):

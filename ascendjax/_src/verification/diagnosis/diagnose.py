@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.ops.call import Call, Operands
+from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.verification.diagnosis import mixups
 from ascendjax._src.verification.diagnosis.evidence import (
@@ -24,14 +24,17 @@ _FEW = 16
 
 
 def diagnose(
-    evidence: Evidence, call: Call, stored: Operands, fitting: tuple[RankSum, ...]
+    evidence: Evidence, stored: Inputs[np.ndarray], piece: int, fitting: tuple[RankSum, ...]
 ) -> tuple[tuple[Finding, ...], bool]:
-    """The findings, and whether more might tie with them than could be checked."""
+    """The findings, and whether more might tie with them than could be checked.
+
+    The evidence is about piece number `piece` of the call whose arrays are `stored`.
+    """
     causes = [
         *mixups.bias(evidence),
-        *mixups.arithmetic(evidence, call, fitting),
+        *mixups.arithmetic(evidence, fitting),
         *mixups.shard_order(evidence),
-        *mixups.scale_layout(evidence, stored),
+        *mixups.scale_layout(evidence, stored, piece),
         *mixups.formats(evidence),
         *FactorSearch(evidence).causes(),
     ]
@@ -40,10 +43,10 @@ def diagnose(
         causes = causes or list(_causes_within(evidence, *window))
     region = _region(evidence, rows, columns)
     if region and (
-        not causes or region.place == PLAIN_TO_SEE or evidence.wrong_in_row.sum() < _FEW
+        not causes or region.priority == PLAIN_TO_SEE or evidence.wrong_in_row.sum() < _FEW
     ):
         causes.append(region)
-    findings = tuple(cause.finding for cause in sorted(causes, key=lambda cause: cause.place))
+    findings = tuple(cause.finding for cause in sorted(causes, key=lambda cause: cause.priority))
     return findings or (_unexplained(evidence, rows, columns),), evidence.budget.exceeded
 
 
@@ -58,11 +61,11 @@ def _bounds(indices: np.ndarray) -> tuple[int, int]:
 
 def _windows(evidence: Evidence, rows: slice, columns: slice) -> Iterator[tuple[slice, slice]]:
     """The lines of one scale, or one shard, if they hold every wrong element."""
-    plan, output, everything = evidence.model.plan, evidence.output, slice(None)
+    plan, output, everything = evidence.hypothesis.plan, evidence.output, slice(None)
     for axis, size in (
         (0, plan.x1.block[0]),
         (1, plan.x2.block[0]),
-        (0, plan.m // evidence.model.ranks),
+        (0, evidence.hypothesis.rows_per_owner),
     ):
         groups = (output.rows, output.columns)[axis] // size
         inside = groups == groups[(rows, columns)[axis].start]
@@ -77,9 +80,9 @@ def _causes_within(evidence: Evidence, rows: slice, columns: slice) -> Iterator[
     by_rows = columns == slice(None)
     bounds = _bounds(window.output.rows if by_rows else window.output.columns)
     where = f" in output {span('row' if by_rows else 'column', *bounds)} only"
-    for place, finding in FactorSearch(window, where).causes():
+    for priority, finding in FactorSearch(window, where).causes():
         placed = {"rows": bounds if by_rows else None, "columns": None if by_rows else bounds}
-        yield Cause(place, dataclasses.replace(finding, **placed))  # type: ignore[arg-type]
+        yield Cause(priority, dataclasses.replace(finding, **placed))  # type: ignore[arg-type]
 
 
 def _region(evidence: Evidence, rows: slice, columns: slice) -> Cause | None:
@@ -89,22 +92,25 @@ def _region(evidence: Evidence, rows: slice, columns: slice) -> Cause | None:
         return None
     values = box.values.astype(np.float32)
     if np.isnan(values).all():
-        content, place = "NaN", PLAIN_TO_SEE
+        content, priority = "NaN", PLAIN_TO_SEE
     elif (values == values[0, 0]).all() and (values.size > 1 or not values.any()):
-        content, place = f"the value {values[0, 0]:g}" if values.any() else "zeros", PLAIN_TO_SEE
+        content, priority = f"the value {values[0, 0]:g}" if values.any() else "zeros", PLAIN_TO_SEE
     elif 2 * np.count_nonzero(status) > status.size:
-        content, place = "wrong values", FEW_ELEMENTS
+        content, priority = "wrong values", FEW_ELEMENTS
     else:
         return None
     down, across = _bounds(box.rows), _bounds(box.columns)
-    owners = _bounds(box.owner_ranks)
+    held_by, rank = "", None
+    if evidence.hypothesis.plan.operator.scatters:
+        owners = _bounds(box.owner_ranks)
+        held_by = f" (held by {span('rank', *owners)})"
+        rank = owners[0] if owners[1] == owners[0] + 1 else None
     message = (
-        f"the output has {content} in {span('row', *down)}, {span('column', *across)} "
-        f"(held by {span('rank', *owners)}); all other elements verify. "
+        f"the output has {content} in {span('row', *down)}, {span('column', *across)}"
+        f"{held_by}; all other elements verify. "
         "Check the tile's offsets, and that it is written before it is read."
     )
-    rank = owners[0] if owners[1] == owners[0] + 1 else None
-    return Cause(place, Finding("region", message, rank, rows=down, columns=across))
+    return Cause(priority, Finding("region", message, rank, rows=down, columns=across))
 
 
 def _unexplained(evidence: Evidence, rows: slice, columns: slice) -> Finding:
@@ -115,7 +121,9 @@ def _unexplained(evidence: Evidence, rows: slice, columns: slice) -> Finding:
     else:
         advice = "The errors are possible, but unusual. Suspect a small fault, an accumulator that "
         advice += "truncates or is narrow (see accumulator_bits), or very regular inputs"
-        advice += "; or the ranks are summed in an unusual order" * evidence.model.allowed.any_order
+        advice += (
+            "; or the ranks are summed in an unusual order" * evidence.hypothesis.allowed.any_order
+        )
     message = (
         f"no single known cause explains the elements that do not pass, which lie within "
         f"{span('row', *down)}, {span('column', *across)}. {advice}."

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.judge import Output, first_misfits
-from ascendjax._src.verification.model import Model
 from ascendjax._src.verification.report import Finding
 
 _SAMPLE = 32, 128
@@ -17,9 +17,9 @@ PLAIN_TO_SEE, EXACT, FEW_ELEMENTS, FITTED = range(4)
 
 
 class Cause(NamedTuple):
-    """A finding, and its place among those that tie."""
+    """A finding, and its priority among those that tie."""
 
-    place: int
+    priority: int
     finding: Finding
 
 
@@ -37,7 +37,7 @@ class Budget:
 
 
 class Evidence:
-    """An output, its status under the user's model, and a sample that shows the fault.
+    """An output, its status under the user's hypothesis, and a sample that shows the fault.
 
     Attributes:
         rows, columns: the sample's positions in the output. Half are where most is wrong, and
@@ -45,10 +45,14 @@ class Evidence:
     """
 
     def __init__(
-        self, model: Model, output: Output, status: np.ndarray, budget: Budget | None = None
+        self,
+        hypothesis: Hypothesis,
+        output: Output,
+        status: np.ndarray,
+        budget: Budget | None = None,
     ) -> None:
-        self.model, self.output, self.status = model, output, status
-        self.budget = budget or Budget(model.ranks * model.plan.k * status.size)
+        self.hypothesis, self.output, self.status = hypothesis, output, status
+        self.budget = budget or Budget(hypothesis.ranks * hypothesis.plan.k * status.size)
         self.wrong_in_row = np.count_nonzero(status, axis=1)
         self.wrong_in_column = np.count_nonzero(status, axis=0)
         self.rows = _choose(self.wrong_in_row, _SAMPLE[0])
@@ -59,15 +63,15 @@ class Evidence:
     def within(self, rows: slice, columns: slice) -> "Evidence":
         """The evidence in a window that holds every wrong element."""
         output, status = self.output.take(rows, columns), self.status[rows, columns]
-        return Evidence(self.model, output, status, self.budget)
+        return Evidence(self.hypothesis, output, status, self.budget)
 
-    def explained_by(self, model: Model, output: Output | None = None) -> bool:
-        """Whether every element passes under `model`. Most models are refuted by a few."""
+    def explained_by(self, hypothesis: Hypothesis, output: Output | None = None) -> bool:
+        """Whether every element passes under `hypothesis`. Most are refuted by a few."""
         output = self.output if output is None else output
         for lines in (self._glimpse, (self.rows, self.columns)):
-            if first_misfits(model, output.take(*lines)).size:
+            if first_misfits(hypothesis, output.take(*lines)).size:
                 return False
-        return self.budget.spend() and not first_misfits(model, output).size
+        return self.budget.spend() and not first_misfits(hypothesis, output).size
 
 
 def _choose(wrong: np.ndarray, count: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ascendjax._src.targets import Step
+from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification.diagnosis.evidence import (
     EXACT,
     FITTED,
@@ -19,7 +19,7 @@ from ascendjax._src.verification.diagnosis.evidence import (
 from ascendjax._src.verification.diagnosis.fit import Family, Fit, fit_factor
 from ascendjax._src.verification.diagnosis.sample import Estimate, Sample
 from ascendjax._src.verification.floats import finite_part, precision
-from ascendjax._src.verification.model import Model, Part
+from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.rank_sums import Epilogue
 from ascendjax._src.verification.report import Finding, FindingKind
 
@@ -37,18 +37,26 @@ class FactorSearch:
     """
 
     def __init__(self, evidence: Evidence, where: str = "") -> None:
-        self._evidence, self._model, self._where = evidence, evidence.model, where
-        self._sample = Sample(evidence.model, evidence.output.take(evidence.rows, evidence.columns))
-        self._k, ranks = evidence.model.plan.k, evidence.model.ranks
-        self._width = self._model.plan.k_block if self._model.scales_in_sum else _PLAIN_BLOCK
-        self._owners = [*range(ranks), None][: ranks + (ranks > 1)]
+        self._evidence, self._hypothesis, self._where = evidence, evidence.hypothesis, where
+        self._sample = Sample(
+            evidence.hypothesis, evidence.output.take(evidence.rows, evidence.columns)
+        )
+        self._k, ranks = evidence.hypothesis.plan.k, evidence.hypothesis.ranks
+        self._width = (
+            self._hypothesis.plan.k_block if self._hypothesis.scales_in_sum else _PLAIN_BLOCK
+        )
+        self._sums_ranks = self._hypothesis.plan.operator.sums_ranks
+        # Whose products a part may be: each rank's alone, and then those of all ranks.
+        self._owners: list[int | None] = [*range(ranks), None] if ranks > 1 else [0]
         self._a, self._b = finite_part(self._sample.a.values), finite_part(self._sample.b.values)
 
     def causes(self) -> Iterator[Cause]:
         if cause := self._whole(None):
             yield cause
-        if self._model.ranks > 1:
-            gains = [max(x.gain for _, x in self._variants(r)) for r in range(self._model.ranks)]
+        if self._hypothesis.ranks > 1:
+            gains = [
+                max(x.gain for _, x in self._variants(r)) for r in range(self._hypothesis.ranks)
+            ]
             yield from self._best_first(np.argsort(gains)[::-1].tolist(), self._whole)
         starts = range(0, self._k, self._width) if self._k > self._width else ()
         blocks = [(start, min(start + self._width, self._k)) for start in starts]
@@ -93,21 +101,21 @@ class FactorSearch:
                 yield Part(rank if own else None, k, k + 1), 2.0 if along.flat[index] > 0 else 0.0
 
         yield ranked(along, norm, own=True)
-        if self._model.ranks > 1:
+        if self._hypothesis.ranks > 1:
             yield ranked(along.sum(axis=0), norm.sum(axis=0), own=False)
 
     def _variants(self, rank: int | None) -> list[tuple[Family, Estimate]]:
         """The ways to scale a whole partial: with its bias, without, or after the sum."""
-        model, sample, part = self._model, self._sample, Part(rank, 0, self._k)
+        hypothesis, sample, part = self._hypothesis, self._sample, Part(rank, 0, self._k)
         partial = sample.partials[part.ranks].sum(axis=0)
         variants: list[tuple[Family, np.ndarray]] = [
-            (functools.partial(_scaled, model, part, True), partial)
+            (functools.partial(_scaled, hypothesis, part, True), partial)
         ]
-        if Step.BIAS in model.plan.steps:
+        if Step.BIAS in hypothesis.plan.steps:
             products = (sample.sums.center * sample.gains)[part.ranks].sum(axis=0)
-            variants.append((functools.partial(_scaled, model, part, False), products))
+            variants.append((functools.partial(_scaled, hypothesis, part, False), products))
         if rank is None:
-            variants.append((functools.partial(_scaled_afterwards, model), partial))
+            variants.append((functools.partial(_scaled_afterwards, hypothesis), partial))
         return [(family, sample.estimates(shape[None])[0]) for family, shape in variants]
 
     def _whole(self, rank: int | None) -> Cause | None:
@@ -120,8 +128,8 @@ class FactorSearch:
                 2.0: "Check that its partial is added once, and its scales",
             }.get(fit.factor, "Check that rank's scales")
             return self._cause("rank_factor", f"rank {rank}", advice, fit, rank=rank)
-        advice = "Check the scales that all ranks share"
-        if (ranks := self._model.ranks) > 1:
+        advice = "Check the scales that all ranks share" if self._sums_ranks else "Check the scales"
+        if (ranks := self._hypothesis.ranks) > 1:
             advice = {
                 1 / ranks: "Check for a mean in place of the sum",
                 float(ranks): "Check for a second reduction",
@@ -130,7 +138,7 @@ class FactorSearch:
 
     def _block(self, candidate: tuple[Part, Estimate]) -> Cause | None:
         part, guess = candidate
-        family = functools.partial(_scaled, self._model, part, False)
+        family = functools.partial(_scaled, self._hypothesis, part, False)
         fit = fit_factor(self._evidence, self._sample, family, guess)
         return fit and self._along_k("k_block_factor", part, fit)
 
@@ -143,8 +151,8 @@ class FactorSearch:
         return None if is_a_block else self._fixed("k_element", *candidate)
 
     def _fixed(self, kind: FindingKind, part: Part, factor: float) -> Cause | None:
-        model = _scaled(self._model, part, False, factor)
-        if self._sample.misfits(model) or not self._evidence.explained_by(model):
+        hypothesis = _scaled(self._hypothesis, part, False, factor)
+        if self._sample.misfits(hypothesis) or not self._evidence.explained_by(hypothesis):
             return None
         return self._along_k(kind, part, Fit(factor, None))
 
@@ -157,15 +165,18 @@ class FactorSearch:
             what, advice = f"the tail of k ({columns})", "Check that the count of tiles rounds up"
         else:
             what = f"k-block {block} ({columns})"
-            scaled = fit.factor and self._model.scales_in_sum
+            scaled = fit.factor and self._hypothesis.scales_in_sum
             advice = "Check that block's scale" if scaled else "Check the loop over k-blocks"
-        what = f"{'on every rank' if rank is None else f'rank {rank}'}, {what}"
+        if not self._sums_ranks:
+            rank = None
+        else:
+            what = f"{'on every rank' if rank is None else f'rank {rank}'}, {what}"
         return self._cause(kind, what, advice, fit, rank=rank, k_block=block, k_range=(start, stop))
 
     def _cause(
         self, kind: FindingKind, what: str, advice: str, fit: Fit, **fields: object
     ) -> Cause:
-        factor, ranks = fit.factor, self._model.ranks
+        factor, ranks = fit.factor, self._hypothesis.ranks
         verb = f"counts {float(f'{factor:.9g}')} times" if factor else "is missing"
         if abs(factor - 1) < 2.0**-10:
             advice += "; so near 1, it may also be rounding that leans one way"
@@ -175,16 +186,16 @@ class FactorSearch:
         return Cause(EXACT if plain else FITTED, dataclasses.replace(finding, **fields))  # type: ignore[arg-type]
 
 
-def _scaled(model: Model, part: Part, with_bias: bool, factor: float) -> Model:
-    if with_bias and model.loaded.bias is not None:
-        bias = model.loaded.bias.copy()
+def _scaled(hypothesis: Hypothesis, part: Part, with_bias: bool, factor: float) -> Hypothesis:
+    if with_bias and hypothesis.inputs.bias is not None:
+        bias = hypothesis.inputs.bias.copy()
         bias[part.ranks] = factor * bias[part.ranks].astype(np.float64)
-        model = model.with_operands(bias=bias)
-    return model._replace(part=part, factor=factor)
+        hypothesis = hypothesis.with_bias(bias)
+    return hypothesis._replace(part=part, factor=factor)
 
 
-def _scaled_afterwards(model: Model, factor: float) -> Model:
-    dtype = model.plan.output_dtype
+def _scaled_afterwards(hypothesis: Hypothesis, factor: float) -> Hypothesis:
+    dtype = hypothesis.plan.output_dtype
     # A second reduction adds R equal values, and may round after each.
-    tolerance = (factor - 1) * 2.0 ** -precision(dtype) if factor == model.ranks else 2.0**-22
-    return model._replace(epilogue=Epilogue(dtype, factor, tolerance=tolerance))
+    tolerance = (factor - 1) * 2.0 ** -precision(dtype) if factor == hypothesis.ranks else 2.0**-22
+    return hypothesis._replace(epilogue=Epilogue(dtype, factor, tolerance=tolerance))

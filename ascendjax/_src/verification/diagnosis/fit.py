@@ -12,10 +12,10 @@ import numpy as np
 
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.sample import Estimate, Sample
+from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.judge import first_misfits
-from ascendjax._src.verification.model import Model
 
-Family = Callable[[float], Model]
+Family = Callable[[float], Hypothesis]
 _REFITS, _STEPS = 6, 30
 
 
@@ -34,7 +34,7 @@ def fit_factor(evidence: Evidence, sample: Sample, family: Family, guess: Estima
     for _ in range(_REFITS):
         misfits = functools.cache(lambda factor, on=sample: on.misfits(family(factor)))
         step = max(3 * guess.error, 2.0**-22 * abs(guess.factor), 2.0**-40)
-        likely = _round_numbers(guess.factor, 2 * step, evidence.model.ranks)
+        likely = _round_numbers(guess.factor, 2 * step, evidence.hypothesis.ranks)
         factor = next((x for x in likely if not misfits(x)), None)
         found = _search(misfits, guess.factor, step) if factor is None else factor
         if found is None or not evidence.budget.spend():
@@ -42,13 +42,13 @@ def fit_factor(evidence: Evidence, sample: Sample, family: Family, guess: Estima
         low, high = (_edge(misfits, found, side * step) for side in (-1, 1))
         if factor is None:
             # The middle of the range is the likeliest to suit the elements outside the sample.
-            middle = _round_numbers((low + high) / 2, (high - low) / 8, evidence.model.ranks)
+            middle = _round_numbers((low + high) / 2, (high - low) / 8, evidence.hypothesis.ranks)
             factor = next((x for x in middle if not misfits(x)), found)
         refuting = first_misfits(family(factor), evidence.output)[:8]
         if not refuting.size:
             return Fit(factor, (min(low, factor), max(high, factor)))
         rows, columns = np.union1d(rows, refuting[:, 0]), np.union1d(columns, refuting[:, 1])
-        sample = Sample(evidence.model, evidence.output.take(rows, columns))
+        sample = Sample(evidence.hypothesis, evidence.output.take(rows, columns))
     return None
 
 

@@ -1,26 +1,29 @@
 """Causes with no free number: something is read, placed or rounded in another way."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import one_of
 from ascendjax._src.formats.table import E8M0, FORMATS
-from ascendjax._src.ops.call import Call, Operands
-from ascendjax._src.ops.plan import Plan, make_plan
+from ascendjax._src.ops.call import Call, Inputs
+from ascendjax._src.ops.plan import Plan, plan_if_taken, steps_with_terms
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.targets import TARGETS, Step
+from ascendjax._src.targets.chips import TARGETS
+from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification.diagnosis.evidence import EXACT, Cause, Evidence, explains
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.hypothesis import Hypothesis, Side
 from ascendjax._src.verification.judge import Output
-from ascendjax._src.verification.model import Model, load_on_host
+from ascendjax._src.verification.pieces import pieces_of
 from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue, allowed_sums
 from ascendjax._src.verification.report import Finding, FindingKind, name_sums
 
 _BYTE_FORMATS = [name for name, format in FORMATS.items() if format.bits == 8 and name != E8M0]
-_SIDES = (("x1", "x2"), ("x2",), ("x1",))
+_SIDES: tuple[tuple[Side, ...], ...] = (("x1", "x2"), ("x2",), ("x1",))
 _PUBLISHED = "target=None"
 _Rearrangement = Callable[[np.ndarray], np.ndarray]
 
@@ -31,50 +34,54 @@ def _cause(kind: FindingKind, cause: str, advice: str, rank: int | None = None) 
 
 def bias(evidence: Evidence) -> Iterator[Cause]:
     """A bias that is missing, added too seldom or too often, or on the wrong side of the scale."""
-    for model, cause, advice, rank in _bias_models(evidence.model):
-        if evidence.explained_by(model):
+    for hypothesis, cause, advice, rank in _bias_hypotheses(evidence.hypothesis):
+        if evidence.explained_by(hypothesis):
             yield _cause("bias", cause, advice, rank)
 
 
-def _bias_models(model: Model) -> Iterator[tuple[Model, str, str, int | None]]:
-    given, steps = model.loaded.bias, model.plan.steps
+def _bias_hypotheses(hypothesis: Hypothesis) -> Iterator[tuple[Hypothesis, str, str, int | None]]:
+    given, steps = hypothesis.inputs.bias, hypothesis.plan.steps
     if given is None or not given.any():
         return
     if Step.BIAS not in steps:
         for before, how in (((), ""), ((Step.FLOAT16,), " after a rounding to float16")):
-            added = model.with_plan(steps=(*steps, *before, Step.BIAS))
+            added = hypothesis.with_plan(steps=(*steps, *before, Step.BIAS))
             yield added, f"the bias is added{how}", "The vendor's kernel here drops it", None
         return
     rest = tuple(step for step in steps if step != Step.BIAS)
-    without = model.with_plan(steps=rest)
+    without = hypothesis.with_plan(steps=rest)
     yield without, "the bias is missing", "Check that it reaches the kernel", None
     if rest:
         first = steps[0] == Step.BIAS
-        moved = model.with_plan(steps=(*rest, Step.BIAS) if first else (Step.BIAS, *rest))
+        moved = hypothesis.with_plan(steps=(*rest, Step.BIAS) if first else (Step.BIAS, *rest))
         now, right = ("after", "before") if first else ("before", "after")
         yield moved, f"the bias is added {now} the scales", f"Here it belongs {right} them", None
+    if not hypothesis.plan.operator.sums_ranks:
+        return
     holders = np.flatnonzero(given.any(axis=1)).tolist()
     own = "Each rank adds its own bias to its partial"
     if len(holders) == 1 or (given == given[0]).all():
-        late = Epilogue(model.plan.output_dtype, bias=given[holders[0]])
+        late = Epilogue(hypothesis.plan.output_dtype, bias=given[holders[0]])
         yield without._replace(epilogue=late), "the bias is added once, after the sum", own, None
     if len(holders) == 1:
-        everywhere = model.with_operands(bias=np.broadcast_to(given[holders[0]], given.shape))
+        everywhere = hypothesis.with_bias(np.broadcast_to(given[holders[0]], given.shape))
         yield everywhere, f"rank {holders[0]}'s bias is added on every rank", own, None
         return
     for rank in holders:
-        mine = (np.arange(model.ranks) == rank)[:, None]
-        only = model.with_operands(bias=np.where(mine, given, np.float32(0)))
+        mine = (np.arange(hypothesis.ranks) == rank)[:, None]
+        only = hypothesis.with_bias(np.where(mine, given, np.float32(0)))
         yield only, f"the bias is added once, on rank {rank} alone", own, rank
         if len(holders) > 2:
-            others = model.with_operands(bias=np.where(mine, np.float32(0), given))
+            others = hypothesis.with_bias(np.where(mine, np.float32(0), given))
             yield others, f"the bias is missing on rank {rank}", own, rank
 
 
 def shard_order(evidence: Evidence) -> Iterator[Cause]:
     """Shards on the wrong ranks, or rows dealt out in turn."""
-    model, output = evidence.model, evidence.output
-    ranks, share = model.ranks, model.plan.m // model.ranks
+    hypothesis, output = evidence.hypothesis, evidence.output
+    if not hypothesis.plan.operator.scatters:
+        return
+    ranks, share = hypothesis.ranks, hypothesis.rows_per_owner
     sources = _nearest_shards(evidence)
     moves = [f"rank {d} holds shard {s}" for d, s in enumerate(sources) if s != d]
     local = output.rows % share
@@ -92,15 +99,15 @@ def shard_order(evidence: Evidence) -> Iterator[Cause]:
         moved = (
             output._replace(rows=rows, owner_ranks=x) for x in (rows // share, output.owner_ranks)
         )
-        if any(evidence.explained_by(model, x) for x in moved):
+        if any(evidence.explained_by(hypothesis, x) for x in moved):
             advice = f"Rank d gets the {share} rows from d * {share}; check the ranks' numbering"
             yield _cause("shard_order", cause, advice)
 
 
 def _nearest_shards(evidence: Evidence) -> np.ndarray:
     """For each rank with a wrong element, the shard that its values are closest to."""
-    model, output = evidence.model, evidence.output
-    ranks, share = model.ranks, model.plan.m // model.ranks
+    hypothesis, output = evidence.hypothesis, evidence.output
+    ranks, share = hypothesis.ranks, hypothesis.rows_per_owner
     wrong = evidence.wrong_in_row.reshape(-1, share)
     local = np.argsort(-wrong.sum(axis=0), kind="stable")[:2]
     columns = evidence.columns[:: max(len(evidence.columns) // 32, 1)]
@@ -108,7 +115,7 @@ def _nearest_shards(evidence: Evidence) -> np.ndarray:
     blank = Output(
         np.zeros((len(rows), len(columns))), rows, output.columns[columns], rows // share
     )
-    expected = finite_part(Sample(model, blank).partials.sum(axis=0)).reshape(ranks, -1)
+    expected = finite_part(Sample(hypothesis, blank).partials.sum(axis=0)).reshape(ranks, -1)
     sources = np.arange(ranks)
     for position in np.flatnonzero(wrong.any(axis=1)):
         held = finite_part(output.take(position * share + local, columns).values.astype(np.float64))
@@ -117,41 +124,40 @@ def _nearest_shards(evidence: Evidence) -> np.ndarray:
     return sources
 
 
-def scale_layout(evidence: Evidence, stored: Operands) -> Iterator[Cause]:
+def scale_layout(evidence: Evidence, stored: Inputs[np.ndarray], piece: int) -> Iterator[Cause]:
     """Block or MX scales whose memory is read in another layout."""
-    model = evidence.model
-    if not model.scales_in_sum:
+    hypothesis = evidence.hypothesis
+    if not hypothesis.scales_in_sum:
         return
-    seen = {_fingerprint(model.loaded)}
-    for sides, (how, rearrange) in itertools.product(_SIDES, _rearrangements(model.plan)):
-        names = [f"{x}_scale" for x in sides if getattr(model.plan, x).scaling in ("block", "mx")]
-        scales = {name: np.asarray(getattr(stored, name)) for name in names}
-        read = {
-            name: np.stack([rearrange(x).reshape(x.shape) for x in scale])
-            for name, scale in scales.items()
-        }
-        names = [name for name in names if read[name].tobytes() != scales[name].tobytes()]
-        if not names:
+    seen = {_fingerprint(hypothesis.inputs)}
+    for sides, (how, rearrange) in itertools.product(_SIDES, _rearrangements(hypothesis.plan)):
+        misread = {}
+        for side in sides:
+            x = getattr(stored, side)
+            if x.tiling and x.tiling.varies_along_k:
+                scale = np.stack([rearrange(own).reshape(own.shape) for own in x.scale])
+                if scale.tobytes() != x.scale.tobytes():
+                    misread[side] = dataclasses.replace(x, scale=scale)
+        if not misread:
             continue
-        loaded = load_on_host(
-            model.plan, stored._replace(**read, x1=model.loaded.x1, x2=model.loaded.x2)
-        )
-        supposed = model.with_operands(x1_scale=loaded.x1_scale, x2_scale=loaded.x2_scale)
-        if _fingerprint(loaded) not in seen and evidence.explained_by(supposed):
-            cause = f"{' and '.join(names)} {'are' if names[1:] else 'is'} read {how}"
-            layouts = " and ".join(str(scales[name].shape[1:]) for name in names)
+        inputs = pieces_of(hypothesis.plan, stored._replace(**misread))[piece].inputs
+        is_new = _fingerprint(inputs) not in seen
+        seen.add(_fingerprint(inputs))
+        if is_new and evidence.explained_by(hypothesis._replace(inputs=inputs)):
+            names = " and ".join(f"{side}_scale" for side in misread)
+            cause = f"{names} {'are' if len(misread) > 1 else 'is'} read {how}"
+            layouts = " and ".join(str(x.scale.shape[1:]) for x in misread.values())
             yield _cause("scale_layout", cause, f"The operator takes {layouts}, row-major")
-        seen.add(_fingerprint(loaded))
 
 
-def _fingerprint(loaded: Operands) -> tuple[bytes, ...]:
-    return tuple(x.tobytes() for x in loaded[3:] if x is not None)
+def _fingerprint(inputs: Inputs[np.ndarray]) -> tuple[bytes, ...]:
+    return tuple(x.scale.tobytes() for x in (inputs.x1, inputs.x2) if x.scale is not None)
 
 
 def _rearrangements(plan: Plan) -> Iterator[tuple[str, _Rearrangement]]:
     """Each swap of two axes, as the writer's mistake and as the reader's."""
     swaps = {(0, 1): "transposed"}
-    if plan.scheme == "mx":
+    if any(x.tiling and x.tiling.paired for x in (plan.x1, plan.x2)):
         swaps[1, 2] = "with its MX pairs not interleaved"
         yield "with the halves of each MX pair swapped", lambda x: x[..., ::-1]
     for axes, how in swaps.items():
@@ -161,22 +167,23 @@ def _rearrangements(plan: Plan) -> Iterator[tuple[str, _Rearrangement]]:
 
 def formats(evidence: Evidence) -> Iterator[Cause]:
     """Codes that are read as another 8-bit format."""
-    plan = evidence.model.plan
     for sides, name in itertools.product(_SIDES, _BYTE_FORMATS):
-        types = [getattr(plan, side).type for side in sides]
+        supposed = evidence.hypothesis
+        types = [getattr(supposed.inputs, side).element_type for side in sides]
         if name in types or not set(types) <= set(_BYTE_FORMATS):
             continue
-        changes = {side: getattr(plan, side)._replace(type=name) for side in sides}
-        if evidence.explained_by(evidence.model.with_plan(**changes)):
+        for side in sides:
+            supposed = supposed.with_operand(side, element_type=name)
+        if evidence.explained_by(supposed):
             cause = f"the codes of {' and '.join(sides)} are read as {name}"
             given = " and ".join(dict.fromkeys(types))
             yield _cause("format", cause, f"They are {given}; check the dtype that the kernel gets")
 
 
-def arithmetic(evidence: Evidence, call: Call, fitting: tuple[RankSum, ...]) -> Iterator[Cause]:
+def arithmetic(evidence: Evidence, fitting: tuple[RankSum, ...]) -> Iterator[Cause]:
     """Another rank sum, another target's roundings, or partials that were never rounded."""
-    model, others = evidence.model, _other_plans(call)
-    steps = model.plan.steps
+    hypothesis, others = evidence.hypothesis, _other_plans(evidence.hypothesis.plan.call)
+    steps = hypothesis.plan.steps
     if fitting:
         homes = [
             name
@@ -188,13 +195,13 @@ def arithmetic(evidence: Evidence, call: Call, fitting: tuple[RankSum, ...]) -> 
         advice = advice or f'If that is meant, pass order="{order}", accumulate="{width}"'
         names = name_sums(tuple(map(str, fitting)))
         yield _cause(
-            "arithmetic", f"the sum over ranks is not {model.allowed}, but {names}", advice
+            "arithmetic", f"the sum over ranks is not {hypothesis.allowed}, but {names}", advice
         )
         return
-    any_usual = model._replace(allowed=Allowed(USUAL))
+    any_usual = hypothesis._replace(allowed=Allowed(USUAL))
     # With one scale and no bias, these are the same single multiplication.
-    alike = {(Step.SCALES,), (Step.X2_SCALE,)} if model.loaded.x1_scale is None else set()
-    for other, homes in _other_steps(model, others.get(_PUBLISHED)).items():
+    alike = {(Step.SCALES,), (Step.X2_SCALE,)} if hypothesis.inputs.x1.scale is None else set()
+    for other, homes in _other_steps(hypothesis, others.get(_PUBLISHED)).items():
         if other == steps or {other, steps} == alike:
             continue
         if evidence.explained_by(any_usual.with_plan(steps=other)):
@@ -202,7 +209,7 @@ def arithmetic(evidence: Evidence, call: Call, fitting: tuple[RankSum, ...]) -> 
             cause = f"the accumulator y goes through {now}, not {right}"
             note = "; t19 cuts a scale to 19 bits" * (Step.SCALES_19_BITS in (*other, *steps))
             yield _cause("arithmetic", cause, f"Those are the steps of {one_of(homes)}{note}")
-    dtype = model.plan.output_dtype
+    dtype = hypothesis.plan.output_dtype
     unrounded = any_usual.with_plan(output_dtype=np.dtype(np.float32))
     if dtype != np.float32 and evidence.explained_by(unrounded._replace(epilogue=Epilogue(dtype))):
         cause = f"the partials are summed in float32 without being rounded to {dtype} first"
@@ -211,27 +218,30 @@ def arithmetic(evidence: Evidence, call: Call, fitting: tuple[RankSum, ...]) -> 
 
 def _other_plans(call: Call) -> dict[str, Plan]:
     """The call's plan under each target and comm mode that takes it."""
-    modes = [(name, mode.names[0]) for name, chip in TARGETS.items() for mode in chip.comm_modes]
-    plans = {}
-    for target, mode in [*modes, (None, None)]:
-        try:
-            plan = make_plan(call._replace(target=target, comm_mode=mode))
-        except AscendError:
-            continue
-        plans[f"{target} ({mode})" if target else _PUBLISHED] = plan
-    return plans
-
-
-def _other_steps(model: Model, published: Plan | None) -> dict[tuple[Step, ...], list[str]]:
-    """The steps that each target has for such scales, whether or not it takes the call's sizes."""
-    plan, loaded = model.plan, model.loaded
-    absent = {Step.BIAS: loaded.bias is None, Step.X1_SCALE: loaded.x1_scale is None}
-    x1_scale = None if loaded.x1_scale is None else "float32"
-    x2_scale = None if loaded.x2_scale is None else "int64" if plan.x2.word else "float32"
-    found = {} if published is None else {published.steps: [_PUBLISHED]}
+    calls = {}
     for name, chip in TARGETS.items():
-        for row in chip.comm_modes[0].signatures if plan.scheme in ("tensor", "channel") else ():
-            if row.scheme == plan.scheme and x1_scale in row.x1_scale and x2_scale in row.x2_scale:
-                steps = tuple(step for step in row.steps if not absent.get(step))
-                found.setdefault(steps, []).append(name)
+        support = chip.operators.get(call.operator.name)
+        for mode in support.comm_modes if support else ():
+            calls[f"{name} ({mode.names[0]})"] = call._replace(target=name, comm_mode=mode.names[0])
+    calls[_PUBLISHED] = call._replace(target=None, comm_mode=None)
+    return {name: plan for name, other in calls.items() if (plan := plan_if_taken(other))}
+
+
+def _other_steps(
+    hypothesis: Hypothesis, published: Plan | None
+) -> dict[tuple[Step, ...], list[str]]:
+    """The steps that each target has for such scales, whether or not it takes the call's sizes."""
+    plan = hypothesis.plan
+    found = {} if published is None else {published.steps: [_PUBLISHED]}
+    if plan.scheme.scales_in_sum or plan.x2.scale is None:
+        return found
+    for name, chip in TARGETS.items():
+        support = chip.operators.get(plan.operator.name)
+        for row in support.comm_modes[0].signatures if support else ():
+            takes_scales = all(
+                wanted.optional if x.scale is None else x.scale.type in wanted.types
+                for x, wanted in ((plan.x1, row.x1_scale), (plan.x2, row.x2_scale))
+            )
+            if row.scheme == plan.scheme.name and takes_scales:
+                found.setdefault(steps_with_terms(row.steps, plan.call.inputs), []).append(name)
     return found

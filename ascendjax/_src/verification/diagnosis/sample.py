@@ -5,13 +5,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.ops.steps import finish
+from ascendjax._src.ops.steps import apply_steps
 from ascendjax._src.verification import accumulators
-from ascendjax._src.verification.accumulators import Factor, Sums
+from ascendjax._src.verification.accumulators import OperandTile, Sums
 from ascendjax._src.verification.envelope import center_of
 from ascendjax._src.verification.floats import KEEPING, finite_part
+from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.judge import Chunk, Output
-from ascendjax._src.verification.model import Model, Part
 
 
 class Estimate(NamedTuple):
@@ -32,22 +32,25 @@ class Sample:
         weights: one over the variance of each residual's rounding noise, up to a constant.
     """
 
-    def __init__(self, model: Model, output: Output) -> None:
-        self.model, self.output = model, output
-        self.a, self.b = Factor(model, 2, output.rows), Factor(model, 1, output.columns)
-        self.sums = accumulators.accumulate(model, self.a, self.b)
-        operands = model.step_operands(output.rows, output.columns)
+    def __init__(self, hypothesis: Hypothesis, output: Output) -> None:
+        self.hypothesis, self.output = hypothesis, output
+        self.a, self.b = (
+            OperandTile(hypothesis, 2, output.rows),
+            OperandTile(hypothesis, 1, output.columns),
+        )
+        self.sums = accumulators.accumulate(hypothesis, self.a, self.b)
+        terms = hypothesis.terms(output.rows, output.columns)
         self.gains = np.ones_like(self.sums.center)
-        for scale in (operands.x1_scale, operands.x2_scale):
+        for scale in (terms.x1_scale, terms.x2_scale):
             self.gains *= 1 if scale is None else finite_part(scale)
-        unrounded = model.after_sum._replace(output_dtype=np.dtype(np.float32))
-        start = center_of(model, self.sums.center, operands).astype(np.float32)
-        self.partials = finish(unrounded, start, operands, KEEPING).astype(np.float64)
+        unrounded = hypothesis.after_sum._replace(output_dtype=np.dtype(np.float32))
+        start = center_of(hypothesis, self.sums.center, terms).astype(np.float32)
+        self.partials = apply_steps(unrounded, start, terms, KEEPING).astype(np.float64)
         values = output.values.astype(np.float64)
         noise = values**2 + (self.partials**2).sum(axis=0)
         if self.sums.size is not None:
             noise += ((self.gains * self.sums.size / 256) ** 2).sum(axis=0)
-        noise += float(ml_dtypes.finfo(model.plan.output_dtype).tiny) ** 2
+        noise += float(ml_dtypes.finfo(hypothesis.plan.output_dtype).tiny) ** 2
         self.weights = finite_part(1 / noise)
         self.residual = finite_part(values - self.partials.sum(axis=0))
         self._total = float((self.weights * self.residual**2).sum())
@@ -65,11 +68,13 @@ class Sample:
             map(Estimate, (1 + excess).tolist(), errors.tolist(), (excess * along).tolist())
         )
 
-    def misfits(self, model: Model) -> int:
-        """How many elements do not pass under a model that has the sample's x1 and x2."""
+    def misfits(self, hypothesis: Hypothesis) -> int:
+        """How many elements do not pass under a hypothesis that has the sample's x1 and x2."""
         sums = self.sums
-        if (part := model.part) is not None:
+        if (part := hypothesis.part) is not None:
             if part not in self._shares:
                 self._shares = {part: accumulators.part_of(sums, self.a, self.b, part)}
-            sums = accumulators.with_fault(model, sums, self._shares[part])
-        return int(np.count_nonzero(~Chunk(model, self.output, sums).fits(model.allowed.sums)))
+            sums = accumulators.with_fault(hypothesis, sums, self._shares[part])
+        return int(
+            np.count_nonzero(~Chunk(hypothesis, self.output, sums).fits(hypothesis.allowed.sums))
+        )

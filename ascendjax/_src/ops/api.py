@@ -1,37 +1,31 @@
-"""The operator on one rank: alone, before a ReduceScatter, or after an AllGather."""
+"""The public operators. Each spells out its keywords, plans the call and runs it."""
 
-import functools
 from collections.abc import Hashable
 
-import chex
 import jax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from ascendjax._src.formats.decode import refuse_code_gradient
-from ascendjax._src.ops import collectives
-from ascendjax._src.ops.call import GroupSizeLike, Matrix, Operands
-from ascendjax._src.ops.load import load
-from ascendjax._src.ops.partial import partial
-from ascendjax._src.ops.plan import Plan, plan_call
-from ascendjax._src.ops.reduce import sum_over_ranks
-from ascendjax._src.quantization import blocks
-from ascendjax._src.targets import get_target
+from ascendjax._src.arguments import CommModeName, TargetName
+from ascendjax._src.ops import collectives, operators
+from ascendjax._src.ops.call import GroupSizeLike, Matrix
+from ascendjax._src.ops.plan import plan_call
+from ascendjax._src.ops.run import run_rank
 
 
 def quant_matmul(
     x1: Matrix,
     x2: Matrix,
     *,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
 ) -> jax.Array:
     """One rank's partial product, rounded once to the output dtype.
 
@@ -70,8 +64,13 @@ def quant_matmul(
         >>> aj.quant_matmul(x1, x2, x2_scale=np.float32([[0.5]])).tolist()
         [[5.5]]
     """
-    plan, arrays = plan_call(
-        Operands(x1, x2, bias, x1_scale, x2_scale),
+    plan, inputs = plan_call(
+        operators.RANK_PARTIAL,
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -80,7 +79,7 @@ def quant_matmul(
         target=target,
         comm_mode=comm_mode,
     )
-    return _quant_matmul(plan, arrays)
+    return run_rank(plan, inputs)
 
 
 def matmul_reduce_scatter(
@@ -88,16 +87,16 @@ def matmul_reduce_scatter(
     x2: Matrix,
     *,
     axis_name: Hashable,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
 ) -> jax.Array:
     """MatmulReduceScatterV2: sums `quant_matmul` over R ranks, and gives each m / R of the rows.
 
@@ -117,8 +116,13 @@ def matmul_reduce_scatter(
         >>> jax.pmap(f, axis_name="rank")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
         [[[64.0]], [[64.0]]]
     """
-    plan, arrays = plan_call(
-        Operands(x1, x2, bias, x1_scale, x2_scale),
+    plan, inputs = plan_call(
+        operators.REDUCE_SCATTER,
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -128,7 +132,7 @@ def matmul_reduce_scatter(
         comm_mode=comm_mode,
         ranks=collectives.axis_size(axis_name),
     )
-    return run_rank(plan, arrays, axis_name)
+    return run_rank(plan, inputs, axis_name)
 
 
 def all_gather_matmul(
@@ -136,16 +140,16 @@ def all_gather_matmul(
     x2: Matrix,
     *,
     axis_name: Hashable,
-    bias: chex.Array | None = None,
-    x1_scale: chex.Numeric | None = None,
-    x2_scale: chex.Numeric | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
-    target: str | None = None,
-    comm_mode: str | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
 ) -> jax.Array:
     """AllGatherMatmulV2: `quant_matmul` of every rank's x1, stacked in rank order, with this x2.
 
@@ -164,8 +168,13 @@ def all_gather_matmul(
         >>> jax.pmap(f, axis_name="rank")(np.ones((4, 2, 32)), np.ones((4, 32, 3))).shape
         (4, 8, 3)
     """
-    plan, arrays = plan_call(
-        Operands(x1, x2, bias, x1_scale, x2_scale),
+    plan, inputs = plan_call(
+        operators.ALL_GATHER,
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -174,31 +183,5 @@ def all_gather_matmul(
         target=target,
         comm_mode=comm_mode,
         ranks=collectives.axis_size(axis_name),
-        gather=True,
     )
-    return _all_gather_matmul(plan, arrays, axis_name)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _quant_matmul(plan: Plan, stored: Operands) -> jax.Array:
-    return partial(plan, load(plan, stored)).astype(plan.output_dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def run_rank(plan: Plan, stored: Operands, axis_name: Hashable) -> jax.Array:
-    """This rank's share of a planned matmul and ReduceScatter."""
-    own = partial(plan, load(plan, stored))
-    return sum_over_ranks(own, plan.output_dtype, plan.rank_sum, axis_name)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _all_gather_matmul(plan: Plan, stored: Operands, axis_name: Hashable) -> jax.Array:
-    loaded = load(plan, stored)
-    whole = plan._replace(m=plan.m * collectives.axis_size(axis_name))
-    x1 = collectives.all_gather(refuse_code_gradient(loaded.x1, plan.x1.type), axis_name)
-    scale = loaded.x1_scale
-    if plan.target and plan.scheme in get_target(plan.target).ungathered_scales:
-        scale = blocks.expand(scale[:1], (whole.m, 1), (whole.m, 1))
-    elif scale is not None:
-        scale = collectives.all_gather(scale, axis_name)
-    return partial(whole, loaded._replace(x1=x1, x1_scale=scale)).astype(plan.output_dtype)
+    return run_rank(plan, inputs, axis_name)

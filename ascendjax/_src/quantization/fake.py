@@ -2,34 +2,35 @@
 
 import functools
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import flag, float_array, prng_key
 from ascendjax._src.formats.decode import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
 from ascendjax._src.gradients import refuse_gradient, straight_through
-from ascendjax._src.layers.arguments import float_array, narrow, prng_key, scale_array
-from ascendjax._src.layers.recipe import check_zero_saturated
 from ascendjax._src.quantization import blocks
-from ascendjax._src.quantization.array import QuantizedArray, scale_grid
-from ascendjax._src.quantization.quantize import quantize
+from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.given_scales import read_static_scale, static_grid
+from ascendjax._src.quantization.quantize import key_for, quantize_checked
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
+from ascendjax._src.quantization.tiling import tiling_of
 
 # amax / (amax * (1 / MAX)) rounds three times, so a block's own maximum can land just past MAX.
 _ROUNDING_SLACK = np.float32(1 + 2.0**-21)
 
 
 def fake_quantize(
-    x: chex.Array,
+    x: ArrayLike,
     quantizer: Quantizer,
     *,
     axis: int = -1,
     key: jax.Array | None = None,
-    scale: chex.Numeric | None = None,
+    scale: ArrayLike | None = None,
     zero_saturated: bool = False,
 ) -> jax.Array:
     """`quantize(x).dequantize()` in x's dtype, with a straight-through gradient.
@@ -55,11 +56,11 @@ def fake_quantize(
         ([2.0, 127.0], [1.0, 0.0])
     """
     check_quantizer(quantizer)
-    check_zero_saturated(zero_saturated)
-    x = float_array(x, "x")
-    axis = blocks.axis_from_end(axis, x.ndim)
-    scale = scale_array(scale, "scale")
-    return _fake_quantize(x, prng_key(key), scale, quantizer, axis, zero_saturated)
+    zero_saturated = flag(zero_saturated, "zero_saturated")
+    values = float_array(x, "x")
+    axis = blocks.axis_from_end(axis, values.ndim)
+    static = read_static_scale(scale, "scale", values, quantizer, axis)
+    return _fake_quantize(values, prng_key(key), static, quantizer, axis, zero_saturated)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -72,8 +73,8 @@ def _fake_quantize(
     zero_saturated: bool,
 ) -> jax.Array:
     x, scale = exact.opaque((x, scale))
-    wide = exact.widen(narrow(x))
-    return round_trip(wide, quantizer, axis, key, scale, zero_saturated)[1].astype(x.dtype)
+    _, values = round_trip(x, quantizer, axis, key, scale, zero_saturated)
+    return values.astype(x.dtype)
 
 
 def round_trip(
@@ -84,43 +85,42 @@ def round_trip(
     scale: jax.Array | None = None,
     zero_saturated: bool = False,
 ) -> tuple[QuantizedArray, jax.Array]:
-    """Quantizes float32 `x`. Returns the codes, and their float32 values with the gradient."""
-    is_mx = quantizer.granularity == "mx"
-    if is_mx and scale is not None:
+    """Quantizes `x`. Returns the codes, and their float32 values with the gradient."""
+    tiling = tiling_of(quantizer.granularity)
+    if tiling.powers_of_two and scale is not None:
         scale = refuse_gradient(scale, "MX scales are powers of two and cannot be learned.")
     constant, static = lax.stop_gradient((x, scale))
-    q = quantize(constant, quantizer, axis=axis, key=key, scale=static)
-    surrogate = x
-    learned = None if is_mx else scale
+    q = quantize_checked(constant, quantizer, axis, key_for(quantizer, key), static)
+    surrogate = exact.widen(x)
+    learned = None if tiling.powers_of_two else scale
     if zero_saturated or learned is not None:
-        clipped, slope = _against_grid(constant, q)
+        clipped, slope = _against_grid(exact.widen(constant), q)
         if zero_saturated:
             surrogate = jnp.where(clipped, 0, surrogate)
         if learned is not None:
-            surrogate += slope * _per_element(learned, q)
+            surrogate += slope * _for_each_element(learned, q)
     return q, straight_through(q.dequantize(), surrogate)
 
 
 def _against_grid(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
     """Where the cast clipped, and each value's derivative in its scale."""
-    grid, block = scale_grid(q)
-    scale = blocks.expand(grid, block, x.shape)
-    if q.quantizer.granularity == "mx":
+    tiling = tiling_of(q.quantizer.granularity)
+    scale = tiling.spread(tiling.to_grid(q.scale, x.shape, q.axis), x.shape, q.axis)
+    if tiling.powers_of_two:
         scaled = exact.ldexp(x, E8M0_BIAS - scale.astype(jnp.int32))
     else:
         scaled = jnp.where(x == 0, 0, exact.divide(x, scale))
     format = FORMATS[q.quantizer.format]
     code = element_values(q.codes, format.name)
-    lowest = -128 if format.name == "int8" else -format.max
-    at_an_end = (code == format.max) | (code == lowest)
+    at_an_end = (code == format.max) | (code == format.min)
     clipped = at_an_end & (jnp.abs(scaled) > jnp.abs(code) * _ROUNDING_SLACK)
     return clipped, jnp.where(clipped, code, code - scaled)
 
 
-def _per_element(scale: jax.Array, q: QuantizedArray) -> jax.Array:
-    """Every layout that `quantize` takes for a float scale is one number or the grid, reshaped."""
-    grid, block = scale_grid(q)
+def _for_each_element(scale: jax.Array, q: QuantizedArray) -> jax.Array:
+    """A static scale in a shape that broadcasts against the codes."""
     scale = exact.widen(scale)
     if scale.size == 1:
         return scale.reshape(())
-    return blocks.expand(scale.reshape(grid.shape), block, q.shape)
+    grid = static_grid(scale, q.quantizer, q.shape, q.axis)
+    return tiling_of(q.quantizer.granularity).spread(grid, q.shape, q.axis)

@@ -1,0 +1,106 @@
+"""The product of two matrices of codes, by the fastest route on which it is exact."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ascendjax._src import exact
+from ascendjax._src.formats.decode import element_values
+from ascendjax._src.kernels import host
+from ascendjax._src.quantization.operand import Operand, common_k_block
+
+# Takes an accumulator, and the bias of its columns, through the steps that follow the sum.
+Finish = Callable[[jax.Array, jax.Array | None], jax.Array]
+
+# A float32 sum of this many int8 products is exact: 1024 * 128 * 128 = 2**24.
+_EXACT_INT8_TERMS = 1024
+FEW_ROWS = 64  # Up to this m, converting or moving x2 takes about as long as the dot.
+
+
+def product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
+    """`x1 @ x2` without scales, as float32."""
+    dtype = dot_dtype(x1, x2)
+    a = to_dot_dtype(x1.codes, x1.element_type, dtype)
+    b = to_dot_dtype(x2.codes, x2.element_type, dtype)
+    return exact_dot(a, transposed(b) if x2.k_axis == -1 else b)
+
+
+def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
+    """The dtype in which the matrices enter the dot. Every 8-bit value is exact in bfloat16."""
+    types = {x1.element_type, x2.element_type}
+    bfloat16 = host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"})
+    scales_folded_in = any(x.tiling and x.tiling.powers_of_two for x in (x1, x2))
+    if types == {"int8"} and not scales_folded_in:
+        faster = bfloat16 and x1.lines > FEW_ROWS and not host.has_fast_int8_dot()
+        is_exact = common_k_block(x1, x2) <= _EXACT_INT8_TERMS
+        return jnp.bfloat16 if faster and is_exact else jnp.int8
+    return jnp.bfloat16 if bfloat16 else jnp.float32
+
+
+def to_dot_dtype(codes: jax.Array, element_type: str, dtype: type) -> jax.Array:
+    """The values of `codes` in `dtype`."""
+    if codes.dtype == dtype:
+        return codes
+    return drop_zero_bits(element_values(codes, element_type), dtype)
+
+
+def drop_zero_bits(values: jax.Array, dtype: type) -> jax.Array:
+    """Converts float32 values that are exact in `dtype`. Not rounding halves the time."""
+    if dtype != jnp.bfloat16:
+        return values.astype(dtype)
+    return (exact.to_bits(values) >> 16).astype(jnp.int16).view(jnp.bfloat16)
+
+
+def transposed(b: jax.Array) -> jax.Array:
+    """`b.mT`, for the right side of a dot.
+
+    XLA (JAX 0.10 and 0.12) chooses a dot's kernel early. If it then sees a transposed 8- or 16-bit
+    operand, it takes one that is 2 to 10 times slower. A select that changes nothing hides the
+    transposition until the choice is made.
+    """
+    if b.dtype == jnp.float32:
+        return b.mT
+    bits = exact.to_unsigned(b.mT)
+    always = lax.broadcasted_iota(jnp.int32, bits.shape, b.ndim - 2) >= exact.opaque(jnp.int32(0))
+    return jnp.where(always, bits, 0).view(b.dtype)
+
+
+def float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b`, accumulated in float32."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return lax.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def exact_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` for matrices in a dot dtype, as float32. An int8 sum is exact, then rounded once."""
+    if a.dtype == jnp.int8:
+        return int8_dot(a, b).astype(jnp.float32)
+    return float_dot(a, b)
+
+
+def int8_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` in int32. On a GPU, JAX 0.10's integer dot gave wrong sums; the cause is unknown."""
+    return lax.platform_dependent(a, b, cpu=_integer_dot, default=int8_dot_in_floats)
+
+
+def _integer_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    return lax.dot(a, b, preferred_element_type=jnp.int32)
+
+
+def int8_dot_in_floats(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` in int32, from bfloat16 dots that are each short enough to be exact."""
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    runs = [
+        slice(start, start + _EXACT_INT8_TERMS) for start in range(0, len(b), _EXACT_INT8_TERMS)
+    ]
+    sums = [float_dot(a[:, run], b[run]).astype(jnp.int32) for run in runs]
+    return sum(sums[1:], sums[0])
+
+
+def zeros_like_result(shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:
+    """Float32 zeros that vary over every mesh axis that an operand does, as a loop carry must."""
+    zeros = [jnp.zeros_like(x, jnp.float32, shape=()) for x in operands]
+    # If it knew the value, XLA (JAX 0.10 and 0.12) would make -0 of 0 + -0, which is +0.
+    return jnp.broadcast_to(exact.opaque(sum(zeros[1:], zeros[0])), shape)

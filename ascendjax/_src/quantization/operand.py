@@ -1,0 +1,203 @@
+"""A matrix with its scales: the one form in which operators, kernels and `verify` hold it."""
+
+import dataclasses
+import math
+from typing import Generic, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ascendjax._src.arguments import AnyArray, as_array, scale_array
+from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.formats.decode import (
+    bytes_from_codes,
+    check_unpacked,
+    element_values,
+    plain_codes,
+)
+from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.formats.scale_words import unpack_scale
+from ascendjax._src.formats.table import element_type
+from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.quantization import blocks
+from ascendjax._src.quantization.array import QuantizedArray, check_intact
+from ascendjax._src.quantization.default_axis import DefaultAxis, DefaultAxisOfSquare, is_square
+from ascendjax._src.quantization.dequantize import dequantize
+from ascendjax._src.quantization.tiling import WHOLE, Tiling, other_axis, tiling_of
+
+
+class Spec(NamedTuple):
+    """What planning knows of an array: its shape, and the type of its elements."""
+
+    shape: tuple[int, ...]
+    type: str
+
+    def __str__(self) -> str:
+        return f"{self.type} of shape {self.shape}"
+
+
+# An operand holds JAX arrays to compute, NumPy arrays in `verify`, and Specs in a plan.
+Leaf = TypeVar("Leaf", bound=jax.Array | np.ndarray | Spec)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand(Generic[Leaf]):
+    """x1 or x2, as it is stored. It is a pytree, and its arrays may have leading axes.
+
+    Attributes:
+        codes: the matrix, in a low-precision format or in plain floats.
+        scale: laid out as `tiling` says, or None.
+        element_type: what the codes mean.
+        tiling: None without a scale. For a plain array's scale, planning fills it in.
+        k_axis: the contracted axis, -1 or -2. The *lines* run along it: x1's rows, x2's columns.
+    """
+
+    codes: Leaf
+    scale: Leaf | None
+    element_type: str = dataclasses.field(metadata={"static": True})
+    tiling: Tiling | None = dataclasses.field(metadata={"static": True})
+    k_axis: int = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(
+        name: str, matrix: object, scale: object, label: object, k_axis: int
+    ) -> "Operand[jax.Array]":
+        """Reads the user's argument `name`, with its `<name>_scale` and its `<name>_dtype`.
+
+        Shapes alone, as `jax.ShapeDtypeStruct`s, pass through in place of arrays.
+        """
+        tiling = None
+        if isinstance(matrix, QuantizedArray):
+            _check_not_given_twice(name, matrix, scale, label)
+            check_intact(matrix, name)
+            tiling = tiling_of(matrix.quantizer.granularity)
+            scale, label, matrix = matrix.scale, matrix.quantizer.format, matrix.codes
+        codes = array_or_shape(matrix, name)
+        elements = element_type(dtype_in_jax(codes), label, name, f"{name}_dtype")
+        check_unpacked(codes, elements, name)
+        if scale is not None and not isinstance(scale, jax.ShapeDtypeStruct):
+            scale = scale_array(scale, f"{name}_scale", may_be_words=True)
+        return Operand(plain_codes(codes), scale, elements, tiling, k_axis)  # type: ignore[arg-type]
+
+    @property
+    def k(self) -> int:
+        return self.codes.shape[self.k_axis]
+
+    @property
+    def lines(self) -> int:
+        return self.codes.shape[other_axis(self.k_axis)]
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The (kept, contracted) elements that share a scale, within this matrix."""
+        return (self.tiling or Tiling((WHOLE, WHOLE))).clipped(self.lines, self.k)
+
+    def transposed(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
+        """The same values, with k on the other axis."""
+        scale = self.scale
+        if scale is not None and self.tiling is not None:
+            scale = self.tiling.transpose(scale)
+        codes, k_axis = self.codes.swapaxes(-1, -2), other_axis(self.k_axis)
+        return dataclasses.replace(self, codes=codes, scale=scale, k_axis=k_axis)
+
+    def k_first(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
+        """The operand as (k, lines), the way in which x2 enters a product."""
+        return self if self.k_axis == -2 else self.transposed()
+
+    def as_bytes(self: "Operand[jax.Array]") -> "Operand[jax.Array]":
+        """Holds narrow float codes as bytes. XLA widens FP8 even to pad or slice it (JAX 0.10)."""
+        return dataclasses.replace(self, codes=bytes_from_codes(self.codes))
+
+    def values(self: "Operand[jax.Array]") -> jax.Array:
+        """Each code's value times its scale, in float32. The scale must not be packed in words."""
+        if self.scale is None or self.tiling is None:
+            return element_values(self.codes, self.element_type)
+        return dequantize(self.codes, self.element_type, self.scale, self.tiling, self.k_axis)
+
+    def by_lines(self: "Operand[jax.Array]", k_block: int | None) -> "Operand[jax.Array]":
+        """The same values with a scale for each line and each `k_block` along k, or all of k.
+
+        This is the one layout that the arithmetic knows. Its scales are float32, or for MX the
+        uint8 codes, in a plain grid.
+        """
+        scale, tiling = self.scale, self.tiling
+        if scale is None or tiling is None:
+            return self
+        if tiling.powers_of_two:
+            scale = refuse_gradient(
+                scale, "E8M0 scales have no gradient; use float32 block scales."
+            )
+        if tiling.scale_type == "word":
+            scale = unpack_scale(scale)
+        fine = Tiling((1, k_block), "e8m0" if tiling.powers_of_two else "float32")
+        shape = self.codes.shape
+        grid = tiling.to_grid(scale, shape, self.k_axis)
+        fine_shape = fine.grid_shape(shape, self.k_axis)
+        if tiling.varies_along_k:
+            kept, contracted = self.block
+            repeats = kept, blocks.ceil_div(contracted, k_block or contracted)
+            grid = blocks.expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
+        return dataclasses.replace(self, scale=jnp.broadcast_to(grid, fine_shape), tiling=fine)
+
+
+def common_k_block(x1: Operand[Leaf], x2: Operand[Leaf]) -> int:
+    """The longest run of k over which neither operand's scale changes."""
+    widths = [x.block[1] for x in (x1, x2) if x.block[1] < x1.k]
+    return math.gcd(*widths) or max(x1.k, 1)
+
+
+def weight_axis(name: str, w: QuantizedArray, k: int, *, transposed: bool = False) -> int:
+    """The contracted axis of a quantized weight that multiplies rows of length `k`.
+
+    `transposed` says that the user has stated that the weight is stored (n, k).
+    """
+    if w.axis < -2 or (transposed and w.axis != -1):
+        raise AscendError(
+            f"{name} was quantized along axis {w.axis}, but with transpose_x2={transposed} "
+            f"its k is axis {-1 if transposed else -2}. Quantize it along that axis."
+        )
+    if transposed or w.axis == -2 or len(w.shape) < 2:
+        return int(w.axis)
+    square_by_default = is_square(w.shape) and isinstance(w.axis, DefaultAxis)
+    fix = "If it is stored (k, n), quantize it with axis=-2; if (n, k), say so with axis=-1."
+    if tiling_of(w.quantizer.granularity).per_tensor and w.shape[-2] == k:
+        if square_by_default:
+            raise AscendError(
+                f"{name} is square and was quantized per tensor with axis left at its default, "
+                f"so its k is unclear. {fix}"
+            )
+        if not is_square(w.shape):
+            return -2  # One scale fits either way, and only this way do the shapes fit.
+    if square_by_default or isinstance(w.axis, DefaultAxisOfSquare):
+        warn(
+            f"{name} is a square matrix, or a shard of one, and was quantized with axis left at "
+            f"its default. So it is read as (n, k), and multiplied transposed. {fix}"
+        )
+    return -1
+
+
+def array_or_shape(x: object, argument: str) -> jax.Array:
+    """An array, or a shape that stands for one. It is typed as what jit will make of it."""
+    if type(x) in (int, float):
+        x = np.float32(x)  # type: ignore[arg-type]
+    return cast(jax.Array, x if isinstance(x, jax.ShapeDtypeStruct) else as_array(x, argument))
+
+
+def dtype_in_jax(x: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> np.dtype:
+    """The dtype that `x` has once JAX holds it: float64 becomes float32 unless x64 is on."""
+    if x.dtype == np.float64 and not isinstance(x, jax.ShapeDtypeStruct):
+        return np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
+    return x.dtype
+
+
+def _check_not_given_twice(name: str, q: QuantizedArray, scale: object, label: object) -> None:
+    if scale is not None:
+        raise AscendError(
+            f"{name} is a QuantizedArray, which has its scale; leave {name}_scale out."
+        )
+    if label is not None and dtype_name(label, f"{name}_dtype") != q.quantizer.format:
+        raise AscendError(
+            f"{name}_dtype is {label!r}, but {name} is {q.quantizer.format}; leave it out."
+        )

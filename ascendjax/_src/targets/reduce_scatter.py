@@ -1,0 +1,148 @@
+"""MatmulReduceScatterV2 on each chip, and AllGatherMatmulV2, which differs from it in little."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from ascendjax._src.targets.rows import (
+    BLOCK_SCALES,
+    E2M1,
+    FLOATS,
+    FP8,
+    HALVES,
+    INVALID_ARGUMENT,
+    LINE_SCALES,
+    MX_SCALES,
+    NO_SCALE,
+    TENSOR_SCALE,
+    CommMode,
+    Scale,
+    Signature,
+    Step,
+    SumRule,
+    Support,
+    sixteen_bit,
+)
+
+_K_RANGE = 256, 65534
+_ANY_BIAS = ("output", "float32")
+_WORDS = LINE_SCALES._replace(types=("int64",))
+
+UNKNOWN_SUM = SumRule("ascending", "float32", on_chip="unknown")
+_HCCL_SUM = SumRule("own_first", "stepwise", on_chip="hccl")
+_AIV_SUM = SumRule("own_first", "stepwise", on_chip="rotated")
+_A2_SMALL_M_SUM = SumRule(
+    "ascending",
+    "stepwise",
+    from_zero=True,
+    on_chip="rotated",
+    scheme="unquantized",
+    max_m=2048,
+    min_n=513,
+    max_output_elements=90 * 2**20 - 1,
+)
+_CCU_SUM = SumRule("ascending", "float32", from_zero=True, ranks=(4, 8))
+
+
+def _int8(x1_scale: Scale, x2_scale: Scale, outputs: tuple[str, ...], *steps: Step) -> Signature:
+    return Signature("channel", (("int8",),), x1_scale, x2_scale, _ANY_BIAS, outputs, steps)
+
+
+def _a2_family(*sums: SumRule) -> Support:
+    optional = LINE_SCALES._replace(optional=True)
+    through_float16 = Step.X2_SCALE, Step.FLOAT16, Step.X1_SCALE, Step.BIAS
+    signatures = (
+        *sixteen_bit(_ANY_BIAS, scale_type=None),
+        _int8(optional, LINE_SCALES, HALVES, Step.X2_SCALE, Step.X1_SCALE, Step.BIAS),
+        _int8(LINE_SCALES, _WORDS, ("float16",), *through_float16),
+        _int8(NO_SCALE, _WORDS, ("float16",), Step.X2_SCALE),  # The kernel never adds this bias.
+    )
+    older = sixteen_bit(("output",), scale_type=None)
+    unchecked = ("empty", "empty_scale", "scale_shape", "bias_shape", "group_size")
+    return Support(
+        comm_modes=(
+            CommMode(("aiv",), signatures, sums),
+            CommMode(("ai_cpu", "aicpu"), older, (_HCCL_SUM,), zero_bias_only=True),
+        ),
+        ranks=(2, 4, 8),
+        statuses=dict.fromkeys((*unchecked, "quant_scale", "amax_out", "block_size")),
+        k_range=_K_RANGE,
+    )
+
+
+_scaled = functools.partial(Signature, bias=("float32",), outputs=FLOATS, ignores_block_size=True)
+_BYTE_FLOATS = (FP8, ("hifloat8",))
+_PER_TENSOR = _scaled(
+    "tensor", _BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, steps=(Step.BIAS, Step.SCALES_19_BITS)
+)
+PER_BLOCK = _scaled(
+    "block", _BYTE_FLOATS, BLOCK_SCALES, BLOCK_SCALES, bias=(), steps=(), group_size=(128,) * 3
+)
+MX_FP8 = _scaled("mx", (FP8,), MX_SCALES, MX_SCALES, steps=(Step.BIAS,), group_size=(1, 1, 32))
+MX_FP4 = dataclasses.replace(
+    MX_FP8,
+    inputs=((E2M1,),),
+    even_rows=True,
+    ignores_block_size=False,
+    statuses={"scale_type": INVALID_ARGUMENT},
+)
+_SIGNATURES_950 = (
+    *sixteen_bit(("output",), bias_type=INVALID_ARGUMENT, output_type=INVALID_ARGUMENT),
+    _PER_TENSOR,
+    PER_BLOCK,
+    MX_FP8,
+    MX_FP4,
+)
+_CHECKED_EARLY_ON_950 = (
+    "comm_mode",
+    "amax_out",
+    "pairing",
+    "missing_scale",
+    "empty_scale",
+    "scale_axes",
+    "parity",
+    "empty",
+)
+
+REDUCE_SCATTER = {
+    "A2": _a2_family(_A2_SMALL_M_SUM, _AIV_SUM),
+    "A3": _a2_family(_AIV_SUM),
+    "950": Support(
+        comm_modes=(
+            CommMode(("ai_cpu",), _SIGNATURES_950, (_HCCL_SUM,)),
+            CommMode(("ccu",), _SIGNATURES_950, (_CCU_SUM, UNKNOWN_SUM)),
+        ),
+        ranks=(2, 4, 8, 16, 32, 64),
+        statuses=dict.fromkeys(_CHECKED_EARLY_ON_950, INVALID_ARGUMENT),
+        k_range=_K_RANGE,
+        takes_empty_floats=True,
+        size_cap=(63, 256 * 2**20),
+    ),
+}
+
+
+def _gathering(support: Support, change: Callable[[Signature], Signature]) -> Support:
+    modes = tuple(
+        dataclasses.replace(mode, signatures=tuple(map(change, mode.signatures)))
+        for mode in support.comm_modes
+    )
+    return dataclasses.replace(support, comm_modes=modes, size_cap=None)
+
+
+def _without_bias(signature: Signature) -> Signature:
+    return dataclasses.replace(signature, bias=())
+
+
+def _gathering_on_950(signature: Signature) -> Signature:
+    if signature is _PER_TENSOR:
+        return dataclasses.replace(signature, gathers_x1_scale=False)
+    if signature is PER_BLOCK:  # Each rank's rows must be whole blocks.
+        return dataclasses.replace(signature, m_multiple=128)
+    return signature
+
+
+ALL_GATHER = {
+    "A2": _gathering(REDUCE_SCATTER["A2"], _without_bias),
+    "A3": _gathering(REDUCE_SCATTER["A3"], _without_bias),
+    "950": _gathering(REDUCE_SCATTER["950"], _gathering_on_950),
+}

@@ -1,0 +1,173 @@
+"""The kinds of row in which a chip is described, and the vendor's status codes."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from ascendjax._src.formats.table import E8M0
+
+NULL_ARGUMENT = 161001
+INVALID_ARGUMENT = 161002
+UNKNOWN_CHIP = 561000
+TILING_FAILED = 561002
+
+
+class Step(enum.Enum):
+    """One float32 operation between the accumulator `y` and its rounding to the output dtype."""
+
+    BIAS = "y + bias"
+    X1_SCALE = "y * x1_scale"
+    X2_SCALE = "y * x2_scale"
+    SCALES = "y * (x1_scale * x2_scale)"
+    SCALES_19_BITS = "y * t19(x1_scale * x2_scale)"
+    FLOAT16 = "float16(y)"
+
+
+SchemeName = Literal["unquantized", "tensor", "channel", "block", "mx"]
+OnChip = Literal["same", "rotated", "hccl", "unknown"]
+
+
+@dataclasses.dataclass(frozen=True)
+class SumRule:
+    """How a chip adds the ranks' partials, and in which calls.
+
+    Attributes:
+        order, accumulate, from_zero: the `ops.rank_sum.RankSum` that this model runs.
+        on_chip: how the chip's own sum relates to that. It is the "same"; or "rotated", where each
+            element may start the order's ascending run at any rank; or one of the algorithms that
+            "hccl", the collectives library, chooses among; or "unknown".
+        ranks, scheme, max_m, min_n, max_output_elements: limits on the calls that get this rule.
+            A limit of None always holds.
+    """
+
+    order: Literal["ascending", "own_first"]
+    accumulate: Literal["float32", "stepwise"]
+    from_zero: bool = False
+    on_chip: OnChip = "same"
+    ranks: tuple[int, ...] | None = None
+    scheme: SchemeName | None = None
+    max_m: int | None = None
+    min_n: int | None = None
+    max_output_elements: int | None = None
+
+
+class Scale(NamedTuple):
+    """The scales that a chip takes for one operand.
+
+    Attributes:
+        types: their dtypes. "int64" is a packed word.
+        blocks: the (kept, contracted) elements that one may cover. None is a whole axis.
+        axes: how many axes their array may have.
+        optional: whether they may be left out.
+    """
+
+    types: tuple[str, ...]
+    blocks: tuple[tuple[int | None, int | None], ...]
+    axes: tuple[int, ...]
+    optional: bool = False
+
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+E2M1 = "float4_e2m1fn"
+
+NO_SCALE = Scale((), (), (), optional=True)
+TENSOR_SCALE = Scale(("float32",), ((None, None),), (1,))
+LINE_SCALES = Scale(("float32",), ((1, None),), (1, 2))
+BLOCK_SCALES = Scale(("float32",), ((128, 128),), (2,))
+MX_SCALES = Scale((E8M0,), ((1, 32),), (3,))
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """One kind of call that a chip takes.
+
+    Attributes:
+        scheme: how the scales enter the product.
+        inputs: x1 and x2 may be any two types of one of these groups.
+        x1_scale, x2_scale: the scales.
+        bias: its dtypes; "output" stands for the output's.
+        outputs: the output dtypes.
+        steps: from the accumulator to the partial. A step whose operand is absent is skipped.
+        group_size: the only (M, N, K) that it takes, where the scheme has one.
+        even_rows: whether the contiguous axes, and k, must be even: FP4 comes two to a byte.
+        m_multiple: what m must be a multiple of.
+        gathers_x1_scale: in an AllGather, whether x1's scale travels with its rows. If not, each
+            rank applies its own to the rows of all.
+        ignores_block_size: whether aclnn's `block_size` may be other than 0.
+        statuses: refusals whose status differs from the chip's usual one for that rule.
+    """
+
+    scheme: SchemeName
+    inputs: tuple[tuple[str, ...], ...]
+    x1_scale: Scale
+    x2_scale: Scale
+    bias: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    group_size: tuple[int, int, int] | None = None
+    even_rows: bool = False
+    m_multiple: int = 1
+    gathers_x1_scale: bool = True
+    ignores_block_size: bool = False
+    statuses: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
+
+
+def sixteen_bit(bias: tuple[str, ...], **statuses: int | None) -> tuple[Signature, ...]:
+    """`T(x1 @ x2 + bias)`, for T of float16 and of bfloat16."""
+    steps = (Step.BIAS,)
+    return tuple(
+        Signature("unquantized", ((t,),), NO_SCALE, NO_SCALE, bias, (t,), steps, statuses=statuses)
+        for t in HALVES
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CommMode:
+    """One way in which a chip communicates. The first sum rule that matches applies."""
+
+    names: tuple[str, ...]
+    signatures: tuple[Signature, ...]
+    sums: tuple[SumRule, ...]
+    zero_bias_only: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """How one chip runs one operator.
+
+    Attributes:
+        comm_modes: the default first.
+        ranks: the rank counts that it takes.
+        statuses: the status of each admission rule, where it is not TILING_FAILED. None marks a
+            call outside the documented contract, which the chip does not check.
+        k_range: the least and the greatest k.
+        takes_empty_floats: whether 16-bit matrices may have m = 0 or n = 0.
+        size_cap: `(rows, bytes)`, where ceil(m / rows) output rows must fit in bytes.
+    """
+
+    comm_modes: tuple[CommMode, ...]
+    ranks: tuple[int, ...]
+    statuses: Mapping[str, int | None]
+    k_range: tuple[int, int]
+    takes_empty_floats: bool = False
+    size_cap: tuple[int, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """One chip.
+
+    Attributes:
+        name: as users give it.
+        operators: by the name of their function.
+        unified_buffer_bytes: the vector unit's memory.
+        empty_amax_out: whether aclnn's `amax_out` may be an empty tensor.
+    """
+
+    name: str
+    operators: Mapping[str, Support]
+    unified_buffer_bytes: int
+    empty_amax_out: bool = False
