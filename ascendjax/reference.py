@@ -6,6 +6,7 @@ its float32 partial, and `reduce_scatter` sums the partials. The matrices are ar
 
 The library's operators give the same bits with `target=None` wherever the sums over k are exact.
 `pin(x)` and `opaque(x)` are x. They only keep XLA from rewriting a step and so changing its bits.
+`on_any_mesh` changes no value: it lets sharded arrays be indexed and scattered.
 """
 
 from collections.abc import Hashable, Sequence
@@ -16,6 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.exact import opaque, pin, power_of_two
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector.params import UnaryRepeatParams
 
 __all__ = ["ands", "mx", "per_block", "per_channel", "per_tensor", "reduce_scatter", "unquantized"]
@@ -115,6 +117,7 @@ def mx(
     return _add_bias(y, bias)
 
 
+@on_any_mesh()
 def reduce_scatter(partial: ArrayLike, axis_name: Hashable, output_dtype: DTypeLike) -> jax.Array:
     """Rounds each rank's partial, sums them in float32, and rounds each rank's share of the rows.
 
@@ -126,6 +129,7 @@ def reduce_scatter(partial: ArrayLike, axis_name: Hashable, output_dtype: DTypeL
     return jax.lax.psum_scatter(sent, axis_name, tiled=True).astype(output_dtype)
 
 
+@on_any_mesh()
 def ands(
     dst: ArrayLike,
     src: ArrayLike,

@@ -5,6 +5,8 @@ Inputs are small integers and powers of two, so that sums are exact however XLA 
 
 import contextlib
 import functools
+import inspect
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +18,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ascendjax as aj
+from ascendjax._src.layers.recipe import PRESETS
 from tests.oracles.numbers import assert_same
+from tests.test_surface import public_objects
 
 
 class Split(NamedTuple):
@@ -32,6 +36,7 @@ class Case(NamedTuple):
     function: Callable
     arguments: list[Split]
     spec: P
+    exact: bool = True  # If not, XLA's order of additions shows in the last bits.
 
 
 def integers(shape, dtype=np.float32, high=4):
@@ -48,6 +53,59 @@ WORDS = Split(integers((512,), np.uint16, 999), P("data"))
 VIEW = aj.vector.LocalTensor(64, "int16", 256)
 STRIDED = {"mask": [0x0F0F, 0], "repeat_time": 2}
 EVERY_OTHER_BLOCK = STRIDED | {"repeat_params": aj.UnaryRepeatParams(src_blk_stride=2)}
+W = Split(integers((256, 8)) - 2, P(None, "model"))
+W_BY_K = Split(W.array, P("model", None))
+BIAS = Split(integers((8,)), P("model"))
+X1 = Split(integers((4, 4, 256), np.float16), P("data"))
+X2 = Split(integers((4, 256, 8), np.float16), P("data", None, "model"))
+MX = aj.Quantizer("float8_e4m3fn", "mx")
+BLOCKS = aj.Quantizer("float8_e4m3fn", (2, 64))
+INT8 = aj.Quantizer("int8", "channel")
+
+
+def linear_with_gradients(recipe):
+    def run(x, w, b):
+        y, pull_back = jax.vjp(functools.partial(aj.linear, recipe=recipe), x, w, b)
+        return y, pull_back(jnp.ones_like(y))
+
+    # Each block's maximum is 1.75 * 2**e, so every FP8 scale is a power of two.
+    exact_x = Split(np.sign(X.array) * np.float32(1.75), X.spec)
+    exact_w = Split(np.sign(W.array) * np.float32(1.75), W.spec)
+    return Case(run, [exact_x, exact_w, BIAS], P("data", "model"), exact=recipe.startswith("mx"))
+
+
+def on_two_ranks(function, *arguments):
+    """`function` under shard_map over "model" alone, or with no mesh under vmap over the shards."""
+    axes = [tuple(x.spec).index("model") for x in arguments]
+
+    def run(*arrays):
+        if isinstance(arrays[0], jax.core.Tracer):
+            mesh = jax.typeof(arrays[0]).sharding.mesh
+        else:
+            mesh = arrays[0].sharding.mesh
+        if mesh.empty:
+            shards = [aj.split_k(x, 2, axis=axis) for x, axis in zip(arrays, axes, strict=True)]
+            return jnp.concatenate(jax.vmap(function, axis_name="model")(*shards), axis=1)
+        specs = tuple(P(*[None] * axis, "model") for axis in axes)
+        mapped = jax.shard_map(
+            function, mesh=mesh, in_specs=specs, out_specs=P(None, "model"), axis_names={"model"}
+        )
+        return jax.jit(mapped)(*arrays)
+
+    return Case(run, list(arguments), P("data", "model"))
+
+
+def formula(function, x1_scale_shape, x2_scale_shape, dtype):
+    scales = [np.full(shape, 128, dtype) for shape in (x1_scale_shape, x2_scale_shape)]
+    return Case(lambda x1, x2: function(x1, x2, *scales), [X, W], P("data", "model"))
+
+
+def two_phases(x1, x2):
+    plan = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size
+    x1, x2 = x1.astype(jnp.float16), x2.astype(jnp.float16)
+    x1, x2 = jnp.tile(x1, (1, 2)), jnp.tile(x2, (2, 1))  # The chip needs k of 256 on each rank.
+    _, executor = plan(x1, x2, world_size=2, target="A3", group="model")
+    return aj.aclnn.matmul_reduce_scatter_v2(executor, x1, x2)
 
 
 def strided(instruction, scalar, x):
@@ -110,22 +168,82 @@ CASES = {
         [Split(SHORTS.array[:128], P("data"))],
         P(),
     ),
+    "quantize": Case(lambda x: aj.quantize(x, MX), [TILED], TILED.spec),
+    "quantize static": Case(
+        lambda x, scale: aj.quantize(x, INT8, scale=scale),
+        [TILED, Split(np.float32([[1], [2], [4], [8]]), P("data"))],
+        TILED.spec,
+    ),
+    "QuantizedArray T and dequantize": Case(
+        lambda x: aj.quantize(x, MX).T.dequantize(), [TILED], P("model", "data")
+    ),
+    "QuantizedArray from_codes": Case(
+        lambda codes, scale: aj.QuantizedArray.from_codes(codes, scale, MX),
+        [BYTES, Split(integers((32, 2), np.uint8), P("data", "model"))],
+        BYTES.spec,
+    ),
+    "Quantizer scale_for": Case(MX.scale_for, [FLOATS], FLOATS.spec),
+    "split_k": Case(lambda x: aj.split_k(aj.quantize(x, BLOCKS), 4), [TILED], P("model", "data")),
+    "fake_quantize gradients": Case(
+        jax.grad(lambda x: (x * aj.fake_quantize(x, BLOCKS, scale=0.5)).sum()), [TILED], TILED.spec
+    ),
+    "quant_matmul": Case(
+        lambda x, w, b: aj.quant_matmul(aj.quantize(x, MX), aj.quantize(w, MX, axis=0), bias=b),
+        [X, W, BIAS],
+        P("data", "model"),
+    ),
+    "quant_matmul split k": Case(aj.quant_matmul, [TILED, W_BY_K], P("data")),
+    "simulate": Case(functools.partial(aj.simulate, target="A3"), [X1, X2], X2.spec),
+    "matmul_reduce_scatter": on_two_ranks(
+        functools.partial(aj.matmul_reduce_scatter, axis_name="model"), TILED, W_BY_K
+    ),
+    "all_gather_matmul": on_two_ranks(
+        functools.partial(aj.all_gather_matmul, axis_name="model"), TILED, W_BY_K
+    ),
+    "reduce_scatter": on_two_ranks(
+        functools.partial(aj.reduce_scatter, axis_name="model", order="ring"), TILED
+    ),
+    "aclnn.matmul_reduce_scatter_v2": on_two_ranks(two_phases, TILED, W_BY_K),
+    "row_parallel_linear": on_two_ranks(
+        functools.partial(aj.row_parallel_linear, axis_name="model", recipe="mxfp8"), TILED, W_BY_K
+    ),
+    "column_parallel_linear": on_two_ranks(
+        functools.partial(aj.column_parallel_linear, axis_name="model", recipe="mxfp8"),
+        TILED,
+        W_BY_K,
+    ),
+    **{f"linear {recipe} gradients": linear_with_gradients(recipe) for recipe in PRESETS},
+    "reference.unquantized": Case(aj.reference.unquantized, [X, W, BIAS], P("data", "model")),
+    "reference.per_tensor": formula(aj.reference.per_tensor, (), (), np.float32),
+    "reference.per_channel": formula(aj.reference.per_channel, (4, 1), (1, 8), np.float32),
+    "reference.per_block": formula(aj.reference.per_block, (1, 2), (2, 1), np.float32),
+    "reference.mx": formula(aj.reference.mx, (4, 4, 2), (4, 8, 2), np.uint8),
+    "reference.reduce_scatter": on_two_ranks(
+        lambda x: aj.reference.reduce_scatter(x, "model", jnp.bfloat16), TILED
+    ),
+    "reference.ands": Case(lambda x: aj.reference.ands(x, x, 6, 40, 2), [SHORTS], SHORTS.spec),
+    "dot_general_with": Case(
+        lambda x, w: aj.dot_general_with("mxfp8")(x, w, (((1,), (0,)), ((), ()))),
+        [X, W],
+        P("data", "model"),
+    ),
 }
 
-# Where a call runs: (the type of the mesh's axes, whether the mesh is set, whether under jit).
-WAYS = [
-    pytest.param(AxisType.Explicit, True, True, id="explicit-set-jit"),
-    pytest.param(AxisType.Explicit, True, False, id="explicit-set-eager", marks=pytest.mark.slow),
-    pytest.param(AxisType.Explicit, False, True, id="explicit-jit", marks=pytest.mark.slow),
-    pytest.param(AxisType.Explicit, False, False, id="explicit-eager", marks=pytest.mark.slow),
-    pytest.param(AxisType.Auto, True, True, id="auto-set-jit", marks=pytest.mark.slow),
-    pytest.param(AxisType.Auto, True, False, id="auto-set-eager", marks=pytest.mark.slow),
-    pytest.param(AxisType.Auto, False, True, id="auto-jit", marks=pytest.mark.slow),
-    pytest.param(AxisType.Auto, False, False, id="auto-eager", marks=pytest.mark.slow),
-]
+# Every case in every way takes minutes. Only these always run: under jit, on a set explicit mesh.
+QUICK = {"encode", "ands", "vector.add", "quantize", "simulate", "linear int8 gradients"}
 
 
-def make_mesh(axis_type=AxisType.Explicit):
+def runs():
+    ways = itertools.product(CASES, ["explicit", "auto"], ["set", "unset"], ["jit", "eager"])
+    for name, *way in ways:
+        if "gradients" in name and way == ["explicit", "unset", "eager"]:
+            continue  # JAX cannot differentiate even a sum that way.
+        quick = name in QUICK and way == ["explicit", "set", "jit"]
+        yield pytest.param(name, *way, marks=() if quick else pytest.mark.slow)
+
+
+def make_mesh(axes="explicit"):
+    axis_type = AxisType.Explicit if axes == "explicit" else AxisType.Auto
     return jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
 
 
@@ -135,23 +253,58 @@ def place(mesh, arguments):
 
 @functools.cache
 def on_one_device(name):
-    function, arguments, _ = CASES[name]
+    function, arguments, *_ = CASES[name]
     return jax.tree.map(np.asarray, jax.jit(function)(*(x.array for x in arguments)))
 
 
-@pytest.mark.parametrize(("axis_type", "is_set", "jit"), WAYS)
-@pytest.mark.parametrize("name", CASES)
-def test_a_mesh_changes_no_bit(name, axis_type, is_set, jit):
-    function, arguments, spec = CASES[name]
-    explicit, mesh = axis_type == AxisType.Explicit, make_mesh(axis_type)
-    if explicit and not is_set and not jit and "gradients" in name:
-        pytest.skip("JAX cannot differentiate even a sum so.")
-    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
-        result = (jax.jit(function) if jit else function)(*place(mesh, arguments))
-    jax.tree.map(assert_same, result, on_one_device(name))
-    if explicit and is_set:
+@pytest.mark.parametrize(("name", "axes", "context", "mode"), list(runs()))
+def test_a_mesh_changes_no_bit(name, axes, context, mode):
+    function, arguments, spec, exact = CASES[name]
+    mesh = make_mesh(axes)
+    with jax.set_mesh(mesh) if context == "set" else contextlib.nullcontext():
+        result = (jax.jit(function) if mode == "jit" else function)(*place(mesh, arguments))
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
+    jax.tree.map(assert_same if exact else close, result, on_one_device(name))
+    if (axes, context) == ("explicit", "set"):
         first = jax.tree.leaves(result)[0]
         assert jax.typeof(first).sharding.spec == P(*spec, *[None] * (first.ndim - len(spec)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", ["explicit", "auto"])
+def test_simulating_and_judging_inside_set_mesh(axes):
+    mesh = make_mesh(axes)
+    golden = (X1.array.astype(float) @ X2.array).sum(axis=0)
+    with jax.set_mesh(mesh):
+        for driver in (None, "pmap", "shard_map", "serial"):
+            y = aj.simulate(X1.array, X2.array, driver=driver, output_dtype="float32")
+            assert aj.compare(y.reshape(4, 8), golden, standard="exact").verdict == "pass"
+        x1, x2 = place(mesh, [X1, X2])
+        x1, x2 = aj.quantize(x1, MX), aj.quantize(x2, MX, axis=1)
+        y = aj.simulate(x1, x2, target="950")
+        aj.assert_verifies(y, x1, x2, target="950")
+        assert aj.verify(2 * y, x1, x2, target="950").findings[0].factor == 2
+        assert aj.aclnn.pack_scale(place(mesh, [FLOATS])[0]).shape == (256,)
+
+
+def test_a_constant_on_no_mesh_is_still_checked():
+    zero = jnp.zeros(())
+    mesh = make_mesh()
+    with jax.set_mesh(mesh), pytest.warns(aj.AscendWarning, match="scale"):
+        jax.jit(lambda x: aj.quantize(x, INT8, scale=zero))(*place(mesh, [X]))
+
+
+def test_every_public_function_is_tried():
+    on_the_host = {"compare", "verify", "assert_verifies", "aclnn.pack_scale"}  # Tried above.
+    take_no_array = {
+        "aclnn.matmul_reduce_scatter_v2_get_workspace_size",
+        "aclnn.pack_group_size",
+        "aclnn.unpack_group_size",
+        "files.read_tensor",
+        "use_virtual_devices",
+    }
+    functions = {name for name, member in public_objects().items() if inspect.isfunction(member)}
+    assert functions - {name.split()[0] for name in CASES} == on_the_host | take_no_array
 
 
 def test_numpy_arguments_stay_whole_under_a_mesh():

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 Parameters = ParamSpec("Parameters")
@@ -26,10 +27,10 @@ Rule = Callable[[Mapping[str, Any]], Splits]
 
 def splits_of(x: object) -> Splits:
     """The explicit splits of an array, or of the first one in a pytree."""
-    arrays = [leaf for leaf in jax.tree.leaves(x) if hasattr(leaf, "ndim")]
+    arrays = [leaf for leaf in jax.tree.leaves(x) if isinstance(leaf, jax.Array | np.ndarray)]
     if not arrays:
         return []
-    if not isinstance(arrays[0], jax.Array):
+    if isinstance(arrays[0], np.ndarray):
         return [()] * arrays[0].ndim
     spec = jax.typeof(arrays[0]).sharding.spec
     return [(names,) if isinstance(names, str) else names or () for names in spec]
@@ -64,11 +65,11 @@ def on_any_mesh(
             # only NumPy inputs would fail under it. vmap, though, needs one (JAX 0.10 and 0.12).
             eager = not any(isinstance(x, jax.core.Tracer) for x in arrays)
             with jax.sharding.use_abstract_mesh(ambient if ambient.empty and eager else automatic):
-                inner_args, inner_kwargs = _move((args, kwargs), automatic, [])
+                inner_args, inner_kwargs = _move((args, kwargs), mesh, automatic, [])
                 result = function(*inner_args, **inner_kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return _move(result, mesh, rule(bound.arguments))
+            return _move(result, automatic, mesh, rule(bound.arguments))
 
         return wrapper
 
@@ -81,13 +82,15 @@ def _explicit_mesh_of(arrays: list[jax.Array], default: AbstractMesh) -> Abstrac
     return next((mesh for mesh in meshes if mesh.explicit_axes), default)
 
 
-def _move(tree: Result, mesh: AbstractMesh, splits: Splits) -> Result:
-    """Gives the JAX arrays of a pytree a type on `mesh`."""
+def _move(tree: Result, source: AbstractMesh, target: AbstractMesh, splits: Splits) -> Result:
+    """Gives the JAX arrays of a pytree a type on `target`."""
 
     def move(leaf: object) -> object:
         if not isinstance(leaf, jax.Array):
             return leaf
-        return jax.sharding.reshard(leaf, NamedSharding(mesh, _fit(splits, leaf.shape, mesh)))
+        if not isinstance(leaf, jax.core.Tracer) and jax.typeof(leaf).sharding.mesh != source:
+            return leaf  # A constant that is on no mesh stays one, so that checks can read it.
+        return jax.sharding.reshard(leaf, NamedSharding(target, _fit(splits, leaf.shape, target)))
 
     return jax.tree.map(move, tree)
 

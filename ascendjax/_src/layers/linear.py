@@ -14,8 +14,10 @@ from ascendjax._src.arguments import Array, CommModeName, TargetName, float_arra
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives, operators
 from ascendjax._src.ops.call import Matrix
+from ascendjax._src.ops.splits import layer_splits
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
 from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.given_scales import read_static_scale
@@ -141,6 +143,7 @@ def column_parallel_linear(
     return _call(layer, gather_axis, x, w, b, key, x_scale, w_scale)
 
 
+@on_any_mesh(layer_splits)
 def _call(
     layer: Layer,
     axis: int,

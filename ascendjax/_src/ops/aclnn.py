@@ -8,11 +8,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import admission, collectives
 from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.splits import operator_splits
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED, Target
 
@@ -146,6 +148,7 @@ def _refusal(chip: Target, rule: str, message: str) -> AscendError:
     return admission.refusal(chip.name, REDUCE_SCATTER.name, admission.Violation(rule, message))
 
 
+@on_any_mesh(operator_splits)
 def matmul_reduce_scatter_v2(
     executor: Executor,
     x1: Matrix,

@@ -6,12 +6,15 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives, operators
 from ascendjax._src.ops.call import GroupSizeLike, Matrix
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.splits import operator_splits
 
 
+@on_any_mesh(operator_splits)
 def quant_matmul(
     x1: Matrix,
     x2: Matrix,
@@ -82,6 +85,7 @@ def quant_matmul(
     return run_rank(plan, inputs)
 
 
+@on_any_mesh(operator_splits)
 def matmul_reduce_scatter(
     x1: Matrix,
     x2: Matrix,
@@ -135,6 +139,7 @@ def matmul_reduce_scatter(
     return run_rank(plan, inputs, axis_name)
 
 
+@on_any_mesh(operator_splits)
 def all_gather_matmul(
     x1: Matrix,
     x2: Matrix,

@@ -14,12 +14,14 @@ from ascendjax._src.errors import AscendError, check_choice, one_of
 from ascendjax._src.formats.decode import as_array
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.gradients import straight_through
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives
 from ascendjax._src.ops.plan import check_rows_divide
 from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
 from ascendjax._src.targets.rows import INVALID_ARGUMENT
 
 
+@on_any_mesh()
 def reduce_scatter(
     partial: ArrayLike,
     *,

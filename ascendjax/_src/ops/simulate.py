@@ -14,18 +14,21 @@ from jax.typing import ArrayLike, DTypeLike
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError, check_choice
 from ascendjax._src.kernels import dot
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import reduce
 from ascendjax._src.ops.call import GroupSizeLike, Inputs, Matrix
 from ascendjax._src.ops.operators import COLLECTIVE_OPERATORS, CollectiveOperatorName, get_operator
 from ascendjax._src.ops.plan import Plan, check_sum_is_made, plan_call
 from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
 from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.splits import operator_splits
 from ascendjax._src.ops.steps import by_lines, rank_partial
 
 Driver = Literal["pmap", "shard_map", "serial"]
 _AXIS = "rank"
 
 
+@on_any_mesh(operator_splits)
 def simulate(
     x1: Matrix,
     x2: Matrix,
@@ -57,7 +60,8 @@ def simulate(
         operator: the name of its function.
         driver: "pmap" or "shard_map", which need R devices, or "serial", which needs none and
             holds one partial at a time. None is pmap where there are R devices and no input is
-            traced, and otherwise serial.
+            traced, and otherwise serial. Inside `jax.set_mesh` each of them is serial, on that
+            mesh's devices.
         order, accumulate: as in `reduce_scatter`. Each replaces that part of the target's sum.
 
     Returns:
@@ -99,6 +103,8 @@ def run_ranks(plan: Plan, stacked: Inputs[jax.Array], driver: Driver | None) -> 
             f"driver={driver!r} needs {ranks} devices, but JAX has {available}. Call "
             f'use_virtual_devices({ranks}) before any other use of JAX, or pass driver="serial".'
         )
+    if not jax.sharding.get_abstract_mesh().empty:  # pmap and shard_map would need another mesh.
+        return _serial(plan, stacked)
     empty = 0 in (plan.m, plan.k, plan.n)  # JAX cannot shard arrays that hold nothing.
     if driver == "serial" or empty or (driver is None and (traced or available < ranks)):
         return _serial(plan, jax.tree.map(_on_one_device, stacked))

@@ -18,6 +18,7 @@ from ascendjax._src.formats.decode import (
     plain_codes,
 )
 from ascendjax._src.formats.table import E8M0, FORMATS
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
 from ascendjax._src.quantization.dequantize import dequantize
@@ -84,6 +85,7 @@ class QuantizedArray:
         return dataclasses.replace(self, codes=codes, scale=scale, axis=other_axis(self.axis))
 
     @classmethod
+    @on_any_mesh()
     def from_codes(
         cls, codes: ArrayLike, scale: ArrayLike, quantizer: Quantizer, *, axis: int = DEFAULT_AXIS
     ) -> "QuantizedArray":
@@ -145,6 +147,7 @@ def whole_array(
     return QuantizedArray(codes, scale, quantizer, axis, codes.shape[axis], kept)
 
 
+@on_any_mesh()
 @jax.jit
 def _dequantize(q: QuantizedArray) -> jax.Array:
     check_intact(q, "The QuantizedArray")

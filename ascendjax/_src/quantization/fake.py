@@ -13,6 +13,7 @@ from ascendjax._src.arguments import flag, float_array, prng_key
 from ascendjax._src.formats.decode import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
 from ascendjax._src.gradients import refuse_gradient, straight_through
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.given_scales import read_static_scale, static_grid
@@ -24,6 +25,7 @@ from ascendjax._src.quantization.tiling import tiling_of
 _ROUNDING_SLACK = np.float32(1 + 2.0**-21)
 
 
+@on_any_mesh()
 def fake_quantize(
     x: ArrayLike,
     quantizer: Quantizer,

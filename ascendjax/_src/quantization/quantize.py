@@ -16,6 +16,7 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import encode
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, whole_array
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
@@ -33,6 +34,7 @@ _NO_GRADIENT = (
 )
 
 
+@on_any_mesh()
 def quantize(
     x: ArrayLike,
     quantizer: Quantizer,

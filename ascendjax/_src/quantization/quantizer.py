@@ -13,6 +13,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import Granularity, Rounding, float_array, scale_array
 from ascendjax._src.errors import AscendError, check_choice, one_of, static_int
 from ascendjax._src.formats.table import E8M0, get_format
+from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization.scales import scale_of
 
 _MX_FORMATS = ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
@@ -77,6 +78,7 @@ class Quantizer:
         for field, value in settled.items():
             object.__setattr__(self, field, value)
 
+    @on_any_mesh()
     def scale_for(self, amax: ArrayLike) -> jax.Array:
         """The scale that `quantize` would give a block whose largest magnitude is `amax`.
 

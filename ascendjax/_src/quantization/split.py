@@ -1,7 +1,8 @@
 """Splitting the contracted axis over ranks."""
 
 import dataclasses
-from typing import overload
+from collections.abc import Mapping
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,29 @@ import numpy as np
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray, Array, as_array
 from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, DefaultAxis, DefaultAxisOfSquare
 from ascendjax._src.quantization.tiling import tiling_of
 
 
+def _ranks_first(arguments: Mapping[str, Any]) -> Splits:
+    """On a mesh, the ranks are split as k was."""
+    x = arguments["x"]
+    splits = splits_of(x)
+    if not splits:
+        return []
+    axis = x.axis if isinstance(x, QuantizedArray) else arguments["axis"]
+    of_k, splits[axis] = splits[axis], ()
+    return [of_k, *splits]
+
+
 @overload
 def split_k(x: QuantizedArray, ranks: int, *, axis: int = ...) -> QuantizedArray: ...
 @overload
 def split_k(x: AnyArray, ranks: int, *, axis: int = ...) -> AnyArray: ...
+@on_any_mesh(_ranks_first)
 def split_k(
     x: Array | QuantizedArray, ranks: int, *, axis: int = DEFAULT_AXIS
 ) -> Array | QuantizedArray:
