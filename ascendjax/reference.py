@@ -163,7 +163,7 @@ def ands(
 
 def _matmul(x1: ArrayLike, x2: ArrayLike) -> jax.Array:
     """`x1 @ x2` as float32. Integers are summed exactly, in int32, and all else in float32."""
-    x1, x2 = jnp.asarray(x1), jnp.asarray(x2)
+    x1, x2 = opaque(jnp.asarray(x1)), opaque(jnp.asarray(x2))
     integers = jnp.issubdtype(x1.dtype, jnp.integer) and jnp.issubdtype(x2.dtype, jnp.integer)
     wide = jnp.int32 if integers else jnp.float32
     return jnp.matmul(x1.astype(wide), x2.astype(wide), precision="highest").astype(jnp.float32)

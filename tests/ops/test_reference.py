@@ -136,6 +136,13 @@ def test_a_per_block_output_of_several_tiles(rng):
     assert_same(*both(draw(rng, case)))
 
 
+def test_closed_over_constants_give_the_bits_of_arguments(rng):
+    """JAX 0.10 would fold the blocks' terms into constants, and add those in another order."""
+    case = Case("per_block", E4M3, E4M3, (32, 200, 1), (1, 1, 50), without="bias")
+    arrays, f = draw(rng, case), functools.partial(by_formula, case)
+    assert_same(jax.jit(lambda: f(arrays))(), jax.jit(f)(arrays))
+
+
 def test_an_int8_sum_past_float32s_integers_is_rounded_once(rng):
     x1, x2 = rng.integers(100, 128, (2, 4, 8192), np.int8)
     expected = (x1.astype(np.int64) @ x2.T).astype(np.float32)
