@@ -60,26 +60,32 @@ def _refuse_gradient_jvp(
 refuse_gradient.defjvp(_refuse_gradient_jvp, symbolic_zeros=True)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def refuse_forward_mode(arrays: tuple[jax.Array, ...], message: str) -> tuple[jax.Array, ...]:
+def refuse_forward_mode(*arrays: jax.Array, message: str) -> Sequence[jax.Array]:
     """Returns `arrays`, and raises `message` if anything but reverse mode differentiates them.
 
     It stands before a `custom_vjp`, whose own refusal does not say which option caused it.
     """
-    del message
-    return arrays
-
-
-@refuse_forward_mode.defjvp
-def _refuse_forward_mode_jvp(
-    message: str, primals: tuple[tuple[jax.Array, ...]], tangents: tuple[tuple[jax.Array, ...]]
-) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
-    return primals[0], tuple(_transpose_only_p.bind(*tangents[0], message=message))
+    return _reverse_only_p.bind(*arrays, message=message)
 
 
 def _raise(*_: object, message: str) -> NoReturn:
     raise AscendError(message)
 
+
+# The identity. It is no custom_jvp, as vmap would then batch the tangents' primitive, which raises.
+_reverse_only_p = Primitive("reverse_only")
+_reverse_only_p.multiple_results = True
+_reverse_only_p.def_impl(lambda *arrays, message: arrays)
+_reverse_only_p.def_abstract_eval(lambda *arrays, message: arrays)
+mlir.register_lowering(_reverse_only_p, lambda context, *arrays, message: arrays)
+batching.fancy_primitive_batchers[_reverse_only_p] = lambda axis, arrays, dims, message: (
+    refuse_forward_mode(*arrays, message=message),
+    dims,
+)
+ad.primitive_jvps[_reverse_only_p] = lambda arrays, tangents, message: (
+    arrays,
+    _transpose_only_p.bind(*map(ad.instantiate_zeros, tangents), message=message),
+)
 
 # The identity on tangents. Reverse mode transposes it away, and only forward mode runs it.
 _transpose_only_p = Primitive("transpose_only")

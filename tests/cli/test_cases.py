@@ -222,3 +222,21 @@ def test_rounded_text_is_mentioned(cli, own_dumps):
     Path("y.bin").write_text(f"DumpTensor: desc=1, data_type=half\n{[768.0] * 6}")
     Path("case.toml").write_text(OWN_CASE)
     assert "warning: [output] DumpTensor prints 6 decimals" in cli("verify .")
+
+
+@pytest.mark.parametrize(
+    ("operator", "ranks", "rows"), [("all_gather_matmul", "--ranks 2", 8), ("quant_matmul", "", 4)]
+)
+def test_another_operator(cli, operator, ranks, rows):
+    call = f"--operator {operator} --target A2 {ranks}"
+    checked = cli(f"check {call} --x1 float16:4x256 --x2 float16:256x6 --json")
+    assert json.loads(checked)["output"] == f"float16:{rows}x6"
+    cli(f"gen case {call} --scheme float16 --shape 4x256x6 --exact")
+    toml = tomllib.loads(Path("case/case.toml").read_text())
+    x1, x2 = (read(toml[name], toml["ranks"]).astype(np.float32) for name in ("x1", "x2"))
+    for rank, product in enumerate(x1.reshape(rows, 256) @ x2):
+        product.astype(np.float16).tofile(f"case/rank{rank}/output/output.bin")
+    assert_same(read(toml["golden"], toml["ranks"]), read(toml["output"], toml["ranks"]))
+    cli("verify case")
+    np.ones((rows, 6), np.float16).tofile("case/rank0/output/output.bin")
+    cli("verify case", exit_code=1)

@@ -113,3 +113,12 @@ def test_nnx_linear_trains_with_optax_and_compiles_once(rng):
         losses = [float(step(model, optimizer)) for _ in range(60)]
         # It stops at the noise of int8, where a float32 layer would go on to 1e-6.
         assert losses[0] > 1 and 2e-5 < losses[-1] < 2e-3
+
+
+def test_renaming_an_einsum_letter_changes_nothing(rng):
+    x = rng.normal(size=(2, 3, 4, 32)).astype(np.float32)
+    w = (rng.normal(size=(4, 32, 5)) * 4.0 ** np.arange(4)[:, None, None]).astype(np.float32)
+    expected = aj.linear(x.reshape(2, 3, 128), w.reshape(128, 5), recipe="mxfp4")
+    for subscripts in ("btnh,nhd->btd", "bthk,hkd->btd"):
+        found = jnp.einsum(subscripts, x, w, _dot_general=aj.dot_general_with("mxfp4"))
+        assert found.tolist() == expected.tolist()

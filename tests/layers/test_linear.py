@@ -273,3 +273,9 @@ def codes(shape, recipe, axis):
 def test_refusals(change, message):
     with pytest.raises(aj.AscendError, match=message):
         aj.linear(**{"x": ones(2, 256), "w": ones(256, 4), "recipe": "int8"} | change())
+
+
+def test_a_closed_over_zero_bias_is_still_added():
+    x, w, b = np.float16([[-1e-4]]), np.float16([[1e-4]]), np.zeros(1, np.float16)
+    layer = jax.jit(lambda x: aj.linear(x, w, b, recipe=aj.Recipe(None, None)))
+    assert not np.signbit(layer(x)).any()  # The product underflows to -0, and -0 + 0 is +0.

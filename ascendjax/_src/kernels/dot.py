@@ -81,7 +81,7 @@ def exact_dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def int8_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` in int32. On a GPU, JAX 0.10's integer dot gave wrong sums; the cause is unknown."""
+    """`a @ b` in int32. On a GPU, JAX 0.11's integer dot gave wrong sums; the cause is unknown."""
     return lax.platform_dependent(a, b, cpu=_integer_dot, default=int8_dot_in_floats)
 
 

@@ -32,7 +32,7 @@ def dot_with_quantized_gradients(
     quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, keys: Keys
 ) -> jax.Array:
     """`x @ w`, whose backward products take the `requantized` pair and a quantized cotangent."""
-    x, w = refuse_forward_mode((x, w), _NO_FORWARD_MODE)
+    x, w = refuse_forward_mode(x, w, message=_NO_FORWARD_MODE)
     return _dot(quantizer, _vary_like(x, w, keys), _vary_like(w, x, keys), requantized, keys)
 
 
