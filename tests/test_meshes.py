@@ -287,6 +287,12 @@ def test_simulating_and_judging_inside_set_mesh(axes):
         assert aj.aclnn.pack_scale(place(mesh, [FLOATS])[0]).shape == (256,)
 
 
+def test_a_product_with_no_rows_can_be_read():
+    mesh = make_mesh()
+    with jax.set_mesh(mesh):
+        assert np.asarray(aj.quant_matmul(X.array[:0], *place(mesh, [W]))).shape == (0, 8)
+
+
 def test_a_constant_on_no_mesh_is_still_checked():
     zero = jnp.zeros(())
     mesh = make_mesh()

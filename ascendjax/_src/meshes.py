@@ -97,11 +97,13 @@ def _move(tree: Result, source: AbstractMesh, target: AbstractMesh, splits: Spli
 
 def _fit(splits: Splits, shape: tuple[int, ...], mesh: AbstractMesh) -> PartitionSpec:
     """Leaves out each split that is uneven, or that uses a mesh axis a second time."""
+    if 0 in shape:  # np.asarray fails on an empty array that is split (JAX 0.10).
+        return PartitionSpec()
     spec: list[tuple[str, ...] | None] = []
     used: set[str] = set()
     for names, size in zip(splits, shape, strict=False):
         pieces = math.prod(mesh.shape[name] for name in names)
-        if names and size and size % pieces == 0 and used.isdisjoint(names):
+        if names and size % pieces == 0 and used.isdisjoint(names):
             spec.append(names)
             used.update(names)
         else:
