@@ -26,7 +26,6 @@ COUNTS = {"correct": 1000, "unusual": 100, "faulty": 20 * len(FAULTS)}
 _STANDARDS: tuple[StandardName, ...] = (
     "mixed_tolerance",
     "mixed_tolerance_2026_07",
-    "mixed_tolerance_2026_07",
     "mere_mare",
     "dual_benchmark_l1",
     "sample_isclose",

@@ -59,6 +59,7 @@ def _truncate(x: np.ndarray) -> np.ndarray:
 
 KEEPING = Arithmetic(lambda x: x, round_to, _truncate)
 FLUSHING = Arithmetic(_flush_result, round_to, _truncate)
+UNROUNDED: Arithmetic[np.ndarray] = Arithmetic(lambda x: x, lambda x, dtype: x, lambda x: x)
 
 
 def precision(dtype: DTypeLike) -> int:

@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.formats.values import ulp
 from ascendjax._src.ops.rank_sum import RankSum
+from ascendjax._src.ops.steps import Terms, apply_steps
 from ascendjax._src.verification import accumulators, envelope
 from ascendjax._src.verification.accumulators import Sums, as_lines
+from ascendjax._src.verification.error_size import ErrorSize
+from ascendjax._src.verification.floats import UNROUNDED
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines
 from ascendjax._src.verification.intervals import Interval
 from ascendjax._src.verification.rank_sums import USUAL, Summer
+from ascendjax._src.verification.report import Element
 
 PASS, SUSPECT, FAIL = 0, 1, 2
 Progress = Callable[[int, int], object]
@@ -96,6 +101,40 @@ class Chunk:
         total = next(self._expected.totals(self._hypothesis.allowed.sums[0]))
         return int(np.count_nonzero(total.undecided(tolerable_width)))
 
+    def golden(self) -> np.ndarray:
+        """The elements in float64, with no rounding."""
+        terms = Terms(*(x if x is None else x.astype(np.float64) for x in self._terms))
+        return apply_steps(self._hypothesis.plan, self._sums.center, terms, UNROUNDED).sum(axis=0)
+
+    def _nearest(self, where: tuple[Lines, Lines]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ends of each element's nearest interval, and its distance from that in ulps."""
+        values = self._values[where]
+        low, high, least = (np.full(values.shape, np.nan, np.float32) for _ in range(3))
+        for rank_sum in self._hypothesis.allowed.sums:
+            for total in self._expected.totals(rank_sum):
+                ends = total.ends[0][where], total.ends[-1][where]
+                distance = np.maximum(ends[0] - values, values - ends[1])
+                nearer = (distance < least) | np.isnan(least)
+                for kept, new in zip((low, high, least), (*ends, distance), strict=True):
+                    np.copyto(kept, new, where=nearer)
+        size = np.maximum(np.abs(low), np.abs(high)).astype(np.float64)
+        ulps = least / ulp(size, self._hypothesis.plan.output_dtype.name)
+        return low, high, np.where(ulps > 0, ulps, np.inf)
+
+    def measure(self, size: ErrorSize, status: np.ndarray, top: int) -> None:
+        """Adds the chunk's errors to `size`. Its piece starts at row `top` of the whole output."""
+        errors = size.add(self._output.values, self.golden())
+        ulps = np.where(status, self._nearest(np.s_[:, :])[2], 0) if status.any() else None
+        rows, columns = np.unravel_index(size.contenders(ulps, errors), errors.shape)
+        if not rows.size:
+            return
+        for row, column, *ends, distance in zip(
+            rows, columns, *self._nearest((rows, columns)), strict=True
+        ):
+            index = top + int(self._output.rows[row]), int(self._output.columns[column])
+            value, distance = self._output.values[row, column], 0 if ulps is None else distance
+            size.keep(Element(index, *map(float, (value, *ends, distance))), errors[row, column])
+
     def status(self) -> np.ndarray:
         """PASS, SUSPECT or FAIL for each element."""
         allowed = self._hypothesis.allowed
@@ -130,9 +169,9 @@ def chunks(hypothesis: Hypothesis, output: Output) -> Iterator[tuple[slice, slic
 
 
 def judge_output(
-    hypothesis: Hypothesis, output: Output, progress: Progress | None = None
+    hypothesis: Hypothesis, output: Output, size: ErrorSize, top: int, progress: Progress | None
 ) -> Judgement:
-    """Judges every element, a chunk at a time."""
+    """Judges every element of the piece that starts at row `top`, and adds its errors to `size`."""
     status = np.zeros(output.values.shape, np.uint8)
     tolerable_width = _TOLERABLE_SHARE * _median_magnitude(output.values)
     fitting, undecided, done = USUAL, 0, 0
@@ -140,6 +179,7 @@ def judge_output(
         fitting = tuple(rank_sum for rank_sum in fitting if chunk.fits([rank_sum]).all())
         if set(fitting).isdisjoint(hypothesis.allowed.sums):
             status[rows, columns] = chunk.status()
+        chunk.measure(size, status[rows, columns], top)
         undecided += chunk.count_undecided(tolerable_width)
         done += status[rows, columns].size
         if progress:

@@ -12,6 +12,7 @@ from ascendjax._src.ops.plan import Plan, check_sum_is_made
 from ascendjax._src.verification.actual import check_dtype, locate
 from ascendjax._src.verification.diagnosis.diagnose import diagnose
 from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.error_size import ErrorSize
 from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.judge import (
     FAIL,
@@ -60,6 +61,7 @@ def judge_call(
     stored = on_host(plan, inputs)
     status = np.zeros(values.shape, np.uint8)
     judged: list[_Judged] = []
+    size = ErrorSize()
     for number, piece in enumerate(pieces_of(plan, stored)):
         start, stop = max(piece.rows.start, top), min(piece.rows.stop, top + len(values))
         if start >= stop:
@@ -68,7 +70,7 @@ def judge_call(
         here, rows = slice(start - top, stop - top), np.arange(start, stop) - piece.top
         output = Output(values[here], rows, np.arange(plan.n), rows // hypothesis.rows_per_owner)
         report_progress = _counting_from(here.start * plan.n, status.size, progress)
-        judgement = judge_output(hypothesis, output, report_progress)
+        judgement = judge_output(hypothesis, output, size, piece.top, report_progress)
         status[here] = judgement.status
         judged.append(_Judged(number, piece, hypothesis, output, judgement))
 
@@ -101,6 +103,10 @@ def judge_call(
         target=plan.target,
         comm_mode=plan.comm_mode,
         allowed=str(allowed) if sums_ranks else "",
+        worst=size.worst,
+        max_abs_error=size.largest,
+        relative_error=size.relative,
+        cosine=size.cosine,
     )
 
 

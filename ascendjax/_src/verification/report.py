@@ -26,7 +26,7 @@ FindingKind = Literal[
     "unexplained",
 ]
 
-_FINDINGS_SHOWN = 8
+_FINDINGS_SHOWN, _ELEMENTS_SHOWN = 8, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,29 @@ class Finding:
     columns: tuple[int, int] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Element:
+    """One element of an output, beside the values that would pass.
+
+    Attributes:
+        index: its (row, column) in the whole sum.
+        actual: its value.
+        low, high: its interval. Where several rank sums are legal, the nearest of theirs.
+        ulps: its distance from that interval, in units in the last place of the output dtype there.
+            It is 0 inside, and Inf for a NaN or Inf that does not belong.
+    """
+
+    index: tuple[int, ...]
+    actual: float
+    low: float
+    high: float
+    ulps: float
+
+    def __str__(self) -> str:
+        distance = f"{self.ulps:.3g} ulp from" if self.ulps else "within"
+        return f"{self.index} is {self.actual:.9g}, {distance} [{self.low:.9g}, {self.high:.9g}]"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Report:
     """A verdict on a device's output, and its causes.
@@ -79,6 +102,10 @@ class Report:
         rank: the rank whose shard alone was judged, or None.
         ranks, operator, scheme, output_dtype, target, comm_mode, allowed: what the output was held
             to. `allowed` describes the legal rank sums, and is empty where nothing is summed.
+        worst: the five elements furthest from their intervals; in a pass, from the golden.
+        max_abs_error, relative_error, cosine: against the golden, which is computed in float64 and
+            never rounded, over the elements where both are finite. `relative_error` is the norm of
+            the errors over that of the golden.
 
     Example:
         >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
@@ -105,6 +132,10 @@ class Report:
     target: str | None
     comm_mode: str | None
     allowed: str
+    worst: tuple[Element, ...] = ()
+    max_abs_error: float = 0.0
+    relative_error: float = 0.0
+    cosine: float = 1.0
 
     def __bool__(self) -> NoReturn:
         refuse_bool("A report")
@@ -125,7 +156,7 @@ class Report:
             held += f"{self.ranks} rank{'s' * (self.ranks > 1)}, sum {self.allowed}"
         else:
             held += self.operator
-        lines = [self._headline(), held]
+        lines = [self._headline(), held, *self._error_lines()]
         if self.undecided:
             lines.append(describe_undecided(self.undecided, self.elements))
         if 0 < len(self.rank_sums) < len(USUAL):
@@ -139,6 +170,14 @@ class Report:
         if self.more_ties:
             lines.append("More causes may tie than were checked; random inputs tell them apart.")
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+    def _error_lines(self) -> list[str]:
+        size = (
+            f"against the float64 golden: largest error {self.max_abs_error:.3g}, "
+            f"relative error {self.relative_error:.3g}, cosine {self.cosine:.6f}"
+        )
+        shown = self.worst[: 1 if self.verdict == "pass" else _ELEMENTS_SHOWN]
+        return [size, *(f"{'worst' if x is shown[0] else 'then'}: {x}" for x in shown)]
 
     def _headline(self) -> str:
         elements = f"{self.elements} elements" + f" of rank {self.rank}" * (self.rank is not None)
