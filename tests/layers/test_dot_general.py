@@ -122,3 +122,25 @@ def test_renaming_an_einsum_letter_changes_nothing(rng):
     for subscripts in ("btnh,nhd->btd", "bthk,hkd->btd"):
         found = jnp.einsum(subscripts, x, w, _dot_general=aj.dot_general_with("mxfp4"))
         assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "axis", "numbers"),
+    [
+        ("mxfp8", (3, 96, 2), 1, (((1,), (1,)), ((), ()))),
+        ("w4a16", (2, 5, 96), 2, (((1,), (2,)), ((0,), (0,)))),
+        ("fp8_block", (2, 96, 5), 2, (((1,), (1,)), ((0,), (0,)))),
+        ("fp8", (96, 2), 1, (((0, 1), (1, 0)), ((), ()))),
+    ],
+)
+def test_a_quantized_rhs_gives_what_its_floats_give(rng, recipe, shape, axis, numbers):
+    x, w = normal(rng, 2, 96), normal(rng, *shape)
+    dot_general = aj.dot_general_with(recipe)
+    q = aj.quantize(w, aj.Recipe.preset(recipe).w, axis=axis)
+    np.testing.assert_array_equal(dot_general(x, q, numbers), dot_general(x, w, numbers))
+
+
+def test_a_quantized_rhs_must_be_contracted_along_its_axis():
+    x = np.ones((4, 4), np.float32)
+    with pytest.raises(aj.AscendError, match="along axis 1, but the product contracts"):
+        aj.dot_general_with("int8")(x, aj.quantize(x, INT8.w), (((1,), (0,)), ((), ())))

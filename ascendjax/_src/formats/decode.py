@@ -56,7 +56,7 @@ def element_values(x: jax.Array, name: str) -> jax.Array:
         return exact.widen(x)
     x = refuse_code_gradient(x, name)
     format = FORMATS[name]
-    if format.kind == "int":
+    if format.kind == "int" and (format.bits == 8 or x.dtype == format.dtype):
         return x.view(format.dtype).astype(jnp.float32)
     codes = bytes_from_codes(x)
     if format.kind == "exponent":
@@ -95,23 +95,23 @@ def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
 
 
 def packed_by_mistake(codes: Array, name: str) -> Array | Literal[False]:
-    """Marks bytes that hold two FP4 codes. Traced ones cannot be refused, so they become NaN."""
+    """Marks bytes that hold two 4-bit codes. Traced ones cannot be refused, so they become NaN."""
     return codes > 15 if may_be_packed(codes.dtype, name) else False
 
 
 def check_unpacked(codes: object, name: str, argument: str) -> None:
-    """Refuses packed FP4 where the values are known."""
+    """Refuses packed 4-bit codes where the values are known."""
     if is_known(codes) and may_be_packed(codes.dtype, name):
         refuse_packed(np.asarray(codes), name, argument)
 
 
 def bytes_from_codes(x: jax.Array) -> jax.Array:
-    """The uint8 bit patterns of 8- and 4-bit floats. Other arrays stay as they are.
+    """The uint8 bit patterns of FP8, FP4 and int4. Other arrays stay as they are.
 
     Move codes as bytes: XLA on CPU converts FP8 even to select, pad or join it, and so rewrites
     E5M2's NaN code 0x7D as 0x7F (JAX 0.10) or 0x7E (JAX 0.12).
     """
-    if x.dtype == jnp.float4_e2m1fn:
+    if x.dtype in (jnp.float4_e2m1fn, jnp.int4):
         return x.view(jnp.uint4).astype(jnp.uint8)
     return x.view(jnp.uint8) if x.dtype.name.startswith("float8") else x
 

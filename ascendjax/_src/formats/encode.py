@@ -30,13 +30,13 @@ def encode(
     """Rounds each value, once and with no scale, to a code of `format`.
 
     With `saturate`, overflow and Inf become the largest value of their sign and NaN becomes 0.
-    Without it, overflow gives NaN in E4M3FN and Inf in E5M2 and HiFloat8, and int8 wraps. E2M1
+    Without it, overflow gives NaN in E4M3FN and Inf in E5M2 and HiFloat8, and integers wrap. E2M1
     always saturates. E8M0 keeps NaN; saturating, it drops the sign and takes 0 to 2**-127, and
     otherwise 0, negatives and Inf are NaN. Differentiating raises: use `fake_quantize`.
 
     Args:
         x: real values of any shape.
-        format: "int8", "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn" or
+        format: "int8", "int4", "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn" or
             "float8_e8m0fnu".
         saturate: whether to clamp to the finite range.
         rounding: "ties_even", "ties_away", "floor" (toward -Inf), "stochastic" or, for HiFloat8,
@@ -90,7 +90,7 @@ def cast(
         return hifloat8.encode(x, saturate, rounding, key)
     bits = exact.to_bits(exact.widen(x))
     if format.kind == "int":
-        return _encode_int8(bits, saturate, rounding, key)
+        return _encode_int(bits, format, saturate, rounding, key)
     if format.kind == "exponent":
         return codes_from_bytes(_encode_e8m0(bits, saturate, rounding, key), format)
     return codes_from_bytes(_encode_minifloat(bits, format, saturate, rounding, key), format)
@@ -141,16 +141,16 @@ def _encode_e8m0(
     return code.astype(jnp.uint8)
 
 
-def _encode_int8(
-    bits: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
+def _encode_int(
+    bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
 ) -> jax.Array:
     magnitude = bits & exact.MAGNITUDE
-    size = exact.from_bits(magnitude)
+    size, top = exact.from_bits(magnitude), int(format.max)
     # From 2**23 on every float32 is whole, and from 2**31 on a multiple of 256.
     whole = jnp.where(size < 2.0**31, size, 0).astype(jnp.int32)
     count = jnp.where(size < 2.0**23, round_magnitude(bits, 0, rounding, key), whole)
-    clamps = size >= 128 if saturate else magnitude == exact.INFINITY
-    count = jnp.where(clamps, 128, count)
-    positive = jnp.where(clamps | saturate, count.clip(max=127), count)
+    clamps = size >= top + 1 if saturate else magnitude == exact.INFINITY
+    count = jnp.where(clamps, top + 1, count)
+    positive = jnp.where(clamps | saturate, count.clip(max=top), count)
     value = jnp.where(bits < 0, -count, positive)
-    return jnp.where(magnitude > exact.INFINITY, 0, value).astype(jnp.int8)
+    return jnp.where(magnitude > exact.INFINITY, 0, value).astype(format.dtype)

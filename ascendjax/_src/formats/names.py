@@ -18,6 +18,7 @@ _SPELLINGS = {
     "hifloat8": "hif8",
     "float4_e2m1fn": "float4_e2m1 fp4_e2m1 e2m1fn e2m1 f4 fp4 float4",
     "float8_e8m0fnu": "float8_e8m0 fp8_e8m0 f8_e8m0 e8m0fnu e8m0",
+    "int4": "i4 s4",
     "int8": "i8 s8",
     "int16": "i16 s16 short",
     "int32": "i32 s32",

@@ -86,6 +86,7 @@ FORMATS = {
     row.name: row
     for row in (
         Format("int8", "int", 8, 127.0, 0, 7, "ties_even"),
+        Format("int4", "int", 4, 7.0, 0, 3, "ties_even"),
         Format("float8_e4m3fn", "minifloat", 8, 448.0, -9, 3, "ties_even", 0x7F, 0x7F),
         Format("float8_e5m2", "minifloat", 8, 57344.0, -16, 2, "ties_even", 0x7E, 0x7C),
         Format("hifloat8", "hifloat8", 8, 32768.0, -22, 3, "ties_away", 0x80, 0x6F),

@@ -48,7 +48,9 @@ def may_be_packed(dtype: np.dtype, type_name: str) -> bool:
 def refuse_packed(codes: np.ndarray, type_name: str, argument: str) -> None:
     """Refuses bytes that hold two 4-bit codes."""
     if may_be_packed(codes.dtype, type_name) and codes.max(initial=0) > 15:
+        kind = "int4" if type_name == "int4" else "FP4"
         raise bad_argument(
             argument,
-            "holds two FP4 codes a byte, but each must have its own; use aclnn.unpack_fp4 first.",
+            f"holds two {kind} codes a byte, but each must have its own; "
+            f"use aclnn.unpack_{kind.lower()} first.",
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,9 +14,10 @@ from ascendjax._src.arguments import CommModeName, TargetName, as_array, prng_ke
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.layers.product import Layer, make_layer, product
-from ascendjax._src.layers.recipe import Recipe
+from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
+from ascendjax._src.layers.stacks import Axes, as_stack, quantized_stack
+from ascendjax._src.quantization.array import QuantizedArray
 
-Axes = tuple[int, ...]
 Numbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]  # The contracted axes, the batch axes.
 OutSharding = jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None
 
@@ -32,6 +32,7 @@ def dot_general_with(
     Each entry of the batch axes is a product of its own, with its own scales. The result has the
     shape, dtype and sharding that lax gives; `precision` has no effect. Special values and
     gradients are those of `linear`. For stochastic rounding the returned function takes `key=`.
+    rhs may be a QuantizedArray that was quantized along the contracted axis.
 
     Args:
         recipe: a Recipe, or a preset's name.
@@ -55,7 +56,7 @@ class _DotGeneral:
     def __call__(
         self,
         lhs: ArrayLike,
-        rhs: ArrayLike,
+        rhs: ArrayLike | QuantizedArray,
         dimension_numbers: lax.DotDimensionNumbers,
         precision: lax.PrecisionLike = None,
         preferred_element_type: DTypeLike | None = None,
@@ -64,11 +65,12 @@ class _DotGeneral:
         key: jax.Array | None = None,
     ) -> jax.Array:
         del precision
-        lhs, rhs = as_array(lhs, "lhs"), as_array(rhs, "rhs")
+        left = as_array(lhs, "lhs")
+        right = rhs if isinstance(rhs, QuantizedArray) else as_array(rhs, "rhs")
         (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimension_numbers
         numbers = (_axes(lhs_k), _axes(rhs_k)), (_axes(lhs_batch), _axes(rhs_batch))
         dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
-        return _dot_general(self.layer, numbers, dtype, out_sharding, lhs, rhs, prng_key(key))
+        return _dot_general(self.layer, numbers, dtype, out_sharding, left, right, prng_key(key))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -78,9 +80,14 @@ def _dot_general(
     dtype: np.dtype | None,
     out_sharding: OutSharding,
     lhs: jax.Array,
-    rhs: jax.Array,
+    weights: jax.Array | QuantizedArray,
     key: jax.Array | None,
 ) -> jax.Array:
+    if isinstance(weights, QuantizedArray):
+        check_fits_recipe(weights, layer.recipe.w, "rhs")
+        rhs = jnp.zeros_like(weights.codes, lhs.dtype)
+    else:
+        rhs = weights
     try:
         # Never computed: lax checks the call and says what the result's type is.
         like = jax.typeof(
@@ -97,7 +104,7 @@ def _dot_general(
     if explicit := like.sharding.mesh.explicit_axes:
         # Merging axes and cutting blocks have no explicit sharding rules; the compiler finds some.
         compute = jax.sharding.auto_axes(compute, axes=explicit, out_sharding=like.sharding)
-    return compute(lhs, rhs, key)
+    return compute(lhs, weights, key)
 
 
 def _batched_product(
@@ -106,24 +113,25 @@ def _batched_product(
     shape: Axes,
     dtype: np.dtype,
     lhs: jax.Array,
-    rhs: jax.Array,
+    rhs: jax.Array | QuantizedArray,
     key: jax.Array | None,
 ) -> jax.Array:
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = numbers
     # jnp.einsum lists the contracted axes in the alphabetical order of their letters.
     in_weights_order = np.argsort(rhs_k)
     lhs_k, rhs_k = (tuple(axes[i] for i in in_weights_order) for axes in (lhs_k, rhs_k))
-    x = _group(lhs, lhs_batch, _others(lhs, lhs_batch + lhs_k), lhs_k)
-    w = _group(rhs, rhs_batch, rhs_k, _others(rhs, rhs_batch + rhs_k))
+    x = as_stack(lhs, lhs_batch, _others(lhs.shape, lhs_batch + lhs_k), lhs_k)
+    groups = rhs_batch, rhs_k, _others(rhs.shape, rhs_batch + rhs_k)
+    w = quantized_stack(rhs, *groups) if isinstance(rhs, QuantizedArray) else as_stack(rhs, *groups)
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
 
-    def one(x: jax.Array, w: jax.Array, key: jax.Array | None) -> jax.Array:
+    def one(x: jax.Array, w: jax.Array | QuantizedArray, key: jax.Array | None) -> jax.Array:
         return product(layer, x, w, output_dtype, key)
 
     if lhs_batch:
         y = jax.vmap(one)(x, w, None if key is None else jax.random.split(key, len(x)))
     else:
-        y = one(x[0], w[0], key)
+        y = one(x[0], jax.tree.map(lambda leaf: leaf[0], w), key)
     return y.reshape(shape).astype(dtype)
 
 
@@ -131,12 +139,5 @@ def _axes(axes: Sequence[int]) -> Axes:
     return tuple(map(int, axes))
 
 
-def _others(x: jax.Array, taken: Axes) -> Axes:
-    return tuple(axis for axis in range(x.ndim) if axis not in taken)
-
-
-def _group(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
-    """Merges each group of axes into one, in a float type that the operator takes."""
-    x = x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32)
-    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+def _others(shape: Axes, taken: Axes) -> Axes:
+    return tuple(axis for axis in range(len(shape)) if axis not in taken)

@@ -13,14 +13,14 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import Array, CommModeName, TargetName, float_array, prng_key
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.layers.product import Layer, make_layer, product
-from ascendjax._src.layers.recipe import Recipe
+from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives, operators
 from ascendjax._src.ops.call import Matrix
 from ascendjax._src.ops.splits import layer_splits
-from ascendjax._src.quantization.array import QuantizedArray, check_intact
+from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.blocks import Shape
-from ascendjax._src.quantization.given_scales import read_static_scale
+from ascendjax._src.quantization.given_scales import Static, read_static
 from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import other_axis, tiling_of
@@ -38,6 +38,7 @@ def linear(
     key: jax.Array | None = None,
     x_scale: ArrayLike | None = None,
     w_scale: ArrayLike | None = None,
+    x_zero_point: ArrayLike | None = None,
 ) -> jax.Array:
     """`quant_matmul(quantize(x), quantize(w)) + b`, in x's dtype, with x's batch axes merged.
 
@@ -56,6 +57,7 @@ def linear(
         key: a PRNG key, for stochastic rounding. Each operand draws its own noise from it.
         x_scale: a static or learned scale for x: one number, or laid out as `quantize` takes it.
         w_scale: the same for w.
+        x_zero_point: goes with `x_scale` where `recipe.x` has `symmetric=False`.
 
     Returns:
         `(..., n)`.
@@ -65,7 +67,8 @@ def linear(
         >>> aj.linear(x, w, jnp.ones(2), recipe="mxfp8")[0].tolist()
         [[513.0, 513.0]]
     """
-    return _call(make_layer(recipe, target, comm_mode), 0, x, w, b, key, x_scale, w_scale)
+    layer = make_layer(recipe, target, comm_mode)
+    return _call(layer, 0, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
 def row_parallel_linear(
@@ -81,6 +84,7 @@ def row_parallel_linear(
     key: jax.Array | None = None,
     x_scale: ArrayLike | None = None,
     w_scale: ArrayLike | None = None,
+    x_zero_point: ArrayLike | None = None,
 ) -> jax.Array:
     """`matmul_reduce_scatter(quantize(x), quantize(w)) + b`, on this rank's shard of k.
 
@@ -103,7 +107,7 @@ def row_parallel_linear(
         [[[65.0]], [[65.0]]]
     """
     layer = make_layer(recipe, target, comm_mode, operators.REDUCE_SCATTER, axis_name)
-    return _call(layer, scatter_axis, x, w, b, key, x_scale, w_scale)
+    return _call(layer, scatter_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
 def column_parallel_linear(
@@ -119,6 +123,7 @@ def column_parallel_linear(
     key: jax.Array | None = None,
     x_scale: ArrayLike | None = None,
     w_scale: ArrayLike | None = None,
+    x_zero_point: ArrayLike | None = None,
 ) -> jax.Array:
     """`all_gather_matmul(quantize(x), quantize(w)) + b`, with this rank's columns of w and b.
 
@@ -140,7 +145,7 @@ def column_parallel_linear(
         (4, 8, 3)
     """
     layer = make_layer(recipe, target, comm_mode, operators.ALL_GATHER, axis_name)
-    return _call(layer, gather_axis, x, w, b, key, x_scale, w_scale)
+    return _call(layer, gather_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
 @on_any_mesh(layer_splits)
@@ -153,6 +158,7 @@ def _call(
     key: jax.Array | None,
     x_scale: ArrayLike | None,
     w_scale: ArrayLike | None,
+    x_zero_point: ArrayLike | None,
 ) -> jax.Array:
     """Reads the arguments. This stays outside jit, where values can be seen and warned of."""
     rows = float_array(x, "x")
@@ -161,23 +167,34 @@ def _call(
     bias = None if b is None else float_array(b, "b")
     if bias is not None and bias.shape != (n,):
         raise AscendError(f"b has shape {bias.shape}; give one value per column of this w, ({n},).")
-    x_static = _static_scale("x", x_scale, rows, layer.recipe.x, -1)
-    w_static = _static_scale("w", w_scale, weights, layer.recipe.w, -2)
+    x_static = _static("x", x_scale, x_zero_point, rows, layer.recipe.x, -1)
+    w_static = _static("w", w_scale, None, weights, layer.recipe.w, -2)
     return _linear(layer, axis, rows, weights, bias, prng_key(key), x_static, w_static)
 
 
-def _static_scale(
-    name: str, scale: object, x: Array | QuantizedArray, quantizer: Quantizer | None, axis: int
-) -> Array | None:
-    if scale is None:
+def _static(
+    name: str,
+    scale: object,
+    zero_point: object,
+    x: Array | QuantizedArray,
+    quantizer: Quantizer | None,
+    axis: int,
+) -> Static | None:
+    if scale is None and zero_point is None:
         return None
     if quantizer is None:
-        raise AscendError(f"{name}_scale is given, but recipe.{name} is None; leave it out.")
+        given = "zero_point" if scale is None else "scale"
+        raise AscendError(f"{name}_{given} is given, but recipe.{name} is None; leave it out.")
     if isinstance(x, QuantizedArray):
         raise AscendError(
             f"{name} is a QuantizedArray, which has its scale; leave {name}_scale out."
         )
-    return read_static_scale(scale, f"{name}_scale", x, quantizer, axis)
+    if name == "w" and not quantizer.symmetric:
+        raise AscendError(
+            "w_scale is given, but recipe.w has symmetric=False, so it needs a zero point too. "
+            "Pass quantize(w, recipe.w, axis=0, scale=..., zero_point=...) as w."
+        )
+    return read_static(scale, zero_point, f"{name}_", x, quantizer, axis)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -188,15 +205,18 @@ def _linear(
     w: jax.Array | QuantizedArray,
     b: jax.Array | None,
     key: jax.Array | None,
-    x_scale: jax.Array | None,
-    w_scale: jax.Array | None,
+    x_static: Static | None,
+    w_static: Static | None,
 ) -> jax.Array:
     batch = list(x.shape[:-1])
-    if layer.recipe.x is not None and x_scale is not None:
-        x_scale = _scale_of_rows(x_scale, layer.recipe.x, x.shape, axis)
+    if layer.recipe.x is not None and x_static is not None:
+        of_rows = functools.partial(_of_rows, layer.recipe.x, x.shape, axis)
+        scale, zeros = x_static
+        zeros = None if zeros is None else of_rows(zeros, "x_zero_point")
+        x_static = Static(of_rows(scale, "x_scale"), zeros)
     rows = _merge(_at_most_float32(x), len(batch), axis)
     w = w if isinstance(w, QuantizedArray) else _at_most_float32(w)
-    y = product(layer, rows, w, rows.dtype, key, x_scale, w_scale)
+    y = product(layer, rows, w, rows.dtype, key, x_static, w_static)
     if b is not None:
         # If XLA (JAX 0.10 and 0.12) knew that b is 0 it would skip the sum, but -0 + 0 is +0.
         y += exact.widen(exact.opaque(b))[None, :]
@@ -216,17 +236,17 @@ def _merge(x: jax.Array, batch_axes: int, axis: int) -> jax.Array:
     return jnp.moveaxis(x, axis, 0).reshape(math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:])
 
 
-def _scale_of_rows(scale: jax.Array, quantizer: Quantizer, shape: Shape, axis: int) -> jax.Array:
-    """Merges the batch axes of per-row scales as x's are merged."""
+def _of_rows(quantizer: Quantizer, shape: Shape, axis: int, scale: Array, argument: str) -> Array:
+    """Merges the batch axes of per-row scales or zero points as x's are merged."""
     tiling = tiling_of(quantizer.granularity)
     if scale.size == 1 or tiling.block[0] != 1:
         return scale
     if scale.shape[: len(shape) - 1] != shape[:-1]:
         raise AscendError(
-            f"x_scale has shape {scale.shape}, but {quantizer.granularity!r} scales for x {shape} "
-            f"are {tiling.stored_shape(shape, -1)}. Pass those, or one number."
+            f"{argument} has shape {scale.shape}, but {quantizer.granularity!r} scales for x "
+            f"{shape} are {tiling.stored_shape(shape, -1)}. Pass those, or one number."
         )
-    return _merge(scale, len(shape) - 1, axis)
+    return _merge(jnp.asarray(scale), len(shape) - 1, axis)
 
 
 def _row_axis(layer: Layer, axis: int, shape: Shape) -> int:
@@ -277,12 +297,6 @@ def _weights(
 
 def settled_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
     """Checks quantized weights against a recipe's, and gives them their true contracted axis."""
-    check_intact(w, "w")
-    found = w.quantizer.format, w.quantizer.granularity
-    if wanted is not None and found != (wanted.format, wanted.granularity):
-        raise AscendError(
-            f"w is quantized as {found}, but recipe.w is {(wanted.format, wanted.granularity)}. "
-            "Quantize w with recipe.w, or use Recipe(recipe.x, None) to take it as it is."
-        )
+    check_fits_recipe(w, wanted, "w")
     axis = weight_axis("w", w, k)
     return dataclasses.replace(w, axis=axis, k=w.k if axis == w.axis else k)

@@ -23,6 +23,7 @@ from ascendjax._src.ops.reduce import sum_over_ranks
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.fake import round_trip
+from ascendjax._src.quantization.given_scales import Static
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 
@@ -79,24 +80,24 @@ def product(
     w: jax.Array | QuantizedArray,
     output_dtype: np.dtype,
     key: jax.Array | None = None,
-    x_scale: jax.Array | None = None,
-    w_scale: jax.Array | None = None,
+    x_static: Static | None = None,
+    w_static: Static | None = None,
 ) -> jax.Array:
     """`(m, k) @ (k, n)`, rounded to `output_dtype` but held in float32, as is its gradient.
 
     A QuantizedArray `w` must have its true contracted axis.
     """
     recipe = layer.recipe
-    x, w, x_scale, w_scale = exact.opaque((x, w, x_scale, w_scale))
+    x, w, x_static, w_static = exact.opaque((x, w, x_static, w_static))
     x_key, w_key, *backward_keys = _noise_keys(layer, key)
     if layer.operator.has_ranks and layer.target and collectives.axis_size(layer.axis_name) == 1:
         layer = layer._replace(operator=RANK_PARTIAL)  # Nothing is sent, so any chip takes it.
-    left = _factor("x", x, recipe.x, -1, x_key, x_scale, recipe.zero_saturated)
-    right = _factor("w", w, recipe.w, -2, w_key, w_scale, recipe.zero_saturated)
+    left = _factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+    right = _factor("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
     plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.operator.gathers and not plan.gathers_x1_scale:
-        x_scale = _scale_of_all_ranks(layer, inputs, x_scale)
-        left = _factor("x", x, recipe.x, -1, x_key, x_scale, recipe.zero_saturated)
+        x_static = Static(_scale_of_all_ranks(layer, inputs, x_static))
+        left = _factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
         plan, inputs = _plan(layer, left, right, output_dtype)
     value = exact.widen(run_rank(plan, inputs, layer.axis_name))
     return straight_through(value, _dense(layer, left, right, backward_keys))
@@ -113,7 +114,7 @@ def _noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
 
 
 def _scale_of_all_ranks(
-    layer: Layer, inputs: Inputs[jax.Array], static: jax.Array | None
+    layer: Layer, inputs: Inputs[jax.Array], static: Static | None
 ) -> jax.Array:
     """The largest of the ranks' scales for x, so NaN or Inf on one rank reaches all of them.
 
@@ -122,7 +123,7 @@ def _scale_of_all_ranks(
     assert inputs.x1.scale is not None
     own = inputs.x1.scale.reshape(1)
     if static is not None:
-        own = straight_through(own, exact.widen(static).reshape(1))
+        own = straight_through(own, exact.widen(jnp.asarray(static.scale)).reshape(1))
     return collectives.all_gather(own, layer.axis_name).max()
 
 
@@ -132,7 +133,7 @@ def _factor(
     quantizer: Quantizer | None,
     axis: int,
     key: jax.Array | None,
-    scale: jax.Array | None,
+    static: Static | None,
     zero_saturated: bool,
 ) -> _Factor:
     if isinstance(x, QuantizedArray):
@@ -140,14 +141,24 @@ def _factor(
         return _Factor(lax.stop_gradient(x), values, values)
     if quantizer is None:
         return _Factor(lax.stop_gradient(x), exact.widen(x), x)
-    with renaming(scale=f"{name}_scale"):
-        stored, values = round_trip(x, quantizer, axis, key, scale, zero_saturated)
+    with renaming(scale=f"{name}_scale", zero_point=f"{name}_zero_point"):
+        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
     return _Factor(stored, values, x)
 
 
 def _plan(
     layer: Layer, x: _Factor, w: _Factor, output_dtype: np.dtype
 ) -> tuple[Plan, Inputs[jax.Array]]:
+    x, w = (
+        f._replace(
+            stored=f.stored.dequantize()
+            if f is x or f.stored.axis == -2
+            else f.stored.dequantize().T
+        )
+        if isinstance(f.stored, QuantizedArray) and f.stored.zero_point is not None
+        else f
+        for f in (x, w)
+    )
     try:
         return plan_call(
             layer.operator,

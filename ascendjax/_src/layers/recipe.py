@@ -4,6 +4,7 @@ import dataclasses
 
 from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.quantization.array import QuantizedArray, check_intact
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 
 
@@ -48,8 +49,8 @@ class Recipe:
         """The recipe that a name stands for, to read or to vary with `dataclasses.replace`.
 
         Args:
-            name: "int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8" (also "mixfp8")
-                or "mxfp4".
+            name: "int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8" (also "mixfp8"),
+                "mxfp4", "w8a16", "w4a16" or "w4a8_mx".
 
         Example:
             >>> aj.Recipe.preset("fp8_deepseek").x.granularity
@@ -69,6 +70,18 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
     return recipe if isinstance(recipe, Recipe) else Recipe.preset(recipe)
 
 
+def check_fits_recipe(w: QuantizedArray, wanted: Quantizer | None, argument: str) -> None:
+    """Refuses quantized weights that are not of the format and granularity of a recipe's w."""
+    check_intact(w, argument)
+    found = w.quantizer.format, w.quantizer.granularity
+    if wanted is not None and found != (wanted.format, wanted.granularity):
+        raise AscendError(
+            f"{argument} is quantized as {found}, but recipe.w is "
+            f"{(wanted.format, wanted.granularity)}. Quantize {argument} with recipe.w, or use "
+            "Recipe(recipe.x, None) to take it as it is."
+        )
+
+
 def _both(quantizer: Quantizer) -> Recipe:
     return Recipe(quantizer, quantizer)
 
@@ -83,5 +96,8 @@ PRESETS = {
     "fp8_deepseek": Recipe(Quantizer(_E4M3, (1, 128)), Quantizer(_E4M3, (128, 128))),
     "mxfp8": _both(Quantizer(_E4M3, "mx")),
     "mxfp4": _both(Quantizer("float4_e2m1fn", "mx")),
+    "w8a16": Recipe(None, Quantizer("int8", "channel")),
+    "w4a16": Recipe(None, Quantizer("int4", (1, 128))),
+    "w4a8_mx": Recipe(Quantizer(_E4M3, "mx"), Quantizer("float4_e2m1fn", "mx")),
 }
 ALIASES = {"mixfp8": "mxfp8"}

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import as_array, scale_array
-from ascendjax._src.errors import AscendError
+from ascendjax._src.arguments import Array, as_array, scale_array
+from ascendjax._src.errors import AscendError, renaming
 from ascendjax._src.formats.decode import (
     check_unpacked,
     codes_from_bytes,
@@ -22,7 +22,12 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
 from ascendjax._src.quantization.dequantize import dequantize
-from ascendjax._src.quantization.given_scales import E8M0_DTYPES, is_stack_of_scales, stored_scale
+from ascendjax._src.quantization.given_scales import (
+    E8M0_DTYPES,
+    is_stack_of_scales,
+    read_zero_point,
+    stored_scale,
+)
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 from ascendjax._src.quantization.tiling import other_axis, tiling_of
 
@@ -32,10 +37,10 @@ from ascendjax._src.quantization.tiling import other_axis, tiling_of
 class QuantizedArray:
     """An array held as codes times scales. Make one with `quantize` or `from_codes`.
 
-    It is a pytree whose leaves are `codes` and `scale`, so it passes through jit, vmap, pmap and
-    shard_map, and may carry leading rank axes. Leaves that were cast, or cut or joined inside a
-    block, are refused on use. To transpose it use `T`, never `jax.tree.map`: shapes cannot show
-    that the scales of a square matrix now cover the wrong elements.
+    It is a pytree whose leaves are `codes`, `scale` and any `zero_point`, so it passes through
+    jit, vmap, pmap and shard_map, and may carry leading rank axes. Leaves that were cast, or cut or
+    joined inside a block, are refused on use. To transpose it use `T`, never `jax.tree.map`: shapes
+    cannot show that the scales of a square matrix now cover the wrong elements.
 
     Attributes:
         codes: one code per element, in the format's JAX dtype; uint8 for HiFloat8.
@@ -46,6 +51,8 @@ class QuantizedArray:
         k: static; that axis's length when the scales were made, which exposes a shard that
             starts inside a block.
         kept: static; the same for the other axis of a 2-D block, and otherwise None.
+        zero_point: float32, laid out as `scale`; None if the quantizer is symmetric. A value is
+            `(code - zero_point) * scale`.
 
     Example:
         >>> q = aj.quantize(jnp.ones((4, 96)), aj.Quantizer("float8_e4m3fn", "mx"))
@@ -59,6 +66,7 @@ class QuantizedArray:
     axis: int = dataclasses.field(metadata={"static": True})
     k: int = dataclasses.field(metadata={"static": True})
     kept: int | None = dataclasses.field(default=None, metadata={"static": True})
+    zero_point: jax.Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,13 +89,20 @@ class QuantizedArray:
                 f"{self.axis}. Dequantize it, move its axes and quantize it again."
             )
         tiling = tiling_of(self.quantizer.granularity)
-        codes, scale = self.codes.swapaxes(-1, -2), tiling.transpose(self.scale)
-        return dataclasses.replace(self, codes=codes, scale=scale, axis=other_axis(self.axis))
+        scale, zero_point = jax.tree.map(tiling.transpose, (self.scale, self.zero_point))
+        codes, axis = self.codes.swapaxes(-1, -2), other_axis(self.axis)
+        return dataclasses.replace(self, codes=codes, scale=scale, zero_point=zero_point, axis=axis)
 
     @classmethod
     @on_any_mesh()
     def from_codes(
-        cls, codes: ArrayLike, scale: ArrayLike, quantizer: Quantizer, *, axis: int = DEFAULT_AXIS
+        cls,
+        codes: ArrayLike,
+        scale: ArrayLike,
+        quantizer: Quantizer,
+        *,
+        axis: int = DEFAULT_AXIS,
+        zero_point: ArrayLike | None = None,
     ) -> "QuantizedArray":
         """Wraps codes and scales from a checkpoint or a device, checking that they fit.
 
@@ -98,6 +113,8 @@ class QuantizedArray:
                 float8_e8m0fnu and uint8 scales are E8M0 codes, which stand for `2**(code - 127)`.
             quantizer: says the format and the block, which is never guessed from shapes.
             axis: the contracted axis. State it for a square weight.
+            zero_point: for a quantizer with `symmetric=False`: signed integers or floats, laid
+                out as `scale`, or one for all. It is minus the vendor's weight offset.
 
         Example:
             >>> q = aj.QuantizedArray.from_codes(
@@ -122,10 +139,12 @@ class QuantizedArray:
         if (packed := packed_by_mistake(given, format.name)) is not False:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
         typed = codes_from_bytes(exact.opaque(jnp.array(given)), format)
-        return whole_array(typed, stored, quantizer, marked(k_axis, axis, given.shape))
+        zeros = read_zero_point(zero_point, "zero_point", quantizer)
+        q = whole_array(typed, stored, quantizer, marked(k_axis, axis, given.shape))
+        return q if zeros is None else _with_zero_point(q, zeros)
 
     def dequantize(self) -> jax.Array:
-        """Returns each code's value times its scale, in float32.
+        """Returns each code's value, less any zero point, times its scale, in float32.
 
         A NaN or Inf scale makes its whole block NaN. Differentiable in a float scale.
 
@@ -138,13 +157,27 @@ class QuantizedArray:
 
 
 def whole_array(
-    codes: jax.Array, scale: jax.Array, quantizer: Quantizer, axis: int
+    codes: jax.Array,
+    scale: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    zero_point: jax.Array | None = None,
 ) -> QuantizedArray:
     """An array whose first block starts at its first element."""
     lines_in_block = tiling_of(quantizer.granularity).block[0] or 1
     spans_lines = lines_in_block > 1 and codes.ndim > 1
     kept = codes.shape[other_axis(axis)] if spans_lines else None
-    return QuantizedArray(codes, scale, quantizer, axis, codes.shape[axis], kept)
+    return QuantizedArray(codes, scale, quantizer, axis, codes.shape[axis], kept, zero_point)
+
+
+def _with_zero_point(q: QuantizedArray, zero_point: Array) -> QuantizedArray:
+    if zero_point.size == 1:
+        zero_point = jnp.broadcast_to(zero_point.reshape(()), q.scale.shape)
+    with renaming(scale="zero_point"):
+        stored = stored_scale(zero_point, q.quantizer, q.shape, q.axis)
+    q = dataclasses.replace(q, zero_point=stored)
+    _check_zero_point(q, "The QuantizedArray")
+    return q
 
 
 @on_any_mesh()
@@ -153,7 +186,7 @@ def _dequantize(q: QuantizedArray) -> jax.Array:
     check_intact(q, "The QuantizedArray")
     q = exact.opaque(q)
     tiling = tiling_of(q.quantizer.granularity)
-    return dequantize(q.codes, q.quantizer.format, q.scale, tiling, q.axis)
+    return dequantize(q.codes, q.quantizer.format, q.scale, tiling, q.axis, q.zero_point)
 
 
 def check_intact(q: QuantizedArray, argument: str) -> None:
@@ -173,6 +206,19 @@ def check_intact(q: QuantizedArray, argument: str) -> None:
             f"{argument} has codes {q.shape} and scale {q.scale.shape}, but {granularity!r} scales "
             f"for those codes are {expected}. Shard both alike, as split_k does; to transpose, "
             "use its T."
+        )
+    _check_zero_point(q, argument)
+
+
+def _check_zero_point(q: QuantizedArray, argument: str) -> None:
+    def describe(leaf: jax.Array | None) -> str:
+        return "None" if leaf is None else f"{leaf.dtype} of shape {leaf.shape}"
+
+    found, expected = describe(q.zero_point), describe(None if q.quantizer.symmetric else q.scale)
+    if found != expected:
+        raise AscendError(
+            f"{argument} has the zero point {found}, but its quantizer and its scale call for "
+            f"{expected}. Treat the scale and the zero point alike, or use from_codes."
         )
 
 

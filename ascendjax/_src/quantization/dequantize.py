@@ -11,10 +11,17 @@ from ascendjax._src.quantization.tiling import Tiling
 
 
 def dequantize(
-    codes: jax.Array, element_type: str, scale: jax.Array, tiling: Tiling, axis: int
+    codes: jax.Array,
+    element_type: str,
+    scale: jax.Array,
+    tiling: Tiling,
+    axis: int,
+    zero_point: jax.Array | None = None,
 ) -> jax.Array:
-    """Each code's value times its scale, in float32."""
+    """`(code - zero_point) * scale` in float32. The zero points are laid out as the scales are."""
     values = element_values(codes, element_type)
+    if zero_point is not None:
+        values -= tiling.spread(tiling.to_grid(zero_point, codes.shape, axis), codes.shape, axis)
     grid = tiling.to_grid(scale, codes.shape, axis)
     if not tiling.varies_along_k:
         return exact.pin(values * grid)

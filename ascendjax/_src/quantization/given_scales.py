@@ -1,6 +1,7 @@
-"""Reads the scales that users bring: a checkpoint's, or static ones to quantize with."""
+"""Reads the scales and zero points that users bring: a checkpoint's, or static ones."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, is_known, scale_array
-from ascendjax._src.errors import bad_argument, warn
+from ascendjax._src.errors import bad_argument, renaming, warn
 from ascendjax._src.formats.decode import codes_from_bytes
 from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.quantization.blocks import Shape
@@ -17,6 +18,13 @@ from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import PER_LINE, tiling_of
 
 E8M0_DTYPES = (E8M0, "uint8")
+
+
+class Static(NamedTuple):
+    """What a user gives to quantize with, in place of what the data would give."""
+
+    scale: Array
+    zero_point: Array | None = None
 
 
 def stored_scale(scale: Array, quantizer: Quantizer, shape: Shape, axis: int) -> jax.Array:
@@ -70,12 +78,55 @@ def static_grid(scale: Array, quantizer: Quantizer, shape: Shape, axis: int) -> 
     return stored.reshape(grid)
 
 
-def read_static_scale(
-    scale: object, argument: str, x: Array, quantizer: Quantizer, axis: int
-) -> Array | None:
-    """A user's static scale for `x`, or None. Call it outside jit, where values can be seen."""
-    if scale is None:
+def read_zero_point(zero_point: object, argument: str, quantizer: Quantizer) -> Array | None:
+    """A user's zero point in float32. An asymmetric quantizer needs one, and no other takes one."""
+    if quantizer.symmetric:
+        if zero_point is not None:
+            fix = "Make it with symmetric=False, or leave the zero point out."
+            raise bad_argument(argument, f"is given, but the quantizer is symmetric. {fix}")
         return None
+    if zero_point is None:
+        fix = "give one with the scale, as from quantizer.scale_and_zero_point_for."
+        raise bad_argument(argument, f"is missing, but the quantizer has symmetric=False; {fix}")
+    array = scale_array(zero_point, argument)
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    if not (is_float or jnp.issubdtype(array.dtype, jnp.signedinteger)):
+        raise bad_argument(
+            argument,
+            f"is {array.dtype}; pass signed integers or floats. The codes are signed, so take "
+            f"{-FORMATS[quantizer.format].min:.0f} from the zero point of unsigned ones.",
+        )
+    return exact.widen(array) if isinstance(array, jax.Array) else array.astype(np.float32)
+
+
+def read_static(
+    scale: object, zero_point: object, prefix: str, x: Array, quantizer: Quantizer, axis: int
+) -> Static | None:
+    """The arguments `<prefix>scale` and `<prefix>zero_point`, if they are given.
+
+    Call it outside jit, where values can be seen.
+    """
+    if scale is None and zero_point is None:
+        return None
+    zeros = read_zero_point(zero_point, f"{prefix}zero_point", quantizer)
+    if scale is None:
+        complaint = f"is given without {prefix}scale; give both, or neither for dynamic ones."
+        raise bad_argument(f"{prefix}zero_point", complaint)
+    return Static(_read_scale(scale, f"{prefix}scale", x, quantizer, axis), zeros)
+
+
+def static_grids(
+    static: Static, quantizer: Quantizer, shape: Shape, axis: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """The scales and the zero points, each as a grid."""
+    scales = static_grid(static.scale, quantizer, shape, axis)
+    if static.zero_point is None:
+        return scales, None
+    with renaming(scale="zero_point"):
+        return scales, static_grid(static.zero_point, quantizer, shape, axis)
+
+
+def _read_scale(scale: object, argument: str, x: Array, quantizer: Quantizer, axis: int) -> Array:
     array, tiling = scale_array(scale, argument), tiling_of(quantizer.granularity)
     if tiling == PER_LINE and axis == -1 and is_square(x.shape) and array.ndim == 1 < array.size:
         warn(

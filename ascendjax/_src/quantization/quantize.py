@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import Array, float_array, prng_key
+from ascendjax._src.arguments import float_array, prng_key
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import encode
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
@@ -20,9 +20,9 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, whole_array
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
-from ascendjax._src.quantization.given_scales import read_static_scale, static_grid
+from ascendjax._src.quantization.given_scales import Static, read_static, static_grids
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
-from ascendjax._src.quantization.scales import scale_of
+from ascendjax._src.quantization.scales import scale_and_zero_point_of, scale_of
 from ascendjax._src.quantization.tiling import tiling_of
 
 _SHORT_RUN = 32
@@ -42,6 +42,7 @@ def quantize(
     axis: int = DEFAULT_AXIS,
     key: jax.Array | None = None,
     scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
 ) -> QuantizedArray:
     """Quantizes as the Ascend 950 kernels do: `codes = encode(x / scale)`, saturating.
 
@@ -50,6 +51,9 @@ def quantize(
     block uses the elements it has. An all-zero block has scale 0 (MX: code 0). A block with NaN or
     Inf has zero codes and a NaN or Inf scale, so it dequantizes to NaN. Differentiating raises:
     use `fake_quantize`.
+
+    With `symmetric=False`, `codes = encode(x / scale + zero_point)`. A block's range is widened to
+    hold 0, and its zero point is rounded to a code, as in a checkpoint.
 
     Args:
         x: float16, bfloat16 or float32, of any shape. float64 is rounded to float32 first.
@@ -60,6 +64,7 @@ def quantize(
         scale: a static scale to use instead, laid out as for `QuantizedArray.from_codes`, or one
             scalar for every block. Blocks with NaN or Inf still get a NaN scale. A scale of 0
             turns its block into zeros, with a warning where the scale is not traced.
+        zero_point: goes with `scale` where the quantizer has `symmetric=False`; laid out alike.
 
     Example:
         >>> q = aj.quantize(jnp.array([[1.0, -127.0]]), aj.Quantizer("int8", "channel"))
@@ -69,7 +74,7 @@ def quantize(
     check_quantizer(quantizer)
     values = float_array(x, "x")
     k_axis = blocks.axis_from_end(axis, values.ndim)
-    static = read_static_scale(scale, "scale", values, quantizer, k_axis)
+    static = read_static(scale, zero_point, "", values, quantizer, k_axis)
     q = quantize_checked(values, quantizer, k_axis, key_for(quantizer, key), static)
     # Outside jit, whose cache takes the marked axis for a plain -1.
     return dataclasses.replace(q, axis=marked(k_axis, axis, values.shape))
@@ -82,7 +87,7 @@ def key_for(quantizer: Quantizer, key: object) -> jax.Array | None:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def quantize_checked(
-    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None, static: Array | None
+    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None, static: Static | None
 ) -> QuantizedArray:
     """`quantize`, on arguments that have been read."""
     if x.shape[axis] == 0:
@@ -91,21 +96,33 @@ def quantize_checked(
     tiling = tiling_of(quantizer.granularity)
     tiles = blocks.to_blocks(x, tiling.block_in(x.shape, axis))
     amax = _largest_magnitude(tiles)
-    if static is None:
-        grid = scale_of(amax, x.dtype, quantizer)
-    else:
-        grid = refuse_gradient(static_grid(static, quantizer, x.shape, axis), _NO_GRADIENT)
+    if static is not None:
+        static = jax.tree.map(lambda given: refuse_gradient(given, _NO_GRADIENT), static)
+        grid, zeros = static_grids(static, quantizer, x.shape, axis)
         nan = np.uint8(E8M0_NAN) if tiling.powers_of_two else exact.NAN
         grid = jnp.where(jnp.isfinite(amax), grid, nan)
+    elif quantizer.symmetric:
+        grid, zeros = scale_of(amax, x.dtype, quantizer), None
+    else:
+        grid, zeros = scale_and_zero_point_of(*_range(tiles, amax), quantizer)
     format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
     if tiling.powers_of_two:
         zeroes_code_0 = static is None and quantizer.scale_rule == "floor"
         codes = _mx_codes(tiles, grid, amax, cast, quantizer.rounding == "floor", zeroes_code_0)
     else:
-        codes = cast(exact.divide(exact.widen(tiles), blocks.per_block(grid)))
+        scaled = exact.divide(exact.widen(tiles), blocks.per_block(grid))
+        codes = cast(scaled if zeros is None else exact.pin(scaled) + blocks.per_block(zeros))
     codes = blocks.from_blocks(codes, x.shape)
-    return whole_array(codes, tiling.from_grid(grid, axis), quantizer, axis)
+    zero_point = None if zeros is None else tiling.from_grid(zeros, axis)
+    return whole_array(codes, tiling.from_grid(grid, axis), quantizer, axis, zero_point)
+
+
+def _range(tiles: jax.Array, amax: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each block's least and greatest value. The greatest is NaN if any is."""
+    values, within = exact.widen(tiles), range(1, tiles.ndim, 2)
+    high = jnp.where(jnp.isnan(amax), exact.NAN, values.max(axis=within, initial=-np.inf))
+    return values.min(axis=within, initial=np.inf), high
 
 
 def _largest_magnitude(tiles: jax.Array) -> jax.Array:

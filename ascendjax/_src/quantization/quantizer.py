@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import Granularity, Rounding, float_array, scale_array
+from ascendjax._src.arguments import Granularity, Rounding, flag, float_array, is_known, scale_array
 from ascendjax._src.errors import AscendError, check_choice, one_of, static_int
 from ascendjax._src.formats.table import E8M0, get_format
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization.scales import scale_of
+from ascendjax._src.quantization.scales import scale_and_zero_point_of, scale_of
 
 _MX_FORMATS = ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
 
@@ -24,7 +24,7 @@ class Quantizer:
     """How to quantize an array. Frozen and hashable, so it can be a static argument of jit.
 
     Attributes:
-        format: "int8", "float8_e4m3fn", "float8_e5m2", "hifloat8" or "float4_e2m1fn".
+        format: "int8", "int4", "float8_e4m3fn", "float8_e5m2", "hifloat8" or "float4_e2m1fn".
         granularity: which elements share a scale. "tensor": all. "channel": each line along the
             contracted axis, so per token for activations. "mx": each 32 along that axis, with a
             power-of-two scale. `(kept, contracted)`: a 2-D block, however the matrix is stored.
@@ -36,6 +36,8 @@ class Quantizer:
             `1 / min_scale`.
         dst_type_max: HiFloat8 only. The value that a block's largest magnitude maps to, in place
             of 32768.
+        symmetric: False, for int8 and int4, gives each scale a zero point, so that the codes
+            cover a block's range and not its largest magnitude in both signs.
 
     Example:
         >>> aj.Quantizer("float8_e4m3fn", "mx").scale_rule
@@ -49,6 +51,7 @@ class Quantizer:
     scale_rule: Literal["floor", "ceil"] | None = None
     min_scale: float | None = None
     dst_type_max: float | None = None
+    symmetric: bool = True
 
     def __post_init__(self) -> None:
         # Defaults are filled in, so that quantizers which act alike compare equal.
@@ -67,10 +70,17 @@ class Quantizer:
             "scale_rule": self.scale_rule or ("floor" if is_mx else None),
             "min_scale": _positive("min_scale", self.min_scale, math.inf),
             "dst_type_max": _positive("dst_type_max", self.dst_type_max, 32768),
+            "symmetric": flag(self.symmetric, "symmetric"),
         }
+        if not self.symmetric and format.kind != "int":
+            raise AscendError(f"symmetric=False applies to int8 and int4, not {format.name}.")
         for option, applies, where in (
             ("scale_rule", is_mx, 'granularity "mx"'),
-            ("min_scale", isinstance(granularity, tuple), "2-D blocks"),
+            (
+                "min_scale",
+                isinstance(granularity, tuple) and self.symmetric,
+                "symmetric 2-D blocks",
+            ),
             ("dst_type_max", format.name == "hifloat8", "hifloat8"),
         ):
             if settled[option] is not None and not applies:
@@ -95,9 +105,45 @@ class Quantizer:
             >>> aj.Recipe.preset("hifloat8").x.scale_for(30.0).item()
             2.0
         """
-        given = jnp.asarray(float_array(scale_array(amax, "amax"), "amax"))
+        if not self.symmetric:
+            raise AscendError(
+                "This quantizer has symmetric=False, so its scale depends on both ends of a "
+                "block's range; use scale_and_zero_point_for(minimum, maximum)."
+            )
+        given = _floats(amax, "amax")
         scale = scale_of(jnp.abs(exact.widen(exact.opaque(given))), given.dtype, self)
         return scale.view(jnp.float8_e8m0fnu) if scale.dtype == jnp.uint8 else scale
+
+    @on_any_mesh()
+    def scale_and_zero_point_for(
+        self, minimum: ArrayLike, maximum: ArrayLike
+    ) -> tuple[jax.Array, jax.Array]:
+        """What `quantize` would give a block with this range, where `symmetric` is False.
+
+        Args:
+            minimum, maximum: floats of one shape. The range is widened to hold 0.
+
+        Returns:
+            The scale and the zero point, a whole number: float32, shaped like the arguments.
+
+        Example:
+            >>> int4 = aj.Quantizer("int4", "tensor", symmetric=False)
+            >>> [part.item() for part in int4.scale_and_zero_point_for(-5.0, 10.0)]
+            [1.0, -3.0]
+        """
+        if self.symmetric:
+            raise AscendError("This quantizer is symmetric and has no zero point; use scale_for.")
+        low, high = _floats(minimum, "minimum"), _floats(maximum, "maximum")
+        if low.shape != high.shape:
+            raise AscendError(f"minimum is {low.shape} and maximum {high.shape}; give one shape.")
+        low, high = map(exact.widen, exact.opaque((low, high)))
+        if is_known(swapped := low > high) and swapped.any():
+            raise AscendError("minimum is above maximum; pass the lower end of the range first.")
+        return scale_and_zero_point_of(jnp.where(swapped, exact.NAN, low), high, self)
+
+
+def _floats(x: ArrayLike, argument: str) -> jax.Array:
+    return jnp.asarray(float_array(scale_array(x, argument), argument))
 
 
 def check_quantizer(quantizer: object, argument: str = "quantizer") -> None:

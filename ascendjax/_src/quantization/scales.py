@@ -1,4 +1,4 @@
-"""The rules that turn a block's largest magnitude into its scale, as on the Ascend 950."""
+"""The rules that turn a block's largest magnitude, or its range, into its scale."""
 
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,22 @@ def scale_of(amax: jax.Array, source: np.dtype, quantizer: "Quantizer") -> jax.A
     if quantizer.scale_rule == "ceil" and FORMATS[quantizer.format].bits == 4:
         amax = _as_the_e2m1_kernel_sees(amax, source)
     return _mx_scale(amax, quantizer)
+
+
+def scale_and_zero_point_of(
+    minimum: jax.Array, maximum: jax.Array, quantizer: "Quantizer"
+) -> tuple[jax.Array, jax.Array]:
+    """Spreads an integer format over each float32 range, which is first widened to hold 0.
+
+    The zero point is then a code, so that 0 is exact and an int32 bias can undo it.
+    """
+    format = FORMATS[quantizer.format]
+    low, high = jnp.minimum(minimum, 0), jnp.maximum(maximum, 0)
+    # Halving is exact, and keeps a range that is wider than float32's largest value finite.
+    scale = exact.pin((high / 2 - low / 2) * (np.float32(2) / np.float32(format.max - format.min)))
+    zero_point = jnp.rint(format.max - exact.divide(high, scale))
+    usable = (scale > 0) & jnp.isfinite(scale)
+    return scale, jnp.where(usable & (zero_point != 0), zero_point, 0)
 
 
 def _as_the_e2m1_kernel_sees(amax: jax.Array, source: np.dtype) -> jax.Array:

@@ -68,7 +68,8 @@ def split_k(
     return dataclasses.replace(
         x,
         codes=codes,
-        scale=_split_scale(x, ranks),
+        scale=_split_scale(x, x.scale, ranks),
+        zero_point=None if x.zero_point is None else _split_scale(x, x.zero_point, ranks),
         axis=x.axis if in_doubt else int(x.axis),
         k=codes.shape[x.axis],
     )
@@ -85,11 +86,12 @@ def _split(x: AnyArray, ranks: int, axis: int) -> AnyArray:
     return x.__array_namespace__().moveaxis(shards, position, 0)
 
 
-def _split_scale(q: QuantizedArray, ranks: int) -> jax.Array:
+def _split_scale(q: QuantizedArray, scale: jax.Array, ranks: int) -> jax.Array:
+    """Splits q's scale, or its zero point, which is laid out alike."""
     tiling = tiling_of(q.quantizer.granularity)
     if not tiling.varies_along_k:
-        return jnp.broadcast_to(q.scale, (ranks, *q.scale.shape))
-    grid = tiling.to_grid(exact.opaque(q.scale), q.shape, q.axis)
+        return jnp.broadcast_to(scale, (ranks, *scale.shape))
+    grid = tiling.to_grid(exact.opaque(scale), q.shape, q.axis)
     k, width = q.shape[q.axis], tiling.block_in(q.shape, q.axis)[q.axis]
     shard = k // ranks
     starts = np.arange(0, shard, width)
