@@ -61,6 +61,7 @@ X2 = Split(integers((4, 256, 8), np.float16), P("data", None, "model"))
 MX = aj.Quantizer("float8_e4m3fn", "mx")
 BLOCKS = aj.Quantizer("float8_e4m3fn", (2, 64))
 INT8 = aj.Quantizer("int8", "channel")
+ASYMMETRIC = aj.Quantizer("int8", "channel", symmetric=False)
 
 
 def linear_with_gradients(recipe):
@@ -140,6 +141,11 @@ CASES = {
     "decode vmap": Case(jax.vmap(aj.decode), [FP4], FP4.spec),
     "aclnn.pack_fp4": Case(aj.aclnn.pack_fp4, [FP4], FP4.spec),
     "aclnn.unpack_fp4": Case(aj.aclnn.unpack_fp4, [BYTES], BYTES.spec),
+    "aclnn.pack_int4": Case(lambda x: aj.aclnn.pack_int4(x.astype(jnp.int4)), [TILED], TILED.spec),
+    "aclnn.unpack_int4": Case(aj.aclnn.unpack_int4, [BYTES], BYTES.spec),
+    "aclnn.ascend_quant": Case(
+        lambda x: aj.aclnn.ascend_quant(x, x[0], 1.0, div_mode=False), [TILED], TILED.spec
+    ),
     "aclnn.pack_fractal_nz": Case(aj.aclnn.pack_fractal_nz, [BYTES], BYTES.spec),
     "aclnn.unpack_fractal_nz": Case(
         lambda nz: aj.aclnn.unpack_fractal_nz(nz, (21, 40)),
@@ -183,6 +189,9 @@ CASES = {
         BYTES.spec,
     ),
     "Quantizer scale_for": Case(MX.scale_for, [FLOATS], FLOATS.spec),
+    "Quantizer scale_and_zero_point_for": Case(
+        lambda x: ASYMMETRIC.scale_and_zero_point_for(x - 1, x), [FLOATS], FLOATS.spec
+    ),
     "split_k": Case(lambda x: aj.split_k(aj.quantize(x, BLOCKS), 4), [TILED], P("model", "data")),
     "fake_quantize gradients": Case(
         jax.grad(lambda x: (x * aj.fake_quantize(x, BLOCKS, scale=0.5)).sum()), [TILED], TILED.spec

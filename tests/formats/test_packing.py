@@ -75,3 +75,19 @@ def test_untruncated_sign_extended_words_are_read():
 def test_refusals(call):
     with pytest.raises(aj.AscendError):
         call()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["numpy", "jit"])
+def test_int4_packs_eight_to_a_word(rng, wrap):
+    values = rng.integers(-8, 8, (16, 3)).T
+    words = ((values.reshape(3, 2, 8) & 15) << (4 * np.arange(8))).sum(-1).astype(np.int32)
+    packed = wrap(aj.aclnn.pack_int4)(values.astype(jnp.int4))
+    np.testing.assert_array_equal(packed, words, strict=True)
+    assert wrap(aj.aclnn.unpack_int4)(np.asfortranarray(words)).tolist() == values.tolist()
+
+
+def test_int4_packing_refuses_what_does_not_fit():
+    with pytest.raises(aj.AscendError, match="from 1 to 8"):
+        aj.aclnn.pack_int4(np.arange(1, 9))
+    with pytest.raises(aj.AscendError, match="multiple of 8"):
+        aj.aclnn.pack_int4(np.arange(4))

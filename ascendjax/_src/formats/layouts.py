@@ -1,4 +1,4 @@
-"""How a device lays matrices out in memory: FP4 nibbles and FRACTAL_NZ.
+"""How a device lays matrices out in memory: 4-bit codes and FRACTAL_NZ.
 
 These only move bytes. NumPy input gives NumPy output, and JAX input gives JAX output.
 """
@@ -10,6 +10,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from ascendjax._src.arguments import is_known
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.meshes import on_any_mesh
 
@@ -46,6 +47,10 @@ def pack_fp4(codes: SameKind) -> SameKind:
             f"codes is {codes.dtype}{list(codes.shape)}; packing takes float4_e2m1fn with an even "
             "last axis. Use encode first, and pad an odd axis with a zero."
         )
+    return _pack_nibbles(codes, xp)
+
+
+def _pack_nibbles(codes: SameKind, xp: ModuleType) -> SameKind:
     # NumPy holds a 4-bit element in a byte, while JAX views it only as another 4-bit type.
     nibbles = codes.view(np.uint8) if xp is np else codes.view(ml_dtypes.uint4).astype(np.uint8)
     return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
@@ -64,9 +69,62 @@ def unpack_fp4(packed: SameKind) -> SameKind:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass uint8 with at least one axis."
         )
+    return _unpack_nibbles(packed, ml_dtypes.float4_e2m1fn, xp)
+
+
+def _unpack_nibbles(packed: SameKind, dtype: type, xp: ModuleType) -> SameKind:
     shape = (*packed.shape[:-1], 2 * packed.shape[-1])
     nibbles = xp.stack([packed & 15, packed >> 4], axis=-1).reshape(shape)
-    return (nibbles if xp is np else nibbles.astype(ml_dtypes.uint4)).view(ml_dtypes.float4_e2m1fn)
+    return (nibbles if xp is np else nibbles.astype(ml_dtypes.uint4)).view(dtype)
+
+
+@on_any_mesh()
+def pack_int4(codes: SameKind) -> SameKind:
+    """Packs int4 codes eight to an int32 along the last axis, element i in bits 4i to 4i + 3.
+
+    Args:
+        codes: `(..., 8 * n)`, int4. Untraced, any signed integers from -8 to 7 will do.
+
+    Returns:
+        `(..., n)` int32. Its bytes hold two codes each, the even index in the low nibble.
+
+    Example:
+        >>> hex(aj.aclnn.pack_int4(np.int8([1, 2, 3, 4, 5, -8, -1, 7]))[0])
+        '0x7f854321'
+    """
+    xp = _namespace(codes, "codes")
+    if codes.dtype.kind == "i" and is_known(codes):
+        if ((codes < -8) | (codes > 7)).any():
+            raise AscendError(
+                f"codes runs from {codes.min()} to {codes.max()}, but int4 holds -8 to 7. "
+                "Take 8 from unsigned codes, or use encode to saturate."
+            )
+        codes = codes.astype(ml_dtypes.int4)
+    if codes.dtype != ml_dtypes.int4 or codes.ndim == 0 or codes.shape[-1] % 8:
+        raise AscendError(
+            f"codes is {codes.dtype}{list(codes.shape)}; packing takes int4 with a last axis that "
+            "is a multiple of 8. Use encode or astype first, and pad the axis with zeros."
+        )
+    return _pack_nibbles(codes, xp).copy().view(np.int32)
+
+
+@on_any_mesh()
+def unpack_int4(packed: SameKind) -> SameKind:
+    """The inverse of `pack_int4`: `(..., n)` int32 to `(..., 8 * n)` int4.
+
+    It also takes the same bytes as int8 or uint8, with two codes in each.
+
+    Example:
+        >>> aj.decode(aj.aclnn.unpack_int4(np.uint8([0xF1]))).tolist()
+        [1.0, -1.0]
+    """
+    xp = _namespace(packed, "packed")
+    if packed.dtype not in (np.int32, np.int8, np.uint8) or packed.ndim == 0:
+        raise AscendError(
+            f"packed is {packed.dtype}{list(packed.shape)}; pass int32, int8 or uint8 with at "
+            "least one axis."
+        )
+    return _unpack_nibbles(packed.copy().view(np.uint8), ml_dtypes.int4, xp)
 
 
 def fractal_nz_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import float_array, prng_key
+from ascendjax._src.arguments import TargetName, float_array, prng_key
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import encode
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
@@ -20,10 +20,11 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, whole_array
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
+from ascendjax._src.quantization.dynamic import Scaling, check_chip_has, scaling_of
 from ascendjax._src.quantization.given_scales import Static, read_static, static_grids
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
-from ascendjax._src.quantization.scales import scale_and_zero_point_of, scale_of
 from ascendjax._src.quantization.tiling import tiling_of
+from ascendjax._src.targets.chips import get_target
 
 _SHORT_RUN = 32
 # From this scale code on, a subnormal input is below 2**-47 of any format's least value.
@@ -43,6 +44,7 @@ def quantize(
     key: jax.Array | None = None,
     scale: ArrayLike | None = None,
     zero_point: ArrayLike | None = None,
+    target: TargetName | None = None,
 ) -> QuantizedArray:
     """Quantizes as the Ascend 950 kernels do: `codes = encode(x / scale)`, saturating.
 
@@ -65,6 +67,9 @@ def quantize(
             scalar for every block. Blocks with NaN or Inf still get a NaN scale. A scale of 0
             turns its block into zeros, with a warning where the scale is not traced.
         zero_point: goes with `scale` where the quantizer has `symmetric=False`; laid out alike.
+        target: follows that chip's dynamic quantizer. "A2" and "A3" multiply by `MAX / amax`, which
+            can break a tie the other way, and have integer formats only. Every chip takes a zero
+            point from the range as it is, and leaves it unrounded. A static scale always divides.
 
     Example:
         >>> q = aj.quantize(jnp.array([[1.0, -127.0]]), aj.Quantizer("int8", "channel"))
@@ -75,7 +80,10 @@ def quantize(
     values = float_array(x, "x")
     k_axis = blocks.axis_from_end(axis, values.ndim)
     static = read_static(scale, zero_point, "", values, quantizer, k_axis)
-    q = quantize_checked(values, quantizer, k_axis, key_for(quantizer, key), static)
+    chip = None if target is None else get_target(target).name
+    if chip is not None and static is None:
+        check_chip_has(quantizer, chip)
+    q = quantize_checked(values, quantizer, k_axis, key_for(quantizer, key), static, chip)
     # Outside jit, whose cache takes the marked axis for a plain -1.
     return dataclasses.replace(q, axis=marked(k_axis, axis, values.shape))
 
@@ -85,9 +93,14 @@ def key_for(quantizer: Quantizer, key: object) -> jax.Array | None:
     return prng_key(key, needed=True) if quantizer.rounding == "stochastic" else None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2, 5))
 def quantize_checked(
-    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None, static: Static | None
+    x: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    key: jax.Array | None,
+    static: Static | None,
+    target: str | None = None,
 ) -> QuantizedArray:
     """`quantize`, on arguments that have been read."""
     if x.shape[axis] == 0:
@@ -96,33 +109,23 @@ def quantize_checked(
     tiling = tiling_of(quantizer.granularity)
     tiles = blocks.to_blocks(x, tiling.block_in(x.shape, axis))
     amax = _largest_magnitude(tiles)
-    if static is not None:
+    if static is None:
+        scaling = scaling_of(tiles, amax, quantizer, target)
+    else:
         static = jax.tree.map(lambda given: refuse_gradient(given, _NO_GRADIENT), static)
         grid, zeros = static_grids(static, quantizer, x.shape, axis)
         nan = np.uint8(E8M0_NAN) if tiling.powers_of_two else exact.NAN
-        grid = jnp.where(jnp.isfinite(amax), grid, nan)
-    elif quantizer.symmetric:
-        grid, zeros = scale_of(amax, x.dtype, quantizer), None
-    else:
-        grid, zeros = scale_and_zero_point_of(*_range(tiles, amax), quantizer)
+        scaling = Scaling(jnp.where(jnp.isfinite(amax), grid, nan), zeros)
     format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
     if tiling.powers_of_two:
         zeroes_code_0 = static is None and quantizer.scale_rule == "floor"
-        codes = _mx_codes(tiles, grid, amax, cast, quantizer.rounding == "floor", zeroes_code_0)
+        codes = _mx_codes(tiles, scaling.scale, amax, cast, rounding == "floor", zeroes_code_0)
     else:
-        scaled = exact.divide(exact.widen(tiles), blocks.per_block(grid))
-        codes = cast(scaled if zeros is None else exact.pin(scaled) + blocks.per_block(zeros))
-    codes = blocks.from_blocks(codes, x.shape)
-    zero_point = None if zeros is None else tiling.from_grid(zeros, axis)
-    return whole_array(codes, tiling.from_grid(grid, axis), quantizer, axis, zero_point)
-
-
-def _range(tiles: jax.Array, amax: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each block's least and greatest value. The greatest is NaN if any is."""
-    values, within = exact.widen(tiles), range(1, tiles.ndim, 2)
-    high = jnp.where(jnp.isnan(amax), exact.NAN, values.max(axis=within, initial=-np.inf))
-    return values.min(axis=within, initial=np.inf), high
+        codes = cast(scaling.apply(tiles))
+    grids = scaling.scale, scaling.zero_point
+    scale, zero_point = jax.tree.map(lambda grid: tiling.from_grid(grid, axis), grids)
+    return whole_array(blocks.from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
 
 
 def _largest_magnitude(tiles: jax.Array) -> jax.Array:

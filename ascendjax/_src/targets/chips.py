@@ -17,8 +17,12 @@ def _operators_of(chip: str) -> dict[str, Support]:
 
 
 TARGETS = {
-    "A2": Target("A2", _operators_of("A2"), 192 * 1024, empty_amax_out=True),
-    "A3": Target("A3", _operators_of("A3"), 192 * 1024, empty_amax_out=True),
+    "A2": Target(
+        "A2", _operators_of("A2"), 192 * 1024, empty_amax_out=True, quantizes_by_reciprocal=True
+    ),
+    "A3": Target(
+        "A3", _operators_of("A3"), 192 * 1024, empty_amax_out=True, quantizes_by_reciprocal=True
+    ),
     "950": Target("950", _operators_of("950"), 248 * 1024),
 }
 

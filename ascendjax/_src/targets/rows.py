@@ -165,9 +165,11 @@ class Target:
         operators: by the name of their function.
         unified_buffer_bytes: the vector unit's memory.
         empty_amax_out: whether aclnn's `amax_out` may be an empty tensor.
+        quantizes_by_reciprocal: whether its dynamic quantizers multiply, where others divide.
     """
 
     name: str
     operators: Mapping[str, Support]
     unified_buffer_bytes: int
     empty_amax_out: bool = False
+    quantizes_by_reciprocal: bool = False
