@@ -15,8 +15,10 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
+from ascendjax._src.layers.simulated_ranks import product_on_simulated_ranks
 from ascendjax._src.layers.stacks import Axes, as_stack, quantized_stack
 from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.given_scales import Static
 
 Numbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]  # The contracted axes, the batch axes.
 OutSharding = jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None
@@ -70,11 +72,11 @@ class _DotGeneral:
         (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimension_numbers
         numbers = (_axes(lhs_k), _axes(rhs_k)), (_axes(lhs_batch), _axes(rhs_batch))
         dtype = None if preferred_element_type is None else np.dtype(preferred_element_type)
-        return _dot_general(self.layer, numbers, dtype, out_sharding, left, right, prng_key(key))
+        return layer_dot(self.layer, numbers, dtype, out_sharding, left, right, prng_key(key))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _dot_general(
+def layer_dot(
     layer: Layer,
     numbers: Numbers,
     dtype: np.dtype | None,
@@ -82,7 +84,9 @@ def _dot_general(
     lhs: jax.Array,
     weights: jax.Array | QuantizedArray,
     key: jax.Array | None,
+    x_static: Static | None = None,
 ) -> jax.Array:
+    """A `dot_general` by a layer. `x_static` holds one number for all of lhs."""
     if isinstance(weights, QuantizedArray):
         check_fits_recipe(weights, layer.recipe.w, "rhs")
         rhs = jnp.zeros_like(weights.codes, lhs.dtype)
@@ -104,7 +108,7 @@ def _dot_general(
     if explicit := like.sharding.mesh.explicit_axes:
         # Merging axes and cutting blocks have no explicit sharding rules; the compiler finds some.
         compute = jax.sharding.auto_axes(compute, axes=explicit, out_sharding=like.sharding)
-    return compute(lhs, weights, key)
+    return compute(lhs, weights, key, x_static)
 
 
 def _batched_product(
@@ -115,6 +119,7 @@ def _batched_product(
     lhs: jax.Array,
     rhs: jax.Array | QuantizedArray,
     key: jax.Array | None,
+    x_static: Static | None,
 ) -> jax.Array:
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = numbers
     # jnp.einsum lists the contracted axes in the alphabetical order of their letters.
@@ -124,9 +129,10 @@ def _batched_product(
     groups = rhs_batch, rhs_k, _others(rhs.shape, rhs_batch + rhs_k)
     w = quantized_stack(rhs, *groups) if isinstance(rhs, QuantizedArray) else as_stack(rhs, *groups)
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
+    multiply = product if layer.simulated_ranks is None else product_on_simulated_ranks
 
     def one(x: jax.Array, w: jax.Array | QuantizedArray, key: jax.Array | None) -> jax.Array:
-        return product(layer, x, w, output_dtype, key)
+        return multiply(layer, x, w, output_dtype, key, x_static)
 
     if lhs_batch:
         y = jax.vmap(one)(x, w, None if key is None else jax.random.split(key, len(x)))

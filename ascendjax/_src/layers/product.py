@@ -36,6 +36,7 @@ class Layer(NamedTuple):
         target, comm_mode: as for the operator.
         operator: the one that gives the value.
         axis_name: the mapped axis of its ranks, if it has any.
+        simulated_ranks: how many ranks share k, where the layer maps that axis by itself.
     """
 
     recipe: Recipe
@@ -43,6 +44,7 @@ class Layer(NamedTuple):
     comm_mode: str | None
     operator: Operator
     axis_name: Hashable
+    simulated_ranks: int | None = None
 
 
 def make_layer(
@@ -99,6 +101,9 @@ def product(
         x_static = Static(_scale_of_all_ranks(layer, inputs, x_static))
         left = _factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
         plan, inputs = _plan(layer, left, right, output_dtype)
+    if layer.simulated_ranks and plan.rank_sum.order is None:
+        # This is psum_scatter's order on CPU devices. Under vmap it has another.
+        plan = plan._replace(rank_sum=RankSum("ascending", from_zero=True))
     value = exact.widen(run_rank(plan, inputs, layer.axis_name))
     return straight_through(value, _dense(layer, left, right, backward_keys))
 
