@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
     from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
+    from ascendjax._src.layers.einsum import einsum_with as einsum_with
     from ascendjax._src.layers.linear import column_parallel_linear as column_parallel_linear
     from ascendjax._src.layers.linear import linear as linear
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
@@ -47,6 +48,7 @@ _HOMES = {
     "decode": "formats.decode",
     "encode": "formats.encode",
     "dot_general_with": "layers.dot_general",
+    "einsum_with": "layers.einsum",
     "fake_quantize": "quantization.fake",
     "column_parallel_linear": "layers.linear",
     "linear": "layers.linear",

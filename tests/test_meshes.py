@@ -144,7 +144,7 @@ CASES = {
     "aclnn.pack_int4": Case(lambda x: aj.aclnn.pack_int4(x.astype(jnp.int4)), [TILED], TILED.spec),
     "aclnn.unpack_int4": Case(aj.aclnn.unpack_int4, [BYTES], BYTES.spec),
     "aclnn.ascend_quant": Case(
-        lambda x: aj.aclnn.ascend_quant(x, x[0], 1.0, div_mode=False), [TILED], TILED.spec
+        lambda x: aj.aclnn.ascend_quant(x, 0.5, 1.0, div_mode=False), [TILED], TILED.spec
     ),
     "aclnn.pack_fractal_nz": Case(aj.aclnn.pack_fractal_nz, [BYTES], BYTES.spec),
     "aclnn.unpack_fractal_nz": Case(
@@ -231,6 +231,9 @@ CASES = {
         lambda x: aj.reference.reduce_scatter(x, "model", jnp.bfloat16), TILED
     ),
     "reference.ands": Case(lambda x: aj.reference.ands(x, x, 6, 40, 2), [SHORTS], SHORTS.spec),
+    "einsum_with": Case(
+        lambda x, w: aj.einsum_with("mxfp8")("mk,kn->nm", x, w), [X, W], P("model", "data")
+    ),
     "dot_general_with": Case(
         lambda x, w: aj.dot_general_with("mxfp8")(x, w, (((1,), (0,)), ((), ()))),
         [X, W],

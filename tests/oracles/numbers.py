@@ -9,7 +9,7 @@ WIDE = ("float16", "bfloat16", "float32")
 ELEMENT_FORMATS = ("int8", "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn")
 DTYPES = {
     name: np.dtype(np.uint8 if name == "hifloat8" else getattr(ml_dtypes, name, name))
-    for name in (*WIDE, *ELEMENT_FORMATS, "float8_e8m0fnu", "int32", "int64")
+    for name in (*WIDE, *ELEMENT_FORMATS, "int4", "float8_e8m0fnu", "int32", "int64")
 }
 
 
@@ -55,7 +55,7 @@ def table(format):
     """The float64 value of each code."""
     if format == "hifloat8":
         return np.array([hifloat8_value(code) for code in range(256)])
-    codes = np.arange(16 if format == "float4_e2m1fn" else 256, dtype=np.uint8)
+    codes = np.arange(16 if format in ("float4_e2m1fn", "int4") else 256, dtype=np.uint8)
     with np.errstate(invalid="ignore"):
         return codes.view(DTYPES[format]).astype(np.float64)
 

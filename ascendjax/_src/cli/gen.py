@@ -24,7 +24,7 @@ def gen(
         str,
         typer.Option(
             help="float16, bfloat16, float32, int8, fp8, hifloat8, fp8_block, fp8_deepseek, "
-            "mxfp8 or mxfp4."
+            "mxfp8, mxfp4 or w4a8_mx."
         ),
     ] = "mxfp8",
     target: Annotated[
