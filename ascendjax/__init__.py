@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.errors import AscendWarning as AscendWarning
     from ascendjax._src.formats.decode import decode as decode
     from ascendjax._src.formats.encode import encode as encode
+    from ascendjax._src.host_arrays import to_torch as to_torch
     from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
     from ascendjax._src.layers.einsum import einsum_with as einsum_with
     from ascendjax._src.layers.linear import column_parallel_linear as column_parallel_linear
@@ -47,6 +48,7 @@ _HOMES = {
     "AscendWarning": "errors",
     "decode": "formats.decode",
     "encode": "formats.encode",
+    "to_torch": "host_arrays",
     "dot_general_with": "layers.dot_general",
     "einsum_with": "layers.einsum",
     "fake_quantize": "quantization.fake",

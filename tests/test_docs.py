@@ -51,6 +51,8 @@ def test_page(page, as_a_user):
 
 @pytest.mark.parametrize("name", public_objects())
 def test_docstring_example(name, as_a_user):
+    if name == "to_torch":
+        pytest.importorskip("torch")
     names = {"aj": aj, "jax": jax, "jnp": jnp, "np": np}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for test in doctest.DocTestFinder().find(public_objects()[name], name, globs=names):

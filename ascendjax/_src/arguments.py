@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ascendjax._src.errors import bad_argument
+from ascendjax._src.host_arrays import host_array
 
 # An array on a device or on the host. Readers keep NumPy arrays on the host, because JAX would
 # cut their 64-bit elements to 32 bits.
@@ -22,15 +23,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 def as_array(x: object, argument: str) -> Array:
     """Leaves JAX arrays alone and makes anything else a NumPy array, so no bit is lost yet."""
-    if isinstance(x, jax.Array):
-        return x
-    try:
-        array = np.asarray(x)
-    except (TypeError, ValueError) as error:
-        raise bad_argument(argument, f"is not an array: {error}") from None
-    if array.dtype.kind in "OSU":
-        raise bad_argument(argument, f"is a {type(x).__name__}; pass a NumPy or JAX array.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return x if isinstance(x, jax.Array) else host_array(x, argument)
 
 
 def float_array(x: object, argument: str) -> Array:

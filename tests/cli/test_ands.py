@@ -43,7 +43,7 @@ def test_bitwise_masks_as_people_type_them(mask):
 def test_counts_and_empty_calls():
     assert "1  128..129" in run("--dtype int16 --counter --mask 130")
     assert "dst needs 0 " in run("--dtype int16 --mask 0 --repeat-time 3")
-    lines = run("--dtype int64 --count 2000000000").splitlines()
+    lines = run("--dtype int64 --count 2000000000 --unfold").splitlines()
     assert len(lines) == 260
     assert lines[-3].endswith("1999999968..1999999999")
 
@@ -93,6 +93,8 @@ def test_nothing_is_overwritten_without_force(folder):
         ("--mask 010 --repeat-time 1", "no leading zero"),
         ("--mask [8] --repeat-time 1", "one word"),
         ("--mask 1 --repeat-time 256", "repeat_time is 256"),
+        ("--count 1 --dst-length 9", "the golden needs"),
+        ("--count 9 --input x.bin --scalar 1 --golden g.bin --dst-length 8", "--dst-length has 8"),
         ("--count 1 --counter", "in counter mode use --mask"),
         ("--count 1 --dtype half", "--dtype is float16"),
         ("--count 1 --plot p.txt", "'.png'"),

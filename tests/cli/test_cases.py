@@ -191,7 +191,7 @@ def test_a_case_written_by_its_user(cli, own_dumps, encoding, newline):
         ("ranks = 2", "ranks = 2\n#" + "-" * 70_000, "may have 65536"),
         ("ranks = 2", 'ranks = 2\ngroup_size = ["1", 1, 32]', "case.toml: group_size"),
         ("ranks = 2", "world_size = 2", "use ranks."),
-        ("ranks = 2", 'ranks = 2\ncomm_mode = "CCU"', "case.toml: comm_mode is 'CCU'; use"),
+        ("ranks = 2", 'ranks = 2\ncomm_mode = "cpu"', "case.toml: comm_mode is 'cpu'; use"),
         ("ranks = 2", "worldSize = 2", "use ranks."),
         ("ranks = 2", 'ranks = 2\noutput_dtype = "half"', "dtype in [output]"),
         ('"y.bin"', '"y.bin"\nworld_size = 2', "use ranks, above"),

@@ -62,7 +62,7 @@ def test_packed_fp4(raw):
     assert array.astype(float).tolist() == [[0.5, -6], [1, 6]]
 
 
-@pytest.mark.parametrize(("dtype", "width"), [("int8", 32), ("float16", 16)])
+@pytest.mark.parametrize(("dtype", "width"), [("int8", 32), ("float16", 16), ("float32", 8)])
 def test_fractal_nz_with_padding(raw, rng, tmp_path, dtype, width):
     matrix = rng.integers(-99, 99, (20, 40)).astype(dtype)
     nz = np.full((-(-40 // width), 2, 16, width), 7, dtype)
@@ -96,8 +96,8 @@ def test_fractal_nz_with_padding(raw, rng, tmp_path, dtype, width):
         (b"abcd", "x.bin", {"dtype": "int8", "layout": "fractal_nz"}, "rows, columns"),
         (b"abcd", "x.bin", {"layout": "nchw"}, "layout is"),
         (b"abcd", "x.NPY", {"dtype": "int8"}, "do not start as a .npy"),
-        (b"1.0 2.0\n", "x.txt", {"dtype": "half"}, "text with no"),
-        (b"1.0 2.0\n", "x.out", {"dtype": "half"}, "text with no"),
+        (b"[1.0, 2.0]\n", "x.txt", {"dtype": "half"}, "keep the 'DumpTensor"),
+        (b"[1.0, 2.0]\n", "x.out", {"dtype": "half"}, "keep the 'DumpTensor"),
         (b"version https://git-lfs.github.com/spec/v1\n", "x.safetensors", {}, "LFS"),
         (gzip.compress(b"abcd", mtime=0), "x.bin.gz", {"dtype": "int8"}, "gzip"),
         *[(pickle.dumps(X, n), "x.bin", {"dtype": "int8"}, "pickle") for n in (2, 3, 4, 5)],

@@ -60,7 +60,7 @@ def test_untruncated_sign_extended_words_are_read():
         lambda: aclnn.pack_fp4(np.zeros(3, DTYPES["float4_e2m1fn"])),
         lambda: aclnn.pack_fp4([1, 2]),
         lambda: aclnn.unpack_fp4(np.zeros(2, np.int8)),
-        lambda: aclnn.pack_fractal_nz(np.zeros((4, 4), np.float32)),
+        lambda: aclnn.pack_fractal_nz(np.zeros((4, 4), np.float64)),
         lambda: aclnn.unpack_fractal_nz(np.zeros((1, 1, 16, 32), np.int8), (17, 32)),
         lambda: aclnn.pack_group_size((1, 1, 65536)),
         lambda: aclnn.pack_group_size((1, 32)),

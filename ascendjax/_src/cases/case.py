@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from ascendjax._src.errors import AscendError, check_choice, one_of
 from ascendjax._src.files.dump_text import decode_text
+from ascendjax._src.files.interpret import LAYOUTS
 from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.ops.group_size import read_group_size
@@ -21,6 +23,7 @@ FILE_NAME = "case.toml"
 INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale")
 NO_TARGET = "none"
 MAX_FILE_BYTES = 2**16
+_RANK = re.compile(r"\{rank(?::(0?[1-9]?d?))?\}")
 
 _SETTINGS: dict[str, tuple[type, ...]] = {
     "version": (int,),
@@ -65,7 +68,10 @@ _Table = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """Where a tensor is, and `read_tensor`'s arguments. `{rank}` stands for a rank's number."""
+    """Where a tensor is, and `read_tensor`'s arguments.
+
+    `{rank}` stands for a rank's number, and `{rank:02d}` for the same with two digits.
+    """
 
     file: str
     dtype: str | None = None
@@ -76,12 +82,16 @@ class Tensor:
     @property
     def per_rank(self) -> bool:
         """Whether each rank has a tensor of its own."""
-        return "{rank}" in f"{self.file} {self.name}"
+        return _RANK.search(f"{self.file} {self.name}") is not None
 
     def of_rank(self, rank: int) -> "Tensor":
         """The same tensor, with `{rank}` filled in."""
-        name = None if self.name is None else str(self.name).replace("{rank}", str(rank))
-        return dataclasses.replace(self, file=self.file.replace("{rank}", str(rank)), name=name)
+
+        def fill(text: str) -> str:
+            return _RANK.sub(lambda field: format(rank, field[1] or ""), text)
+
+        name = None if self.name is None else fill(str(self.name))
+        return dataclasses.replace(self, file=fill(self.file), name=name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +141,9 @@ def check_comm_mode_name(argument: str, name: str | None) -> None:
     supports = [support for chip in TARGETS.values() for support in chip.operators.values()]
     modes = [mode for support in supports for mode in support.comm_modes]
     if name is not None:
-        check_choice(argument, name, sorted({known for mode in modes for known in mode.names}))
+        check_choice(
+            argument, name.lower(), sorted({known for mode in modes for known in mode.names})
+        )
 
 
 def _parse(path: Path) -> _Table:
@@ -162,7 +174,7 @@ def _case(table: _Table) -> Case:
         found = "missing" if version is None else brief(version)
         raise AscendError(f"version is {found}, and this release reads version {VERSION}. {fix}")
     _check_table(table, _SETTINGS, ("target", "x1", "x2", "output"), "")
-    operator = get_operator(table.get("operator", REDUCE_SCATTER.name))
+    operator = get_operator(table.get("operator", REDUCE_SCATTER.name).lower())
     if not operator.has_ranks and table.setdefault("ranks", 1) != 1:
         raise AscendError(f"{operator.name} runs on one card; leave ranks out.")
     _check_table(table, _SETTINGS, ("ranks",), "")
@@ -194,9 +206,11 @@ def _tensor(name: str, table: _Table) -> Tensor:
             "Use forward slashes."
         )
     tensor = Tensor(**table | {"file": table["file"].replace("\\", "/")})
+    if tensor.layout is not None:
+        tensor = dataclasses.replace(tensor, layout=tensor.layout.lower())
     if name == "golden":  # It is never read, so a mistake in it must not keep a case shut.
         return tensor
-    check_choice(f"layout{where}", tensor.layout, (None, "fractal_nz", "packed_fp4"))
+    check_choice(f"layout{where}", tensor.layout, LAYOUTS)
     if tensor.dtype is not None:
         type_name = dtype_name(tensor.dtype, f"dtype{where}")
         if type_name == "hifloat8" and name not in ("x1", "x2"):

@@ -1,11 +1,14 @@
 """The schemes by name, and their operands from float matrices."""
 
+import contextlib
+
 import jax
 import numpy as np
 
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.formats.table import WIDE_FLOATS
-from ascendjax._src.layers.recipe import PRESETS
+from ascendjax._src.layers.recipe import ALIASES, PRESETS
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantize import quantize
 from ascendjax._src.quantization.quantizer import Quantizer
@@ -19,6 +22,15 @@ Shards = QuantizedArray | np.ndarray
 CASE_PRESETS: dict[str, tuple[Storage, Storage]] = {name: (name, name) for name in WIDE_FLOATS} | {
     name: (recipe.x, recipe.w) for name, recipe in PRESETS.items() if recipe.x and recipe.w
 }
+
+
+def preset_name(text: str) -> str:
+    """A scheme's own name, from any letter case, or any spelling of a dtype such as bf16."""
+    name = text.strip().lower()
+    with contextlib.suppress(AscendError):
+        if dtype_name(name) in CASE_PRESETS:
+            return dtype_name(name)
+    return ALIASES.get(name, name)
 
 
 def convert_shards(shards: np.ndarray, storage: Storage, axis: int) -> Shards:

@@ -59,11 +59,14 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
                 f'[{name}] holds uint8 codes; name their format, as in dtype = "hifloat8".'
             )
         operands[f"{name}_dtype"] = type_name
-    return plan_call(operator, **operands)
+    return plan_call(operator, as_held=True, **operands)
 
 
 def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> np.ndarray:
-    """The ranks' results joined along the rows, or one rank's. One file for all holds the whole."""
+    """The ranks' results joined along the rows, or one rank's.
+
+    A single file holds the whole, or for one rank it may hold just that rank's result.
+    """
     ranks, (share, n) = plan.ranks, plan.output_shape
     if rank is not None and not 0 <= rank < ranks:
         raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
@@ -72,13 +75,31 @@ def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> n
         raise AscendError(
             f"shape in [output] is {tensor.shape}, but the inputs give [{rows}, {n}]."
         )
-    shaped = dataclasses.replace(tensor, shape=[rows, n])
+    shard, whole = (dataclasses.replace(tensor, shape=[m, n]) for m in (share, ranks * share))
     if tensor.per_rank:
         wanted = range(ranks) if rank is None else [rank]
-        shards, _ = _read_stack(folder, "output", shaped, wanted)
+        shards, _ = _read_stack(folder, "output", shard, wanted)
         return shards.reshape(len(wanted) * share, n)
-    whole = _read(folder, "output", shaped).array
-    return whole if rank is None else whole[plan.rows_of(rank)]
+    if rank is None:
+        try:
+            return _read(folder, "output", whole).array
+        except AscendError as error:
+            if _read_if_it_fits(folder, shard) is None:
+                raise
+            raise AscendError(f"{error} If it is one rank's, say whose with --rank.") from None
+    try:
+        return _read(folder, "output", shard).array
+    except AscendError:
+        if (joined := _read_if_it_fits(folder, whole)) is None:
+            raise
+        return joined[plan.rows_of(rank)]
+
+
+def _read_if_it_fits(folder: Path, tensor: Tensor) -> np.ndarray | None:
+    try:
+        return _read(folder, "output", tensor).array
+    except AscendError:
+        return None
 
 
 def _read_stack(

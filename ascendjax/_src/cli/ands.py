@@ -10,7 +10,7 @@ import typer
 from ascendjax._src.cli.console import print_lines, refusing
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.limits import brief
+from ascendjax._src.files.limits import brief, check_fits
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 # As many as repeat_time can ask for. Only a count reaches more, and its repeats are all alike.
 _REPEATS_SHOWN = 255
+_REPEATS_WHEN_FOLDED = 8
 _RUNS_SHOWN = 8
 _LONGEST_INTEGER = 200  # Characters: room for 64 bits in binary, with separators.
+_COPIES = 4  # Of dst, that making a golden holds at once.
 _BLOCKS = "in 32-byte blocks"
 
 
@@ -54,6 +56,13 @@ def ands(
         Path | None,
         typer.Option(help="dst before the call. Default: zeros, as many as the call needs."),
     ] = None,
+    dst_length: Annotated[
+        int | None,
+        typer.Option(min=0, help="The golden's elements, to match a dump of the whole buffer."),
+    ] = None,
+    unfold: Annotated[
+        bool, typer.Option("--unfold", help=f"List up to {_REPEATS_SHOWN} repeats of a long table.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite existing files.")] = False,
 ) -> None:
     """Show which elements each repeat of Ands reads and writes, and write its golden.
@@ -67,12 +76,17 @@ def ands(
     from ascendjax._src.files.write import check_writable, write_bytes
     from ascendjax._src.formats.names import dtype_name
     from ascendjax._src.vector import instructions
+    from ascendjax._src.vector.addressing import check_extent
     from ascendjax._src.vector.masks import Form, MaskRegister
     from ascendjax._src.vector.params import UnaryRepeatParams, layouts_of
     from ascendjax._src.vector.scalars import checked_scalar
     from ascendjax._src.vector.table import ANDS
 
-    _check_files({"--input": source, "--scalar": scalar, "--golden": golden}, dst, plot)
+    _check_files(
+        {"--input": source, "--scalar": scalar, "--golden": golden}, dst or dst_length, plot
+    )
+    if dst is not None and dst_length is not None:
+        raise AscendError("--dst gives the golden its length; leave --dst-length out.")
     if mask is None and count is None:
         raise AscendError("give --mask with --repeat-time, or --count.")
     if counter and count is not None:
@@ -92,7 +106,10 @@ def ands(
         element = checked_scalar("--scalar", _parse_int(scalar, "--scalar"), np.dtype(name), False)
         src = _read("--input", source, name, sweep, layouts[1], "reads")
         if dst is None:
-            before = np.zeros(sweep.extent(layouts[0]), name)
+            length = sweep.extent(layouts[0]) if dst_length is None else dst_length
+            check_extent("--dst-length", length, sweep, layouts[0], "writes")
+            check_fits(_COPIES * length * sweep.itemsize)
+            before = np.zeros(length, name)
         else:
             before = _read("--dst", dst, name, sweep, layouts[0], "writes")
         result = np.asarray(
@@ -101,16 +118,21 @@ def ands(
         files[golden] = _serialize(result, golden)
         kept = "are 0" if dst is None else f"are those of {dst}"
         notes.append(f"The golden has {len(result)} elements; any that no lane writes {kept}.")
+        if dst is None and dst_length is None:
+            notes.append("It ends at the last lane written; for a longer dst, give --dst-length.")
     for path in files:
         check_writable(path, force=force)
     for path, data in files.items():
         write_bytes(path, data, force=force)
         notes.append(f"Wrote {path}")
+    if not unfold and sweep.repeats > 2 * _REPEATS_WHEN_FOLDED:
+        shown = _REPEATS_WHEN_FOLDED
+        notes.insert(0, f"The table of {sweep.repeats} repeats is folded; --unfold lists more.")
     print_lines(*_describe(sweep, layouts, name, shown), *notes)
 
 
 def _check_files(
-    for_golden: dict[str, Path | str | None], dst: Path | None, plot: Path | None
+    for_golden: dict[str, Path | str | None], dst: Path | int | None, plot: Path | None
 ) -> None:
     missing = [flag for flag, value in for_golden.items() if value is None]
     if missing and (dst is not None or len(missing) < len(for_golden)):

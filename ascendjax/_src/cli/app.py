@@ -5,9 +5,11 @@ import io
 import signal
 import sys
 import traceback
+from typing import Annotated
 
 import typer
 
+from ascendjax import __version__
 from ascendjax._src.cli.ands import ands
 from ascendjax._src.cli.check import check
 from ascendjax._src.cli.compare import compare
@@ -18,14 +20,26 @@ from ascendjax._src.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print_lines(f"ascendjax {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _ascendjax() -> None:
+def _ascendjax(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     """A reference for Huawei Ascend's low-precision arithmetic.
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect, 4 a crash of this program.

@@ -46,7 +46,8 @@ def compare(
         str | None, typer.Option(help="The tensor in GOLDEN, where its name differs.")
     ] = None,
     layout: Annotated[
-        str | None, typer.Option(help="How ACTUAL is stored: fractal_nz or packed_fp4.")
+        str | None,
+        typer.Option(help="How ACTUAL is stored: fractal_nz, fractal_nz_16 or packed_fp4."),
     ] = None,
     golden_layout: Annotated[str | None, typer.Option(help="How GOLDEN is stored.")] = None,
     benchmark: Annotated[
@@ -75,7 +76,7 @@ def compare(
 ) -> None:
     """Measure a tensor against a golden, under each of the vendor's standards.
 
-    Reads raw .bin, .npy, .npz, safetensors, .pt, ATB dumps and DumpTensor text.
+    Reads raw .bin, .npy, .npz, safetensors, .pt, ATB dumps, CSV and DumpTensor text.
     Exit codes: 0 pass, 1 fail, 2 bad input.
     """
     make_room(NUMPY_BYTES)
@@ -85,6 +86,7 @@ def compare(
     from ascendjax._src.metrics.compare import compare_typed
     from ascendjax._src.metrics.differences import Typed
 
+    layout, golden_layout, standard = (x and x.lower() for x in (layout, golden_layout, standard))
     sizes = None if shape is None else parse_shape(shape, "--shape")
     tile = None if block is None else parse_shape(block, "--block")
     if tile is not None and (len(tile) != 2 or 0 in tile):
@@ -114,6 +116,13 @@ def compare(
     arrays = [file.array for file in files]
     shaped = max(arrays, key=lambda array: array.ndim)
     arrays = [x.reshape(shaped.shape) if x.shape == (shaped.size,) else x for x in arrays]
+    dumped, expected = arrays[:2]
+    if dumped.dtype.kind in "iu" and expected.ndim == 1 and dumped.size > expected.size:
+        raise AscendError(
+            f"ACTUAL has {dumped.size} elements and GOLDEN has {expected.size}; they must be the "
+            "same tensor. A golden of `ascendjax ands` ends at the last lane written: for a dump "
+            f"of the whole buffer, write it with --dst-length {dumped.size}."
+        )
     tensors = [Typed(array, file.type) for array, file in zip(arrays, files, strict=True)]
 
     with progress("Comparing") as report:

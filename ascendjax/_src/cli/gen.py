@@ -60,15 +60,14 @@ def gen(
 
     from ascendjax._src.cases import inputs
     from ascendjax._src.cases.case import NO_TARGET, Case
-    from ascendjax._src.cases.presets import CASE_PRESETS
+    from ascendjax._src.cases.presets import CASE_PRESETS, preset_name
     from ascendjax._src.cases.write_folder import check_free, describe_tensor, write_folder
-    from ascendjax._src.layers.recipe import ALIASES
     from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.verification.golden import golden
 
     if exact and probe:
         raise AscendError("--exact and --probe make different inputs; choose one.")
-    scheme = ALIASES.get(scheme.lower(), scheme.lower())
+    scheme = preset_name(scheme)
     check_choice("--scheme", scheme, CASE_PRESETS)
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target

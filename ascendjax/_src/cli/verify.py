@@ -25,7 +25,10 @@ def verify(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A case folder, or its case.toml.")],
     actual: Annotated[
         str | None,
-        typer.Option(help="Judge this file in place of [output]'s; relative to DIR, with {rank}."),
+        typer.Option(
+            help="Judge this file in place of [output]'s: the whole output, or with --rank that "
+            "rank's shard. It is sought in DIR, then here, and may have {rank} in its name."
+        ),
     ] = None,
     rank: Annotated[int | None, typer.Option(help="Judge this rank's shard alone.")] = None,
     order: Annotated[
@@ -63,6 +66,9 @@ def verify(
     tensor = case.tensors["output"]
     if actual is not None:
         tensor = dataclasses.replace(tensor, file=actual, shape=None)
+        first = tensor.of_rank(rank or 0).file
+        if not (path.parent / first).exists() and Path(first).exists():
+            tensor = dataclasses.replace(tensor, file=str(Path(actual).absolute()))
     output = read_folder.read_output(path.parent, tensor, plan, rank)
     with progress("Verifying") as advance:
         report = judge_call(
@@ -71,8 +77,8 @@ def verify(
             read_values(output),
             rank=rank,
             # verify refuses other names.
-            order=cast("OrderName | None", order),
-            accumulate=cast("Accumulate | None", accumulate),
+            order=cast("OrderName | None", order and order.lower()),
+            accumulate=cast("Accumulate | None", accumulate and accumulate.lower()),
             accumulator_bits=accumulator_bits,
             progress=advance,
         )

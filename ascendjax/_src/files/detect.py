@@ -4,13 +4,23 @@ import re
 from pathlib import Path
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files import atb_file, dump_text, npy_file, safetensors_file, torch_file
+from ascendjax._src.files import (
+    atb_file,
+    dump_text,
+    npy_file,
+    safetensors_file,
+    safetensors_index,
+    table_text,
+    torch_file,
+)
 from ascendjax._src.files.interpret import ReadOptions
+from ascendjax._src.files.limits import check_fits
 from ascendjax._src.files.stored import Contents, ReadError, Stored, damaged, span
 
 _HEAD_BYTES = 2**16
+_BYTES_PER_CHARACTER = 4  # The copies that reading text holds at once.
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
-_TEXT_SUFFIXES = (".txt", ".log", ".csv", ".json")
+_TEXT_SUFFIXES = (".txt", ".log", ".csv", ".tsv", ".json")
 _HEADED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _SAFETENSORS = re.compile(rb'.{4}\0{4}\{\s*("[^\0]{16}|\}\s*\Z)', re.DOTALL)
 # A protocol, then a frame, a global, a container or the number that old torch files start with.
@@ -54,7 +64,7 @@ def contents(path: Path, options: ReadOptions) -> Contents:
     if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
         return _archive_contents(path)
     if dump_text.is_dump(head) or (size and suffix in _TEXT_SUFFIXES):
-        return dump_text.contents(path)
+        return _text_contents(path, options)
     if fits:
         return raw
     if size == 0:
@@ -68,8 +78,18 @@ def contents(path: Path, options: ReadOptions) -> Contents:
             option="dtype",
         )
     if suffix not in _RAW_SUFFIXES and re.fullmatch(rb"[\t\n\r\x1b -~]+\n[\t\n\r\x1b -~]*", head):
-        return dump_text.contents(path)
+        return _text_contents(path, options)
     return raw
+
+
+def _text_contents(path: Path, options: ReadOptions) -> Contents:
+    check_fits(_BYTES_PER_CHARACTER * path.stat().st_size)
+    text = re.sub(r"\r+\n|\r", "\n", dump_text.decode_text(path.read_bytes()))
+    if dumps := dump_text.contents(text):
+        return dumps
+    if text.lstrip().startswith("{"):
+        return safetensors_index.contents(text, path.parent)
+    return table_text.contents(text, options.type)
 
 
 def _archive_contents(path: Path) -> Contents:

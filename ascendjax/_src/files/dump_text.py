@@ -2,17 +2,19 @@
 
 import collections
 import functools
+import itertools
 import json
 import re
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files import log_prefix, narrow
 from ascendjax._src.files.limits import MAX_AXES
 from ascendjax._src.files.stored import Contents, Stored
 from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.formats.values import values_of
 
 _HEADER = re.compile(r"DumpTensor\s*:\s*(desc\s*=.*)", re.IGNORECASE)
 _FIELD = re.compile(r"(\w+)\s*=\s*([^\s,;\[]+)")
@@ -42,36 +44,65 @@ def is_dump(head: bytes) -> bool:
     return _HEADER.search(decode_text(head)) is not None
 
 
-def contents(path: Path) -> Contents:
-    """Lists the dumps by desc. Those that share one are numbered in order: 5.0, 5.1 and so on."""
-    text = _COLOUR.sub("", re.sub(r"\r+\n|\r", "\n", decode_text(path.read_bytes())))
+def contents(text: str) -> Contents:
+    """Lists the dumps by desc, if the text has any.
+
+    Those that share a desc are numbered in order: 5.0, 5.1 and so on. Where the lines name several
+    ranks, each dump is also listed under its rank, as rank1.5.
+    """
+    text = _COLOUR.sub("", text)
     headers = list(_HEADER.finditer(text))
-    if not headers:
-        raise AscendError(
-            "it is text with no 'DumpTensor: desc=...' line. Keep that line above each list; "
-            "save other numbers as .npy, and give raw data the suffix .bin."
-        )
-    fields = [{k.lower(): v for k, v in _FIELD.findall(header[1])} for header in headers]
-    descs = [header.get("desc", "") for header in fields]
-    totals, seen = collections.Counter(descs), collections.Counter[str]()
-    ends = [header.start() for header in headers[1:]] + [len(text)]
-    found = {}
-    for header, field, desc, end in zip(headers, fields, descs, ends, strict=True):
-        name: str | None = desc if totals[desc] == 1 else f"{desc}.{seen[desc]}"
-        seen[desc] += 1
-        start = header.start(1) + len(header[1].partition("[")[0])
-        found[name] = functools.partial(_stored, text, field, start, end)
+    dumps = [functools.partial(_stored, text, header) for header in headers]
+    descs = [_fields(header).get("desc", "") for header in headers]
+    found: dict[str | None, Callable[[], Stored]] = dict(zip(_numbered(descs), dumps, strict=True))
+    ranks = [log_prefix.rank_in(_prefix(header)) for header in headers]
+    if None not in ranks and len(set(ranks)) > 1:
+        names = [f"rank{rank}.{desc}" for rank, desc in zip(ranks, descs, strict=True)]
+        found = dict(zip(_numbered(names), dumps, strict=True)) | found
     return found
 
 
-def _stored(text: str, fields: dict[str, str], start: int, end: int) -> Stored:
+def _numbered(names: list[str]) -> Iterator[str]:
+    totals, seen = collections.Counter(names), collections.Counter[str]()
+    for name in names:
+        yield name if totals[name] == 1 else f"{name}.{seen[name]}"
+        seen[name] += 1
+
+
+def _fields(header: re.Match[str]) -> dict[str, str]:
+    return {key.lower(): value for key, value in _FIELD.findall(header[1])}
+
+
+def _prefix(header: re.Match[str]) -> str:
+    """What stands before a header on its line."""
+    return header.string[header.string.rfind("\n", 0, header.start()) + 1 : header.start()]
+
+
+def _own_text(log: str, header: re.Match[str]) -> tuple[str, int]:
+    """A dump's text after its fields, with each line at its number in the log, and its start."""
+    fields_end = header.start(1) + len(header[1].partition("[")[0])
+    rest_of_line, *later = log[fields_end:].split("\n")
+    lines = []
+    for line in itertools.chain([rest_of_line], log_prefix.lines_of_writer(_prefix(header), later)):
+        following = _HEADER.search(line)
+        lines.append(line[: following.start()] if following else line)
+        if following:
+            break
+    start = log.count("\n", 0, fields_end)
+    return "\n" * start + "\n".join(lines), start
+
+
+def _stored(log: str, header: re.Match[str]) -> Stored:
+    text, start = _own_text(log, header)
+    fields, end = _fields(header), len(text)
     where = f"the dump at line {_line(text, start)}"
     type_name = dtype_name(fields.get("data_type"), f"data_type of {where}")
     opening = _LIST_START.search(text[start:end])
     if opening is None:
         raise AscendError(
             f"{where} has no list of values. Each of its lines must start with the values "
-            "themselves; DumpTensor prints none for a tensor that overflows its buffer."
+            "themselves, or with the header's own prefix; DumpTensor prints none for a tensor "
+            "that overflows its buffer."
         )
     tokens, shape = _parse_list(text, start + opening.start(), end)
 
@@ -180,17 +211,10 @@ def _values(text: str, tokens: list[re.Match[str]], type_name: str) -> np.ndarra
 def _nearest(printed: np.ndarray, type_name: str) -> tuple[np.ndarray, np.ndarray]:
     """The elements that were printed as these numbers, and where there is no such element."""
     with np.errstate(all="ignore"):
-        if type_name == "hifloat8":
-            table = FORMATS[type_name].values().astype(np.float64)
-            distance = np.nan_to_num(np.abs(printed[:, None] - table), nan=np.inf, posinf=np.inf)
-            same = (printed[:, None] == table) | (np.isnan(printed[:, None]) & np.isnan(table))
-            elements = np.where(same, -1, distance).argmin(axis=1).astype(np.uint8)
-            values = table[elements]
-        else:
-            # E8M0 has no zero: what prints as 0.000000 is taken as its least value, code 0.
-            nearest = np.where(printed == 0, 2.0**-127, printed) if type_name == _E8M0 else printed
-            elements = nearest.astype(storage_dtype(type_name))
-            values = elements.astype(np.float64)
+        # E8M0 has no zero: what prints as 0.000000 is taken as its least value, code 0.
+        meant = np.where(printed == 0, 2.0**-127, printed) if type_name == _E8M0 else printed
+        elements = narrow.nearest(meant, type_name)
+        values = values_of(elements, type_name)
         wrong = (np.isnan(values) != np.isnan(printed)) | (np.isinf(values) != np.isinf(printed))
         if elements.itemsize == 1:
             wrong |= np.abs(values - printed) > 1e-6 + 1e-5 * np.abs(printed)

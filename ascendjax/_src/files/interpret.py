@@ -8,15 +8,24 @@ import operator
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.files import narrow
 from ascendjax._src.files.limits import check_shape
 from ascendjax._src.files.stored import ReadError, Stored
 from ascendjax._src.formats.layouts import fractal_nz_shape, unpack_fp4, unpack_fractal_nz
 from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.values import is_float
 
 FP4 = "float4_e2m1fn"
 _BYTE_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", FP4)
-# Types that some tools lack travel as their bit patterns, in the unsigned integer of their width.
-_CARRIED = {"uint8": _BYTE_FLOATS, "uint16": ("bfloat16",)}
+# Types that some tools lack travel as their bit patterns, in an integer of their width.
+_CARRIED = {
+    "uint8": (*_BYTE_FLOATS, "int4"),
+    "int8": _BYTE_FLOATS,
+    "uint16": ("bfloat16", "float16"),
+    "int16": ("bfloat16", "float16"),
+}
+NZ_LAYOUTS = ("fractal_nz", "fractal_nz_16")
+LAYOUTS = (None, *NZ_LAYOUTS, "packed_fp4")
 _TYPES_BY_BITS = {
     4: "FP4 with layout 'packed_fp4'",
     8: "an 8-bit dtype (int8, float8_e4m3fn, float8_e5m2, hifloat8)",
@@ -45,8 +54,9 @@ class ReadOptions:
     def stored_shape(self) -> tuple[int, ...]:
         """The shape of the elements in the file, padding included."""
         assert self.type is not None and self.shape is not None
-        if self.layout == "fractal_nz":
-            return fractal_nz_shape(self.shape, storage_dtype(self.type))
+        if self.layout in NZ_LAYOUTS:
+            square = self.layout == "fractal_nz_16"
+            return fractal_nz_shape(self.shape, storage_dtype(self.type), square=square)
         return self.shape
 
     def fits(self, nbytes: int) -> bool:
@@ -69,12 +79,24 @@ def takes_label(stored: Stored, type_name: str | None) -> bool:
 
 def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     """Returns the array and its element type. Every size is checked before the data is read."""
+    if options.layout == "fractal_nz" and (stored.shape or ())[2:][-2:] == (16, 16):
+        options = dataclasses.replace(options, layout="fractal_nz_16")  # The file shows its tiles.
+    if options.type and options.layout != "packed_fp4":
+        if narrow.is_widened(stored.type, options.type):
+            if options.shape is None:
+                _check_expansion(stored)
+            stored = narrow.narrowed(stored, options.type)
+        elif _is_raw_float32(stored, options):
+            try:
+                return interpret(dataclasses.replace(stored, type="float32"), options)
+            except ReadError:
+                raise _wrong_size(stored, options) from None
     type_name = _element_type(stored, options)
-    if stored.layout == "fractal_nz" and options.layout != "fractal_nz":
+    if stored.layout == "fractal_nz" and options.layout not in NZ_LAYOUTS:
         raise ReadError(
             "it is laid out as FRACTAL_NZ; give layout 'fractal_nz' and a shape.", option="layout"
         )
-    if stored.layout == "packed_fp4" and options.layout == "fractal_nz":
+    if stored.layout == "packed_fp4" and options.layout in NZ_LAYOUTS:
         raise ReadError(
             "layout is 'fractal_nz', but it holds packed FP4; leave layout out.", option="layout"
         )
@@ -93,13 +115,27 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
             "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'.",
             option="layout",
         )
+    if type_name == "int4" and data.max(initial=0) > 15:
+        raise ReadError(
+            "it has bytes above 15, so it is not one int4 code a byte. Read it as uint8, and use "
+            "aclnn.unpack_int4.",
+            option="dtype",
+        )
     if type_name == "bool" and data.max(initial=0) > 1:
         raise ReadError("it has bytes above 1, so it is not bool; check the dtype.", option="dtype")
     array = data.view(storage_dtype(type_name)).reshape(options.stored_shape())
-    if options.layout == "fractal_nz":
+    if options.layout in NZ_LAYOUTS:
         rows, columns = options.shape[-2:]
         array = np.ascontiguousarray(unpack_fractal_nz(array, (rows, columns)))
     return array, type_name
+
+
+def _is_raw_float32(stored: Stored, options: ReadOptions) -> bool:
+    """Whether raw data has the size of the stated floats, had they been widened to float32."""
+    if stored.type or stored.itemsize or options.shape is None or options.type is None:
+        return False
+    may_be = is_float(options.type) and narrow.is_widened("float32", options.type)
+    return may_be and 0 < stored.nbytes == 4 * math.prod(options.stored_shape())
 
 
 def _element_type(stored: Stored, options: ReadOptions) -> str:
@@ -126,8 +162,8 @@ def _element_type(stored: Stored, options: ReadOptions) -> str:
         )
     if not takes_label(stored, asked):
         raise ReadError(
-            f"dtype is {asked}, but the file says {own}. Leave dtype out; "
-            "to convert the values or relabel the bits, use .astype or .view on the array.",
+            f"dtype is {asked}, but the file says {own}, which is neither its bits nor a wider "
+            f"type for its values. If the tensor is {own}, give that; if not, save it again.",
             option="dtype",
         )
     return asked
@@ -150,7 +186,7 @@ def _shape(stored: Stored, options: ReadOptions) -> tuple[int, ...]:
         if not options.fits(stored.nbytes):
             raise _wrong_size(stored, options)
     elif not _regroups(own, options.stored_shape()):
-        as_nz = f", {options.stored_shape()} as FRACTAL_NZ" * (options.layout == "fractal_nz")
+        as_nz = f", {options.stored_shape()} as FRACTAL_NZ" * (options.layout in NZ_LAYOUTS)
         fix = "transpose the array" if options.shape == own[::-1] else "check the file"
         raise AscendError(
             f"shape is {options.shape}{as_nz}, but the file says {own}. Leave shape out, or {fix}."
@@ -162,16 +198,17 @@ def _wrong_size(stored: Stored, options: ReadOptions) -> AscendError:
     assert options.shape is not None and options.type is not None
     shape, held, bits = options.shape, 8 * stored.nbytes, options.bits()
     fits = [text for width, text in _TYPES_BY_BITS.items() if width * math.prod(shape) == held]
-    if options.layout == "fractal_nz":
+    if options.layout in NZ_LAYOUTS:
         fits = ["no layout"] * (bits * math.prod(shape) == held)
     elif stored.type is not None:
         fits = []
-    if options.layout is None and len(shape) > 1 and bits <= 16 and options.type != FP4:
-        padded = dataclasses.replace(options, layout="fractal_nz")
-        fits += ["layout 'fractal_nz'"] * padded.fits(stored.nbytes)
+    if len(shape) > 1 and bits <= 32 and options.type not in (FP4, "int4"):
+        for layout in NZ_LAYOUTS if bits == 32 else NZ_LAYOUTS[:1]:
+            padded = dataclasses.replace(options, layout=layout)
+            fits += [f"layout {layout!r}"] * padded.fits(stored.nbytes)
     if held % bits == 0:
         count = held // bits
-        for axis in range(len(shape) if options.layout != "fractal_nz" else 0):
+        for axis in range(len(shape) if options.layout not in NZ_LAYOUTS else 0):
             others = math.prod(shape[:axis] + shape[axis + 1 :])
             if len(shape) > 1 and others and count % others == 0:
                 fits.append(f"shape {(*shape[:axis], count // others, *shape[axis + 1 :])}")

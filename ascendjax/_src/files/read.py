@@ -11,7 +11,14 @@ from numpy.typing import DTypeLike
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.files import detect
-from ascendjax._src.files.interpret import FP4, ReadOptions, interpret, takes_label
+from ascendjax._src.files.interpret import (
+    FP4,
+    LAYOUTS,
+    NZ_LAYOUTS,
+    ReadOptions,
+    interpret,
+    takes_label,
+)
 from ascendjax._src.files.limits import MAX_AXES, MAX_ELEMENTS, brief
 from ascendjax._src.files.stored import Contents, ReadError, Stored
 from ascendjax._src.formats.names import dtype_name
@@ -43,21 +50,22 @@ def read_tensor(
     name: str | int | None = None,
     layout: str | None = None,
 ) -> np.ndarray:
-    """Reads a tensor, bit for bit, from raw, NumPy, safetensors, torch, ATB or DumpTensor files.
+    """Reads a tensor, bit for bit, from raw, NumPy, safetensors, torch, ATB or text files.
 
     The content decides the kind of file. Only the chosen tensor is read, and only once its size
-    is known to be right. Nothing is cast, and no pickled code runs.
+    is known to be right. Nothing is rounded, and no pickled code runs.
 
     Args:
         path: the file.
         dtype: the element type, as NumPy, torch or the vendor spell it. Raw data needs it. Where
-            the file has a type the two must agree, except that uint8 may be named as an 8- or
-            4-bit float and uint16 as bfloat16, whose bits it then holds.
+            the file has another type, that must be an integer of the same width, which holds the
+            bits, or a wider type in which every value is one of `dtype`'s.
         shape: the result's shape. Raw data is flat without it. Where the file has a shape, this
             may only merge or split its axes.
         name: the tensor, in a file that holds several. For DumpTensor text it is the desc, and
             "5.0", "5.1" and so on where desc 5 repeats.
-        layout: "fractal_nz", with the matrix's `shape`; or "packed_fp4", two codes a byte.
+        layout: "fractal_nz", with the matrix's `shape`; "fractal_nz_16" for 32-bit elements in
+            tiles of 16 x 16; or "packed_fp4", two codes a byte.
 
     Returns:
         A writable NumPy array in C order and native byte order. bfloat16, FP8, E8M0 and FP4 have
@@ -89,8 +97,8 @@ def read_file_tensor(
 ) -> FileTensor:
     """`read_tensor` for callers that apply one dtype or name to files of several kinds.
 
-    `default_dtype` counts only where the file gives no type or holds that type's bit patterns,
-    and `default_name` only where it names its tensors.
+    `default_dtype` counts only where the file gives no type, holds that type's bit patterns or
+    is text with its values, and `default_name` only where it names its tensors.
     """
     if not isinstance(path, str | os.PathLike):
         raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path.")
@@ -99,9 +107,17 @@ def read_file_tensor(
     if options.type is None and default_dtype is not None:
         assumed = _read_options(default_dtype, shape, layout)
     try:
-        found = detect.contents(Path(os.path.expanduser(path)), assumed)
+        file = Path(os.path.expanduser(path))
+        found = detect.contents(file, assumed)
         named = None not in found
-        stored = _pick(found, str(name) if name is not None else default_name if named else None)
+        wanted = str(name) if name is not None else default_name if named else None
+        try:
+            stored = _pick(found, wanted)
+        except ReadError as error:
+            if assumed is options or error.option != "dtype":
+                raise
+            # Text with values that the default cannot hold, such as a golden in float32.
+            stored = _pick(detect.contents(file, options), wanted)
         if takes_label(stored, assumed.type):
             options = assumed
         return FileTensor(*interpret(stored, options), stored.caveat, named)
@@ -117,7 +133,7 @@ def read_file_tensor(
 def _read_options(
     dtype: DTypeLike | None, shape: Sequence[int] | int | None, layout: str | None
 ) -> ReadOptions:
-    check_choice("layout", layout, (None, "fractal_nz", "packed_fp4"))
+    check_choice("layout", layout, LAYOUTS)
     type_name = None if dtype is None else dtype_name(dtype)
     if dtype is not None and not isinstance(dtype, str) and getattr(dtype, "byteorder", "") == ">":
         raise AscendError(
@@ -129,9 +145,9 @@ def _read_options(
             raise AscendError(f"layout is 'packed_fp4', but dtype is {type_name}; use {FP4}.")
         type_name = FP4
     sizes = None if shape is None else _sizes(shape)
-    if layout == "fractal_nz" and len(sizes or ()) < 2:
+    if layout in NZ_LAYOUTS and len(sizes or ()) < 2:
         raise AscendError(
-            f"shape is {sizes}, but layout 'fractal_nz' needs the matrix's (rows, columns), "
+            f"shape is {sizes}, but layout {layout!r} needs the matrix's (rows, columns), "
             "without padding."
         )
     return ReadOptions(type_name, sizes, layout)

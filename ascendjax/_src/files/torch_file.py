@@ -6,7 +6,6 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from ascendjax._src.errors import AscendError, import_extra
 from ascendjax._src.files.stored import Contents, Stored, damaged, header_shape
 from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.host_arrays import TORCH_FP4, check_dense, tensor_words
 
 
 def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
@@ -40,7 +40,7 @@ def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
     for name, tensor in _tensors(saved, torch.Tensor):
         if name in found:
             raise AscendError(f"two of its tensors are both named {name!r}; rename one.")
-        found[name] = functools.partial(_stored, torch, tensor)
+        found[name] = functools.partial(_stored, tensor)
     return found
 
 
@@ -58,23 +58,17 @@ def _tensors(saved: object, tensor_type: type) -> Iterator[tuple[str | None, obj
             pending += [(f"{prefix}{key}", item) for key, item in reversed(items)]
 
 
-def _stored(torch: ModuleType, tensor: Any) -> Stored:  # torch is optional, and so are its types.
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
-        raise AscendError(
-            "it is a sparse, nested, meta or torch-quantized tensor; save a dense one, "
-            "from to_dense() or int_repr()."
-        )
+def _stored(tensor: Any) -> Stored:  # torch is optional, and so are its types.
+    check_dense(tensor, "it")
     shape = header_shape(tuple(tensor.shape))
-    packed = str(tensor.dtype) == "torch.float4_e2m1fn_x2"
+    packed = str(tensor.dtype) == TORCH_FP4
     if not packed:
         type_name = dtype_name(str(tensor.dtype), "its dtype")
     else:
         type_name, shape = "float4_e2m1fn", (*shape[:-1], 2 * shape[-1]) if shape else (2,)
 
     def read_data() -> np.ndarray:
-        integer = getattr(torch, f"int{8 * tensor.element_size()}")
-        words = tensor.detach().resolve_neg().view(integer).numpy()
-        return np.array(words, order="C").reshape(-1).view(np.uint8)
+        return np.array(tensor_words(tensor, "it"), order="C").reshape(-1).view(np.uint8)
 
     return Stored(
         nbytes=tensor.numel() * tensor.element_size(),

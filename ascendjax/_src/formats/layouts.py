@@ -1,10 +1,10 @@
 """How a device lays matrices out in memory: 4-bit codes and FRACTAL_NZ.
 
-These only move bytes. NumPy input gives NumPy output, and JAX input gives JAX output.
+These only move bytes. JAX input gives JAX output, and NumPy or torch input gives NumPy output.
 """
 
 from types import ModuleType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import ml_dtypes
@@ -12,6 +12,7 @@ import numpy as np
 
 from ascendjax._src.arguments import is_known
 from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
 
 SameKind = TypeVar("SameKind", jax.Array, np.ndarray)
@@ -20,10 +21,11 @@ _FRACTAL_ROWS = 16
 _FRACTAL_ROW_BYTES = 32
 
 
-def _namespace(x: object, argument: str) -> ModuleType:
+def _with_namespace(x: SameKind, argument: str) -> tuple[SameKind, ModuleType]:
+    x = cast(SameKind, from_torch(x, argument))
     if not hasattr(x, "__array_namespace__"):
-        raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy or JAX array.")
-    return x.__array_namespace__()
+        raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy, JAX or torch array.")
+    return x, x.__array_namespace__()
 
 
 @on_any_mesh()
@@ -41,7 +43,7 @@ def pack_fp4(codes: SameKind) -> SameKind:
         >>> hex(aj.aclnn.pack_fp4(codes)[0])
         '0xf1'
     """
-    xp = _namespace(codes, "codes")
+    codes, xp = _with_namespace(codes, "codes")
     if codes.dtype != ml_dtypes.float4_e2m1fn or codes.ndim == 0 or codes.shape[-1] % 2:
         raise AscendError(
             f"codes is {codes.dtype}{list(codes.shape)}; packing takes float4_e2m1fn with an even "
@@ -64,7 +66,7 @@ def unpack_fp4(packed: SameKind) -> SameKind:
         >>> aj.decode(aj.aclnn.unpack_fp4(np.uint8([0xF1]))).tolist()
         [0.5, -6.0]
     """
-    xp = _namespace(packed, "packed")
+    packed, xp = _with_namespace(packed, "packed")
     if packed.dtype != np.uint8 or packed.ndim == 0:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass uint8 with at least one axis."
@@ -92,7 +94,7 @@ def pack_int4(codes: SameKind) -> SameKind:
         >>> hex(aj.aclnn.pack_int4(np.int8([1, 2, 3, 4, 5, -8, -1, 7]))[0])
         '0x7f854321'
     """
-    xp = _namespace(codes, "codes")
+    codes, xp = _with_namespace(codes, "codes")
     if codes.dtype.kind == "i" and is_known(codes):
         if ((codes < -8) | (codes > 7)).any():
             raise AscendError(
@@ -118,7 +120,7 @@ def unpack_int4(packed: SameKind) -> SameKind:
         >>> aj.decode(aj.aclnn.unpack_int4(np.uint8([0xF1]))).tolist()
         [1.0, -1.0]
     """
-    xp = _namespace(packed, "packed")
+    packed, xp = _with_namespace(packed, "packed")
     if packed.dtype not in (np.int32, np.int8, np.uint8) or packed.ndim == 0:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass int32, int8 or uint8 with at "
@@ -127,15 +129,23 @@ def unpack_int4(packed: SameKind) -> SameKind:
     return _unpack_nibbles(packed.copy().view(np.uint8), ml_dtypes.int4, xp)
 
 
-def fractal_nz_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
-    """The FRACTAL_NZ shape of a `(..., rows, columns)` array."""
-    if len(shape) < 2 or dtype.itemsize > 2 or dtype == ml_dtypes.float4_e2m1fn:
+def fractal_nz_shape(
+    shape: tuple[int, ...], dtype: np.dtype, *, square: bool = False
+) -> tuple[int, ...]:
+    """The FRACTAL_NZ shape of a `(..., rows, columns)` array.
+
+    A tile's row is 32 bytes. With `square`, 32-bit elements are in the 16 x 16 tiles in which the
+    matrix unit leaves its results.
+    """
+    if len(shape) < 2 or dtype.itemsize > 4 or dtype == ml_dtypes.float4_e2m1fn:
         raise AscendError(
-            f"FRACTAL_NZ is defined for matrices of 8- or 16-bit elements, not {dtype}"
+            f"FRACTAL_NZ is defined for matrices of 8- to 32-bit elements, not {dtype}"
             f"{list(shape)}. Keep other arrays in plain row-major order."
         )
     *batch, rows, columns = shape
-    width = _FRACTAL_ROW_BYTES // dtype.itemsize
+    width = (
+        _FRACTAL_ROWS if square and dtype.itemsize == 4 else _FRACTAL_ROW_BYTES // dtype.itemsize
+    )
     return (*batch, -(-columns // width), -(-rows // _FRACTAL_ROWS), _FRACTAL_ROWS, width)
 
 
@@ -144,7 +154,7 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
     """Lays a matrix out as FRACTAL_NZ: `nz[j // c, i // 16, i % 16, j % c] = matrix[i, j]`.
 
     Args:
-        matrix: `(..., rows, columns)` as stored, of 8-bit (c = 32) or 16-bit (c = 16) elements.
+        matrix: `(..., rows, columns)` as stored. c is 32, 16 or 8 for elements of 8, 16 or 32 bits.
 
     Returns:
         `(..., ceil(columns / c), ceil(rows / 16), 16, c)`, padded with zeros.
@@ -153,7 +163,7 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
         >>> aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8)).shape
         (2, 2, 16, 32)
     """
-    xp = _namespace(matrix, "matrix")
+    matrix, xp = _with_namespace(matrix, "matrix")
     *batch, across, down, height, width = fractal_nz_shape(matrix.shape, matrix.dtype)
     rows, columns = matrix.shape[-2:]
     padding = [(0, 0)] * len(batch) + [(0, down * height - rows), (0, across * width - columns)]
@@ -165,16 +175,19 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
 def unpack_fractal_nz(nz: SameKind, shape: tuple[int, int]) -> SameKind:
     """The inverse of `pack_fractal_nz`. `shape` is the matrix's `(rows, columns)` as stored.
 
+    32-bit elements may also be in tiles of 16 x 16, as the matrix unit leaves its results.
+
     Example:
         >>> nz = aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8))
         >>> aj.aclnn.unpack_fractal_nz(nz, (20, 40)).shape
         (20, 40)
     """
-    xp = _namespace(nz, "nz")
+    nz, xp = _with_namespace(nz, "nz")
     if np.shape(shape) != (2,):
         raise AscendError(f"shape is {shape!r}; pass the matrix's (rows, columns).")
     rows, columns = (static_int("shape", size, 0) for size in shape)
-    across, down, height, width = expected = fractal_nz_shape((rows, columns), nz.dtype)
+    expected = fractal_nz_shape((rows, columns), nz.dtype, square=nz.shape[-1:] == (_FRACTAL_ROWS,))
+    across, down, height, width = expected
     if nz.shape[-4:] != expected:
         raise AscendError(
             f"nz has shape {nz.shape}, but a {nz.dtype} matrix of {rows} x {columns} is laid out "

@@ -56,7 +56,7 @@ class Recipe:
             >>> aj.Recipe.preset("fp8_deepseek").x.granularity
             (1, 128)
         """
-        known = ALIASES.get(name, name) if isinstance(name, str) else None
+        known = ALIASES.get(name.lower(), name.lower()) if isinstance(name, str) else None
         if known not in PRESETS:
             raise AscendError(
                 f"recipe is {name!r}; use {one_of(map(repr, PRESETS))}, or build one with "

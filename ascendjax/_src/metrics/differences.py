@@ -9,6 +9,7 @@ import numpy as np
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.formats.values import is_float, refuse_packed, ulp, values_of
+from ascendjax._src.host_arrays import host_array
 
 CHUNK = 2**14  # Small enough for the temporaries to stay in cache.
 _RELATIVE_FLOOR = 1e-7
@@ -26,20 +27,13 @@ class Typed(NamedTuple):
 
 
 def typed(x: object, argument: str, label: str | None = None) -> Typed:
-    """Takes a NumPy or JAX array. `label` is the format of its codes, if it is uint8."""
-    try:
-        array = np.asarray(x)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise AscendError(
-            f"{argument} cannot become a NumPy array ({str(error).splitlines()[0]}). "
-            "Pass a NumPy or JAX array, outside jit; ascendjax.files.read_tensor reads torch files."
-        ) from None
-    if array.dtype.kind in "OSU":
-        raise AscendError(
-            f"{argument} is a {type(x).__name__}; pass a NumPy or JAX array of numbers. "
-            "ascendjax.files.read_tensor reads one from a file."
-        )
-    if array.dtype == np.float64 and not hasattr(x, "dtype"):
+    """Takes any array. `label` is the format of its codes, if it is uint8."""
+    array = host_array(x, argument)
+    if (
+        array.dtype == np.float64
+        and isinstance(x, list | tuple)
+        and abs(array).max(initial=0) >= 2**53
+    ):
         elements = np.asarray(x, object).flat
         if any(isinstance(value, int) and abs(value) > 2**53 for value in elements):
             raise AscendError(f"{argument} has integers that NumPy would round; give it a dtype.")
@@ -47,8 +41,6 @@ def typed(x: object, argument: str, label: str | None = None) -> Typed:
     if name == "uint8" and label is not None:
         name = label
         refuse_packed(array, name, argument)
-    elif not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
     return Typed(array.view(storage_dtype(name)), name)
 
 

@@ -108,6 +108,8 @@ def matmul_reduce_scatter_v2_get_workspace_size(
         if value != only:
             raise AscendError(f"{name} is {value!r}; only {only!r} is supported.", INVALID_ARGUMENT)
     errors = list(_output_quantization_refusals(chip, quant_scale, amax_out))
+    if isinstance(comm_mode, str) and comm_mode != comm_mode.lower():
+        errors.append(_refusal(chip, "comm_mode", f"comm_mode is {comm_mode!r}; use lower case."))
     try:
         plan, _ = plan_call(
             REDUCE_SCATTER,

@@ -13,6 +13,7 @@ from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.scale_words import WORD_TYPES
 from ascendjax._src.formats.table import E8M0
 from ascendjax._src.ops.group_size import GroupSize, read_group_size
+from ascendjax._src.ops.held_scales import with_usual_scale
 from ascendjax._src.ops.operators import Operator
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.operand import (
@@ -92,7 +93,13 @@ class Call(NamedTuple):
 
 
 def read_call(
-    operator: Operator, x1: object, x2: object, ranks: int | None, keywords: Keywords
+    operator: Operator,
+    x1: object,
+    x2: object,
+    ranks: int | None,
+    keywords: Keywords,
+    *,
+    as_held: bool = False,
 ) -> tuple[Call, Inputs[jax.Array]]:
     """Reads shapes and dtypes only. With `ranks` None, a collective's arrays have a rank axis."""
     for name, matrix in (("x1", x1), ("x2", x2)):
@@ -103,7 +110,11 @@ def read_call(
     stacked = operator.has_ranks and ranks is None
     try:
         check_comm_mode_type(comm_mode)
+        comm_mode = comm_mode and comm_mode.lower()
         inputs = _read_inputs(x1, x2, keywords)
+        if as_held or target is None:
+            left, right = (with_usual_scale(x, stacked=stacked) for x in (inputs.x1, inputs.x2))
+            inputs = inputs._replace(x1=left, x2=right)
         if stacked:
             ranks = _length_of_rank_axis(inputs)
         specs = _describe(inputs, leading_axes=int(stacked))

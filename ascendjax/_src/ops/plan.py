@@ -105,6 +105,7 @@ def plan_call(
     *,
     ranks: int | None = None,
     review: Callable[[Call], Call] | None = None,
+    as_held: bool = False,
     **keywords: Unpack[Keywords],
 ) -> tuple[Plan, Inputs[jax.Array]]:
     """Validates a user's call. This is the one way to a plan, so all give the same warnings.
@@ -113,8 +114,9 @@ def plan_call(
         ranks: their number, where the arrays are one rank's. If None, the arrays of a collective
             operator have a leading rank axis.
         review: sees the call before it is planned, and may refuse it or return another.
+        as_held: takes scales as frameworks hold them, even where the chip's operator would not.
     """
-    call, inputs = read_call(operator, x1, x2, ranks, keywords)
+    call, inputs = read_call(operator, x1, x2, ranks, keywords, as_held=as_held)
     plan = make_plan(review(call) if review else call)
     if inputs.bias is not None:
         _check_bias(plan, inputs.bias)

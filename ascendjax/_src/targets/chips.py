@@ -1,5 +1,7 @@
 """The chips, by name."""
 
+import re
+
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.targets.reduce_scatter import ALL_GATHER, REDUCE_SCATTER
 from ascendjax._src.targets.rows import UNKNOWN_CHIP, Support, Target
@@ -25,12 +27,24 @@ TARGETS = {
     ),
     "950": Target("950", _operators_of("950"), 248 * 1024),
 }
+# The vendor's names for each chip and its models, such as 910B3, 910_9391 and 950PR, in upper case
+# and without separators. 910_95 is the 950's earlier name.
+_VENDOR_NAMES = {
+    "A2": r"910B([1-4]C?|41)?",
+    "A3": r"910C|91093(\d\d)?",
+    "950": r"950(PR|DT)(\d\w{3})?|91095(\d\w)?",
+}
 
 
 def get_target(name: object) -> Target:
-    """Looks a chip up by name, in any letter case."""
-    if isinstance(name, str | int) and str(name).upper() in TARGETS:
-        return TARGETS[str(name).upper()]
+    """Looks a chip up by our name for it or the vendor's, in any letter case."""
+    if isinstance(name, str | int):
+        word = re.sub(r"^\s*(ASCEND|ATLAS)|[\s_-]", "", str(name).upper())
+        if word in TARGETS:
+            return TARGETS[word]
+        for chip, pattern in _VENDOR_NAMES.items():
+            if re.fullmatch(pattern, word):
+                return TARGETS[chip]
     raise AscendError(f"target is {name!r}; use {one_of(map(repr, TARGETS))}.", UNKNOWN_CHIP)
 
 

@@ -14,6 +14,7 @@ from ascendjax._src.arguments import Array, TargetName
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.vector.arithmetic import is_float
@@ -135,7 +136,7 @@ class UnifiedBuffer:
     def write(self, view: LocalTensor, values: Array) -> "UnifiedBuffer":
         """A new buffer with `values`, a flat array of the view's type and length, in the view."""
         check_view("view", view, self)
-        check_flat("values", values)
+        values = check_flat("values", values)
         if values.dtype.name != view.dtype.name or len(values) != view.length:
             raise AscendError(
                 f"values is {len(values)} elements of {values.dtype.name}, but the view is "
@@ -169,9 +170,10 @@ def check_flat(argument: str, tensor: object) -> Array:
             f"{argument} is a LocalTensor, which holds no data; give the instruction buffer=, "
             "or pass buffer.read(view)."
         )
+    tensor = from_torch(tensor, argument)
     if not isinstance(tensor, np.ndarray | jax.Array):
         raise AscendError(
-            f"{argument} is of type {type(tensor).__name__}; it must be a flat NumPy or JAX array, "
+            f"{argument} is of type {type(tensor).__name__}; it must be a flat array, "
             "such as np.array(values, np.int16)."
         )
     if tensor.ndim != 1:

@@ -12,6 +12,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import Array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import straight_through
+from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.vector.arithmetic import is_float
 
 # A number, or a 0-d array.
@@ -41,6 +42,7 @@ def checked_scalar(argument: str, value: Scalar, dtype: np.dtype, shifts: bool) 
     A number, Python's or NumPy's, stands for its value. An array has a type, which must be the
     tensors', unless it is the weak one that `jit` gives a Python number, or it counts a shift.
     """
+    value = from_torch(value, argument)
     weak = getattr(value, "weak_type", False)
     if isinstance(value, np.ndarray | jax.Array) and not weak and not shifts:
         check_same_dtype(argument, value.dtype, dtype)

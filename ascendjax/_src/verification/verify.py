@@ -104,6 +104,7 @@ def verify(
         output_dtype=output_dtype,
         target=target,
         comm_mode=comm_mode,
+        as_held=True,
         review=functools.partial(with_dtype_of, values) if output_dtype is None else None,
     )
     return judge_call(

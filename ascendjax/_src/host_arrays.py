@@ -1,0 +1,134 @@
+"""The one reader of arrays on the host, torch tensors included, and the way back to torch.
+
+It imports no JAX, and torch only for `to_torch`: whoever holds a tensor has imported torch.
+"""
+
+import sys
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from ascendjax._src.errors import bad_argument, import_extra
+
+_Other = TypeVar("_Other")
+_Tensor = Any  # torch is optional, and so are its types.
+
+TORCH_FP4 = "torch.float4_e2m1fn_x2"
+
+
+def host_array(x: object, argument: str) -> np.ndarray:
+    """Any array, tensor or nested list of numbers as a NumPy array, bit for bit."""
+    if isinstance(x, list | tuple) and x and _is_tensor(x[0]):  # As one for each rank.
+        x = [from_torch(item, argument) for item in x]
+    readable = from_torch(x, argument)
+    try:
+        array = np.asarray(readable)
+    except (TypeError, ValueError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise bad_argument(
+            argument,
+            f"cannot become a NumPy array ({reason}). "
+            "Pass a NumPy, JAX or torch array whose values are known, outside jit.",
+        ) from None
+    if array.dtype.kind in "OSU":
+        raise bad_argument(
+            argument,
+            f"is a {type(x).__name__}; pass a NumPy, JAX or torch array of numbers. "
+            "ascendjax.files.read_tensor reads one from a file.",
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def from_torch(x: _Other, argument: str) -> _Other | np.ndarray:
+    """A torch tensor, on any device, as a NumPy array. Anything else is left as it is."""
+    if not _is_tensor(x):
+        return x
+    tensor: _Tensor = x
+    words = tensor_words(tensor, argument)
+    if str(tensor.dtype) == TORCH_FP4:
+        # The pairs lie along the axis that is contiguous, which `weight.t()` makes the first.
+        transposed = tensor.ndim > 1 and tensor.stride(-2) == 1 != tensor.stride(-1)
+        return _unpack(words.swapaxes(-1, -2)).swapaxes(-1, -2) if transposed else _unpack(words)
+    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = getattr(ml_dtypes, name, None) or np.sctypeDict.get(name)
+    if dtype is None:
+        raise bad_argument(argument, f"is {tensor.dtype}, which NumPy cannot hold; convert it.")
+    return words.view(dtype)
+
+
+def check_dense(tensor: _Tensor, argument: str) -> None:
+    """Refuses a torch tensor that is not a plain array of real numbers."""
+    is_strided = str(tensor.layout) == "torch.strided" and not tensor.is_nested
+    if not is_strided or tensor.is_quantized or tensor.is_meta or tensor.is_complex():
+        raise bad_argument(
+            argument,
+            "is a sparse, nested, meta, complex or torch-quantized tensor; use a dense one, "
+            "from to_dense() or int_repr().",
+        )
+
+
+def tensor_words(tensor: _Tensor, argument: str) -> np.ndarray:
+    """A torch tensor's elements as integers of their width, which NumPy has for every dtype."""
+    check_dense(tensor, argument)
+    integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+    try:
+        return tensor.detach().cpu().resolve_neg().view(integer).numpy()
+    except (RuntimeError, TypeError, AssertionError):  # Each subclass refuses in its own way.
+        raise bad_argument(
+            argument,
+            f"is a {type(tensor).__name__} that does not show its elements. Pass the plain tensors "
+            "inside it, such as its codes and its scale, or a DTensor's to_local().",
+        ) from None
+
+
+def to_torch(x: object) -> _Tensor:
+    """Copies an array into a torch tensor on the CPU, bit for bit. It needs the `torch` extra.
+
+    The way in needs no function: a torch tensor is taken wherever an array is. No gradient passes
+    in either direction.
+
+    Args:
+        x: a JAX or NumPy array, outside jit. For a QuantizedArray, pass its `codes` and its
+            `scale` one by one.
+
+    Returns:
+        A tensor of the same shape and dtype, bfloat16, FP8 and E8M0 included. torch has no single
+        4-bit elements, so FP4 becomes float4_e2m1fn_x2 with half the last axis, and int4 int8.
+
+    Example:
+        >>> aj.to_torch(jnp.array([1.5, -2], jnp.bfloat16))
+        tensor([ 1.5000, -2.0000], dtype=torch.bfloat16)
+    """
+    torch = import_extra("torch", "torch")
+    array = host_array(x, "x")
+    name = array.dtype.name
+    if name == "int4":
+        array, name = array.astype(np.int8), "int8"
+    elif name == "float4_e2m1fn":
+        array, name = _pack(array), TORCH_FP4.removeprefix("torch.")
+    if array.dtype.kind == "c" or not isinstance(getattr(torch, name, None), torch.dtype):
+        raise bad_argument("x", f"is {name}; convert it to a real dtype that torch has.")
+    words = np.array(array.view(f"int{8 * array.itemsize}"), order="C")
+    return torch.from_numpy(words).view(getattr(torch, name))
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _unpack(pairs: np.ndarray) -> np.ndarray:
+    pairs = np.atleast_1d(pairs).view(np.uint8)
+    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1)
+    return nibbles.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(ml_dtypes.float4_e2m1fn)
+
+
+def _pack(codes: np.ndarray) -> np.ndarray:
+    if codes.ndim == 0 or codes.shape[-1] % 2:
+        raise bad_argument(
+            "x",
+            f"is FP4 of shape {codes.shape}, but torch holds FP4 in pairs along the last axis. "
+            "Pad that to an even length, or decode the codes.",
+        )
+    nibbles = codes.view(np.uint8)
+    return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
