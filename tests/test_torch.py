@@ -28,7 +28,7 @@ def parameter(x):
 
 
 def in_buffer(values):
-    view = aj.vector.LocalTensor(np.int16, 0, 128)
+    view = aj.vector.LocalTensor(0, np.int16, 128)
     return aj.vector.UnifiedBuffer.zeros().write(view, values).read(view)
 
 

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import bad_argument, import_extra
+from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 
 _Other = TypeVar("_Other")
 _Tensor = Any  # torch is optional, and so are its types.
@@ -118,9 +119,7 @@ def _is_tensor(x: object) -> bool:
 
 
 def _unpack(pairs: np.ndarray) -> np.ndarray:
-    pairs = np.atleast_1d(pairs).view(np.uint8)
-    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1)
-    return nibbles.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(ml_dtypes.float4_e2m1fn)
+    return unpack_nibbles(np.atleast_1d(pairs).view(np.uint8), ml_dtypes.float4_e2m1fn)
 
 
 def _pack(codes: np.ndarray) -> np.ndarray:
@@ -130,5 +129,4 @@ def _pack(codes: np.ndarray) -> np.ndarray:
             f"is FP4 of shape {codes.shape}, but torch holds FP4 in pairs along the last axis. "
             "Pad that to an even length, or decode the codes.",
         )
-    nibbles = codes.view(np.uint8)
-    return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
+    return pack_nibbles(codes)

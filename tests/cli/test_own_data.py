@@ -48,7 +48,7 @@ def test_scales_and_elements_as_they_are_held(cli, held):
     operands = {"x1_scale": s1, "x2_scale": s2, "transpose_x2": True}
     assert aj.verify(y, x1, x2, target="950", **operands).verdict == "pass"
     np.testing.assert_array_equal(aj.simulate(x1, x2, **operands).reshape(y.shape), y)
-    with pytest.raises(aj.AscendError, match="x1_scale has shape"):
+    with pytest.raises(aj.AscendError, match="x1_scale"):
         aj.simulate(x1, x2, target="950", **operands)
 
 

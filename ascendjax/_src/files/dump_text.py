@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 
+import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError
@@ -200,7 +201,7 @@ def _values(text: str, tokens: list[re.Match[str]], type_name: str) -> np.ndarra
     if is_float:
         values, wrong = _nearest(np.array([float(word) for word in words]), type_name)
     else:
-        limits, numbers = np.iinfo(dtype), [int(word) for word in words]
+        limits, numbers = ml_dtypes.iinfo(dtype), [int(word) for word in words]
         wrong = np.array([not limits.min <= number <= limits.max for number in numbers])
         values = np.array([] if wrong.any() else numbers, dtype)
     if wrong.any():

@@ -11,9 +11,10 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.files import narrow
 from ascendjax._src.files.limits import check_shape
 from ascendjax._src.files.stored import ReadError, Stored
-from ascendjax._src.formats.layouts import fractal_nz_shape, unpack_fp4, unpack_fractal_nz
 from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.formats.values import is_float
+from ascendjax._src.nibbles import unpack_nibbles
 
 FP4 = "float4_e2m1fn"
 _BYTE_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", FP4)
@@ -109,7 +110,7 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
 
     data = stored.read_data()
     if options.layout == "packed_fp4":
-        return unpack_fp4(data).reshape(options.shape), type_name
+        return unpack_nibbles(data, storage_dtype(FP4)).reshape(options.shape), type_name
     if type_name == FP4 and data.max(initial=0) > 15:
         raise ReadError(
             "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'.",
@@ -126,7 +127,7 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     array = data.view(storage_dtype(type_name)).reshape(options.stored_shape())
     if options.layout in NZ_LAYOUTS:
         rows, columns = options.shape[-2:]
-        array = np.ascontiguousarray(unpack_fractal_nz(array, (rows, columns)))
+        array = np.ascontiguousarray(untile(array, rows, columns))
     return array, type_name
 
 

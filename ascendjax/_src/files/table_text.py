@@ -45,10 +45,11 @@ def _stored(rows: list[str], type_name: str | None) -> Stored:
 
 
 def _load(rows: list[str], dtype: DTypeLike) -> np.ndarray:
-    first = next(row for row in rows if row)
+    filled = [row for row in rows if row]
+    first = filled[0]
     delimiter = next((mark for mark in ";," if mark in first), None)
     try:
-        return np.loadtxt(rows, dtype, delimiter=delimiter, quotechar='"', ndmin=1)
+        return np.loadtxt(filled, dtype, delimiter=delimiter, quotechar='"', ndmin=1)
     except ValueError:
         raise _bad_row(rows, first, dtype, delimiter) from None
 

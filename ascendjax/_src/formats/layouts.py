@@ -3,29 +3,24 @@
 These only move bytes. JAX input gives JAX output, and NumPy or torch input gives NumPy output.
 """
 
-from types import ModuleType
-from typing import TypeVar, cast
+from typing import cast
 
-import jax
 import ml_dtypes
 import numpy as np
 
 from ascendjax._src.arguments import is_known
 from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
-
-SameKind = TypeVar("SameKind", jax.Array, np.ndarray)
-
-_FRACTAL_ROWS = 16
-_FRACTAL_ROW_BYTES = 32
+from ascendjax._src.nibbles import SameKind, pack_nibbles, unpack_nibbles
 
 
-def _with_namespace(x: SameKind, argument: str) -> tuple[SameKind, ModuleType]:
+def _array(x: SameKind, argument: str) -> SameKind:
     x = cast(SameKind, from_torch(x, argument))
     if not hasattr(x, "__array_namespace__"):
         raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy, JAX or torch array.")
-    return x, x.__array_namespace__()
+    return x
 
 
 @on_any_mesh()
@@ -43,19 +38,13 @@ def pack_fp4(codes: SameKind) -> SameKind:
         >>> hex(aj.aclnn.pack_fp4(codes)[0])
         '0xf1'
     """
-    codes, xp = _with_namespace(codes, "codes")
+    codes = _array(codes, "codes")
     if codes.dtype != ml_dtypes.float4_e2m1fn or codes.ndim == 0 or codes.shape[-1] % 2:
         raise AscendError(
             f"codes is {codes.dtype}{list(codes.shape)}; packing takes float4_e2m1fn with an even "
             "last axis. Use encode first, and pad an odd axis with a zero."
         )
-    return _pack_nibbles(codes, xp)
-
-
-def _pack_nibbles(codes: SameKind, xp: ModuleType) -> SameKind:
-    # NumPy holds a 4-bit element in a byte, while JAX views it only as another 4-bit type.
-    nibbles = codes.view(np.uint8) if xp is np else codes.view(ml_dtypes.uint4).astype(np.uint8)
-    return (nibbles[..., 0::2] & 15) | (nibbles[..., 1::2] << 4)
+    return pack_nibbles(codes)
 
 
 @on_any_mesh()
@@ -66,18 +55,12 @@ def unpack_fp4(packed: SameKind) -> SameKind:
         >>> aj.decode(aj.aclnn.unpack_fp4(np.uint8([0xF1]))).tolist()
         [0.5, -6.0]
     """
-    packed, xp = _with_namespace(packed, "packed")
+    packed = _array(packed, "packed")
     if packed.dtype != np.uint8 or packed.ndim == 0:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass uint8 with at least one axis."
         )
-    return _unpack_nibbles(packed, ml_dtypes.float4_e2m1fn, xp)
-
-
-def _unpack_nibbles(packed: SameKind, dtype: type, xp: ModuleType) -> SameKind:
-    shape = (*packed.shape[:-1], 2 * packed.shape[-1])
-    nibbles = xp.stack([packed & 15, packed >> 4], axis=-1).reshape(shape)
-    return (nibbles if xp is np else nibbles.astype(ml_dtypes.uint4)).view(dtype)
+    return unpack_nibbles(packed, ml_dtypes.float4_e2m1fn)
 
 
 @on_any_mesh()
@@ -94,7 +77,7 @@ def pack_int4(codes: SameKind) -> SameKind:
         >>> hex(aj.aclnn.pack_int4(np.int8([1, 2, 3, 4, 5, -8, -1, 7]))[0])
         '0x7f854321'
     """
-    codes, xp = _with_namespace(codes, "codes")
+    codes = _array(codes, "codes")
     if codes.dtype.kind == "i" and is_known(codes):
         if ((codes < -8) | (codes > 7)).any():
             raise AscendError(
@@ -107,7 +90,7 @@ def pack_int4(codes: SameKind) -> SameKind:
             f"codes is {codes.dtype}{list(codes.shape)}; packing takes int4 with a last axis that "
             "is a multiple of 8. Use encode or astype first, and pad the axis with zeros."
         )
-    return _pack_nibbles(codes, xp).copy().view(np.int32)
+    return pack_nibbles(codes).copy().view(np.int32)
 
 
 @on_any_mesh()
@@ -120,33 +103,13 @@ def unpack_int4(packed: SameKind) -> SameKind:
         >>> aj.decode(aj.aclnn.unpack_int4(np.uint8([0xF1]))).tolist()
         [1.0, -1.0]
     """
-    packed, xp = _with_namespace(packed, "packed")
+    packed = _array(packed, "packed")
     if packed.dtype not in (np.int32, np.int8, np.uint8) or packed.ndim == 0:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass int32, int8 or uint8 with at "
             "least one axis."
         )
-    return _unpack_nibbles(packed.copy().view(np.uint8), ml_dtypes.int4, xp)
-
-
-def fractal_nz_shape(
-    shape: tuple[int, ...], dtype: np.dtype, *, square: bool = False
-) -> tuple[int, ...]:
-    """The FRACTAL_NZ shape of a `(..., rows, columns)` array.
-
-    A tile's row is 32 bytes. With `square`, 32-bit elements are in the 16 x 16 tiles in which the
-    matrix unit leaves its results.
-    """
-    if len(shape) < 2 or dtype.itemsize > 4 or dtype == ml_dtypes.float4_e2m1fn:
-        raise AscendError(
-            f"FRACTAL_NZ is defined for matrices of 8- to 32-bit elements, not {dtype}"
-            f"{list(shape)}. Keep other arrays in plain row-major order."
-        )
-    *batch, rows, columns = shape
-    width = (
-        _FRACTAL_ROWS if square and dtype.itemsize == 4 else _FRACTAL_ROW_BYTES // dtype.itemsize
-    )
-    return (*batch, -(-columns // width), -(-rows // _FRACTAL_ROWS), _FRACTAL_ROWS, width)
+    return unpack_nibbles(packed.copy().view(np.uint8), ml_dtypes.int4)
 
 
 @on_any_mesh()
@@ -163,7 +126,8 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
         >>> aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8)).shape
         (2, 2, 16, 32)
     """
-    matrix, xp = _with_namespace(matrix, "matrix")
+    matrix = _array(matrix, "matrix")
+    xp = matrix.__array_namespace__()
     *batch, across, down, height, width = fractal_nz_shape(matrix.shape, matrix.dtype)
     rows, columns = matrix.shape[-2:]
     padding = [(0, 0)] * len(batch) + [(0, down * height - rows), (0, across * width - columns)]
@@ -182,16 +146,8 @@ def unpack_fractal_nz(nz: SameKind, shape: tuple[int, int]) -> SameKind:
         >>> aj.aclnn.unpack_fractal_nz(nz, (20, 40)).shape
         (20, 40)
     """
-    nz, xp = _with_namespace(nz, "nz")
+    nz = _array(nz, "nz")
     if np.shape(shape) != (2,):
         raise AscendError(f"shape is {shape!r}; pass the matrix's (rows, columns).")
     rows, columns = (static_int("shape", size, 0) for size in shape)
-    expected = fractal_nz_shape((rows, columns), nz.dtype, square=nz.shape[-1:] == (_FRACTAL_ROWS,))
-    across, down, height, width = expected
-    if nz.shape[-4:] != expected:
-        raise AscendError(
-            f"nz has shape {nz.shape}, but a {nz.dtype} matrix of {rows} x {columns} is laid out "
-            f"as {expected}. Check shape; a transposed weight is (n, k)."
-        )
-    padded = xp.moveaxis(nz, -4, -2).reshape(*nz.shape[:-4], down * height, across * width)
-    return padded[..., :rows, :columns]
+    return untile(nz, rows, columns)

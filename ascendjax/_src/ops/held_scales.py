@@ -13,7 +13,7 @@ from ascendjax._src.quantization.tiling import MX
 
 
 def with_usual_scale(x: Operand[jax.Array], *, stacked: bool) -> Operand[jax.Array]:
-    """Pairs MX scales that are a plain grid, and gives every rank a 0-d scale.
+    """Pairs MX scales that are a plain grid, and makes a 0-d scale (1,), on every rank.
 
     `stacked` says that the arrays have a rank axis. Any other scale is left for planning to judge.
     """
@@ -23,6 +23,8 @@ def with_usual_scale(x: Operand[jax.Array], *, stacked: bool) -> Operand[jax.Arr
     if scale.dtype.name in E8M0_DTYPES:
         if scale.shape == MX.grid_shape(shape, x.k_axis):
             scale = MX.from_grid(exact.opaque(jnp.asarray(scale)), x.k_axis)
-    elif stacked and scale.ndim == 0:
-        scale = scale.__array_namespace__().broadcast_to(scale, (shape[0], 1))
+    elif not stacked:
+        scale = scale.reshape(scale.shape or (1,))
+    elif scale.shape in ((), shape[:1]):
+        scale = scale.__array_namespace__().broadcast_to(scale[..., None], (shape[0], 1))
     return dataclasses.replace(x, scale=scale)
