@@ -28,6 +28,9 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.ops.api import matmul_reduce_scatter as matmul_reduce_scatter
     from ascendjax._src.ops.api import quant_matmul as quant_matmul
     from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
+    from ascendjax._src.ops.layer_api import grouped_matmul as grouped_matmul
+    from ascendjax._src.ops.layer_api import matmul as matmul
+    from ascendjax._src.ops.layer_api import matmul_all_reduce as matmul_all_reduce
     from ascendjax._src.ops.reduce import reduce_scatter as reduce_scatter
     from ascendjax._src.ops.simulate import simulate as simulate
     from ascendjax._src.quantization.array import QuantizedArray as QuantizedArray
@@ -60,6 +63,9 @@ _HOMES = {
     "all_gather_matmul": "ops.api",
     "matmul_reduce_scatter": "ops.api",
     "quant_matmul": "ops.api",
+    "matmul": "ops.layer_api",
+    "matmul_all_reduce": "ops.layer_api",
+    "grouped_matmul": "ops.layer_api",
     "reduce_scatter": "ops.reduce",
     "simulate": "ops.simulate",
     "QuantizedArray": "quantization.array",

@@ -202,6 +202,15 @@ CASES = {
         P("data", "model"),
     ),
     "quant_matmul split k": Case(aj.quant_matmul, [TILED, W_BY_K], P("data")),
+    "matmul": Case(lambda x, w, b: aj.matmul(x, w, bias=b), [X, W, BIAS], P("data", "model")),
+    "grouped_matmul": Case(
+        lambda x, w: aj.grouped_matmul(x, w, [1, 0, 2, 0], group_list_type="sizes"),
+        [X, Split(X2.array, P(None, None, "model"))],
+        P("data", "model"),
+    ),
+    "matmul_all_reduce": on_two_ranks(
+        functools.partial(aj.matmul_all_reduce, axis_name="model"), TILED, W_BY_K
+    ),
     "simulate": Case(functools.partial(aj.simulate, target="A3"), [X1, X2], X2.spec),
     "matmul_reduce_scatter": on_two_ranks(
         functools.partial(aj.matmul_reduce_scatter, axis_name="model"), TILED, W_BY_K

@@ -87,6 +87,14 @@ def pin(x: jax.Array) -> jax.Array:
     return jnp.where(to_bits(x) == np.int32(0x7FC00001), NAN, x)
 
 
+def add(y: jax.Array, term: jax.Array) -> jax.Array:
+    """`y + term`, also where the term is a constant zero.
+
+    JAX 0.10 drops that addition, even behind `opaque`, and so leaves -0 where the sum is +0.
+    """
+    return y + jnp.where(to_bits(lax.stop_gradient(y)) == np.int32(0x7FC00001), NAN, term)
+
+
 def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
     """The correctly rounded `a / b`.
 

@@ -67,7 +67,7 @@ def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> n
 
     A single file holds the whole, or for one rank it may hold just that rank's result.
     """
-    ranks, (share, n) = plan.ranks, plan.output_shape
+    ranks, share, n = plan.ranks, plan.output_rows, plan.n
     if rank is not None and not 0 <= rank < ranks:
         raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
     rows = share if tensor.per_rank else ranks * share

@@ -1,20 +1,24 @@
 """The options that several commands share."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import MAX_RANKS
-from ascendjax._src.ops.operators import OPERATORS, Operator
 
-OperatorOption = Annotated[str, typer.Option(help=f"One of {', '.join(OPERATORS)}.")]
+if TYPE_CHECKING:
+    from ascendjax._src.ops.operators import Operator
+
+OperatorOption = Annotated[
+    str, typer.Option(help="The name of its function, such as matmul or all_gather_matmul.")
+]
 RanksOption = Annotated[
     int | None, typer.Option(min=1, max=MAX_RANKS, help="The world size of a collective operator.")
 ]
 
 
-def read_ranks(ranks: int | None, operator: Operator, default: int | None = None) -> int:
+def read_ranks(ranks: int | None, operator: "Operator", default: int | None = None) -> int:
     """The number of ranks, which is 1 for a one-card operator."""
     if not operator.has_ranks:
         if ranks not in (None, 1):

@@ -21,10 +21,22 @@ FEW_ROWS = 64  # Up to this m, converting or moving x2 takes about as long as th
 
 def product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
     """`x1 @ x2` without scales, as float32."""
+    return exact_dot(*_ready_for_dot(x1, x2))
+
+
+def integer_product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
+    """`x1 @ x2` of integer codes, as int32."""
+    if 0 in (x1.lines, x1.k, x2.lines):
+        return zeros_like_result((x1.lines, x2.lines), x1.codes, x2.codes).astype(jnp.int32)
+    a, b = _ready_for_dot(x1, x2)
+    return int8_dot(a, b) if a.dtype == jnp.int8 else float_dot(a, b).astype(jnp.int32)
+
+
+def _ready_for_dot(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> tuple[jax.Array, jax.Array]:
     dtype = dot_dtype(x1, x2)
     a = to_dot_dtype(x1.codes, x1.element_type, dtype)
     b = to_dot_dtype(x2.codes, x2.element_type, dtype)
-    return exact_dot(a, transposed(b) if x2.k_axis == -1 else b)
+    return a, transposed(b) if x2.k_axis == -1 else b
 
 
 def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
@@ -32,7 +44,7 @@ def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
     types = {x1.element_type, x2.element_type}
     bfloat16 = host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"})
     scales_folded_in = any(x.tiling and x.tiling.powers_of_two for x in (x1, x2))
-    if types == {"int8"} and not scales_folded_in:
+    if x1.is_integer and x2.is_integer and not scales_folded_in:
         faster = bfloat16 and x1.lines > FEW_ROWS and not host.has_fast_int8_dot()
         is_exact = common_k_block(x1, x2) <= _EXACT_INT8_TERMS
         return jnp.bfloat16 if faster and is_exact else jnp.int8

@@ -218,8 +218,7 @@ def _linear(
     w = w if isinstance(w, QuantizedArray) else _at_most_float32(w)
     y = product(layer, rows, w, rows.dtype, key, x_static, w_static)
     if b is not None:
-        # If XLA (JAX 0.10 and 0.12) knew that b is 0 it would skip the sum, but -0 + 0 is +0.
-        y += exact.widen(exact.opaque(b))[None, :]
+        y = exact.add(y, exact.widen(exact.opaque(b))[None, :])
     if layer.operator.has_ranks:
         ranks = collectives.axis_size(layer.axis_name)
         batch.insert(0, layer.operator.output_rows(batch.pop(axis), ranks))

@@ -1,21 +1,24 @@
 """Splits a user's arguments into arrays and a hashable description of the call."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypedDict
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypedDict, TypeVar
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ascendjax._src.arguments import flag
+from ascendjax._src.arguments import AnyArray, flag
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.scale_words import WORD_TYPES
-from ascendjax._src.formats.table import E8M0
+from ascendjax._src.formats.table import E8M0, WIDE_FLOATS
+from ascendjax._src.ops import leading_axes
+from ascendjax._src.ops.group_list import GroupListName, read_group_list_type
 from ascendjax._src.ops.group_size import GroupSize, read_group_size
 from ascendjax._src.ops.held_scales import with_usual_scale
-from ascendjax._src.ops.operators import Operator
+from ascendjax._src.ops.operators import OPERATORS, Operator
 from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import (
     Leaf,
     Operand,
@@ -29,14 +32,21 @@ from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT
 
 Matrix = ArrayLike | QuantizedArray
 GroupSizeLike = int | Sequence[int]
+GroupList = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
+_EXTRA_INPUTS = {name for row in OPERATORS.values() for name in row.extra_inputs}
+Changed = TypeVar("Changed", bound=jax.Array | np.ndarray | Spec)
 
 
 class Keywords(TypedDict, total=False):
-    """The keywords that the operators share. `quant_matmul` describes them."""
+    """The keywords that the operators share. `quant_matmul` and `matmul` describe them."""
 
     bias: object
     x1_scale: object
     x2_scale: object
+    x2_offset: object
+    residual: object
+    group_list: object
+    group_list_type: object
     group_size: GroupSizeLike | None
     transpose_x2: bool
     x1_dtype: DTypeLike | None
@@ -47,28 +57,44 @@ class Keywords(TypedDict, total=False):
 
 
 class Inputs(NamedTuple, Generic[Leaf]):
-    """The arrays of a call."""
+    """The arrays of a call. `groups` is a group list, as `group_list.read_groups` gives it."""
 
     x1: Operand[Leaf]
     x2: Operand[Leaf]
     bias: Leaf | None = None
+    residual: Leaf | None = None
+    groups: Leaf | None = None
 
     def by_name(self) -> dict[str, Leaf]:
-        """Each array that is present, under the name of its argument."""
+        """Each array but the groups, if present, under the name of its argument."""
         arrays = {
             "x1": self.x1.codes,
             "x2": self.x2.codes,
             "bias": self.bias,
             "x1_scale": self.x1.scale,
             "x2_scale": self.x2.scale,
+            "x2_offset": self.x2.zero_point,
+            "residual": self.residual,
         }
         return {name: x for name, x in arrays.items() if x is not None}
+
+    def mapped(self, change: Callable[[str, Leaf], Changed]) -> "Inputs[Changed]":
+        """The inputs with `change(name, array)` for each array that `by_name` gives."""
+        new = {name: change(name, x) for name, x in self.by_name().items()}
+
+        def operand(name: str, x: Operand[Leaf]) -> Operand[Changed]:
+            scale, zero_point = new.get(f"{name}_scale"), new.get(f"{name}_offset")
+            return Operand(new[name], scale, x.element_type, x.tiling, x.k_axis, zero_point)
+
+        x1, x2 = operand("x1", self.x1), operand("x2", self.x2)
+        return Inputs(x1, x2, new.get("bias"), new.get("residual"))
 
 
 class Call(NamedTuple):
     """Everything about a call but its values: the key under which its plan is cached.
 
-    `inputs` are one rank's. `ranks` is 1 for an operator that has none.
+    `inputs` are those of one product: of one rank, one expert or one entry of the `batch`. `ranks`
+    is 1 for an operator that has none.
     """
 
     operator: Operator
@@ -78,6 +104,9 @@ class Call(NamedTuple):
     target: str | None
     comm_mode: str | None
     ranks: int
+    batch: Shape = ()
+    experts: int = 0
+    group_list_type: GroupListName | None = None
 
     @property
     def m(self) -> int:
@@ -90,6 +119,30 @@ class Call(NamedTuple):
     @property
     def n(self) -> int:
         return self.inputs.x2.lines
+
+    @property
+    def is_weight_only(self) -> bool:
+        """Whether x2 is turned into floats before the product."""
+        x1, x2 = self.inputs.x1, self.inputs.x2
+        has_plain_x1 = x1.element_type in WIDE_FLOATS and x1.scale is None
+        has_float_scale = x2.scale is None or x2.scale.type in WIDE_FLOATS
+        return (
+            self.operator.takes_checkpoints and has_plain_x1 and x2.is_integer and has_float_scale
+        )
+
+    @property
+    def bias_shapes(self) -> list[Shape]:
+        return [(self.n,), (1, self.n)] if self.operator.takes_checkpoints else [(self.n,)]
+
+    def with_batch_axes(self, inputs: Inputs[AnyArray]) -> Inputs[AnyArray]:
+        """Gives every array all the batch axes, with length 1 for those that it lacks."""
+        specs = self.inputs.by_name()
+
+        def padded(name: str, x: AnyArray) -> AnyArray:
+            missing = len(self.batch) + len(specs[name].shape) - x.ndim
+            return x.reshape((1,) * missing + x.shape)
+
+        return inputs.mapped(padded)
 
 
 def read_call(
@@ -111,20 +164,26 @@ def read_call(
     try:
         check_comm_mode_type(comm_mode)
         comm_mode = comm_mode and comm_mode.lower()
+        _check_extra_inputs(operator, keywords)
         inputs = _read_inputs(x1, x2, keywords)
         if as_held or target is None:
             left, right = (with_usual_scale(x, stacked=stacked) for x in (inputs.x1, inputs.x2))
             inputs = inputs._replace(x1=left, x2=right)
-        if stacked:
-            ranks = _length_of_rank_axis(inputs)
-        specs = _describe(inputs, leading_axes=int(stacked))
+        leading = _leading_axes(operator, inputs, stacked)
+        specs = _describe(inputs, leading.counts)
         _check_matrices(specs, stacked)
-        output_type = _output_type(keywords.get("output_dtype"), specs)
+        output_type = _output_type(operator, keywords.get("output_dtype"), specs)
     except AscendError as error:
         raise AscendError(str(error), INVALID_ARGUMENT, argument=error.argument) from None
     group_size = read_group_size(keywords.get("group_size"))
     ranks = 1 if ranks is None else ranks
-    return Call(operator, specs, group_size, output_type, target, comm_mode, ranks), inputs
+    call = Call(operator, specs, group_size, output_type, target, comm_mode, ranks)
+    if stacked:
+        return call._replace(ranks=leading.shape[0]), inputs
+    if operator.has_experts:
+        kind = read_group_list_type(keywords.get("group_list_type"))
+        return call._replace(experts=leading.shape[0], group_list_type=kind), inputs
+    return call._replace(batch=leading.shape), inputs
 
 
 def check_types(
@@ -132,6 +191,12 @@ def check_types(
 ) -> None:
     """Refuses a matrix, bias or output whose type is not among these."""
     x1, x2, bias = call.inputs.x1, call.inputs.x2, call.inputs.bias
+    if bias and bias.type == "int32" and not call.operator.takes_checkpoints:
+        raise AscendError(
+            f"bias is int32, which {call.operator.name} does not take. Such a bias goes before the "
+            "scales, so do not convert it to a float: use matmul, or matmul_all_reduce.",
+            INVALID_ARGUMENT,
+        )
     for name, given, allowed in (
         ("x1", x1.element_type, inputs),
         ("x2", x2.element_type, inputs),
@@ -150,56 +215,65 @@ def _read_inputs(x1: object, x2: object, keywords: Keywords) -> Inputs[jax.Array
     left = Operand.of("x1", x1, keywords.get("x1_scale"), keywords.get("x1_dtype"), -1)
     if isinstance(x1, QuantizedArray) and x1.axis != -1:
         raise AscendError("x1 was not quantized along its last axis, k. Quantize it with axis=-1.")
+    if left.zero_point is not None:
+        raise AscendError(
+            "x1 has zero points, which no operator takes. Use linear, which folds them into an "
+            "int32 bias as the chip's pipeline does."
+        )
     k_axis = -1 if transposed else -2
     if isinstance(x2, QuantizedArray) and left.codes.shape:
         k_axis = weight_axis("x2", x2, left.k, transposed=transposed)
-    right = Operand.of("x2", x2, keywords.get("x2_scale"), keywords.get("x2_dtype"), k_axis)
-    bias = keywords.get("bias")
-    return Inputs(left, right, None if bias is None else array_or_shape(bias, "bias"))
+    scale, label = keywords.get("x2_scale"), keywords.get("x2_dtype")
+    right = Operand.of("x2", x2, scale, label, k_axis, keywords.get("x2_offset"))
+    bias, residual = keywords.get("bias"), keywords.get("residual")
+    return Inputs(
+        left,
+        right,
+        None if bias is None else array_or_shape(bias, "bias"),
+        None if residual is None else array_or_shape(residual, "residual"),
+    )
 
 
-def _length_of_rank_axis(inputs: Inputs[jax.Array]) -> int:
-    shape = inputs.x1.codes.shape
-    if len(shape) != 3 or shape[0] == 0:
-        raise AscendError(
-            f"x1 has shape {shape}, but here it is (ranks, m, k). "
-            "Use split_k to shard whole matrices, or quant_matmul for one rank."
-        )
-    ranks = shape[0]
-    for name, x in inputs.by_name().items():
-        if x.shape[:1] != (ranks,):
-            raise AscendError(
-                f"{name} has shape {x.shape}, but every array needs a leading axis of {ranks} "
-                f"ranks, as x1 has. To give all ranks one value, use np.stack([{name}] * {ranks})."
-            )
-    return ranks
+def _check_extra_inputs(operator: Operator, keywords: Keywords) -> None:
+    for name in sorted(_EXTRA_INPUTS.difference(operator.extra_inputs)):
+        if keywords.get(name) is not None:
+            takers = one_of(row.name for row in OPERATORS.values() if name in row.extra_inputs)
+            raise AscendError(f"{operator.name} has no {name}; leave it out, or use {takers}.")
 
 
-def _describe(inputs: Inputs[jax.Array], leading_axes: int) -> Inputs[Spec]:
-    def spec(x: jax.Array | None, type_name: str | None = None) -> Spec | None:
-        return (
-            None if x is None else Spec(x.shape[leading_axes:], type_name or dtype_in_jax(x).name)
-        )
+def _leading_axes(
+    operator: Operator, inputs: Inputs[jax.Array], stacked: bool
+) -> leading_axes.LeadingAxes:
+    if stacked:
+        return leading_axes.rank_axis(inputs)
+    if operator.has_experts:
+        return leading_axes.expert_axis(inputs)
+    if operator.has_batch_axes:
+        return leading_axes.batch_axes(inputs)
+    return leading_axes.LeadingAxes((), {})
 
-    def operand(x: Operand[jax.Array]) -> Operand[Spec]:
-        codes, scale = spec(x.codes, x.element_type), spec(x.scale, _scale_type(x.scale))
-        return dataclasses.replace(x, codes=codes, scale=scale)  # type: ignore[arg-type,return-value]
 
-    return Inputs(operand(inputs.x1), operand(inputs.x2), spec(inputs.bias))
+def _describe(inputs: Inputs[jax.Array], leading: dict[str, int]) -> Inputs[Spec]:
+    labels = {"x1": inputs.x1.element_type, "x2": inputs.x2.element_type}
+
+    def spec(name: str, x: jax.Array) -> Spec:
+        type_name = labels.get(name) or dtype_in_jax(x).name
+        if name.endswith("scale"):
+            type_name = _scale_type(type_name)
+        return Spec(x.shape[leading.get(name, 0) :], type_name)
+
+    return inputs.mapped(spec)
 
 
-def _scale_type(scale: jax.Array | None) -> str | None:
+def _scale_type(name: str) -> str:
     """Integers are packed words, whatever JAX has left of them, and bytes are E8M0 codes."""
-    if scale is None:
-        return None
-    name = dtype_in_jax(scale).name
     if name in WORD_TYPES:
         return "int64"
     return E8M0 if name == "uint8" else name
 
 
 def _check_matrices(inputs: Inputs[Spec], stacked: bool) -> None:
-    fix = "Reshape batch axes into m, or use simulate if the first axis is the ranks"
+    fix = "Reshape batch axes into m or use matmul; use simulate if the first axis is the ranks"
     if stacked:
         fix = "Use split_k to add the rank axis"
     for name, x, axes in (("x1", inputs.x1, "m, k"), ("x2", inputs.x2, "k, n")):
@@ -207,9 +281,12 @@ def _check_matrices(inputs: Inputs[Spec], stacked: bool) -> None:
             raise AscendError(f"{name} has shape {x.codes.shape} on a rank, not ({axes}). {fix}.")
 
 
-def _output_type(output_dtype: DTypeLike | None, inputs: Inputs[Spec]) -> str:
+def _output_type(operator: Operator, output_dtype: DTypeLike | None, inputs: Inputs[Spec]) -> str:
     if output_dtype is not None:
         return dtype_name(output_dtype, "output_dtype")
+    is_unscaled = inputs.x1.scale is None and inputs.x2.scale is None
+    if operator.takes_checkpoints and is_unscaled and inputs.x1.is_integer and inputs.x2.is_integer:
+        return "int32"
     if inputs.x2.scale is not None and inputs.x2.scale.type == "int64":
         return "float16"
     x1_type = inputs.x1.element_type

@@ -37,3 +37,8 @@ def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Concatenates every rank's `x` along the first axis. Narrow float codes arrive as bytes."""
     return lax.all_gather(vary(bytes_from_codes(x), axis_name), axis_name, tiled=True)
+
+
+def all_gather_invariant(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Stacks every rank's float32 `x`. shard_map knows that the result is the same on all."""
+    return lax.all_gather(vary(x, axis_name), axis_name, to="invarying")

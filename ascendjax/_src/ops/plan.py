@@ -5,28 +5,27 @@ All validation happens while making it, so the arithmetic holds none.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ascendjax._src import exact
-from ascendjax._src.arguments import is_known
-from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
-from ascendjax._src.ops import admission
-from ascendjax._src.ops.call import Call, Inputs, Keywords, check_types, read_call
-from ascendjax._src.ops.operators import Operator
+from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.ops import admission, published
+from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
+from ascendjax._src.ops.group_list import read_groups
+from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, RANK_PARTIAL, REDUCE_SCATTER, Operator
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.ops.schemes import SCHEMES, Scheme, scheme_of
-from ascendjax._src.ops.tilings import with_tilings
+from ascendjax._src.ops.schemes import SCHEMES, Scheme
+from ascendjax._src.ops.value_checks import checked_values
+from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import Operand, Spec, common_k_block
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, TILING_FAILED, OnChip, Step
 
-_INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
 
 
@@ -39,11 +38,15 @@ class Plan(NamedTuple):
         scheme: how their scales enter the product.
         steps: from the accumulator to the partial, before its rounding to the output dtype.
         output_dtype: of the partial and the result.
+        weight_steps: for weight-only calls, from x2's codes to the weights that are multiplied.
+        other_steps: those of the chip's other kernels, which are as legal as `steps`.
+        may_use_digits: whether the chip may run a digit kernel, which `verify` can only bound.
         rank_sum: how the partials are added, if they are.
         sum_on_chip: how the chip's own sum relates to that, as in `SumRule.on_chip`.
         comm_mode: its canonical name, or None for the published formulas.
-        zero_bias_only: whether the comm mode takes no bias but zeros.
+        zero_bias_only, zero_offset_only: whether the chip takes no bias, or no offset, but zeros.
         gathers_x1_scale: whether x1's scales travel with its rows, if those are gathered.
+        stops_at_empty_pair: whether a list of pairs ends at its first empty group.
     """
 
     call: Call
@@ -52,11 +55,16 @@ class Plan(NamedTuple):
     scheme: Scheme
     steps: tuple[Step, ...]
     output_dtype: np.dtype
+    weight_steps: tuple[Step, ...] = ()
+    other_steps: tuple[tuple[Step, ...], ...] = ()
+    may_use_digits: bool = False
     rank_sum: RankSum = RankSum()
     sum_on_chip: OnChip = "unknown"
     comm_mode: str | None = None
     zero_bias_only: bool = False
+    zero_offset_only: bool = False
     gathers_x1_scale: bool = True
+    stops_at_empty_pair: bool = False
 
     @property
     def operator(self) -> Operator:
@@ -88,14 +96,30 @@ class Plan(NamedTuple):
         return common_k_block(self.x1, self.x2)
 
     @property
-    def output_shape(self) -> tuple[int, int]:
+    def scale_block(self) -> int | None:
+        """What `Operand.by_lines` takes: `k_block`, or None if no scale varies along k."""
+        varies = any(x.tiling and x.tiling.varies_along_k for x in (self.x1, self.x2))
+        return self.k_block if varies else None
+
+    @property
+    def adds_integers(self) -> bool:
+        """Whether the bias, if any, is added to an int32 accumulator before that is rounded."""
+        bias = self.call.inputs.bias
+        return self.output_dtype == np.int32 or (bias is not None and bias.type == "int32")
+
+    @property
+    def output_shape(self) -> Shape:
         """The shape of each rank's result."""
-        return self.operator.output_rows(self.m, self.ranks), self.n
+        return *self.call.batch, self.operator.output_rows(self.m, self.ranks), self.n
+
+    @property
+    def output_rows(self) -> int:
+        """The rows of each rank's result, with any batch axes merged into them."""
+        return math.prod(self.output_shape[:-1])
 
     def rows_of(self, rank: int) -> slice:
         """Where a rank's result lies when those of all ranks are joined along the rows."""
-        rows = self.output_shape[0]
-        return slice(rank * rows, (rank + 1) * rows)
+        return slice(rank * self.output_rows, (rank + 1) * self.output_rows)
 
 
 def plan_call(
@@ -117,14 +141,25 @@ def plan_call(
         as_held: takes scales as frameworks hold them, even where the chip's operator would not.
     """
     call, inputs = read_call(operator, x1, x2, ranks, keywords, as_held=as_held)
-    plan = make_plan(review(call) if review else call)
-    if inputs.bias is not None:
-        _check_bias(plan, inputs.bias)
-    left = dataclasses.replace(inputs.x1, tiling=plan.x1.tiling)
-    right = dataclasses.replace(inputs.x2, tiling=plan.x2.tiling)
-    if right.scale is not None and right.tiling and right.tiling.scale_type == "word":
-        right = dataclasses.replace(right, scale=_checked_words(right.scale))
-    return plan, inputs._replace(x1=left, x2=right)
+    call = review(call) if review else call
+    try:
+        plan = make_plan(call)
+    except AscendError as error:
+        raise _naming_another_operator(call, error) from None
+    inputs = inputs._replace(
+        x1=dataclasses.replace(inputs.x1, tiling=plan.x1.tiling),
+        x2=dataclasses.replace(inputs.x2, tiling=plan.x2.tiling),
+    )
+    if call.group_list_type is not None:
+        groups = read_groups(
+            keywords.get("group_list"),
+            call.group_list_type,
+            call.experts,
+            call.m,
+            empty_pairs_last=plan.stops_at_empty_pair,
+        )
+        inputs = inputs._replace(groups=groups)
+    return plan, checked_values(plan, inputs)
 
 
 def plan_if_taken(call: Call) -> Plan | None:
@@ -135,31 +170,23 @@ def plan_if_taken(call: Call) -> Plan | None:
         return None
 
 
-def _checked_words(words: jax.Array) -> jax.Array:
-    """Catches plain integers, such as 2, given as scales. As words they are subnormal: zero."""
-    if isinstance(words, jax.core.Tracer):
-        is_plain = (words > 0) & (words < exact.IMPLICIT_ONE.astype(words.dtype))
-        return jnp.where(is_plain, exact.NAN.view(np.int32).astype(words.dtype), words)
-    if is_known(words) and np.any((np.asarray(words) > 0) & (np.asarray(words) < 2**23)):
-        warn(
-            "x2_scale holds small integers, which are read as packed words and so mean 0. "
-            "Pass float32 scales, or words from aclnn.pack_scale."
+def _naming_another_operator(call: Call, error: AscendError) -> AscendError:
+    """The refusal of a call, with the operator that does take it, if there is one."""
+    others: tuple[Operator, ...] = ()
+    if call.operator.sums_ranks:
+        others = REDUCE_SCATTER, ALL_REDUCE
+    if call.ranks == 1 and not call.operator.has_experts:
+        others = MATMUL, RANK_PARTIAL
+    for other in others:
+        has_arguments = (other.has_batch_axes or not call.batch) and (
+            call.inputs.residual is None or "residual" in other.extra_inputs
         )
-    return words
-
-
-def _check_bias(plan: Plan, bias: jax.Array) -> None:
-    """The checks that a cached plan cannot make: on the bias's values, and a warning each time."""
-    if Step.BIAS not in plan.steps:
-        warn(
-            f"On {plan.target}, the kernel for an int64 x2_scale without x1_scale never adds the "
-            "bias, and neither does this model. Pass a float32 x2_scale, or an x1_scale of ones."
-        )
-    if plan.zero_bias_only and is_known(bias) and np.asarray(bias).astype(np.float32).any():
-        raise AscendError(
-            f"On {plan.target}, comm_mode {plan.comm_mode!r} takes only a bias of zeros. "
-            'Leave it out, or use comm_mode="aiv".'
-        )
+        if has_arguments and plan_if_taken(call._replace(operator=other, comm_mode=None)):
+            where = f" on {call.target}" if call.target else ""
+            return AscendError(
+                f"{error} The operator {other.name} takes this call{where}.", error.status
+            )
+    return error
 
 
 @functools.lru_cache(maxsize=1024)
@@ -167,40 +194,47 @@ def make_plan(call: Call) -> Plan:
     """Validates a call from its shapes and dtypes alone."""
     _check_sizes(call)
     plan = _published_plan(call) if call.target is None else _chip_plan(call)
-    if plan.x1.element_type == plan.x2.element_type == "int8" and plan.k_block > _LONGEST_INT8_SUM:
+    if plan.x1.is_integer and plan.x2.is_integer and plan.k_block > _LONGEST_INT8_SUM:
         raise AscendError(
             f"k is {call.k}, but an int32 sum of int8 products can overflow past "
             f"{_LONGEST_INT8_SUM} terms. Split k over more ranks.",
             INVALID_ARGUMENT,
         )
-    return plan._replace(steps=steps_with_terms(plan.steps, call.inputs))
+    steps = steps_with_terms(plan.steps, call.inputs)
+    others = {steps_with_terms(other, call.inputs) for other in plan.other_steps} - {steps}
+    weight_steps = steps_with_terms(plan.weight_steps, call.inputs)
+    return plan._replace(steps=steps, other_steps=tuple(others), weight_steps=weight_steps)
 
 
 def steps_with_terms(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Step, ...]:
-    """Leaves out each step whose bias or scale is absent."""
-    terms = {Step.BIAS: inputs.bias, Step.X1_SCALE: inputs.x1.scale, Step.X2_SCALE: inputs.x2.scale}
+    """Leaves out each step whose bias, scale or offset is absent."""
+    terms = {
+        Step.BIAS: inputs.bias,
+        Step.X1_SCALE: inputs.x1.scale,
+        Step.X2_SCALE: inputs.x2.scale,
+        Step.OFFSET: inputs.x2.zero_point,
+    }
     return tuple(step for step in steps if step not in terms or terms[step] is not None)
 
 
 def _published_plan(call: Call) -> Plan:
-    if call.comm_mode is not None:
-        raise AscendError(
-            f'comm_mode is {call.comm_mode!r}, which needs a chip; pass target="950", say.'
-        )
-    check_types(call, _INPUT_TYPES, WIDE_FLOATS, WIDE_FLOATS)
-    if call.inputs.bias and call.inputs.bias.shape != (call.n,):
-        raise AscendError(
-            f"bias has shape {call.inputs.bias.shape}; give one value per column, ({call.n},).",
-            TILING_FAILED,
-        )
-    x1, x2, _ = with_tilings(call.inputs, call.group_size)
-    scheme = scheme_of(x1.tiling, x2.tiling)
-    return Plan(call, x1, x2, scheme, scheme.published_steps, storage_dtype(call.output_type))
+    inputs, scheme, steps = published.admit(call)
+    return Plan(
+        call,
+        inputs.x1,
+        inputs.x2,
+        scheme,
+        steps,
+        storage_dtype(call.output_type),
+        weight_steps=published.WEIGHT_STEPS if call.is_weight_only else (),
+    )
 
 
 def _chip_plan(call: Call) -> Plan:
-    mode, signature, inputs = admitted = admission.admit(call)
+    support, mode, signature, inputs = admitted = admission.admit(call)
     rule = admission.sum_rule_of(call, admitted)
+    # The chip chooses one kernel for all groups, by their mean size.
+    has_few_rows = call.m <= signature.digit_kernel_rows * max(call.experts, 1)
     return Plan(
         call,
         inputs.x1,
@@ -208,11 +242,16 @@ def _chip_plan(call: Call) -> Plan:
         SCHEMES[signature.scheme],
         signature.steps,
         storage_dtype(call.output_type),
-        RankSum(rule.order, rule.accumulate, rule.from_zero),
-        rule.on_chip,
-        mode.names[0],
-        mode.zero_bias_only,
-        signature.gathers_x1_scale,
+        weight_steps=signature.weight_steps,
+        other_steps=signature.other_steps,
+        may_use_digits=has_few_rows and (call.experts > 0 or call.k % 32 == call.n % 32 == 0),
+        rank_sum=RankSum(rule.order, rule.accumulate, rule.from_zero),
+        sum_on_chip=rule.on_chip,
+        comm_mode=mode.name,
+        zero_bias_only=mode.zero_bias_only,
+        zero_offset_only=signature.zero_offset_only,
+        gathers_x1_scale=signature.gathers_x1_scale,
+        stops_at_empty_pair=support.stops_at_empty_pair,
     )
 
 
@@ -248,3 +287,13 @@ def _check_sizes(call: Call) -> None:
         )
     if call.operator.scatters:
         check_rows_divide(call.m, call.ranks)
+    residual = call.inputs.residual
+    if residual is not None:
+        types = WIDE_FLOATS if call.target is None else (call.output_type,)
+        if call.output_type == "int32":
+            raise AscendError("An int32 output takes no residual; leave it out.", INVALID_ARGUMENT)
+        if residual.shape != (call.m, call.n) or residual.type not in types:
+            raise AscendError(
+                f"residual is {residual}; it must be {one_of(types)} of shape {(call.m, call.n)}.",
+                INVALID_ARGUMENT,
+            )

@@ -1,6 +1,7 @@
 """The sum over ranks, on JAX arrays."""
 
 import functools
+import math
 from collections.abc import Hashable
 
 import jax
@@ -18,6 +19,7 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives
 from ascendjax._src.ops.plan import check_rows_divide
 from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
+from ascendjax._src.quantization.blocks import Shape, ceil_div
 from ascendjax._src.targets.rows import INVALID_ARGUMENT
 
 
@@ -85,6 +87,34 @@ def sum_over_ranks(
         in_order = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
         total = straight_through(in_order, total)
     return round_sum(total, dtype, rank_sum)
+
+
+def sum_to_all_ranks(
+    partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
+) -> jax.Array:
+    """Gives every rank the whole sum of such partials, or of int32 ones."""
+    partial = collectives.vary(partial, axis_name)
+    if partial.dtype == jnp.int32:
+        return lax.psum(partial, axis_name)
+    total = lax.psum(partial, axis_name)
+    if rank_sum.order is not None and partial.size:
+        # The psum above then serves only as the derivative.
+        shares = into_shares(lax.stop_gradient(partial), lax.axis_size(axis_name))
+        received = collectives.all_to_all(shares.astype(dtype), axis_name)
+        own = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
+        in_order = from_shares(collectives.all_gather_invariant(own, axis_name), partial.shape)
+        total = straight_through(in_order, total)
+    return round_sum(total, dtype, rank_sum)
+
+
+def into_shares(x: jax.Array, ranks: int) -> jax.Array:
+    """Cuts the elements of `x` into `(ranks, 1, share)`, padded with zeros."""
+    return jnp.pad(x.ravel(), (0, -x.size % ranks)).reshape(ranks, 1, ceil_div(x.size, ranks))
+
+
+def from_shares(shares: jax.Array, shape: Shape) -> jax.Array:
+    """The inverse of `into_shares`."""
+    return shares.ravel()[: math.prod(shape)].reshape(shape)
 
 
 def add_in_order(

@@ -26,7 +26,7 @@ class Scheme(NamedTuple):
     Attributes:
         name: as reports give it.
         published_steps: from the accumulator to the result, in the published formula.
-        scales_in_sum: whether the scales vary along k, and so belong to the accumulator.
+        scales_in_sum: whether the scales belong to the accumulator, and not to the steps.
         formula: the accumulator, plainly. It gives the gradient.
         kernel: the finished sum, fast and to the bit. Without one, the formula runs.
     """
@@ -70,8 +70,13 @@ PER_TENSOR = Scheme("tensor", (Step.BIAS, Step.SCALES), False, _sum_of_codes)
 PER_CHANNEL = Scheme("channel", (Step.BIAS, Step.SCALES), False, _sum_of_codes)
 PER_BLOCK = Scheme("block", (Step.BIAS,), True, _sum_of_values, per_block.product)
 MICROSCALED = Scheme("mx", (Step.BIAS,), True, _sum_of_mx_values, mx.product)
+# Its x2 has been through the plan's weight steps, and so holds plain floats.
+WEIGHT_ONLY = Scheme("weight_only", (Step.BIAS,), True, _sum_of_codes)
 
-SCHEMES = {row.name: row for row in (UNQUANTIZED, PER_TENSOR, PER_CHANNEL, PER_BLOCK, MICROSCALED)}
+SCHEMES = {
+    row.name: row
+    for row in (UNQUANTIZED, PER_TENSOR, PER_CHANNEL, PER_BLOCK, MICROSCALED, WEIGHT_ONLY)
+}
 
 
 def scheme_of(*tilings: Tiling | None) -> Scheme:

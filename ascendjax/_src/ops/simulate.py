@@ -23,6 +23,7 @@ from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.ops.splits import operator_splits
 from ascendjax._src.ops.steps import by_lines, rank_partial
+from ascendjax._src.quantization.blocks import ceil_div
 
 Driver = Literal["pmap", "shard_map", "serial"]
 _AXIS = "rank"
@@ -38,6 +39,8 @@ def simulate(
     bias: ArrayLike | None = None,
     x1_scale: ArrayLike | None = None,
     x2_scale: ArrayLike | None = None,
+    x2_offset: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
@@ -50,7 +53,7 @@ def simulate(
 ) -> jax.Array:
     """Runs a collective operator on all R ranks. Every array has a leading rank axis.
 
-    The other arguments, special values and gradients are those of `quant_matmul`. All drivers
+    The other arguments, special values and gradients are those of the operator. All drivers
     give the same bits for the same partials. A call on devices returns when they have finished,
     since collectives that pile up can deadlock.
 
@@ -81,6 +84,8 @@ def simulate(
         bias=bias,
         x1_scale=x1_scale,
         x2_scale=x2_scale,
+        x2_offset=x2_offset,
+        residual=residual,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -148,15 +153,15 @@ def _shard_mapped(plan: Plan, stacked: Inputs[jax.Array], sharding: NamedShardin
 
 @functools.partial(jax.jit, static_argnums=0)
 def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
-    if not plan.operator.sums_ranks:
+    if not plan.operator.sums_ranks or plan.output_dtype == np.int32:  # No order can matter.
         return jax.vmap(lambda own: run_rank(plan, own, _AXIS), axis_name=_AXIS)(stacked)
     ranks = plan.ranks
-    shape = (ranks, *plan.output_shape)
+    shape = (ranks, 1, ceil_div(plan.m * plan.n, ranks))
     dtype, rank_sum = plan.output_dtype, plan.rank_sum
 
     def shards_of(rank: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
-        return rank_partial(plan, by_lines(plan, own)).reshape(shape)
+        return reduce.into_shares(rank_partial(plan, by_lines(plan, own)), ranks)
 
     def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         rank, starts, adds = stop
@@ -173,7 +178,10 @@ def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
         partials = lax.map(shards_of, jnp.asarray(owners))
         terms = partials[rank_sum.term_ranks(owners, ranks).T, owners[None]]
         total = rank_sum.fold(terms, lambda a, b: reduce.add(a, b, dtype, rank_sum))
-    return reduce.round_sum(total, dtype, rank_sum)
+    whole = reduce.from_shares(reduce.round_sum(total, dtype, rank_sum), (plan.m, plan.n))
+    if plan.operator.scatters:
+        return whole.reshape(ranks, *plan.output_shape)
+    return jnp.broadcast_to(whole, (ranks, *plan.output_shape))
 
 
 def _visit_schedule(rank_sum: RankSum, ranks: int) -> tuple[jax.Array, ...]:

@@ -15,10 +15,14 @@ from jax.typing import DTypeLike
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray
+from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.gradients import straight_through
+from ascendjax._src.kernels import dot
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
+from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.targets.rows import Step
 
 
@@ -28,72 +32,133 @@ class Terms(NamedTuple, Generic[AnyArray]):
     bias: AnyArray | None = None
     x1_scale: AnyArray | None = None
     x2_scale: AnyArray | None = None
+    residual: AnyArray | None = None
+    zero_point: AnyArray | None = None
 
 
 class Arithmetic(NamedTuple, Generic[AnyArray]):
-    """What the steps need besides `+` and `*`. Each takes and returns float32 arrays.
+    """What the steps need besides `*`. Each takes and returns float32 arrays.
 
     Attributes:
+        add: the sum of two.
         settle: applied to the result of each operation.
         round_to: rounds to a dtype and widens again.
         truncate: cuts to 19 bits.
     """
 
+    add: Callable[[AnyArray, AnyArray], AnyArray]
     settle: Callable[[AnyArray], AnyArray]
     round_to: Callable[[AnyArray, DTypeLike], AnyArray]
     truncate: Callable[[AnyArray], AnyArray]
 
 
-XLA = Arithmetic(exact.pin, exact.round_to, truncate_to_19_bits)
+XLA = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
 
 
 def by_lines(plan: Plan, stored: Inputs[jax.Array]) -> Inputs[jax.Array]:
     """One rank's inputs in the layout that the arithmetic knows; see `Operand.by_lines`."""
-    x1, x2, bias = exact.opaque(stored)
+    x1, x2, bias, residual, _ = exact.opaque(stored)
     if bias is not None:
-        bias = exact.widen(bias)
-        if plan.zero_bias_only:
-            # A traced bias cannot be refused, so what the chip would not take shows as NaN.
-            bias = jnp.where(bias == 0, bias, exact.NAN)
-    k_block = plan.k_block if plan.scheme.scales_in_sum else None
-    return Inputs(x1.by_lines(k_block), x2.by_lines(k_block), bias)
+        bias = bias.reshape(plan.n) if plan.adds_integers else exact.widen(bias).reshape(plan.n)
+    residual = None if residual is None else exact.widen(residual)
+    return Inputs(x1.by_lines(plan.scale_block), x2.by_lines(plan.scale_block), bias, residual)
 
 
 def rank_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
     """The partial of inputs that are `by_lines`: rounded to the output dtype, held in float32.
 
-    Its gradient is that of the scheme's formula, and is not rounded.
+    Its gradient is that of the scheme's formula, and is not rounded. An int32 output stays int32.
     """
-    x1, x2, bias = inputs
-    chex.assert_equal(x1.k, x2.k)
+    chex.assert_equal(inputs.x1.k, inputs.x2.k)
+    partial = _integer_partial(plan, inputs) if plan.adds_integers else _float_partial(plan, inputs)
+    return _plus_residual(plan, partial, inputs.residual, XLA)
+
+
+def _integer_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    x1, x2 = inputs.x1, inputs.x2
+    total = dot.integer_product(x1, x2)
+    if inputs.bias is not None:
+        total += inputs.bias[None, :]
+    if plan.output_dtype == np.int32:
+        return total
+    after_bias = plan._replace(steps=plan.steps[1:])
+    scales = Terms(x1_scale=x1.scale, x2_scale=x2.k_first().scale)
+    return apply_steps(after_bias, total.astype(jnp.float32), scales, XLA)
+
+
+def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    x1, x2 = inputs.x1, _weights(plan, inputs.x2) if plan.weight_steps else inputs.x2
     scales = (None, None) if plan.scheme.scales_in_sum else (x1.scale, x2.k_first().scale)
 
     def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         row_of_bias = None if bias is None else bias[None, :]
         return apply_steps(plan, y, Terms(row_of_bias, *scales), XLA)
 
-    plain = finish(plan.scheme.formula(x1, x2), bias)
+    plain = finish(plan.scheme.formula(x1, x2), inputs.bias)
     if plan.scheme.kernel is None or 0 in (x1.lines, x1.k, x2.lines):
         return plain
-    fixed = lax.stop_gradient(inputs)
-    return straight_through(plan.scheme.kernel(fixed.x1, fixed.x2, fixed.bias, finish), plain)
+    return straight_through(
+        plan.scheme.kernel(*lax.stop_gradient((x1, x2, inputs.bias)), finish), plain
+    )
+
+
+def _weights(plan: Plan, x2: Operand[jax.Array]) -> Operand[jax.Array]:
+    """Weight-only codes as plain floats. They are held in float32, so their gradient is too."""
+    assert x2.tiling is not None
+    tiling, shape = x2.tiling, x2.codes.shape
+    scale, zero_point = jax.tree.map(
+        lambda grid: tiling.spread(grid, shape, x2.k_axis), (x2.scale, x2.zero_point)
+    )
+    codes = element_values(x2.codes, x2.element_type)
+    weights = apply_weight_steps(plan, codes, Terms(x2_scale=scale, zero_point=zero_point), XLA)
+    is_rounded = plan.weight_steps[-1] is Step.ROUND
+    return Operand(
+        weights, None, plan.x1.element_type if is_rounded else "float32", None, x2.k_axis
+    )
 
 
 def apply_steps(
     plan: Plan, y: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
 ) -> AnyArray:
-    """Takes an accumulator through the plan's steps and the rounding to the output dtype."""
+    """Takes an accumulator through the plan's steps, the rounding, and any residual."""
     for step in plan.steps:
-        y = arithmetic.settle(_apply(step, y, terms, arithmetic))
-    return arithmetic.round_to(y, plan.output_dtype)
+        y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
+    return _plus_residual(
+        plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic
+    )
+
+
+def apply_weight_steps(
+    plan: Plan, codes: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    """Takes the float32 values of weight-only codes to the weights, which round to x1's dtype."""
+    weights, dtype = codes, storage_dtype(plan.x1.element_type)
+    for step in plan.weight_steps:
+        weights = arithmetic.settle(_apply(step, weights, terms, dtype, arithmetic))
+    return weights
+
+
+def _plus_residual(
+    plan: Plan, partial: AnyArray, residual: AnyArray | None, arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    if residual is None:
+        return partial
+    total = arithmetic.settle(arithmetic.add(partial, residual))
+    return arithmetic.round_to(total, plan.output_dtype)
 
 
 def _apply(
-    step: Step, y: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
+    step: Step,
+    y: AnyArray,
+    terms: Terms[AnyArray],
+    dtype: np.dtype,
+    arithmetic: Arithmetic[AnyArray],
 ) -> AnyArray:
     match step:
         case Step.BIAS:
-            return y + _present(terms.bias)
+            return arithmetic.add(y, _present(terms.bias))
+        case Step.OFFSET:
+            return y - _present(terms.zero_point)
         case Step.X1_SCALE:
             return y * _present(terms.x1_scale)
         case Step.X2_SCALE:
@@ -104,6 +169,8 @@ def _apply(
             return y * arithmetic.truncate(_both_scales(terms, arithmetic))
         case Step.FLOAT16:
             return arithmetic.round_to(y, np.float16)
+        case Step.ROUND:
+            return arithmetic.round_to(y, dtype)
 
 
 def _both_scales(terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]) -> AnyArray:

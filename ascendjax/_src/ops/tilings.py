@@ -4,8 +4,8 @@ import dataclasses
 from typing import NoReturn
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.table import E8M0, FORMATS
-from ascendjax._src.ops.call import Inputs
+from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
+from ascendjax._src.ops.call import Call, Inputs
 from ascendjax._src.ops.group_size import GroupSize
 from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import Operand, Spec
@@ -22,10 +22,14 @@ from ascendjax._src.targets.rows import INVALID_ARGUMENT, TILING_FAILED
 _FLOAT_BLOCK = 128
 
 
-def with_tilings(inputs: Inputs[Spec], group_size: GroupSize | None) -> Inputs[Spec]:
+def with_tilings(call: Call, group_size: GroupSize | None) -> Inputs[Spec]:
     """Fills in each operand's tiling. A zero in `group_size` is the scheme's own size."""
+    inputs = call.inputs
     x1, x2 = inputs.x1, inputs.x2
-    is_mx = _check_scale_types(x1, x2)
+    is_mx = _check_scale_types(x1, x2, WIDE_FLOATS if call.operator.takes_checkpoints else ())
+    _check_offset(call)
+    if call.is_weight_only and x2.scale is not None:
+        return inputs._replace(x2=dataclasses.replace(x2, tiling=_weight_tiling(x2, group_size)))
     stated = group_size is not None and any(group_size)
     own = (1, 1, MX_BLOCK) if is_mx else (_FLOAT_BLOCK,) * 3
     m, n, k = (size or default for size, default in zip(group_size or own, own, strict=True))
@@ -35,7 +39,8 @@ def with_tilings(inputs: Inputs[Spec], group_size: GroupSize | None) -> Inputs[S
     may_be_grids = stated or not (_fits_lines("x1", x1) and _fits_lines("x2", x2))
     x1 = dataclasses.replace(x1, tiling=_tiling("x1", x1, (m, k), stated, may_be_grids))
     x2 = dataclasses.replace(x2, tiling=_tiling("x2", x2, (n, k), stated, may_be_grids))
-    _check_none_missing(x1, x2)
+    if call.output_type != "int32":
+        _check_none_missing(x1, x2, words_hold_both=call.operator.takes_checkpoints)
     has_blocks = any(x.tiling and x.tiling.varies_along_k for x in (x1, x2))
     if stated and not has_blocks:
         _refuse(f"group_size is {group_size}, but no scale is a grid of blocks; leave it out.")
@@ -61,9 +66,10 @@ def _refuse(message: str) -> NoReturn:
     raise AscendError(message, TILING_FAILED)
 
 
-def _check_scale_types(x1: Operand[Spec], x2: Operand[Spec]) -> bool:
-    """Returns whether the scales are MX scales."""
-    for name, x, allowed in (("x1", x1, ("float32", E8M0)), ("x2", x2, ("float32", E8M0, "int64"))):
+def _check_scale_types(x1: Operand[Spec], x2: Operand[Spec], floats: tuple[str, ...]) -> bool:
+    """Returns whether the scales are MX scales. float32 is allowed, and so are `floats`."""
+    either = (*(floats or ("float32",)), E8M0)
+    for name, x, allowed in (("x1", x1, either), ("x2", x2, (*either, "int64"))):
         if x.scale is not None and x.scale.type not in allowed:
             _refuse(f"{name}_scale is {x.scale.type}; convert it to {one_of(allowed)}.")
     is_mx = {x.scale.type == E8M0 for x in (x1, x2) if x.scale is not None}
@@ -73,6 +79,38 @@ def _check_scale_types(x1: Operand[Spec], x2: Operand[Spec]) -> bool:
             "scales or an unscaled float matrix; quantize both sides alike."
         )
     return True in is_mx
+
+
+def _check_offset(call: Call) -> None:
+    x1, x2 = call.inputs.x1, call.inputs.x2
+    if x2.zero_point is None:
+        return
+    if not call.operator.takes_checkpoints:
+        _refuse(f"x2 has zero points, which {call.operator.name} does not take; use matmul.")
+    if not call.is_weight_only:
+        _refuse(
+            "x2_offset, or a zero point, is for weight-only calls: a float x1 without a scale, "
+            f"and an int8 or int4 x2. Here x1 is {x1.element_type} and x2 is {x2.element_type}."
+        )
+    if x2.scale is None or (x2.scale.shape or (1,)) != (x2.zero_point.shape or (1,)):
+        _refuse(f"x2_offset is {x2.zero_point} and x2_scale is {x2.scale}; give both one shape.")
+
+
+def _weight_tiling(x2: Operand[Spec], group_size: GroupSize | None) -> Tiling:
+    """For a weight-only call, whose group_size is the group along k."""
+    assert x2.scale is not None
+    _, channels, group = group_size or (0, 0, 0)
+    block = channels or 1, group or max(x2.k, 1)
+    if not group and x2.tiling is None and not _fits_lines("x2", x2):
+        _refuse(
+            f"x2_scale has shape {x2.scale.shape}, but x2 is {x2.codes.shape} and it must be (1,) "
+            f"per tensor or ({x2.lines},) per channel. For groups along k, give group_size."
+        )
+    tiling = _tiling("x2", x2, block, stated=group > 0, may_be_grid=group > 0)
+    assert tiling is not None
+    if group and not tiling.varies_along_k:
+        _refuse(f"group_size is {group}, but x2_scale has no groups along k; leave it out.")
+    return tiling
 
 
 def _line_shapes(name: str, x: Operand[Spec]) -> list[Shape]:
@@ -144,9 +182,11 @@ def _wrong_shape(name: str, x: Operand[Spec], shape: Shape, grid: Tiling, stated
     )
 
 
-def _check_none_missing(x1: Operand[Spec], x2: Operand[Spec]) -> None:
+def _check_none_missing(x1: Operand[Spec], x2: Operand[Spec], *, words_hold_both: bool) -> None:
     per_token_optional = x2.tiling is not None and (
-        x2.tiling.block == PER_LINE.block or (x1.element_type == "int8" and x2.tiling.per_tensor)
+        x2.tiling.block == PER_LINE.block
+        or (x1.element_type == "int8" and x2.tiling.per_tensor)
+        or (words_hold_both and x2.tiling.scale_type == "word")
     )
     for name, x, optional in (("x2", x2, False), ("x1", x1, per_token_optional)):
         if x.element_type in FORMATS and x.tiling is None and not optional:

@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ascendjax._src.arguments import AnyArray, as_array, scale_array
+from ascendjax._src import exact
+from ascendjax._src.arguments import AnyArray, as_array, float_array, scale_array
 from ascendjax._src.errors import AscendError, warn
 from ascendjax._src.formats.decode import (
     bytes_from_codes,
     check_unpacked,
     element_values,
     plain_codes,
+    refuse_code_gradient,
 )
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.scale_words import unpack_scale
-from ascendjax._src.formats.table import element_type
+from ascendjax._src.formats.table import FORMATS, element_type
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
@@ -52,6 +54,7 @@ class Operand(Generic[Leaf]):
         element_type: what the codes mean.
         tiling: None without a scale. For a plain array's scale, planning fills it in.
         k_axis: the contracted axis, -1 or -2. The *lines* run along it: x1's rows, x2's columns.
+        zero_point: laid out as the scale, or None. A value is `(code - zero_point) * scale`.
     """
 
     codes: Leaf
@@ -59,27 +62,30 @@ class Operand(Generic[Leaf]):
     element_type: str = dataclasses.field(metadata={"static": True})
     tiling: Tiling | None = dataclasses.field(metadata={"static": True})
     k_axis: int = dataclasses.field(metadata={"static": True})
+    zero_point: Leaf | None = None
 
     @staticmethod
     def of(
-        name: str, matrix: object, scale: object, label: object, k_axis: int
+        name: str, matrix: object, scale: object, label: object, k_axis: int, offset: object = None
     ) -> "Operand[jax.Array]":
-        """Reads the user's argument `name`, with its `<name>_scale` and its `<name>_dtype`.
+        """Reads the user's argument `name`, with its `_scale`, its `_dtype` and its `_offset`.
 
         Shapes alone, as `jax.ShapeDtypeStruct`s, pass through in place of arrays.
         """
-        tiling = None
+        tiling, zero_point = None, None
         if isinstance(matrix, QuantizedArray):
-            _check_not_given_twice(name, matrix, scale, label)
+            _check_not_given_twice(name, matrix, scale, label, offset)
             check_intact(matrix, name)
-            tiling = tiling_of(matrix.quantizer.granularity)
+            tiling, zero_point = tiling_of(matrix.quantizer.granularity), matrix.zero_point
             scale, label, matrix = matrix.scale, matrix.quantizer.format, matrix.codes
         codes = array_or_shape(matrix, name)
         elements = element_type(dtype_in_jax(codes), label, name, f"{name}_dtype")
         check_unpacked(codes, elements, name)
         if scale is not None and not isinstance(scale, jax.ShapeDtypeStruct):
             scale = scale_array(scale, f"{name}_scale", may_be_words=True)
-        return Operand(plain_codes(codes), scale, elements, tiling, k_axis)  # type: ignore[arg-type]
+        if offset is not None:
+            zero_point = _negated(offset, f"{name}_offset")
+        return Operand(plain_codes(codes), scale, elements, tiling, k_axis, zero_point)  # type: ignore[arg-type]
 
     @property
     def k(self) -> int:
@@ -90,17 +96,21 @@ class Operand(Generic[Leaf]):
         return self.codes.shape[other_axis(self.k_axis)]
 
     @property
+    def is_integer(self) -> bool:
+        return self.element_type in FORMATS and FORMATS[self.element_type].kind == "int"
+
+    @property
     def block(self) -> tuple[int, int]:
         """The (kept, contracted) elements that share a scale, within this matrix."""
         return (self.tiling or Tiling((WHOLE, WHOLE))).clipped(self.lines, self.k)
 
     def transposed(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
         """The same values, with k on the other axis."""
-        scale = self.scale
-        if scale is not None and self.tiling is not None:
-            scale = self.tiling.transpose(scale)
+        scale, zero_point = self.scale, self.zero_point
+        if self.tiling is not None:
+            scale, zero_point = jax.tree.map(self.tiling.transpose, (scale, zero_point))
         codes, k_axis = self.codes.swapaxes(-1, -2), other_axis(self.k_axis)
-        return dataclasses.replace(self, codes=codes, scale=scale, k_axis=k_axis)
+        return Operand(codes, scale, self.element_type, self.tiling, k_axis, zero_point)
 
     def k_first(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
         """The operand as (k, lines), the way in which x2 enters a product."""
@@ -108,13 +118,16 @@ class Operand(Generic[Leaf]):
 
     def as_bytes(self: "Operand[jax.Array]") -> "Operand[jax.Array]":
         """Holds narrow float codes as bytes. XLA widens FP8 even to pad or slice it (JAX 0.10)."""
-        return dataclasses.replace(self, codes=bytes_from_codes(self.codes))
+        codes = refuse_code_gradient(self.codes, self.element_type)
+        return dataclasses.replace(self, codes=bytes_from_codes(codes))
 
     def values(self: "Operand[jax.Array]") -> jax.Array:
         """Each code's value times its scale, in float32. The scale must not be packed in words."""
         if self.scale is None or self.tiling is None:
             return element_values(self.codes, self.element_type)
-        return dequantize(self.codes, self.element_type, self.scale, self.tiling, self.k_axis)
+        return dequantize(
+            self.codes, self.element_type, self.scale, self.tiling, self.k_axis, self.zero_point
+        )
 
     def by_lines(self: "Operand[jax.Array]", k_block: int | None) -> "Operand[jax.Array]":
         """The same values with a scale for each line and each `k_block` along k, or all of k.
@@ -132,14 +145,20 @@ class Operand(Generic[Leaf]):
         if tiling.scale_type == "word":
             scale = unpack_scale(scale)
         fine = Tiling((1, k_block), "e8m0" if tiling.powers_of_two else "float32")
-        shape = self.codes.shape
-        grid = tiling.to_grid(scale, shape, self.k_axis)
-        fine_shape = fine.grid_shape(shape, self.k_axis)
-        if tiling.varies_along_k:
+        fine_shape = fine.grid_shape(self.codes.shape, self.k_axis)
+
+        def refined(stored: jax.Array) -> jax.Array:
+            grid = tiling.to_grid(stored, self.codes.shape, self.k_axis)
+            if not tiling.powers_of_two:
+                grid = exact.widen(grid)
+            if not tiling.varies_along_k:
+                return jnp.broadcast_to(grid, fine_shape)
             kept, contracted = self.block
             repeats = kept, blocks.ceil_div(contracted, k_block or contracted)
-            grid = blocks.expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
-        return dataclasses.replace(self, scale=jnp.broadcast_to(grid, fine_shape), tiling=fine)
+            return blocks.expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
+
+        scale, zero_point = jax.tree.map(refined, (scale, self.zero_point))
+        return dataclasses.replace(self, scale=scale, zero_point=zero_point, tiling=fine)
 
 
 def common_k_block(x1: Operand[Leaf], x2: Operand[Leaf]) -> int:
@@ -192,11 +211,21 @@ def dtype_in_jax(x: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> np.dtype:
     return x.dtype
 
 
-def _check_not_given_twice(name: str, q: QuantizedArray, scale: object, label: object) -> None:
-    if scale is not None:
-        raise AscendError(
-            f"{name} is a QuantizedArray, which has its scale; leave {name}_scale out."
-        )
+def _negated(offset: object, argument: str) -> jax.Array:
+    """The vendor adds an offset where others subtract a zero point."""
+    if isinstance(offset, jax.ShapeDtypeStruct):
+        return cast(jax.Array, offset)
+    return cast(jax.Array, -float_array(scale_array(offset, argument), argument))
+
+
+def _check_not_given_twice(
+    name: str, q: QuantizedArray, scale: object, label: object, offset: object
+) -> None:
+    for part, given in (("scale", scale), ("offset", offset)):
+        if given is not None:
+            raise AscendError(
+                f"{name} is a QuantizedArray, which has its {part}; leave {name}_{part} out."
+            )
     if label is not None and dtype_name(label, f"{name}_dtype") != q.quantizer.format:
         raise AscendError(
             f"{name}_dtype is {label!r}, but {name} is {q.quantizer.format}; leave it out."

@@ -3,6 +3,9 @@
 import re
 
 from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.targets.all_reduce import ALL_REDUCE
+from ascendjax._src.targets.grouped import GROUPED
+from ascendjax._src.targets.one_card import MATMUL
 from ascendjax._src.targets.reduce_scatter import ALL_GATHER, REDUCE_SCATTER
 from ascendjax._src.targets.rows import UNKNOWN_CHIP, Support, Target
 
@@ -11,6 +14,9 @@ _OPERATORS = {
     "matmul_reduce_scatter": REDUCE_SCATTER,
     "quant_matmul": REDUCE_SCATTER,
     "all_gather_matmul": ALL_GATHER,
+    "matmul_all_reduce": ALL_REDUCE,
+    "matmul": MATMUL,
+    "grouped_matmul": GROUPED,
 }
 
 

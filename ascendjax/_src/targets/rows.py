@@ -22,9 +22,11 @@ class Step(enum.Enum):
     SCALES = "y * (x1_scale * x2_scale)"
     SCALES_19_BITS = "y * t19(x1_scale * x2_scale)"
     FLOAT16 = "float16(y)"
+    ROUND = "output_dtype(y)"
+    OFFSET = "y + x2_offset"
 
 
-SchemeName = Literal["unquantized", "tensor", "channel", "block", "mx"]
+SchemeName = Literal["unquantized", "tensor", "channel", "block", "mx", "weight_only"]
 OnChip = Literal["same", "rotated", "hccl", "unknown"]
 
 
@@ -37,8 +39,8 @@ class SumRule:
         on_chip: how the chip's own sum relates to that. It is the "same"; or "rotated", where each
             element may start the order's ascending run at any rank; or one of the algorithms that
             "hccl", the collectives library, chooses among; or "unknown".
-        ranks, scheme, max_m, min_n, max_output_elements: limits on the calls that get this rule.
-            A limit of None always holds.
+        ranks, scheme, max_m, min_n, max_k, max_output_elements: limits on the calls that get this
+            rule. A limit of None always holds.
     """
 
     order: Literal["ascending", "own_first"]
@@ -49,6 +51,7 @@ class SumRule:
     scheme: SchemeName | None = None
     max_m: int | None = None
     min_n: int | None = None
+    max_k: int | None = None
     max_output_elements: int | None = None
 
 
@@ -60,12 +63,15 @@ class Scale(NamedTuple):
         blocks: the (kept, contracted) elements that one may cover. None is a whole axis.
         axes: how many axes their array may have.
         optional: whether they may be left out.
+        groups: which groups along k a weight-only scale may also cover: those "of_32s", or those
+            "dividing_k".
     """
 
     types: tuple[str, ...]
     blocks: tuple[tuple[int | None, int | None], ...]
     axes: tuple[int, ...]
     optional: bool = False
+    groups: Literal["of_32s", "dividing_k"] | None = None
 
 
 HALVES = ("float16", "bfloat16")
@@ -92,8 +98,17 @@ class Signature:
         outputs: the output dtypes.
         steps: from the accumulator to the partial. A step whose operand is absent is skipped.
         group_size: the only (M, N, K) that it takes, where the scheme has one.
+        x2_types: x2's types, where they are not x1's. `inputs` then holds x1's alone.
+        other_steps: the steps of the chip's other kernels for this call, which are legal too.
+        weight_steps: for weight-only calls, from x2's codes to the weights that are multiplied.
+        digit_kernel_rows: up to this m, the chip may use a kernel that is not modelled, which
+            splits x1 into integer digits. `verify` bounds it.
+        zero_offset_only: whether x2_offset must be all zeros.
         even_rows: whether the contiguous axes, and k, must be even: FP4 comes two to a byte.
-        m_multiple: what m must be a multiple of.
+        whole_scale_pairs: whether the number of MX blocks along k must be even.
+        n_first_only: whether x2 must be stored (n, k).
+        m_multiple, k_multiple, n_multiple: what each size must be a multiple of.
+        longest_axis, longest_last_axis: limits on k and n, or only on the contiguous axes.
         gathers_x1_scale: in an AllGather, whether x1's scale travels with its rows. If not, each
             rank applies its own to the rows of all.
         ignores_block_size: whether aclnn's `block_size` may be other than 0.
@@ -108,8 +123,19 @@ class Signature:
     outputs: tuple[str, ...]
     steps: tuple[Step, ...]
     group_size: tuple[int, int, int] | None = None
+    x2_types: tuple[str, ...] | None = None
+    other_steps: tuple[tuple[Step, ...], ...] = ()
+    weight_steps: tuple[Step, ...] = ()
+    digit_kernel_rows: int = 0
+    zero_offset_only: bool = False
     even_rows: bool = False
+    whole_scale_pairs: bool = False
+    n_first_only: bool = False
     m_multiple: int = 1
+    k_multiple: int = 1
+    n_multiple: int = 1
+    longest_axis: int | None = None
+    longest_last_axis: int | None = None
     gathers_x1_scale: bool = True
     ignores_block_size: bool = False
     statuses: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
@@ -126,12 +152,19 @@ def sixteen_bit(bias: tuple[str, ...], **statuses: int | None) -> tuple[Signatur
 
 @dataclasses.dataclass(frozen=True)
 class CommMode:
-    """One way in which a chip communicates. The first sum rule that matches applies."""
+    """One way in which a chip communicates. The first sum rule that matches applies.
+
+    A one-card operator has one, with no names.
+    """
 
     names: tuple[str, ...]
     signatures: tuple[Signature, ...]
     sums: tuple[SumRule, ...]
     zero_bias_only: bool = False
+
+    @property
+    def name(self) -> str | None:
+        return self.names[0] if self.names else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,11 +174,15 @@ class Support:
     Attributes:
         comm_modes: the default first.
         ranks: the rank counts that it takes.
-        statuses: the status of each admission rule, where it is not TILING_FAILED. None marks a
+        statuses: the status of each admission rule, where it is not `usual_status`. None marks a
             call outside the documented contract, which the chip does not check.
         k_range: the least and the greatest k.
         takes_empty_floats: whether 16-bit matrices may have m = 0 or n = 0.
         size_cap: `(rows, bytes)`, where ceil(m / rows) output rows must fit in bytes.
+        most_batch_axes: how many batch axes the matrices may have.
+        most_experts: the longest group list.
+        stops_at_empty_pair: whether a list of pairs ends at its first empty group.
+        pairs_need_codes: whether a list of pairs needs a quantized x1.
     """
 
     comm_modes: tuple[CommMode, ...]
@@ -154,6 +191,11 @@ class Support:
     k_range: tuple[int, int]
     takes_empty_floats: bool = False
     size_cap: tuple[int, int] | None = None
+    usual_status: int = TILING_FAILED
+    most_batch_axes: int = 4
+    most_experts: int = 0
+    stops_at_empty_pair: bool = False
+    pairs_need_codes: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.formats.values import values_of
+from ascendjax._src.ops.steps import Terms, apply_weight_steps
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.floats import LARGEST, TINY, finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
@@ -15,6 +16,8 @@ from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
 # Elements over all ranks: of x2 and of x1 in float64, and of a tile's accumulators.
 _PANEL, _BAND, _TILE = 2**24, 2**22, 2**23
 _GLANCE = 64
+# Twice the error of x1 in two int8 digits, and about 1.6 times that in three int4 digits.
+_LAST_DIGIT = {8: 2.0**-15, 4: 2.0**-11}
 # A supposed factor reaches a device through a few float32 roundings.
 _FACTOR_ERROR = 2.0**-20
 
@@ -45,7 +48,14 @@ class OperandTile:
         self.axis, self._plan = axis, hypothesis.plan
         self._type, self._stored = x.element_type, x.codes[index]
         self.scale, self.has_float_scales = None, False
-        if x.scale is not None and x.tiling is not None and hypothesis.scales_in_sum:
+        self._weight_terms: Terms[np.ndarray] | None = None
+        if x.scale is not None and self._plan.weight_steps:
+            scale, zero_point = (
+                None if grid is None else self.spread(grid[index])
+                for grid in (x.scale, x.zero_point)
+            )
+            self._weight_terms = Terms(x2_scale=scale, zero_point=zero_point)
+        elif x.scale is not None and x.tiling is not None and hypothesis.scales_in_sum:
             self.has_float_scales = not x.tiling.powers_of_two
             self.scale = values_of(x.scale[index], "float32" if self.has_float_scales else E8M0)
         self.values = self.unscaled()
@@ -56,7 +66,28 @@ class OperandTile:
         stored = self._stored
         if stored.dtype == np.float64:  # The operator reads such a matrix as float32.
             stored = stored.astype(np.float32)
-        return values_of(stored, self._type)
+        values = values_of(stored, self._type)
+        if self._weight_terms is None:
+            return values
+        # Weight-only codes become floats before the product, and are judged as such.
+        codes = values.astype(np.float32)
+        weights = apply_weight_steps(self._plan, codes, self._weight_terms, floats.KEEPING)
+        return weights.astype(np.float64)
+
+    def digit_slack(self, rows: np.ndarray) -> np.ndarray:
+        """How far from `rows @ self.values` a digit kernel can be, for a tile of weights.
+
+        Such a kernel never rounds the weights. It cuts each row of x1 into integer digits, whose
+        last is worth a fixed share of the row's largest magnitude.
+        """
+        assert self._weight_terms is not None and self._weight_terms.x2_scale is not None
+        scale, zero_point = self._weight_terms.x2_scale, self._weight_terms.zero_point
+        codes, zeros = values_of(self._stored, self._type), 0 if zero_point is None else zero_point
+        not_rounding = np.abs(rows @ ((codes - zeros) * scale - self.values))
+        reach = ((np.abs(codes) + np.abs(zeros)) * np.abs(scale)).sum(axis=1, keepdims=True)
+        last_digit = _LAST_DIGIT[FORMATS[self._type].bits]
+        largest = np.abs(rows).max(axis=2, keepdims=True, initial=0)
+        return finite_part(not_rounding + last_digit * largest * reach)
 
     def spread(self, per_block: np.ndarray) -> np.ndarray:
         """Repeats a value of each k-block along k."""
@@ -143,9 +174,11 @@ def accumulate(hypothesis: Hypothesis, a: OperandTile, b: OperandTile) -> Sums:
         size, 2.0**hypothesis.accumulator_bits * a.grid_at_most, b.grid_at_most, strict=True
     )
     grid = a.grid * b.grid if any(_may_be_exact(*rank) for rank in limits) else None
-    return Sums(
-        center, size, grid, _hazards(hypothesis, a, b, center) if extreme else None, extreme
-    )
+    slack = _hazards(hypothesis, a, b, center) if extreme else None
+    if hypothesis.plan.may_use_digits:
+        slack = b.digit_slack(a.values) + (0 if slack is None else slack)
+        grid = None
+    return Sums(center, size, grid, slack, extreme)
 
 
 def _may_be_exact(size: np.ndarray, row_limits: np.ndarray, column_grids: np.ndarray) -> bool:

@@ -15,12 +15,12 @@ _ELEMENTS_AT_ONCE = 2**20
 
 
 def read_values(actual: object) -> np.ndarray:
-    """`actual` as a NumPy array of floats."""
+    """`actual` as a NumPy array."""
     values = np.asarray(as_array(actual, "actual"))
-    if values.dtype.name not in (*WIDE_FLOATS, "float64"):
+    if values.dtype.name not in (*WIDE_FLOATS, "float64", "int32"):
         raise AscendError(
-            f"actual is {values.dtype}, but an output is float16, bfloat16 or float32. If it holds "
-            "raw bits, view them as that dtype, as in actual.view(ml_dtypes.bfloat16)."
+            f"actual is {values.dtype}, but an output is float16, bfloat16, float32 or int32. If "
+            "it holds raw bits, view them as that dtype, as in actual.view(ml_dtypes.bfloat16)."
         )
     return values
 
@@ -73,17 +73,19 @@ def _first_stray(values: np.ndarray, name: str) -> float | None:
 def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray, int]:
     """The values as rows, and the first of them in the joined results of all ranks."""
     own = plan.output_shape
-    joined = (plan.ranks * own[0], plan.n)
-    whole = [(plan.ranks, *own), joined] if plan.operator.has_ranks else [own]
+    joined = (plan.ranks * plan.output_rows, plan.n)
+    if rank is None and plan.operator.sums_to_all and values.shape == own:
+        return values, 0  # The one sum, which every rank holds.
+    whole = [(plan.ranks, *own), joined] if plan.operator.has_ranks else [own, joined]
     shard = [own, (1, *own)]
     if rank is None:
         top, rows, shapes = 0, joined[0], whole
-        expected = f"the output is {' or '.join(map(str, whole))}"
+        expected = f"the output is {' or '.join(map(str, dict.fromkeys(whole)))}"
         is_shard = plan.operator.has_ranks and values.shape in shard
         fix = "For one rank's shard, say whose it is with rank=" if is_shard else ""
     else:
         top = plan.rows_of(static_int("rank", rank, 0, plan.ranks - 1)).start
-        rows, shapes = own[0], shard
+        rows, shapes = plan.output_rows, shard
         expected = f"rank {rank}'s shard is {own}"
         fix = "For the whole output, leave rank out" if values.shape in whole else ""
     if values.shape in shapes:
@@ -94,3 +96,11 @@ def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray
         f"actual has shape {values.shape}, but {expected}. "
         f"{fix or 'Check that it comes from these operands'}."
     )
+
+
+def equal_copies(values: np.ndarray, plan: Plan) -> int:
+    """How many copies of one AllReduce result these rows are, or 0 if they are not such copies."""
+    if not plan.operator.sums_to_all or not values.size:
+        return 0
+    first, *others = (copy.tobytes() for copy in np.split(values, len(values) // plan.output_rows))
+    return 1 + len(others) if all(other == first for other in others) else 0

@@ -9,7 +9,14 @@ import numpy as np
 from ascendjax._src.ops.steps import Terms, apply_steps
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.accumulators import Sums
-from ascendjax._src.verification.floats import FLUSHING, KEEPING, LARGEST, TINY, finite_part
+from ascendjax._src.verification.floats import (
+    FLUSHING,
+    KEEPING,
+    LARGEST,
+    TINY,
+    finite_part,
+    wrapped_to_int32,
+)
 from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.intervals import Interval, hull
 
@@ -37,13 +44,20 @@ def gammas(hypothesis: Hypothesis) -> Gammas:
 
 def center_of(hypothesis: Hypothesis, center: np.ndarray, terms: Terms[np.ndarray]) -> np.ndarray:
     """The float64 accumulators, with the bias if that is one of their terms."""
-    return center + terms.bias if hypothesis.bias_in_sum and terms.bias is not None else center
+    if not hypothesis.bias_in_sum or terms.bias is None:
+        return center
+    total = center + terms.bias
+    if hypothesis.plan.adds_integers and np.abs(total).max(initial=0) >= 2**31:
+        return wrapped_to_int32(total)
+    return total
 
 
 def partials(
     hypothesis: Hypothesis, sums: Sums, terms: Terms[np.ndarray], gamma: float
 ) -> Interval:
     """Bounds the partials of the accumulators `sums`, whose bias and scales are `terms`."""
+    if hypothesis.plan.output_dtype == np.int32:  # Nothing rounds, so these stay in float64.
+        return Interval(center_of(hypothesis, sums.center, terms)[None])
     extreme = sums.extreme or not all(map(floats.is_ordinary, terms))
     start = _accumulators(hypothesis, sums, terms, gamma, extreme)
     plan = hypothesis.after_sum

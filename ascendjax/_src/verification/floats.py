@@ -16,6 +16,8 @@ _FLOAT16_EXPONENTS = np.array([2.0**-14, 2.0**16], np.float32).view(np.int32)
 
 def round_to(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Rounds float32 to `dtype` and widens it again."""
+    if dtype == np.int32:  # Such sums are held in float64, where they are exact.
+        return x
     if dtype != np.float16:
         return x.astype(dtype, copy=False).astype(np.float32, copy=False)
     # NumPy's own cast is several times slower. Adding 1.5 * 2**13 times x's power of two drops the
@@ -43,6 +45,11 @@ def round_numbers_to(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return bits.view(np.float32)
 
 
+def wrapped_to_int32(x: np.ndarray) -> np.ndarray:
+    """What an int32 sum makes of whole float64 values."""
+    return (x + 2.0**31) % 2.0**32 - 2.0**31
+
+
 def flush(x: np.ndarray) -> np.ndarray:
     """Replaces float32 subnormals by zero."""
     return np.where(np.abs(x) < TINY, np.float32(0), x)
@@ -57,13 +64,15 @@ def _truncate(x: np.ndarray) -> np.ndarray:
     return (x.view(np.int32) & np.int32(-(2**13))).view(np.float32)
 
 
-KEEPING = Arithmetic(lambda x: x, round_to, _truncate)
-FLUSHING = Arithmetic(_flush_result, round_to, _truncate)
-UNROUNDED: Arithmetic[np.ndarray] = Arithmetic(lambda x: x, lambda x, dtype: x, lambda x: x)
+KEEPING = Arithmetic(np.add, lambda x: x, round_to, _truncate)
+FLUSHING = Arithmetic(np.add, _flush_result, round_to, _truncate)
+UNROUNDED: Arithmetic[np.ndarray] = Arithmetic(np.add, lambda x: x, lambda x, dtype: x, lambda x: x)
 
 
 def precision(dtype: DTypeLike) -> int:
-    """The significant bits of a float dtype."""
+    """The significant bits of an output dtype."""
+    if dtype == np.int32:
+        return 31
     return int(ml_dtypes.finfo(dtype).nmant) + 1
 
 

@@ -24,7 +24,7 @@ def golden(plan: Plan, inputs: Inputs[jax.Array], progress: Progress | None = No
 
     Subnormals are kept. `progress(done, total)` counts output elements.
     """
-    joined = np.zeros((plan.ranks * plan.output_shape[0], plan.n), plan.output_dtype)
+    joined = np.zeros((plan.ranks * plan.output_rows, plan.n), plan.output_dtype)
     done = 0
     for piece in pieces_of(plan, on_host(plan, inputs)):
         result = joined[piece.rows.start : piece.rows.stop]
@@ -41,7 +41,9 @@ def _tiles_of(hypothesis: Hypothesis) -> Iterator[tuple[slice, slice, np.ndarray
     rows = np.arange(hypothesis.inputs.x1.lines)
     for down, across, a, b in tiles(hypothesis, rows, np.arange(plan.n)):
         terms = hypothesis.terms(down, across)
-        sums = center_of(hypothesis, a.values @ b.values, terms).astype(np.float32)
+        sums = center_of(hypothesis, a.values @ b.values, terms)
+        if plan.output_dtype != np.int32:
+            sums = sums.astype(np.float32)
         partials = Interval(apply_steps(hypothesis.after_sum, sums, terms, KEEPING)[None])
         owner_ranks = rows[down] // hypothesis.rows_per_owner
         (total,) = Summer(partials, owner_ranks, plan.output_dtype).totals(plan.rank_sum)

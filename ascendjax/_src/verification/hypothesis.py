@@ -66,13 +66,13 @@ class Hypothesis(NamedTuple):
     @property
     def integer(self) -> bool:
         """Whether the accumulator is an int32."""
-        types = {self.inputs.x1.element_type, self.inputs.x2.element_type}
-        return types == {"int8"} and not self.scales_in_sum
+        return self.inputs.x1.is_integer and self.inputs.x2.is_integer and not self.scales_in_sum
 
     @property
     def bias_in_sum(self) -> bool:
         """Whether the bias is one more term of the accumulator, at any place in its order."""
-        return self.plan.steps[:1] == (Step.BIAS,) and not self.integer
+        is_first = self.plan.steps[:1] == (Step.BIAS,)
+        return is_first and (self.plan.adds_integers or not self.integer)
 
     @property
     def after_sum(self) -> Plan:
@@ -82,10 +82,14 @@ class Hypothesis(NamedTuple):
     def terms(self, rows: Lines, columns: Lines) -> Terms[np.ndarray]:
         """The bias and the scales that the steps use for these rows and columns, and no others."""
         bias, x1_scale, x2_scale = self.inputs.bias, self.inputs.x1.scale, self.inputs.x2.scale
+        if bias is not None and not self.bias_in_sum:
+            bias = bias.astype(np.float32, copy=False)
+        residual = self.inputs.residual
         return Terms(
             None if bias is None or Step.BIAS not in self.plan.steps else bias[:, None, columns],
             None if x1_scale is None or self.scales_in_sum else x1_scale[:, rows],
             None if x2_scale is None or self.scales_in_sum else x2_scale[:, :, columns],
+            None if residual is None else residual[:, rows][:, :, columns],
         )
 
     def with_plan(self, **changes: object) -> "Hypothesis":

@@ -66,7 +66,8 @@ class Chunk:
 
     def __init__(self, hypothesis: Hypothesis, output: Output, sums: Sums) -> None:
         self._hypothesis, self._output, self._sums = hypothesis, output, sums
-        self._values = output.values.astype(np.float32)
+        is_int32 = hypothesis.plan.output_dtype == np.int32
+        self._values = output.values.astype(np.float64 if is_int32 else np.float32)
         self._columns = as_lines(output.columns)
         self._terms = hypothesis.terms(output.rows, self._columns)
         self._gammas = envelope.gammas(hypothesis)
@@ -78,7 +79,10 @@ class Chunk:
         if partials.nan is not None:
             poisoned = envelope.poisoned(self._sums, self._terms)
             self._possible = ~(poisoned & np.isfinite(self._values))
-        return Summer(partials, self._output.owner_ranks, self._hypothesis.plan.output_dtype)
+        plan = self._hypothesis.plan
+        # An AllReduce shares the elements out among the ranks in a way that is not known.
+        owner_ranks = None if plan.operator.sums_to_all else self._output.owner_ranks
+        return Summer(partials, owner_ranks, plan.output_dtype)
 
     def _holds(self, total: Interval) -> np.ndarray:
         if epilogue := self._hypothesis.epilogue:
@@ -193,6 +197,15 @@ def _median_magnitude(values: np.ndarray) -> float:
     sample = values.flat[positions].astype(np.float64)
     sizes = np.abs(sample[np.isfinite(sample)])
     return float(np.median(sizes)) if sizes.size else 0.0
+
+
+def with_fitting_steps(hypothesis: Hypothesis, output: Output) -> Hypothesis:
+    """The hypothesis with the steps of another of the chip's kernels, if those fit the output."""
+    for steps in hypothesis.plan.other_steps:
+        other = hypothesis.with_plan(steps=steps)
+        if not first_misfits(other, output).size:
+            return other
+    return hypothesis
 
 
 def first_misfits(hypothesis: Hypothesis, output: Output) -> np.ndarray:

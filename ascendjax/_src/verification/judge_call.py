@@ -9,7 +9,7 @@ import numpy as np
 from ascendjax._src.errors import static_int, warn
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan, check_sum_is_made
-from ascendjax._src.verification.actual import check_dtype, locate
+from ascendjax._src.verification.actual import check_dtype, equal_copies, locate
 from ascendjax._src.verification.diagnosis.diagnose import diagnose
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.error_size import ErrorSize
@@ -21,6 +21,7 @@ from ascendjax._src.verification.judge import (
     Output,
     Progress,
     judge_output,
+    with_fitting_steps,
 )
 from ascendjax._src.verification.pieces import Piece, on_host, pieces_of
 from ascendjax._src.verification.rank_sums import USUAL, allowed_sums
@@ -59,36 +60,44 @@ def judge_call(
     allowed = allowed_sums(plan, order, accumulate)  # type: ignore[arg-type]  # It checks them.
     values, top = locate(actual, plan, rank)
     stored = on_host(plan, inputs)
+    pieces = pieces_of(plan, stored)
+    copies = equal_copies(values, plan) if rank is None else 0
+    if copies:
+        values, pieces = values[: plan.output_rows], [Piece(pieces[0].inputs)]
     status = np.zeros(values.shape, np.uint8)
     judged: list[_Judged] = []
     size = ErrorSize()
-    for number, piece in enumerate(pieces_of(plan, stored)):
+    for number, piece in enumerate(pieces):
         start, stop = max(piece.rows.start, top), min(piece.rows.stop, top + len(values))
         if start >= stop:
             continue
         hypothesis = Hypothesis(plan, piece.inputs, allowed, bits)
         here, rows = slice(start - top, stop - top), np.arange(start, stop) - piece.top
         output = Output(values[here], rows, np.arange(plan.n), rows // hypothesis.rows_per_owner)
+        hypothesis = with_fitting_steps(hypothesis, output)
         report_progress = _counting_from(here.start * plan.n, status.size, progress)
         judgement = judge_output(hypothesis, output, size, piece.top, report_progress)
         status[here] = judgement.status
         judged.append(_Judged(number, piece, hypothesis, output, judgement))
 
+    copies = max(copies, 1)
+    status = np.tile(status, (copies, 1)) if copies > 1 else status
+    elements = copies * sum(x.judgement.status.size for x in judged)
     worst = int(status.max(initial=0))
     first = None
     if worst:
         row, column = divmod(int(status.argmax()), plan.n)
         first = top + row, column
     findings, more_ties = _findings(judged, stored)
-    undecided = sum(x.judgement.undecided for x in judged)
-    _warn_if_undecided(undecided, status.size, bits)
+    undecided = copies * sum(x.judgement.undecided for x in judged)
+    _warn_if_undecided(undecided, elements, bits)
     sums_ranks = plan.operator.sums_ranks
     fitting = [x for x in USUAL if all(x in piece.judgement.fitting for piece in judged)]
     return Report(
         verdict=_VERDICTS[worst],
         findings=findings,
         more_ties=more_ties,
-        elements=status.size,
+        elements=elements,
         failing=int(np.count_nonzero(status == FAIL)),
         suspect=int(np.count_nonzero(status == SUSPECT)),
         undecided=undecided,

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import math
+import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -20,7 +23,7 @@ class Piece(NamedTuple):
 
     Attributes:
         inputs: in NumPy, with a leading axis for the ranks that are summed. x1 is (m, k) and x2 is
-            (k, n), both `by_lines`, and the bias is float32.
+            (k, n), both `by_lines`, and the bias is float32, or float64 if it was int32.
         top: its first row, when the results of all ranks are joined along the rows.
         rank: the only rank that holds it, if there is one.
         name: what a finding calls it, or "" if it is the whole output.
@@ -37,44 +40,105 @@ class Piece(NamedTuple):
 
 
 def on_host(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[np.ndarray]:
-    """A call's arrays in NumPy, as they are stored, and always with a leading rank axis."""
-    arrays = jax.tree.map(np.asarray, inputs)
-    return arrays if plan.operator.has_ranks else jax.tree.map(lambda x: x[None], arrays)
+    """A call's arrays in NumPy, as they are stored.
+
+    Each but the groups has one leading axis: for the ranks, the experts or the merged batch axes.
+    It has length 1 where there are none, and for an operand that all of them share.
+    """
+    arrays: Inputs[np.ndarray] = jax.tree.map(np.asarray, inputs)
+    if plan.operator.has_ranks:
+        return arrays
+    if plan.operator.has_experts:
+        return arrays._replace(x1=jax.tree.map(lambda x: x[None], arrays.x1))
+    batch = plan.call.batch
+    x1, x2, bias, *_ = plan.call.with_batch_axes(arrays)
+
+    def merged(x: np.ndarray, shared: bool) -> np.ndarray:
+        own = x.shape[len(batch) :]
+        if shared:
+            return x.reshape(1, *own)
+        return np.broadcast_to(x, batch + own).reshape(math.prod(batch), *own)
+
+    has_one_weight = all(math.prod(x.shape[: len(batch)]) == 1 for x in jax.tree.leaves((x2, bias)))
+    x2, bias = jax.tree.map(lambda x: merged(x, has_one_weight), (x2, bias))
+    return Inputs(jax.tree.map(lambda x: merged(x, False), x1), x2, bias)
 
 
 def pieces_of(plan: Plan, stored: Inputs[np.ndarray]) -> list[Piece]:
     """The pieces of a call, in the order of their rows. The matrices are viewed, not copied."""
-    bias = None if stored.bias is None else stored.bias.astype(np.float32)
-    inputs = Inputs(_by_lines(plan, stored.x1), _by_lines(plan, stored.x2).k_first(), bias)
+    bias, residual = stored.bias, stored.residual
+    if bias is not None:  # float64 holds every int32.
+        wide = np.float64 if bias.dtype == np.int32 else np.float32
+        bias = bias.astype(wide).reshape(len(bias), plan.n)
+    residual = None if residual is None else residual.astype(np.float32)
+    x1, x2 = _by_lines(plan, stored.x1), _by_lines(plan, stored.x2).k_first()
+    inputs = Inputs(x1, x2, bias, residual)
     if plan.operator.gathers:
         return [_after_gather(plan, inputs, rank) for rank in range(plan.ranks)]
-    return [Piece(inputs)]
+    if plan.operator.sums_to_all:
+        ranks = range(plan.ranks)
+        return [Piece(inputs, plan.rows_of(rank).start, rank, f"rank {rank}") for rank in ranks]
+    if stored.groups is not None:
+        return list(_by_experts(inputs, stored.groups))
+    return list(_by_batch(plan, inputs)) if plan.call.batch else [Piece(inputs)]
+
+
+def _entry(inputs: Inputs[np.ndarray], index: int) -> Inputs[np.ndarray]:
+    """One entry of the leading axis, which stays with length 1."""
+    return jax.tree.map(lambda x: x[index : index + 1], inputs)
+
+
+def _joined_rows(x1: Operand[np.ndarray]) -> Operand[np.ndarray]:
+    return jax.tree.map(lambda x: x.reshape(1, len(x) * x.shape[1], x.shape[2]), x1)
+
+
+def _by_experts(inputs: Inputs[np.ndarray], groups: np.ndarray) -> Iterator[Piece]:
+    """Rows past the last group are in no piece, so they are not judged."""
+    top = 0
+    for expert, size in groups.tolist():
+        if size:
+            x1 = jax.tree.map(operator.itemgetter(np.s_[:, top : top + size]), inputs.x1)
+            yield Piece(_entry(inputs, expert)._replace(x1=x1), top, name=f"expert {expert}")
+        top += size
+
+
+def _by_batch(plan: Plan, inputs: Inputs[np.ndarray]) -> Iterator[Piece]:
+    if len(inputs.x2.codes) == 1:  # With one weight, the batch is only more rows.
+        yield Piece(inputs._replace(x1=_joined_rows(inputs.x1)))
+        return
+    for number, index in enumerate(np.ndindex(plan.call.batch)):
+        yield Piece(_entry(inputs, number), number * plan.m, name=f"batch entry {list(index)}")
 
 
 def _after_gather(plan: Plan, inputs: Inputs[np.ndarray], rank: int) -> Piece:
     x1 = inputs.x1
     if x1.scale is not None and not plan.gathers_x1_scale:
         x1 = dataclasses.replace(x1, scale=np.broadcast_to(x1.scale[rank], x1.scale.shape))
-    joined = jax.tree.map(lambda x: x.reshape(1, plan.output_shape[0], x.shape[-1]), x1)
-    own = jax.tree.map(lambda x: x[rank : rank + 1], inputs)
-    return Piece(own._replace(x1=joined), plan.rows_of(rank).start, rank, f"rank {rank}")
+    own = _entry(inputs, rank)._replace(x1=_joined_rows(x1))
+    return Piece(own, plan.rows_of(rank).start, rank, f"rank {rank}")
 
 
 def _by_lines(plan: Plan, x: Operand[np.ndarray]) -> Operand[np.ndarray]:
     """`Operand.by_lines` on every rank. Only the scales go to JAX and back."""
     if x.scale is None or x.tiling is None:
         return x
-    k_block = plan.k_block if plan.scheme.scales_in_sum else None
-    fine = _scales_by_lines(x.scale, x.codes.shape[1:], x.tiling, x.k_axis, k_block)
-    return dataclasses.replace(x, scale=np.asarray(fine.scale), tiling=fine.tiling)
+    layout = x.codes.shape[1:], x.tiling, x.k_axis, plan.scale_block
+    fine = _scales_by_lines(x.scale, x.zero_point, *layout)
+    scale, zero_point = jax.tree.map(np.asarray, (fine.scale, fine.zero_point))
+    return dataclasses.replace(x, scale=scale, zero_point=zero_point, tiling=fine.tiling)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _scales_by_lines(
-    scales: jax.Array, shape: Shape, tiling: Tiling, k_axis: int, k_block: int | None
+    scales: jax.Array,
+    zero_points: jax.Array | None,
+    shape: Shape,
+    tiling: Tiling,
+    k_axis: int,
+    k_block: int | None,
 ) -> Operand[jax.Array]:
-    def one_rank(scale: jax.Array) -> Operand[jax.Array]:
-        fine = Operand(jnp.empty(shape, jnp.int8), scale, "int8", tiling, k_axis).by_lines(k_block)
-        return dataclasses.replace(fine, codes=jnp.empty(0))
+    def one_entry(scale: jax.Array, zero_point: jax.Array | None) -> Operand[jax.Array]:
+        stored = Operand(jnp.empty(shape, jnp.int8), scale, "int8", tiling, k_axis, zero_point)
+        return dataclasses.replace(stored.by_lines(k_block), codes=jnp.empty(0))
 
-    return jax.vmap(one_rank)(scales)
+    return jax.vmap(one_entry)(scales, zero_points)

@@ -8,7 +8,13 @@ import numpy as np
 from ascendjax._src.errors import check_choice
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import ACCUMULATES, ORDERS, Accumulate, OrderName, RankSum
-from ascendjax._src.verification.floats import TINY, finite_part, precision, round_to
+from ascendjax._src.verification.floats import (
+    TINY,
+    finite_part,
+    precision,
+    round_to,
+    wrapped_to_int32,
+)
 from ascendjax._src.verification.intervals import Interval, hull
 
 _FIXED_ORDERS = tuple(name for name, row in ORDERS.items() if row.rotates_from is None)
@@ -80,16 +86,27 @@ def allowed_sums(
 
 
 class Summer:
-    """Adds the (ranks, rows, columns) partials of rows that go to the ranks `owner_ranks`."""
+    """Adds the (ranks, rows, columns) partials of rows that go to the ranks `owner_ranks`.
 
-    def __init__(self, partials: Interval, owner_ranks: np.ndarray, dtype: np.dtype) -> None:
+    If those are None, each element may be summed in the order of any owner.
+    """
+
+    def __init__(self, partials: Interval, owner_ranks: np.ndarray | None, dtype: np.dtype) -> None:
+        self._ranks, rows = partials.ends.shape[1:3]
+        self._other_owners = []
+        if owner_ranks is None:
+            owner_ranks = np.zeros(rows, int)
+            owners = range(1, self._ranks)
+            self._other_owners = [Summer(partials, owner_ranks + x, dtype) for x in owners]
         self._partials, self._owner_ranks, self._dtype = partials, owner_ranks, dtype
-        self._ranks = partials.ends.shape[1]
         self._one_owner = bool((owner_ranks == owner_ranks[0]).all())
         self._known: dict[Hashable, Interval] = {}
 
     def totals(self, rank_sum: RankSum) -> Iterator[Interval]:
-        """The sum under each of the order's rotations."""
+        """The sum under each of the order's rotations, and for each possible owner."""
+        if self._dtype == np.int32:
+            yield self._integer_total()
+            return
         if self._ranks <= 2:  # There is at most one addition, so all sums are the same.
             rank_sum = USUAL[0]
         rotations = rank_sum.rotations(self._ranks)
@@ -100,6 +117,12 @@ class Summer:
         for batch in batches:
             totals = self._totals(rank_sum, batch)
             yield from (totals.pick(position) for position in range(len(batch)))
+        for other in self._other_owners if self._ranks > 2 else ():
+            yield next(other.totals(rank_sum))
+
+    def _integer_total(self) -> Interval:
+        """An int32 sum is the same in every order."""
+        return Interval(wrapped_to_int32(self._partials.ends.sum(axis=1)))
 
     def _totals(self, rank_sum: RankSum, rotations: range) -> Interval:
         """The (rotations, rows, columns) sums."""
@@ -126,6 +149,8 @@ class Summer:
 
     def any_order(self, allowed: Allowed) -> Interval:
         """Bounds the sum under every tree of additions, each at least as wide as is allowed."""
+        if self._dtype == np.int32:
+            return self._integer_total()
         width = min((x.running_dtype(self._dtype) for x in allowed.sums), key=precision)
         ends, nan = self._partials
         low, high = ends[0].astype(np.float64), ends[-1].astype(np.float64)

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName, flag
 from ascendjax._src.errors import AscendError
-from ascendjax._src.ops.call import GroupSizeLike, Matrix
+from ascendjax._src.ops.call import GroupList, GroupSizeLike, Matrix
+from ascendjax._src.ops.group_list import GroupListType
 from ascendjax._src.ops.operators import OperatorName, get_operator
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.rank_sum import Accumulate, OrderName
@@ -30,6 +31,10 @@ def verify(
     bias: ArrayLike | None = None,
     x1_scale: ArrayLike | None = None,
     x2_scale: ArrayLike | None = None,
+    x2_offset: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
+    group_list: GroupList | None = None,
+    group_list_type: GroupListType | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
@@ -52,7 +57,7 @@ def verify(
     Args:
         actual: the results of all ranks, stacked or joined along the rows: for
             `matmul_reduce_scatter`, `(R, m / R, n)` or `(m, n)`. In the output dtype, or widened
-            to float32 or float64.
+            to float32 or float64. For `matmul_all_reduce`, one `(m, n)` serves for all ranks.
         x1: `(R, m, k)`. It and the other operands are those of `simulate`.
         x2: `(R, k, n)`.
         target: the chip, or None for the published formulas. It has no default.
@@ -87,6 +92,7 @@ def verify(
         ('fail', 'k_block_factor', 2, 1, 2.0)
     """
     _check_concrete(actual=actual, x1=x1, x2=x2, bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
+    _check_concrete(x2_offset=x2_offset, residual=residual, group_list=group_list)
     if progress is not None and not callable(progress):
         raise AscendError(f"progress is {progress!r}; pass a function of (done, total), or None.")
     values = read_values(actual)
@@ -97,6 +103,10 @@ def verify(
         bias=bias,
         x1_scale=x1_scale,
         x2_scale=x2_scale,
+        x2_offset=x2_offset,
+        residual=residual,
+        group_list=group_list,
+        group_list_type=group_list_type,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,
@@ -133,6 +143,10 @@ def assert_verifies(
     bias: ArrayLike | None = None,
     x1_scale: ArrayLike | None = None,
     x2_scale: ArrayLike | None = None,
+    x2_offset: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
+    group_list: GroupList | None = None,
+    group_list_type: GroupListType | None = None,
     group_size: GroupSizeLike | None = None,
     transpose_x2: bool = False,
     x1_dtype: DTypeLike | None = None,
@@ -171,6 +185,10 @@ def assert_verifies(
         bias=bias,
         x1_scale=x1_scale,
         x2_scale=x2_scale,
+        x2_offset=x2_offset,
+        residual=residual,
+        group_list=group_list,
+        group_list_type=group_list_type,
         group_size=group_size,
         transpose_x2=transpose_x2,
         x1_dtype=x1_dtype,

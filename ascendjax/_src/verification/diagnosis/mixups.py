@@ -222,7 +222,8 @@ def _other_plans(call: Call) -> dict[str, Plan]:
     for name, chip in TARGETS.items():
         support = chip.operators.get(call.operator.name)
         for mode in support.comm_modes if support else ():
-            calls[f"{name} ({mode.names[0]})"] = call._replace(target=name, comm_mode=mode.names[0])
+            label = f"{name} ({mode.name})" if mode.name else name
+            calls[label] = call._replace(target=name, comm_mode=mode.name)
     calls[_PUBLISHED] = call._replace(target=None, comm_mode=None)
     return {name: plan for name, other in calls.items() if (plan := plan_if_taken(other))}
 

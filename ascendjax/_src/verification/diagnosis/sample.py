@@ -50,7 +50,8 @@ class Sample:
         noise = values**2 + (self.partials**2).sum(axis=0)
         if self.sums.size is not None:
             noise += ((self.gains * self.sums.size / 256) ** 2).sum(axis=0)
-        noise += float(ml_dtypes.finfo(hypothesis.plan.output_dtype).tiny) ** 2
+        dtype = hypothesis.plan.output_dtype
+        noise += 1.0 if dtype == np.int32 else float(ml_dtypes.finfo(dtype).tiny) ** 2
         self.weights = finite_part(1 / noise)
         self.residual = finite_part(values - self.partials.sum(axis=0))
         self._total = float((self.weights * self.residual**2).sum())

@@ -1,0 +1,104 @@
+"""MatmulAllReduce on each chip. The A3 does not have it."""
+
+import dataclasses
+
+from ascendjax._src.targets.one_card import (
+    ANY_K,
+    BIAS_FIRST,
+    BYTE_FLOATS,
+    FP8_WITH_WORDS,
+    WEIGHT_ONLY_ON_950,
+    WEIGHT_ONLY_ON_A2,
+    WORDS,
+    channel_or_tensor,
+    int8,
+)
+from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8, PER_BLOCK, UNKNOWN_SUM
+from ascendjax._src.targets.rows import (
+    FLOATS,
+    INVALID_ARGUMENT,
+    LINE_SCALES,
+    NO_SCALE,
+    NULL_ARGUMENT,
+    TENSOR_SCALE,
+    CommMode,
+    Signature,
+    Step,
+    SumRule,
+    Support,
+    sixteen_bit,
+)
+
+_FLOAT32_SCALES, _BFLOAT16_SCALES = channel_or_tensor("float32"), channel_or_tensor("bfloat16")
+_INT8 = (
+    int8(NO_SCALE, WORDS, ("int32",), ("float16",), BIAS_FIRST),
+    int8(LINE_SCALES, _FLOAT32_SCALES, ("int32",), ("float16",), BIAS_FIRST),
+    int8(
+        LINE_SCALES._replace(optional=True), _BFLOAT16_SCALES, ("int32",), ("bfloat16",), BIAS_FIRST
+    ),
+)
+_ON_A2 = (
+    *sixteen_bit(("output",)),
+    *_INT8,
+    *(dataclasses.replace(s, bias=("output",)) for s in WEIGHT_ONLY_ON_A2),
+)
+
+# The newest source rounds before it adds a 16-bit bias. That of July 2026 does not.
+_ROUNDS_BEFORE_BIAS = tuple(
+    dataclasses.replace(s, steps=(Step.ROUND, Step.BIAS), other_steps=(s.steps,))
+    for s in sixteen_bit(("output",))
+)
+_ONE_BFLOAT16_SCALE = TENSOR_SCALE._replace(types=("bfloat16",))
+_TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
+_ON_950 = (
+    *_ROUNDS_BEFORE_BIAS,
+    Signature(
+        "tensor", (("int8",),), NO_SCALE, _ONE_BFLOAT16_SCALE, ("int32",), ("bfloat16",), _TRUNCATED
+    ),
+    *_INT8,
+    Signature(
+        "channel", BYTE_FLOATS, LINE_SCALES, _FLOAT32_SCALES, ("float32",), FLOATS, BIAS_FIRST
+    ),
+    FP8_WITH_WORDS,
+    PER_BLOCK,
+    dataclasses.replace(MX_FP8, n_first_only=True),
+    dataclasses.replace(MX_FP4, n_first_only=True, whole_scale_pairs=True),
+    *(
+        dataclasses.replace(
+            s, x2_types=(weights,), bias=("output",), k_multiple=multiple, n_multiple=multiple
+        )
+        for s in WEIGHT_ONLY_ON_950
+        for weights, multiple in (("int8", 32), ("int4", 64))
+    ),
+)
+
+# The kernel sums by itself on 4 ranks, and on 8 unless k is long. Otherwise the library does.
+_OWN_SUM = SumRule("ascending", "float32", from_zero=True, ranks=(8,))
+_SUMS_ON_950 = (
+    dataclasses.replace(_OWN_SUM, ranks=(4,)),
+    dataclasses.replace(_OWN_SUM, scheme="unquantized"),
+    dataclasses.replace(_OWN_SUM, scheme="weight_only", max_k=2047),
+    dataclasses.replace(UNKNOWN_SUM, scheme="weight_only"),
+    dataclasses.replace(_OWN_SUM, max_k=4607),
+)
+
+
+def _support(ranks: tuple[int, ...], *comm_modes: CommMode) -> Support:
+    return Support(
+        comm_modes,
+        ranks,
+        statuses={"missing_scale": NULL_ARGUMENT},
+        usual_status=INVALID_ARGUMENT,
+        k_range=ANY_K,
+        takes_empty_floats=True,
+    )
+
+
+ALL_REDUCE = {
+    "A2": _support((1, 2, 4, 8), CommMode(("ai_cpu", "aicpu"), _ON_A2, ())),
+    "950": _support(
+        (1, 2, 4, 8, 16, 32, 64),
+        CommMode(("ai_cpu",), _ON_950, _SUMS_ON_950),
+        CommMode(("ccu",), _ON_950, _SUMS_ON_950),
+    ),
+}
