@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.layers.linear import column_parallel_linear as column_parallel_linear
     from ascendjax._src.layers.linear import linear as linear
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
+    from ascendjax._src.layers.ragged_dot import ragged_dot_with as ragged_dot_with
     from ascendjax._src.layers.recipe import Recipe as Recipe
     from ascendjax._src.metrics.compare import compare as compare
     from ascendjax._src.metrics.comparison import Comparison as Comparison
@@ -54,6 +55,7 @@ _HOMES = {
     "to_torch": "host_arrays",
     "dot_general_with": "layers.dot_general",
     "einsum_with": "layers.einsum",
+    "ragged_dot_with": "layers.ragged_dot",
     "fake_quantize": "quantization.fake",
     "column_parallel_linear": "layers.linear",
     "linear": "layers.linear",

@@ -243,6 +243,11 @@ CASES = {
     "einsum_with": Case(
         lambda x, w: aj.einsum_with("mxfp8")("mk,kn->nm", x, w), [X, W], P("model", "data")
     ),
+    "ragged_dot_with": Case(
+        lambda x, w: aj.ragged_dot_with("mxfp8")(x, w, np.int32([1, 0, 2, 1])),
+        [X, Split(X2.array, P(None, None, "model"))],
+        P("data", "model"),
+    ),
     "dot_general_with": Case(
         lambda x, w: aj.dot_general_with("mxfp8")(x, w, (((1,), (0,)), ((), ()))),
         [X, W],

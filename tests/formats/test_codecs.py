@@ -26,7 +26,7 @@ def hard_inputs(format):
     return np.concatenate([*(x.astype(np.float32) for x in HALVES), ties, *around])
 
 
-@pytest.mark.parametrize("format", [*ELEMENT_FORMATS, E8M0])
+@pytest.mark.parametrize("format", [*ELEMENT_FORMATS, "int4", E8M0])
 def test_decode_gives_the_value_of_every_code(format):
     expected = numbers.table(format).astype(np.float32)
     codes = np.arange(len(expected), dtype=np.uint8)
@@ -63,7 +63,7 @@ def test_codecs_equal_en_dtypes(format, theirs):
 
 
 @pytest.mark.parametrize("rounding", [None, "ties_even", "ties_away", "floor"])
-@pytest.mark.parametrize("format", ELEMENT_FORMATS)
+@pytest.mark.parametrize("format", [*ELEMENT_FORMATS, "int4"])
 def test_saturating_encode_equals_a_search_of_the_values(format, rounding):
     x = hard_inputs(format)
     codes = aj.encode(x, format, saturate=True, rounding=rounding)

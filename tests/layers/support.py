@@ -13,6 +13,7 @@ from tests.oracles import numbers
 
 MODES = ("pmap", "vmap", "shard_map", "shard_map_unchecked")
 PRESETS = ("int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8", "mxfp4")
+WEIGHT_PRESETS = ("w8a16", "w4a16", "w4a8_mx")
 
 
 def normal(rng, *shape, dtype=np.float32):
@@ -33,13 +34,22 @@ def fake(x, quantizer, axis):
     out = np.zeros(x.shape)
     for i, j in itertools.product(range(0, x.shape[0], rows), range(0, x.shape[1], columns)):
         block = np.s_[i : i + rows, j : j + columns]
-        if amax := np.abs(x[block]).max():
+        if not quantizer.symmetric:
+            out[block] = with_zero_point(x[block], quantizer.format, top)
+        elif amax := np.abs(x[block]).max():
             if granularity == "mx":
                 scale = np.float32(2.0 ** (np.frexp(amax)[1] - np.frexp(top)[1]))
             else:
                 scale = amax * (1 / top) if granularity in named else amax / top
             out[block] = numbers.round_saturating(x[block] / scale, quantizer.format) * scale
     return out
+
+
+def with_zero_point(x, format, top):
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = (high - low) * (1 / (2 * top + 1)) or np.float32(1)
+    zero = np.rint(top - high / scale)
+    return (numbers.round_saturating(x / scale + zero, format) - zero) * scale
 
 
 def gradients(x, w, g, recipe):

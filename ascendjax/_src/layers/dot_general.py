@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ascendjax._src.arguments import CommModeName, TargetName, as_array, prng_key
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.layers.factors import keys_for
 from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.layers.simulated_ranks import product_on_simulated_ranks
@@ -135,7 +136,7 @@ def _batched_product(
         return multiply(layer, x, w, output_dtype, key, x_static)
 
     if lhs_batch:
-        y = jax.vmap(one)(x, w, None if key is None else jax.random.split(key, len(x)))
+        y = jax.vmap(one)(x, w, keys_for(x, key))
     else:
         y = one(x[0], jax.tree.map(lambda leaf: leaf[0], w), key)
     return y.reshape(shape).astype(dtype)

@@ -1,4 +1,4 @@
-"""Linear layers: on one rank, before a ReduceScatter, or after an AllGather."""
+"""Linear layers: on one rank, before a ReduceScatter or an AllReduce, or after an AllGather."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ def linear(
     w_scale: ArrayLike | None = None,
     x_zero_point: ArrayLike | None = None,
 ) -> jax.Array:
-    """`quant_matmul(quantize(x), quantize(w)) + b`, in x's dtype, with x's batch axes merged.
+    """`matmul(quantize(x), quantize(w)) + b`, in x's dtype, with x's batch axes merged.
 
     The gradients are those of the float32 product of the `fake_quantize`d operands, to any order
     and in both modes, unless `recipe.grad` quantizes the backward products. NaN or Inf in an
@@ -53,7 +53,7 @@ def linear(
         b: `(n,)`, added in float32 to the rounded product.
         recipe: a Recipe, or a preset's name such as "mxfp8".
         target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
-        comm_mode: the chip's.
+        comm_mode: one of the chip's. It matters only to the parallel layers.
         key: a PRNG key, for stochastic rounding. Each operand draws its own noise from it.
         x_scale: a static or learned scale for x: one number, or laid out as `quantize` takes it.
         w_scale: the same for w.
@@ -78,7 +78,7 @@ def row_parallel_linear(
     *,
     axis_name: Hashable,
     recipe: Recipe | str,
-    scatter_axis: int = 0,
+    scatter_axis: int | None = 0,
     target: TargetName | None = None,
     comm_mode: CommModeName | None = None,
     key: jax.Array | None = None,
@@ -95,10 +95,11 @@ def row_parallel_linear(
     Args:
         axis_name: the mapped axis of the R ranks.
         scatter_axis: the batch axis of x that the ranks share out. It goes first when the batch
-            axes are merged into rows.
+            axes are merged into rows. None runs `matmul_all_reduce`, which takes any number of
+            rows and gives them all to every rank.
 
     Returns:
-        `(..., n)`, with `scatter_axis` R times shorter.
+        `(..., n)`, with any `scatter_axis` R times shorter.
 
     Example:
         >>> b = jnp.ones(1)
@@ -106,7 +107,8 @@ def row_parallel_linear(
         >>> jax.pmap(f, axis_name="r")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
         [[[65.0]], [[65.0]]]
     """
-    layer = make_layer(recipe, target, comm_mode, operators.REDUCE_SCATTER, axis_name)
+    operator = operators.ALL_REDUCE if scatter_axis is None else operators.REDUCE_SCATTER
+    layer = make_layer(recipe, target, comm_mode, operator, axis_name)
     return _call(layer, scatter_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
@@ -151,7 +153,7 @@ def column_parallel_linear(
 @on_any_mesh(layer_splits)
 def _call(
     layer: Layer,
-    axis: int,
+    axis: int | None,
     x: ArrayLike,
     w: Matrix,
     b: ArrayLike | None,
@@ -219,7 +221,7 @@ def _linear(
     y = product(layer, rows, w, rows.dtype, key, x_static, w_static)
     if b is not None:
         y = exact.add(y, exact.widen(exact.opaque(b))[None, :])
-    if layer.operator.has_ranks:
+    if layer.operator.moves_rows:
         ranks = collectives.axis_size(layer.axis_name)
         batch.insert(0, layer.operator.output_rows(batch.pop(axis), ranks))
     return jnp.moveaxis(y.reshape(*batch, y.shape[1]), 0, axis).astype(x.dtype)
@@ -248,10 +250,9 @@ def _of_rows(quantizer: Quantizer, shape: Shape, axis: int, scale: Array, argume
     return _merge(jnp.asarray(scale), len(shape) - 1, axis)
 
 
-def _row_axis(layer: Layer, axis: int, shape: Shape) -> int:
+def _row_axis(layer: Layer, axis: int | None, shape: Shape) -> int:
     """The checked, non-negative batch axis that the collective works on."""
-    operator = layer.operator
-    moves_rows = operator.scatters or operator.gathers
+    operator, moves_rows = layer.operator, layer.operator.moves_rows
     if len(shape) < (2 if moves_rows else 1):
         expected = "(m, ..., k), with a batch axis" if moves_rows else "(..., k)"
         raise AscendError(f"x has shape {shape}; this layer takes {expected}.")
@@ -268,7 +269,8 @@ def _row_axis(layer: Layer, axis: int, shape: Shape) -> int:
     if operator.scatters and size % ranks:
         raise AscendError(
             f"x {shape} has {size} entries on scatter_axis {axis}, which is not divisible by the "
-            f"{ranks} ranks. Pad that axis with zeros to {size + -size % ranks}, or use another.",
+            f"{ranks} ranks. Pad that axis with zeros to {size + -size % ranks}, use another, "
+            "or give every rank all rows with scatter_axis=None.",
             INVALID_ARGUMENT,
         )
     return position

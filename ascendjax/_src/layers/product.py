@@ -9,22 +9,23 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.errors import AscendError, renaming
+from ascendjax._src.errors import one_of
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels.dot import float_dot
 from ascendjax._src.layers import backward
+from ascendjax._src.layers.factors import Factor, factor
 from ascendjax._src.layers.recipe import Recipe, as_recipe
+from ascendjax._src.layers.storage import plan_product
 from ascendjax._src.ops import collectives
-from ascendjax._src.ops.call import Inputs
-from ascendjax._src.ops.operators import RANK_PARTIAL, Operator
-from ascendjax._src.ops.plan import Plan, plan_call
+from ascendjax._src.ops.admission import Violation, refusal
+from ascendjax._src.ops.call import Inputs, Keywords
+from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, Operator
+from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.ops.reduce import sum_over_ranks
+from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.fake import round_trip
 from ascendjax._src.quantization.given_scales import Static
-from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 
 
@@ -51,7 +52,7 @@ def make_layer(
     recipe: Recipe | str,
     target: str | None,
     comm_mode: str | None,
-    operator: Operator = RANK_PARTIAL,
+    operator: Operator = MATMUL,
     axis_name: Hashable = None,
 ) -> Layer:
     """Checks a user's static options."""
@@ -59,21 +60,18 @@ def make_layer(
     if operator.has_ranks:
         collectives.axis_size(axis_name)
     target = None if target is None else get_target(target).name
+    if target is not None and comm_mode is not None and not operator.has_ranks:
+        _check_comm_mode_exists(target, comm_mode)
     return Layer(as_recipe(recipe), target, comm_mode, operator, axis_name)
 
 
-class _Factor(NamedTuple):
-    """x or w, on its way through a layer.
-
-    Attributes:
-        stored: what the operator takes. It has no gradient.
-        values: its float32 values, which carry the gradient.
-        original: the floats before quantization, for the backward products.
-    """
-
-    stored: jax.Array | QuantizedArray
-    values: jax.Array
-    original: jax.Array
+def _check_comm_mode_exists(target: str, comm_mode: str) -> None:
+    """On one card a comm mode has no effect, but a misspelt one is still refused."""
+    modes = get_target(target).operators[RANK_PARTIAL.name].comm_modes
+    if all(comm_mode not in mode.names for mode in modes):
+        names = one_of(repr(mode.names[0]) for mode in modes)
+        violation = Violation("comm_mode", f"comm_mode cannot be {comm_mode!r}; use {names}.")
+        raise refusal(target, RANK_PARTIAL.name, violation)
 
 
 def product(
@@ -91,15 +89,15 @@ def product(
     """
     recipe = layer.recipe
     x, w, x_static, w_static = exact.opaque((x, w, x_static, w_static))
-    x_key, w_key, *backward_keys = _noise_keys(layer, key)
-    if layer.operator.has_ranks and layer.target and collectives.axis_size(layer.axis_name) == 1:
+    x_key, w_key, *backward_keys = noise_keys(layer, key)
+    if layer.operator.moves_rows and layer.target and collectives.axis_size(layer.axis_name) == 1:
         layer = layer._replace(operator=RANK_PARTIAL)  # Nothing is sent, so any chip takes it.
-    left = _factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
-    right = _factor("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
+    left = factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+    right = factor("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
     plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.operator.gathers and not plan.gathers_x1_scale:
         x_static = Static(_scale_of_all_ranks(layer, inputs, x_static))
-        left = _factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+        left = factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
         plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.simulated_ranks and plan.rank_sum.order is None:
         # This is psum_scatter's order on CPU devices. Under vmap it has another.
@@ -108,7 +106,7 @@ def product(
     return straight_through(value, _dense(layer, left, right, backward_keys))
 
 
-def _noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
+def noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
     """Keys for x, w and the four operands of the backward products, all new on each rank."""
     quantizers = (layer.recipe.x, layer.recipe.w, layer.recipe.grad)
     if key is None or not any(q and q.rounding == "stochastic" for q in quantizers):
@@ -132,55 +130,15 @@ def _scale_of_all_ranks(
     return collectives.all_gather(own, layer.axis_name).max()
 
 
-def _factor(
-    name: str,
-    x: jax.Array | QuantizedArray,
-    quantizer: Quantizer | None,
-    axis: int,
-    key: jax.Array | None,
-    static: Static | None,
-    zero_saturated: bool,
-) -> _Factor:
-    if isinstance(x, QuantizedArray):
-        values = x.dequantize() if x.axis == axis else x.dequantize().T
-        return _Factor(lax.stop_gradient(x), values, values)
-    if quantizer is None:
-        return _Factor(lax.stop_gradient(x), exact.widen(x), x)
-    with renaming(scale=f"{name}_scale", zero_point=f"{name}_zero_point"):
-        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
-    return _Factor(stored, values, x)
-
-
 def _plan(
-    layer: Layer, x: _Factor, w: _Factor, output_dtype: np.dtype
+    layer: Layer, x: Factor, w: Factor, output_dtype: np.dtype
 ) -> tuple[Plan, Inputs[jax.Array]]:
-    x, w = (
-        f._replace(
-            stored=f.stored.dequantize()
-            if f is x or f.stored.axis == -2
-            else f.stored.dequantize().T
-        )
-        if isinstance(f.stored, QuantizedArray) and f.stored.zero_point is not None
-        else f
-        for f in (x, w)
-    )
-    try:
-        return plan_call(
-            layer.operator,
-            x.stored,
-            w.stored,
-            ranks=collectives.axis_size(layer.axis_name) if layer.operator.has_ranks else None,
-            transpose_x2=isinstance(w.stored, QuantizedArray) and w.stored.axis == -1,
-            output_dtype=output_dtype,
-            target=layer.target,
-            comm_mode=layer.comm_mode,
-        )
-    except AscendError as error:
-        names = "In a layer, x1 is x with its batch axes merged, x2 is w, and output_dtype is x's."
-        raise AscendError(f"{error} {names}", error.status) from None
+    ranks = collectives.axis_size(layer.axis_name) if layer.operator.has_ranks else None
+    options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
+    return plan_product(layer.operator, x.stored, w.stored, output_dtype, ranks, **options)
 
 
-def _dense(layer: Layer, x: _Factor, w: _Factor, keys: list[jax.Array | None]) -> jax.Array:
+def _dense(layer: Layer, x: Factor, w: Factor, keys: list[jax.Array | None]) -> jax.Array:
     """The product of the dequantized operands. Only its derivatives are ever computed."""
     if layer.operator.gathers:
         values = collectives.all_gather(x.values, layer.axis_name)
@@ -188,26 +146,11 @@ def _dense(layer: Layer, x: _Factor, w: _Factor, keys: list[jax.Array | None]) -
         # Under vmap a gathered array is one for all ranks. With a replicated w, their cotangents
         # would then be summed before they are quantized.
         x = x._replace(values=collectives.vary(values, layer.axis_name), original=original)
-    recipe = layer.recipe
-    if recipe.grad is None:
+    if layer.recipe.grad is None:
         y = float_dot(x.values, w.values)
     else:
-        requantized = (
-            _requantized_for_backward(x, recipe.x, -2, keys[0]),
-            _requantized_for_backward(w, recipe.w, -1, keys[1]),
-        )
-        y = backward.dot_with_quantized_gradients(
-            recipe.grad, x.values, w.values, requantized, (keys[2], keys[3])
-        )
-    if layer.operator.scatters:
-        return sum_over_ranks(y, np.dtype(jnp.float32), RankSum(), layer.axis_name)
-    return y
-
-
-def _requantized_for_backward(
-    factor: _Factor, quantizer: Quantizer | None, axis: int, key: jax.Array | None
-) -> jax.Array:
-    """A factor's values when quantized along the axis that its backward product contracts."""
-    if quantizer is None or backward.fits_both_axes(quantizer):
-        return factor.values
-    return round_trip(factor.original, quantizer, axis, key)[1]
+        y = backward.dot_with_quantized_gradients(layer.recipe, x, w, keys)
+    if not layer.operator.sums_ranks:
+        return y
+    add_ranks = sum_over_ranks if layer.operator.scatters else sum_to_all_ranks
+    return add_ranks(y, np.dtype(jnp.float32), RankSum(), layer.axis_name)

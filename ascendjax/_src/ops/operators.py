@@ -57,6 +57,10 @@ class Operator(NamedTuple):
         return self.after is Collective.SCATTER
 
     @property
+    def moves_rows(self) -> bool:
+        return self.gathers or self.scatters
+
+    @property
     def sums_ranks(self) -> bool:
         return self.after is not None
 

@@ -1,0 +1,133 @@
+"""A quantized stand-in for `lax.ragged_dot`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from ascendjax._src.arguments import CommModeName, TargetName, as_array, is_known, prng_key
+from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.layers.dot_general import OutSharding
+from ascendjax._src.layers.experts import grouped_product
+from ascendjax._src.layers.product import Layer, make_layer
+from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
+from ascendjax._src.layers.stacks import as_stack, quantized_stack
+from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
+from ascendjax._src.ops.group_list import read_groups
+from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.given_scales import Static
+
+
+def ragged_dot_with(
+    recipe: Recipe | str, *, target: TargetName | None = None, comm_mode: CommModeName | None = None
+) -> Callable[..., jax.Array]:
+    """Returns a drop-in for `lax.ragged_dot(x, w, group_sizes)`, which runs `grouped_matmul`.
+
+    x is `(m, k)`, with its rows sorted by expert, and is quantized as one matrix. w is `(E, k, n)`,
+    and each expert is quantized by itself; or it is a QuantizedArray with `axis=1`. Rows past the
+    last group give zeros, and what they hold changes nothing. The sizes may be traced. Sizes that
+    are negative or exceed m are refused, or if traced give NaN.
+
+    The result's dtype is the one that lax gives, and `precision` has no effect. Special values and
+    gradients are those of `linear`. For stochastic rounding the returned function takes `key=`.
+
+    Args:
+        recipe: a Recipe, or a preset's name.
+        target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
+        comm_mode: one of the chip's. It has no effect, as nothing is sent.
+
+    Example:
+        >>> x, w = jnp.ones((4, 32)), jnp.stack([jnp.ones((32, 1)), jnp.full((32, 1), 17.0)])
+        >>> aj.ragged_dot_with("mxfp8")(x, w, jnp.array([1, 2])).tolist()
+        [[32.0], [512.0], [512.0], [0.0]]
+    """
+    return _RaggedDot(make_layer(recipe, target, comm_mode))
+
+
+@dataclasses.dataclass(frozen=True)
+class _RaggedDot:
+    """Equal recipes give equal functions, so a module that holds one is not traced again."""
+
+    layer: Layer
+
+    def __call__(
+        self,
+        lhs: ArrayLike,
+        rhs: ArrayLike | QuantizedArray,
+        group_sizes: ArrayLike,
+        precision: lax.PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
+        group_offset: ArrayLike | None = None,
+        out_sharding: OutSharding = None,
+        *,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        del precision
+        if group_offset is not None:
+            raise AscendError("group_offset is not supported; slice w and group_sizes instead.")
+        y = layer_ragged_dot(self.layer, preferred_element_type, lhs, rhs, group_sizes, key)
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+def _rows_and_columns(arguments: Mapping[str, Any]) -> Splits:
+    return (splits_of(arguments["lhs"]) or [()])[:1] + splits_of(arguments["rhs"])[2:]
+
+
+@on_any_mesh(_rows_and_columns)
+def layer_ragged_dot(
+    layer: Layer,
+    dtype: DTypeLike | None,
+    lhs: ArrayLike,
+    rhs: ArrayLike | QuantizedArray,
+    group_sizes: ArrayLike,
+    key: jax.Array | None,
+    x_static: Static | None = None,
+) -> jax.Array:
+    """A `ragged_dot` by a layer. `x_static` holds one number for all of lhs."""
+    x = as_array(lhs, "x")
+    w = rhs if isinstance(rhs, QuantizedArray) else as_array(rhs, "w")
+    if len(x.shape) != 2 or len(w.shape) != 3 or x.shape[1] != w.shape[1] or not w.shape[0]:
+        raise AscendError(f"x is {x.shape} and w is {w.shape}; pass (m, k) and (experts, k, n).")
+    if isinstance(w, QuantizedArray):
+        check_fits_recipe(w, layer.recipe.w, "w")
+    floats = [x] if isinstance(w, QuantizedArray) else [x, w]
+    result = jnp.result_type(*(floats if dtype is None else [dtype]))
+    if result.name not in (*WIDE_FLOATS, "float64") or any(map(jnp.iscomplexobj, floats)):
+        raise AscendError(
+            f"x is {x.dtype} and the product would be {result}; pass real operands and a float16, "
+            "bfloat16 or float32 preferred_element_type."
+        )
+    try:
+        groups = read_groups(group_sizes, "sizes", w.shape[0], len(x), empty_pairs_last=False)
+    except AscendError as error:
+        shown = group_sizes.tolist() if is_known(group_sizes) else group_sizes
+        raise AscendError(
+            f"group_sizes is {shown}; give {w.shape[0]} integers, one for each expert, that are at "
+            f"least 0 and add up to at most the {len(x)} rows of x.",
+            error.status,
+        ) from None
+    return _ragged_dot(layer, result, x, w, groups, prng_key(key), x_static)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _ragged_dot(
+    layer: Layer,
+    dtype: np.dtype,
+    x: jax.Array,
+    w: jax.Array | QuantizedArray,
+    groups: jax.Array,
+    key: jax.Array | None,
+    x_static: Static | None,
+) -> jax.Array:
+    axes = (0,), (1,), (2,)
+    stack = quantized_stack(w, *axes) if isinstance(w, QuantizedArray) else as_stack(w, *axes)
+    output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
+    rows = as_stack(x, (0,), (1,))
+    return grouped_product(layer, rows, stack, groups, output_dtype, key, x_static).astype(dtype)
