@@ -42,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.vector.instructions import ands as ands
     from ascendjax._src.vector.params import BinaryConfig as BinaryConfig
     from ascendjax._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
+    from ascendjax._src.verification.quantized.verify import verify_quantized as verify_quantized
     from ascendjax._src.verification.report import Finding as Finding
     from ascendjax._src.verification.report import Report as Report
     from ascendjax._src.verification.verify import assert_verifies as assert_verifies
@@ -85,6 +86,7 @@ _HOMES = {
     "Report": "verification.report",
     "assert_verifies": "verification.verify",
     "verify": "verification.verify",
+    "verify_quantized": "verification.quantized.verify",
 }
 _SUBMODULES = ("aclnn", "files", "reference", "vector")
 

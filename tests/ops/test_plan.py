@@ -39,7 +39,7 @@ def quantized(shape, granularity, *axis):
         (TENSOR | {"group_size": (128, 128, 128)}, "no scale is a grid"),
         (TENSOR | {"group_size": (1, 128)}, r"\(M, N, K\)"),
         ({"x1_scale": ones(8, 1), "x2_scale": ones(2, 1), "group_size": (1, 128, 128)}, "ragged"),
-        (MX | {"x1_scale": ones(8, 6, dtype="uint8")}, "from_codes"),
+        (MX | {"x1_scale": ones(8, 5, dtype="uint8")}, "in pairs along k"),
         (MX | {"x2_scale": ones(6, 3, 2, dtype="uint8")}, r"\(3, 6, 2\)"),
         (MX | {"x1_scale": ones(1)}, "pair only with MX"),
         (MX | {"group_size": (1, 1, 64)}, "MX has"),

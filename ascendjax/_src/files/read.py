@@ -20,7 +20,7 @@ from ascendjax._src.files.interpret import (
     takes_label,
 )
 from ascendjax._src.files.limits import MAX_AXES, MAX_ELEMENTS, brief
-from ascendjax._src.files.stored import Contents, ReadError, Stored
+from ascendjax._src.files.stored import Contents, ReadError, Stored, naming
 from ascendjax._src.formats.names import dtype_name
 
 _NAMES_SHOWN = 8
@@ -106,7 +106,7 @@ def read_file_tensor(
     assumed = options
     if options.type is None and default_dtype is not None:
         assumed = _read_options(default_dtype, shape, layout)
-    try:
+    with naming(path):
         file = Path(os.path.expanduser(path))
         found = detect.contents(file, assumed)
         named = None not in found
@@ -121,13 +121,6 @@ def read_file_tensor(
         if takes_label(stored, assumed.type):
             options = assumed
         return FileTensor(*interpret(stored, options), stored.caveat, named)
-    except AscendError as error:
-        option = error.option if isinstance(error, ReadError) else None
-        raise ReadError(f"{os.fspath(path)}: {error}", option) from None
-    except OSError as error:
-        raise AscendError(f"{os.fspath(path)}: {error.strerror or error}.") from None
-    except MemoryError:
-        raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
 
 
 def _read_options(

@@ -2,15 +2,27 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
+import numpy as np
 import safetensors
 
+from ascendjax._src.errors import AscendError
 from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, header_shape, span
 from ascendjax._src.formats.names import dtype_name
 
 MAX_HEADER_BYTES = 100_000_000
+METADATA = "__metadata__"
+# The other types are their kind's initial and their bits, as in F32.
+_TYPE_WORDS = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+}
 
 
 class _Entry(TypedDict):
@@ -20,7 +32,12 @@ class _Entry(TypedDict):
 
 
 def contents(path: Path) -> Contents:
-    """Lists the tensors. The library checks the header, but cannot load FP8 into NumPy."""
+    """Lists the tensors."""
+    return read_header(path)[1]
+
+
+def read_header(path: Path) -> tuple[dict[str, str], Contents]:
+    """The metadata and the tensors. The library checks them, but cannot load FP8 into NumPy."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
@@ -29,7 +46,7 @@ def contents(path: Path) -> Contents:
         text = file.read(start - 8)
     try:
         header = json.loads(text)
-        header.pop("__metadata__", None)
+        metadata = header.pop(METADATA, None) or {}
         end = max((int(entry["data_offsets"][1]) for entry in header.values()), default=0)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError):
         raise damaged("its safetensors header is not a JSON table of tensors") from None
@@ -39,7 +56,36 @@ def contents(path: Path) -> Contents:
             pass
     except safetensors.SafetensorError as error:
         raise damaged(f"safetensors refuses it ({error})") from None
-    return {name: functools.partial(_stored, path, start, entry) for name, entry in header.items()}
+    return metadata, {
+        name: functools.partial(_stored, path, start, entry) for name, entry in header.items()
+    }
+
+
+def serialize(
+    tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]
+) -> list[bytes | memoryview]:
+    """The parts of a file, in order. The widest elements come first, so that all are aligned."""
+    header: dict[str, object] = {METADATA: metadata}
+    parts, offset = [], 0
+    for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        word = _TYPE_WORDS.get(array.dtype.name, f"{array.dtype.kind.upper()}{8 * array.itemsize}")
+        offsets = [offset, offset + array.nbytes]
+        header[name] = _Entry(dtype=word, shape=list(array.shape), data_offsets=offsets)
+        parts.append(bytes_of(array))
+        offset += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    if 8 + len(text) > MAX_HEADER_BYTES:
+        raise AscendError(
+            f"The header would take {len(text)} bytes, and safetensors allows {MAX_HEADER_BYTES}. "
+            "Save fewer arrays in one file, or under shorter keys."
+        )
+    return [len(text).to_bytes(8, "little"), text, *parts]
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
+    """An array's data in C order, copied only if it is held in another."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _stored(path: Path, start: int, entry: _Entry) -> Stored:

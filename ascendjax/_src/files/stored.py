@@ -1,8 +1,10 @@
 """What a file says about a tensor, before any of its data is read."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +22,20 @@ class ReadError(AscendError):
     ) -> None:
         super().__init__(message)
         self.option = option
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns whatever stops a file from being read into a refusal that starts with its path."""
+    try:
+        yield
+    except AscendError as error:
+        option = error.option if isinstance(error, ReadError) else None
+        raise ReadError(f"{os.fspath(path)}: {error}", option) from None
+    except OSError as error:
+        raise AscendError(f"{os.fspath(path)}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

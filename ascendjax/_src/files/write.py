@@ -16,7 +16,7 @@ def check_writable(path: str | os.PathLike[str], *, force: bool) -> None:
         raise AscendError(f"{os.fspath(path)} exists; pass --force to overwrite it.")
 
 
-def write_bytes(path: str | os.PathLike[str], data: bytes | memoryview, *, force: bool) -> None:
+def write_bytes(path: str | os.PathLike[str], *parts: bytes | memoryview, force: bool) -> None:
     """Writes a file atomically, with ordinary permissions, making its folder if need be."""
     check_writable(path, force=force)
     target = Path(os.path.realpath(path))
@@ -24,7 +24,7 @@ def write_bytes(path: str | os.PathLike[str], data: bytes | memoryview, *, force
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            write_new(draft, data)
+            write_new(draft, *parts)
             _publish(draft, target, force)
         finally:
             draft.unlink(missing_ok=True)
@@ -32,10 +32,10 @@ def write_bytes(path: str | os.PathLike[str], data: bytes | memoryview, *, force
         raise cannot_write(path, error) from None
 
 
-def write_new(path: Path, data: bytes | memoryview) -> None:
+def write_new(path: Path, *parts: bytes | memoryview) -> None:
     """Writes a file that does not exist yet, and waits for the disk to take it."""
     with path.open("xb") as file:
-        file.write(data)
+        file.writelines(parts)
         file.flush()
         os.fsync(file.fileno())
 

@@ -19,7 +19,7 @@ from ascendjax._src.formats.decode import (
 )
 from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization import blocks
+from ascendjax._src.quantization import blocks, statics
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
 from ascendjax._src.quantization.dequantize import dequantize
 from ascendjax._src.quantization.given_scales import (
@@ -154,6 +154,14 @@ class QuantizedArray:
             [1.0, 16.0]
         """
         return _dequantize(self)
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="ascendjax.QuantizedArray",
+    serialize_auxdata=statics.serialize,
+    deserialize_auxdata=statics.deserialize,
+)
 
 
 def whole_array(

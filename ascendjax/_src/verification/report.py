@@ -11,6 +11,9 @@ from ascendjax._src.metrics.comparison import jsonable
 from ascendjax._src.metrics.standards import refuse_bool
 from ascendjax._src.verification.rank_sums import USUAL
 
+QuantizerKind = Literal[
+    "maximum", "scale_rule", "zero_point", "rounding", "unwritten", "output_layout"
+]
 Verdict = Literal["pass", "suspect", "fail"]
 FindingKind = Literal[
     "uniform_factor",
@@ -50,7 +53,7 @@ class Finding:
         ('uniform_factor', 0.5)
     """
 
-    kind: FindingKind
+    kind: FindingKind | QuantizerKind
     message: str
     rank: int | None = None
     k_block: int | None = None

@@ -1,0 +1,207 @@
+"""A tree of arrays and QuantizedArrays in one safetensors file.
+
+`docs/files.md` has the format. JAX is imported on use, so that `ascendjax.files` starts without it.
+"""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ascendjax._src.errors import AscendError
+from ascendjax._src.files import safetensors_file
+from ascendjax._src.files.limits import brief, check_fits
+from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming
+from ascendjax._src.files.write import write_bytes
+from ascendjax._src.formats.names import dtype_name, storage_dtype
+from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.host_arrays import host_array
+from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
+
+VERSION = 1
+MAX_DEPTH = 64
+
+_VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "ascendjax.version", "ascendjax.tree", "ascendjax.crc32"
+_LEAVES = ("codes", "scale", "zero_point")
+_SEQUENCES = {"list": list, "tuple": tuple}
+_FOUR_BIT = [name for name, format in FORMATS.items() if format.bits == 4]
+
+# The JSON that describes one node of the tree.
+_Node = dict[str, Any]
+
+
+def save_quantized(path: str | os.PathLike[str], tree: object) -> None:
+    """Saves arrays and QuantizedArrays in one safetensors file, bit for bit.
+
+    4-bit codes are packed two to a byte. The write is atomic: an existing file is replaced only
+    once the new one is whole.
+
+    Args:
+        path: the file. Its folder is made if need be.
+        tree: dicts, lists and tuples, nested up to 64 deep, of arrays, QuantizedArrays and None.
+            A key is any string or integer.
+
+    Example:
+        >>> w = aj.quantize(jnp.ones((64, 8)), aj.Quantizer("int4", (1, 32)), axis=0)
+        >>> aj.files.save_quantized("model.safetensors", {"layer": {"w": w, "b": jnp.zeros(8)}})
+        >>> aj.files.read_tensor("model.safetensors", name="layer/w/codes").shape
+        (64, 4)
+    """
+    _check_path(path)
+    tensors: dict[str, np.ndarray] = {}
+    description = json.dumps(_describe(tree, (), tensors))
+    checksum = _checksum(description, tensors)
+    metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: description, _CHECKSUM_KEY: checksum}
+    write_bytes(
+        os.path.expanduser(path), *safetensors_file.serialize(tensors, metadata), force=True
+    )
+
+
+def load_quantized(path: str | os.PathLike[str]) -> Any:
+    """Loads what `save_quantized` saved.
+
+    Returns:
+        The same tree, with JAX arrays. While x64 is off, a 64-bit array is a NumPy array, since
+        JAX would cut it.
+
+    Raises:
+        AscendError: the file is missing, damaged, of a newer version, or another kind of file.
+
+    Example:
+        >>> q = aj.quantize(jnp.ones((4, 64)), aj.Quantizer("float8_e4m3fn", "mx"))
+        >>> aj.files.save_quantized("model.safetensors", {"w": q})
+        >>> aj.files.load_quantized("model.safetensors")["w"].quantizer == q.quantizer
+        True
+    """
+    _check_path(path)
+    with naming(path):
+        file = Path(os.path.expanduser(path))
+        if not file.is_file():
+            raise AscendError("there is no such file; check the path.")
+        metadata, found = safetensors_file.read_header(file)
+        _check_version(metadata.get(_VERSION_KEY))
+        check_fits(file.stat().st_size)
+        tensors = {str(name): _read(stored) for name, stored in found.items()}
+        description = metadata.get(_TREE_KEY, "")
+        is_intact = metadata.get(_CHECKSUM_KEY) == _checksum(description, tensors)
+        try:
+            tree = _build(json.loads(description), 0, tensors)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise damaged(f"its tree cannot be built ({str(error).rstrip('.'):.200})") from None
+        if not is_intact:
+            raise damaged("its contents do not match their checksum")
+        return tree
+
+
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path first.")
+
+
+def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:
+    """The JSON for a tree, whose arrays are added to `tensors`."""
+    from ascendjax._src.quantization import statics
+    from ascendjax._src.quantization.array import QuantizedArray, check_intact
+
+    where = "tree" + "".join(f"[{key!r}]" for key in keys)
+    if isinstance(x, Mapping | list | tuple) and len(keys) >= MAX_DEPTH:
+        raise AscendError(f"tree holds itself, or is nested over {MAX_DEPTH} deep; flatten it.")
+    if x is None:
+        return {"kind": "none"}
+    if isinstance(x, Mapping):
+        for key in x:
+            if not isinstance(key, str | int):
+                raise AscendError(f"{where} has the key {brief(key)}; use strings or integers.")
+        items = [[key, _describe(x[key], (*keys, key), tensors)] for key in x]
+        return {"kind": "dict", "items": items}
+    if isinstance(x, list | tuple):
+        if type(x) not in _SEQUENCES.values():
+            raise AscendError(f"{where} is a {type(x).__name__}; convert it to a dict.")
+        nodes = [_describe(item, (*keys, i), tensors) for i, item in enumerate(x)]
+        return {"kind": type(x).__name__, "items": nodes}
+    if isinstance(x, QuantizedArray):
+        leaves = {name: _describe(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
+        check_intact(x, where)
+        return {"kind": "quantized"} | statics.to_json((x.quantizer, x.axis, x.k, x.kept)) | leaves
+    array = host_array(x, where)
+    type_name = dtype_name(array.dtype, f"The dtype of {where}")
+    name = _unused_name(keys, tensors)
+    tensors[name] = _packed(array) if type_name in _FOUR_BIT else array
+    return {"kind": "array", "tensor": name, "dtype": type_name, "shape": array.shape}
+
+
+def _unused_name(keys: tuple[str | int, ...], taken: Mapping[str, object]) -> str:
+    """A tensor's name. It only helps other tools, since the tree has the keys themselves."""
+    name = "/".join(map(str, keys)).encode(errors="replace").decode() or "array"
+    while name in taken or name == safetensors_file.METADATA:
+        name += f"#{len(taken)}"
+    return name
+
+
+def _packed(codes: np.ndarray) -> np.ndarray:
+    """Two codes a byte, along the last axis if that is even, and otherwise flat."""
+    if codes.ndim == 0 or codes.shape[-1] % 2:
+        codes = np.concatenate([codes.reshape(-1), np.zeros(codes.size % 2, codes.dtype)])
+    return pack_nibbles(codes)
+
+
+def _checksum(description: str, tensors: Mapping[str, np.ndarray]) -> str:
+    crc = zlib.crc32(description.encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(safetensors_file.bytes_of(tensors[name]), crc)
+    return f"{crc:08x}"
+
+
+def _check_version(version: str | None) -> None:
+    if version is None:
+        raise AscendError(
+            "it is a safetensors file that save_quantized did not write. Read its tensors with "
+            "read_tensor, and wrap them with QuantizedArray.from_codes."
+        )
+    if version != str(VERSION):
+        raise AscendError(
+            f"its format version is {brief(version)}, and this release reads version {VERSION}. "
+            "If it is newer, upgrade ascendjax."
+        )
+
+
+def _read(examine: Callable[[], Stored]) -> np.ndarray:
+    stored = examine()
+    return stored.read_data().view(storage_dtype(str(stored.type)))
+
+
+def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
+    """The tree that a node describes. Each flat tensor is used once, and leaves `tensors`."""
+    import jax
+
+    from ascendjax._src.quantization import statics
+    from ascendjax._src.quantization.array import QuantizedArray, check_intact
+
+    kind = node["kind"]
+    if kind in ("dict", *_SEQUENCES) and depth >= MAX_DEPTH:
+        raise AscendError(f"it is nested over {MAX_DEPTH} deep")
+    if kind == "none":
+        return None
+    if kind == "dict":
+        return {key: _build(item, depth + 1, tensors) for key, item in node["items"]}
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](_build(item, depth + 1, tensors) for item in node["items"])
+    if kind == "quantized":
+        codes, scale, zero_point = (_build(node[name], depth + 1, tensors) for name in _LEAVES)
+        q = QuantizedArray(codes, scale, *statics.from_json(node), zero_point)  # type: ignore[arg-type]
+        check_intact(q, "A QuantizedArray")
+        return q
+    flat, shape = tensors.pop(node["tensor"]), header_shape(node["shape"])
+    dtype, size = storage_dtype(dtype_name(node["dtype"])), math.prod(shape)
+    if dtype.name in _FOUR_BIT:
+        check_size(-(-size // 2), flat.nbytes)
+        flat = unpack_nibbles(flat.view(np.uint8), dtype)[:size]
+    if flat.dtype != dtype:
+        raise AscendError(f"{node['tensor']!r} is {flat.dtype}, not {dtype}")
+    array = flat.reshape(shape)
+    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(dtype) == dtype else array
