@@ -260,9 +260,10 @@ def codes(shape, recipe, axis):
         (lambda: {"w": codes((256, 4), INT8, 0), "w_scale": 1}, "leave w_scale out"),
         (lambda: {"w": codes((256, 4), INT8, 1)}, "k differs.*axis=0"),
         (lambda: {"w": codes((256, 4), FP8, 0)}, "but recipe.w is"),
-        (lambda: {"w": codes((256, 256), FP8, 1), "recipe": "fp8"}, "k is unclear"),
+        (lambda: {"w": aj.quantize(ones(256, 256), FP8.w), "recipe": "fp8"}, "k is unclear"),
         (lambda: {"target": "A2"}, "On A2, output_dtype is float32.*output_dtype is x's"),
-        (lambda: {"target": "950", "recipe": "fp8_deepseek"}, r"blocks of \(1, 128\)"),
+        (lambda: {"target": "950", "recipe": "int8"}, "cannot give float32"),
+        (lambda: {"target": "950", "comm_mode": "aiv"}, "comm_mode cannot be 'aiv'"),
         (lambda: {"comm_mode": "aiv"}, "needs a chip"),
         (
             lambda: {"recipe": aj.Recipe(None, dataclasses.replace(E5M2, rounding="stochastic"))},

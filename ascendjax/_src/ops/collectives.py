@@ -40,5 +40,11 @@ def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
 
 
 def all_gather_invariant(x: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Stacks every rank's float32 `x`. shard_map knows that the result is the same on all."""
-    return lax.all_gather(vary(x, axis_name), axis_name, to="invarying")
+    """Stacks every rank's float32 `x`. shard_map knows that the result is the same on all.
+
+    Each rank adds its bits to the others' zeros. `all_gather(to="invarying")` fails an assertion
+    when it is traced outside shard_map (JAX 0.10).
+    """
+    ranks = lax.broadcasted_iota(jnp.int32, (lax.axis_size(axis_name), *x.shape), 0)
+    placed = jnp.where(ranks == lax.axis_index(axis_name), exact.to_bits(x)[None], 0)
+    return exact.from_bits(lax.psum(placed, axis_name))
