@@ -134,7 +134,7 @@ WRONG = [
     (Kernel(amax=np.max), INT8, "maximum", "abs is missing"),
     (Kernel(amax=lambda _: np.abs(X).max()), BLOCKS, "maximum", "whole tensor"),
     (Kernel(amax=lambda x: np.abs(x[:, :128]).max()), INT8, "maximum", "leaves out elements 1"),
-    (Kernel(scale=lambda a, top: BF16(a / top)), INT8, "rounding", "scales are rounded to bf"),
+    (Kernel(scale=lambda a, top: BF16(a / top)), INT8, "rounding", "bfloat16's precision"),
     (Kernel(stored=lambda codes, s: (codes, 1 / s)), BLOCKS, "scale_rule", "reciprocals"),
     (Kernel(scale=lambda a, top: max(a / top, 1e-3)), INT8, "scale_rule", "floor of 0.001"),
     (Kernel(scale=ceil_rule), MX8, "scale_rule", 'the "ceil" rule'),
@@ -144,6 +144,12 @@ WRONG = [
     (Kernel(stored=zero_tail), INT8, "unwritten", "columns 128:160"),
     (but(MX, stored=lambda c, s: (c[:, np.arange(160) ^ 1], s)), MX4, "output_layout", "nibble"),
     (but(ROUNDED, zero_point=lambda *a: -ROUNDED.zero_point(*a)), AFFINE8, "zero_point", "sign"),
+    (Kernel(round=lambda q, _: np.trunc(q + 0.5)), INT8, "rounding", "adding 0.5"),
+    (Kernel(quotient=lambda x, *_: x), BLOCKS, "scale_layout", "not scaled"),
+    (Kernel(quotient=lambda x, s, *_: abs(x) / s), FP8, "format", "lost their sign"),
+    (Kernel(amax=lambda x: np.abs(x[:, ::2]).max()), INT8, "maximum", "skips some"),
+    (Kernel(stored=lambda c, s: (c, s[[12] * 24])), INT8, "scale_layout", "another block's"),
+    (Kernel(stored=lambda c, s: (c[:, np.r_[:144, :16]], s)), INT8, "region", "columns 144:160"),
     (ON_CHIP, AFFINE4, "zero_point", "not rounded"),
 ]
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.verification.quantized.legal_codes import (
     Rule,
     all_follow,
@@ -24,6 +25,7 @@ _ROUNDINGS = {
     "ties_to_zero": "to nearest with ties toward zero",
     "ties_down": "to nearest with ties down",
     "toward_zero": "toward zero (truncated)",
+    "half_then_toward_zero": "by adding 0.5 and truncating, which is wrong below zero",
     "floor": "down (floor)",
     "ceil": "up (ceil)",
     "stochastic": "to either neighbour, as stochastic rounding does",
@@ -39,10 +41,11 @@ def code_cause(sample: Sample, rule: Rule, wrong: np.ndarray) -> Finding | None:
         _special_values(sample, rule, wrong),
         _other_roundings(sample, rule, wrong),
         _limits(sample, rule, wrong),
-        _narrow_quotients(sample, rule, wrong),
         _other_bytes(sample, rule, wrong),
-        _other_zero_points(sample, rule, wrong),
+        _other_factors(sample, rule, wrong),
+        _narrow_quotients(sample, rule, wrong),
         _one_value(sample, wrong),
+        _one_region(sample, wrong),
     )
     return next(causes, None)
 
@@ -126,6 +129,12 @@ def _readings(sample: Sample) -> Iterator[tuple[Finding, Sample]]:
         yield Finding("output_layout", words), with_codes(codes.reshape(-1, 2)[:, ::-1])
     words = "The codes are transposed."
     yield Finding("output_layout", words), with_codes(codes.reshape(columns, rows).T)
+    if format.bits == 8 and rows % 16 == 0 and columns % 32 == 0:
+        tiles = codes.reshape(fractal_nz_shape((rows, columns), codes.dtype))
+        words = "The codes are laid out as FRACTAL_NZ."
+        yield Finding("output_layout", words), with_codes(untile(tiles, rows, columns))
+    words = "The codes have lost their sign."
+    yield Finding("format", words), dataclasses.replace(sample, x=np.abs(sample.x))
     if format.kind == "int":
         words = f"The codes are unsigned: each is {-format.min:g} too large."
         yield Finding("format", words), with_codes(codes ^ np.uint8(-format.min))
@@ -143,7 +152,20 @@ def _readings(sample: Sample) -> Iterator[tuple[Finding, Sample]]:
             yield Finding("format", words), dataclasses.replace(sample, quantizer=quantizer)
 
 
-def _other_zero_points(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _other_factors(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+    """Codes that were made with another scale or zero point than the one beside them."""
+    grid = rule.scales[0].reshape(sample.grid)
+    divisors = {"are not scaled at all": grid**0, "are multiplied by the scale": 1 / grid}
+    for axis in (axis for axis, count in enumerate(grid.shape) if count > 1):
+        first = np.broadcast_to(grid.take([0], axis), grid.shape)
+        divisors[f"all use the scale of the first block along axis {axis}"] = first
+        for words, shift in (("previous", 1), ("next", -1)):
+            divisors[f"use the {words} block's scale along axis {axis}"] = np.roll(
+                grid, shift, axis
+            )
+    for words, divisor in divisors.items():
+        if all_follow(sample, rule._replace(scales=(divisor.ravel(),)), wrong):
+            yield Finding("scale_layout", f"The codes {words}; each must be divided by its own.")
     if sample.quantizer.symmetric:
         return
     guesses = {
@@ -166,6 +188,14 @@ def _one_value(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
             rows=rows,
             columns=columns,
         )
+
+
+def _one_region(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
+    rows, columns = bounds(sample, wrong)
+    area = (rows[1] - rows[0]) * (columns[1] - columns[0])
+    if len(wrong) >= max(_ENOUGH_CODES, area / 2) and area <= sample.x.size / 2:
+        words = "One rectangle is wrong and the rest is right. Check its tile, tail or core."
+        yield Finding("region", words, rows=rows, columns=columns)
 
 
 def bounds(sample: Sample, wrong: np.ndarray) -> tuple[tuple[int, int], tuple[int, int]]:

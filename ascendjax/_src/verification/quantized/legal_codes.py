@@ -90,6 +90,8 @@ def points_of(format: Format) -> np.ndarray:
 
 def round_to(points: np.ndarray, x: np.ndarray, rounding: str) -> np.ndarray:
     """Rounds to one of the points, saturating. NaN gives 0."""
+    if rounding == "half_then_toward_zero":
+        x, rounding = x + 0.5, "toward_zero"
     x = np.clip(np.where(np.isnan(x), 0, x), points[0], points[-1])
     place = np.maximum(np.searchsorted(points, x), 1)
     below, above = points[place - 1], points[place]

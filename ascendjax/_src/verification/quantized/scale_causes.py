@@ -34,6 +34,7 @@ def scale_cause(sample: Sample, extent: _Extent, legal: Legal, target: str | Non
         _other_maxima(sample, extent, target),
         _one_value(sample, legal, wrong),
         _partial_maximum(sample, extent),
+        _borrowed(sample, extent, legal, wrong),
     )
     unexplained = "No other maximum, rule, width or order of the scales gives these."
     return next(causes, Finding("unexplained", unexplained))
@@ -51,6 +52,7 @@ def zero_point_cause(sample: Sample, legal: Legal, extent: _Extent) -> Finding:
         "are rounded to a code, which a chip does not do": np.rint(unrounded),
         "are rounded toward zero": np.trunc(unrounded),
         "are rounded down": np.floor(unrounded),
+        "are multiplied by the scale, and must count codes": right * sample.scale[means_something],
         "are all 0": 0 * right,
     }
     for words, guess in guesses.items():
@@ -160,7 +162,7 @@ def _formulas(sample: Sample, extent: _Extent, legal: Legal) -> Iterator[Finding
         info, name = ml_dtypes.finfo(dtype), np.dtype(dtype).name
         is_near = np.isclose(scale, right, 2 * float(info.eps), float(info.smallest_subnormal))
         if is_near[usual].all() and (scale.astype(dtype).astype(float) == scale)[usual].all():
-            yield Finding("rounding", f"The scales are rounded to {name}; keep them in float32.")
+            yield Finding("rounding", f"The scales have only {name}'s precision; use float32.")
         if _close(scale, span.astype(dtype).astype(float) / steps, usual):
             yield Finding("rounding", f"The maximum is rounded to {name} before the division.")
     epsilon = float((scale - right)[usual][right[usual].argmin()])
@@ -218,12 +220,39 @@ def _one_value(sample: Sample, legal: Legal, wrong: np.ndarray) -> Iterator[Find
             yield Finding("scale_rule", f"The scales have a floor of {value:.6g}; there is none.")
         elif not wrong.all() and ((right > value * (1 + SLACK)) == wrong).all():
             yield Finding("scale_rule", f"The scales are capped at {value:.6g}.")
-        else:
+        elif not legal.holds(np.full_like(right, value)).any():
             yield Finding(
                 "unwritten",
-                f"Every wrong scale is {value:.9g}: it was never written, or is another block's. "
+                f"Every wrong scale is {value:.9g}, as if it was never written. "
                 "For a scale that is meant to be fixed, pass static=True.",
             )
+
+
+def _borrowed(
+    sample: Sample, extent: _Extent, legal: Legal, wrong: np.ndarray
+) -> Iterator[Finding]:
+    """Whether each wrong scale comes from another block, or from another element of its own.
+
+    Powers of two would also do so by chance.
+    """
+    if sample.is_mx or not sample.quantizer.symmetric or np.count_nonzero(wrong) < _ENOUGH_BLOCKS:
+        return
+    top = span_and_steps(sample, extent)[1]
+    implied = (sample.scale * top)[sample.block_of]
+    is_source = np.isclose(np.abs(sample.x), implied, rtol=2 * SLACK, atol=0)
+    if sample.reduce(np.maximum, is_source)[wrong].all():
+        words = (
+            "Each wrong scale comes from a smaller element of its block: the maximum skips some."
+        )
+        yield Finding("maximum", words)
+    order = np.argsort(legal.high)
+    nearest = order[np.searchsorted(legal.high[order], sample.scale).clip(max=order.size - 1)]
+    if Legal(*(end[nearest] for end in legal)).holds(sample.scale).all():
+        yield Finding(
+            "scale_layout",
+            "Each wrong scale equals another block's. Check the index of the scales, and that the "
+            "maximum starts afresh for each block.",
+        )
 
 
 def _partial_maximum(sample: Sample, extent: _Extent) -> Iterator[Finding]:
