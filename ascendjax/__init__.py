@@ -25,6 +25,11 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.metrics.comparison import Comparison as Comparison
     from ascendjax._src.metrics.comparison import Mismatch as Mismatch
     from ascendjax._src.metrics.standards import Outcome as Outcome
+    from ascendjax._src.model.calibrate import calibrate as calibrate
+    from ascendjax._src.model.describe import describe_model as describe_model
+    from ascendjax._src.model.quantize import quantize_model as quantize_model
+    from ascendjax._src.model.rules import RowParallel as RowParallel
+    from ascendjax._src.model.sensitivity import sensitivity as sensitivity
     from ascendjax._src.ops.api import all_gather_matmul as all_gather_matmul
     from ascendjax._src.ops.api import matmul_reduce_scatter as matmul_reduce_scatter
     from ascendjax._src.ops.api import quant_matmul as quant_matmul
@@ -62,6 +67,11 @@ _HOMES = {
     "linear": "layers.linear",
     "row_parallel_linear": "layers.linear",
     "Recipe": "layers.recipe",
+    "calibrate": "model.calibrate",
+    "describe_model": "model.describe",
+    "quantize_model": "model.quantize",
+    "RowParallel": "model.rules",
+    "sensitivity": "model.sensitivity",
     "use_virtual_devices": "ops.devices",
     "all_gather_matmul": "ops.api",
     "matmul_reduce_scatter": "ops.api",

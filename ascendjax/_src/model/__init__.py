@@ -1,0 +1,1 @@
+"""Whole models: finding their products, and running them as layers."""

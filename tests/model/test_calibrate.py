@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import ascendjax as aj
+from tests.model.support import INT8, PER_TENSOR, assert_same, assert_twins, normal
+
+PARAMS = {"stack": normal(3, 8, 8), "head": normal(8, 2)}
+BATCHES = [(normal(4, 8),), (3 * normal(4, 8, seed=1),), (normal(6, 8),)]
+ASYMMETRIC = aj.Recipe(aj.Quantizer("int8", "tensor", symmetric=False), INT8)
+
+
+def model(p, x):
+    x, _ = lax.scan(jax.checkpoint(lambda x, w: (jax.nn.relu(x @ w), None)), x, p["stack"])
+    return x @ p["head"]
+
+
+def ranges():
+    """The least and the greatest input of each layer and of the head, in NumPy."""
+    inputs = [np.concatenate([x for (x,) in BATCHES])]
+    for w in np.asarray(PARAMS["stack"]):
+        inputs.append(np.maximum(inputs[-1] @ w, 0))
+    return np.min(inputs, axis=(1, 2)), np.max(inputs, axis=(1, 2))
+
+
+def joined(scales, name):
+    return np.append(scales["stack"][name], scales["head"][name])
+
+
+def test_each_layer_of_a_scan_has_its_own_scale():
+    scales = aj.calibrate(model, "int8", PARAMS, iter(BATCHES))
+    assert jax.tree.map(jnp.shape, scales) == {"head": {"x_scale": ()}, "stack": {"x_scale": (3,)}}
+    np.testing.assert_allclose(joined(scales, "x_scale"), np.abs(ranges()).max(0) / 127, rtol=1e-5)
+
+
+def test_zero_points():
+    scales, (low, high) = aj.calibrate(model, ASYMMETRIC, PARAMS, BATCHES), ranges()
+    step = (high - low) / 255
+    np.testing.assert_allclose(joined(scales, "x_scale"), step, rtol=1e-5)
+    np.testing.assert_array_equal(joined(scales, "x_zero_point"), np.rint(-128 - low / step))
+
+
+@pytest.mark.parametrize("recipe", [PER_TENSOR, ASYMMETRIC], ids=["symmetric", "asymmetric"])
+def test_scales_apply_and_learn_as_those_of_linear(recipe):
+    def twin(scales, x):
+        return aj.quantize_model(model, recipe, scales=scales)(PARAMS, x)
+
+    def by_hand(scales, x):
+        def layer(x, own):
+            return jax.nn.relu(aj.linear(x, own[0], recipe=recipe, **own[1])), None
+
+        x, _ = lax.scan(layer, x, (PARAMS["stack"], scales["stack"]))
+        return aj.linear(x, PARAMS["head"], recipe=recipe, **scales["head"])
+
+    assert_twins(twin, by_hand, aj.calibrate(model, recipe, PARAMS, BATCHES[:1]), *BATCHES[1])
+
+
+def test_ranges_come_out_of_every_construct():
+    def fn(p, x):
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))
+        yield jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))(
+            x, p[0]
+        )
+        yield lax.while_loop(lambda x: x.max() < 1000, lambda x: 2 * x @ p[1], x)
+        yield lax.scan(lambda _, row: (None, row @ p[2]), None, x)[1]  # The steps share a weight.
+        yield lax.cond(x.max() > 0, lambda: 2 * x @ p[3], lambda: 9 * x @ p[3])
+        yield x @ p[4] + 3 * x @ p[4]
+
+    x = jnp.float32([[1, 2], [3, 127]])
+    scales = aj.calibrate(lambda *a: list(fn(*a)), "int8", [jnp.eye(2, dtype="f4")] * 5, [(x,)])
+    assert [entry["x_scale"].item() for entry in scales.values()] == [1, 8, 1, 2, 3]
+
+
+def test_what_never_ran_gets_no_scale_of_zero():
+    def fn(p, x):
+        def layer(x, own):
+            return lax.cond(own[0] == 1, lambda: x @ p["never"], lambda: x), x * own[0] @ own[1]
+
+        return lax.scan(layer, x, (jnp.float32([0, 2]), p["stack"]))
+
+    params = {"never": normal(2, 2), "stack": normal(2, 2, 2)}
+    with pytest.warns(aj.AscendWarning, match="'never' never ran"):
+        scales = aj.calibrate(fn, "int8", params, [(jnp.float32([1, 127]),)])
+    assert_same(scales, {"stack": {"x_scale": np.float32([2, 2])}})
+
+
+@pytest.mark.parametrize(
+    ("rules", "batches", "message"),
+    [
+        ("int8", [], "batches is empty"),
+        ("int8", [normal(4, 8)], "each is a tuple"),
+        ("mxfp8", BATCHES, "nothing to calibrate"),
+        ("int8", [(jnp.full((4, 8), np.nan, "f4"),), BATCHES[0]], "held NaN or Inf"),
+    ],
+)
+def test_refusals(rules, batches, message):
+    with pytest.raises(aj.AscendError, match=message):
+        aj.calibrate(model, rules, PARAMS, batches)
+
+
+@pytest.mark.parametrize(
+    ("scales", "message"),
+    [
+        ({"tail": {"x_scale": 1.0}}, "has the path 'tail'"),
+        ({"head": 1.0}, "is not a dict"),
+        ({"head": {"x_scale": 1.0, "x_zero_point": 0.0}}, r"takes a dict with \['x_scale'\]"),
+        ({"stack": {"x_scale": np.ones(2, "f4")}}, r"has shape \(2,\); give \(\) or \(3,\)"),
+        (1.0, "pass what calibrate returns"),
+    ],
+)
+def test_scales_that_do_not_fit(scales, message):
+    with pytest.raises(aj.AscendError, match=message):
+        aj.quantize_model(model, "int8", scales=scales)(PARAMS, *BATCHES[0])
