@@ -44,6 +44,10 @@ CALLS = {
         lambda x1, x2, s1, s2, b: aj.quant_matmul(x1, x2, x1_scale=s1, x2_scale=s2, bias=b),
         *(CODES, CODES.T, SCALE, SCALE.T, X[0, :4]),
     ),
+    "grouped_matmul": (
+        lambda x1, x2, sizes: aj.grouped_matmul(x1, x2, sizes, group_list_type="sizes"),
+        *(X, X.reshape(2, 64, 2), np.int64([1, 3])),
+    ),
     "linear": (lambda x, w, b: aj.linear(x, w, b, recipe="int8"), X, X.T, X[0, :4]),
     "ands": (lambda *parts: aj.ands(*parts, count=99), LANES, LANES, np.array(6, np.int16)),
     "write": (in_buffer, LANES),

@@ -112,6 +112,8 @@ def test_text_keeps_64_bit_integers_and_is_float64_by_default():
         ("# y\n1,2\n\n3\n", "line 4 is '3'"),
         ("1,5;2,5\n", "decimal points"),
         (",0,1\n0,5,6\n", "no empty cells"),
+        ("#N/A,2\n3,4\n", "line 1 is '#N/A,2'"),
+        ("1\n1.#INF\n", "line 2 is '1.#INF'"),
         ("# nothing\n", "no numbers"),
         ("1.001\n", "1.001, which bfloat16 cannot hold"),
         ("257\n", "257, which bfloat16 cannot hold"),

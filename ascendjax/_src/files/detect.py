@@ -87,7 +87,7 @@ def _text_contents(path: Path, options: ReadOptions) -> Contents:
     text = re.sub(r"\r+\n|\r", "\n", dump_text.decode_text(path.read_bytes()))
     if dumps := dump_text.contents(text):
         return dumps
-    if text.lstrip().startswith("{"):
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return safetensors_index.contents(text, path.parent)
     return table_text.contents(text, options.type)
 

@@ -15,7 +15,7 @@ def contents(text: str, folder: Path) -> Contents:
         index = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise damaged(f"it is not valid JSON ({error})") from None
-    shards = index.get("weight_map")
+    shards = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(shards, dict) or not all(isinstance(x, str) for x in shards.values()):
         raise AscendError(
             'it is JSON, but has no "weight_map" from tensors to files. '

@@ -11,6 +11,8 @@ from ascendjax._src.files import narrow
 from ascendjax._src.files.stored import Contents, Stored
 from ascendjax._src.formats.values import is_float, ulp, values_of
 
+# A spreadsheet's #N/A or #DIV/0! and an old printf's 1.#INF are cells, and must not hide a row.
+_COMMENT = re.compile(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*")
 _UNTYPED = "Text does not say its dtype and none was given, so it is read as float64."
 _FEW_DIGITS = (
     "The text has too few digits to tell all {0} values apart; each is read as the nearest."
@@ -20,7 +22,7 @@ _FEW_DIGITS = (
 def contents(text: str, type_name: str | None) -> Contents:
     """Lists the one tensor, whose elements have this type, or else float64."""
     # printf leaves a separator after each row, and a spreadsheet fills empty rows with them.
-    rows = [line.partition("#")[0].rstrip(" \t,;") for line in text.split("\n")]
+    rows = [_COMMENT.sub("", line).rstrip(" \t,;") for line in text.split("\n")]
     if not any(rows):
         raise AscendError("it is text with no numbers; check the program that writes it.")
     return {None: lambda: _stored(rows, type_name)}
@@ -49,7 +51,7 @@ def _load(rows: list[str], dtype: DTypeLike) -> np.ndarray:
     first = filled[0]
     delimiter = next((mark for mark in ";," if mark in first), None)
     try:
-        return np.loadtxt(filled, dtype, delimiter=delimiter, quotechar='"', ndmin=1)
+        return np.loadtxt(filled, dtype, comments=None, delimiter=delimiter, quotechar='"', ndmin=1)
     except ValueError:
         raise _bad_row(rows, first, dtype, delimiter) from None
 
@@ -58,7 +60,7 @@ def _bad_row(rows: list[str], first: str, dtype: DTypeLike, delimiter: str | Non
     """Finds the line at fault. NumPy's own message counts only the lines that it has kept."""
     for number, row in enumerate(rows, 1):
         try:
-            np.loadtxt([first, row], dtype, delimiter=delimiter, quotechar='"')
+            np.loadtxt([first, row], dtype, comments=None, delimiter=delimiter, quotechar='"')
         except ValueError:
             return AscendError(
                 f"line {number} is {row[:60]!r}. Text must be rows of equally many "

@@ -78,8 +78,8 @@ def follows(sample: Sample, rule: Rule, where: Where) -> np.ndarray:
 
 def all_follow(sample: Sample, rule: Rule, suspects: np.ndarray) -> bool:
     """Whether every code follows the rule. A few of the `suspects` rule most guesses out."""
-    some = suspects[:: max(len(suspects) // _SAMPLED, 1)]
-    return all(follows(sample, rule, where).all() for where in (some, *sample.chunks()))
+    parts: list[Where] = [suspects[:: max(len(suspects) // _SAMPLED, 1)], *sample.chunks()]
+    return all(follows(sample, rule, where).all() for where in parts)
 
 
 def points_of(format: Format) -> np.ndarray:
