@@ -1,12 +1,10 @@
-"""The published formulas of MatmulReduceScatterV2 and Ands, to be read from top to bottom.
+"""The published formulas of MatmulReduceScatterV2, its siblings and Ands, to be read in order.
 
-Each rank holds a slice of k: x1 is (m, k) and x2 is (k, n). One of the first five functions makes
-its float32 partial, and `reduce_scatter` sums the partials. The matrices are arrays of values, so
-`decode` HiFloat8 codes first. Nothing is validated or tuned, and gradients are JAX's own.
-
-The library's operators give the same bits with `target=None` wherever the sums over k are exact.
-`pin(x)` and `opaque(x)` are x. They only keep XLA from rewriting a step and so changing its bits.
-`on_any_mesh` changes no value: it lets sharded arrays be indexed and scattered.
+Each rank holds a slice of k: x1 is (m, k) and x2 is (k, n), as values, so `decode` HiFloat8 codes
+first. A formula makes its float32 partial, and `reduce_scatter` sums the partials. Nothing is
+validated or tuned, and gradients are JAX's own. With `target=None` the operators give the same bits
+wherever the sums over k are exact. `pin`, `opaque` and `on_any_mesh` change no value: the first two
+keep XLA from rewriting a step, and the last lets sharded arrays be indexed and scattered.
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,6 +12,7 @@ from collections.abc import Hashable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.exact import opaque, pin, power_of_two
@@ -21,24 +20,22 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector.params import UnaryRepeatParams
 
 __all__ = ["ands", "mx", "per_block", "per_channel", "per_tensor", "reduce_scatter", "unquantized"]
+__all__ += ["one_card", "weight_only"]
+Input = ArrayLike
 
 
-def unquantized(x1: ArrayLike, x2: ArrayLike, bias: ArrayLike | None = None) -> jax.Array:
+def unquantized(x1: Input, x2: Input, bias: Input | None = None) -> Array:
     """`x1 @ x2 + bias`, with one bias for each column.
 
     >>> aj.reference.unquantized(np.float16([[1, 2]]), np.float16([[3], [4]]), np.ones(1)).item()
     12.0
     """
-    return _add_bias(_matmul(x1, x2), bias)
+    return _add_bias(jnp.float32(_matmul(x1, x2)), bias)
 
 
 def per_tensor(
-    x1: ArrayLike,
-    x2: ArrayLike,
-    x1_scale: ArrayLike,
-    x2_scale: ArrayLike,
-    bias: ArrayLike | None = None,
-) -> jax.Array:
+    x1: Input, x2: Input, x1_scale: Input, x2_scale: Input, bias: Input | None = None
+) -> Array:
     """`(x1_scale * x2_scale) * (x1 @ x2 + bias)`, with one scale for each matrix.
 
     >>> aj.reference.per_tensor(np.ones((1, 8)), np.ones((8, 1)), 0.5, 3.0).item()
@@ -48,12 +45,8 @@ def per_tensor(
 
 
 def per_channel(
-    x1: ArrayLike,
-    x2: ArrayLike,
-    x1_scale: ArrayLike | None,
-    x2_scale: ArrayLike,
-    bias: ArrayLike | None = None,
-) -> jax.Array:
+    x1: Input, x2: Input, x1_scale: Input | None, x2_scale: Input, bias: Input | None = None
+) -> Array:
     """The same, with a scale for each row of x1 (a token), or None, and for each column of x2.
 
     >>> aj.reference.per_channel(np.int8([[3]]), np.int8([[1, 1]]), None, np.float32([[1, 2]]))
@@ -63,14 +56,14 @@ def per_channel(
 
 
 def per_block(
-    x1: ArrayLike,
-    x2: ArrayLike,
-    x1_scale: ArrayLike,
-    x2_scale: ArrayLike,
-    bias: ArrayLike | None = None,
+    x1: Input,
+    x2: Input,
+    x1_scale: Input,
+    x2_scale: Input,
+    bias: Input | None = None,
     *,
     group_size: tuple[int, int, int] = (128, 128, 128),
-) -> jax.Array:
+) -> Array:
     """The sum over k-blocks b of `(x1_b @ x2_b) * (x1_scale_b * x2_scale_b)`, plus bias.
 
     `group_size` is (M, N, K). x1 has a scale for each M x K block and x2 for each K x N block.
@@ -89,13 +82,7 @@ def per_block(
     return _add_bias(y, bias)
 
 
-def mx(
-    x1: ArrayLike,
-    x2: ArrayLike,
-    x1_scale: ArrayLike,
-    x2_scale: ArrayLike,
-    bias: ArrayLike | None = None,
-) -> jax.Array:
+def mx(x1: Input, x2: Input, x1_scale: Input, x2_scale: Input, bias: Input | None = None) -> Array:
     """MX ("mixfp8"): the same sum, with a scale for each 32 values of a row of x1 or column of x2.
 
     A scale is an E8M0 code c, which means `2 ** (c - 127)`, or NaN if c is 255. Consecutive blocks'
@@ -117,8 +104,32 @@ def mx(
     return _add_bias(y, bias)
 
 
+def one_card(
+    x1: Input, x2: Input, x1_scale: Input, x2_scale: Input, bias: Input | None = None
+) -> Array:
+    """`matmul`, and each expert: `x1 @ x2 * x2_scale * x1_scale + bias`. An int32 bias goes first.
+
+    >>> aj.reference.one_card([[5]], [[2]], 1, 0.5, np.int32([-6])).item()
+    2.0
+    """
+    y = _matmul(x1, x2)
+    if bias is not None and jnp.result_type(bias) == jnp.int32:
+        y, bias = y + jnp.asarray(bias)[None, :], None
+    y = pin(jnp.float32(y) * _outer(1, x2_scale))
+    return _add_bias(pin(y * _outer(x1_scale, 1)), bias)
+
+
+def weight_only(x1: Input, x2: Input, x2_scale: Input, x2_offset: Input = 0) -> Array:
+    """`x1 @ ((x2 + x2_offset) * x2_scale)`, before any bias. For groups, repeat the scales along k.
+
+    >>> aj.reference.weight_only([[2.0]], [[7]], [[0.5]], [[-1]]).item()
+    6.0
+    """
+    return _matmul(x1, pin(jnp.float32(x2) + jnp.float32(x2_offset)) * jnp.float32(x2_scale))
+
+
 @on_any_mesh()
-def reduce_scatter(partial: ArrayLike, axis_name: Hashable, output_dtype: DTypeLike) -> jax.Array:
+def reduce_scatter(partial: Input, axis_name: Hashable, output_dtype: DTypeLike) -> Array:
     """Rounds each rank's partial, sums them in float32, and rounds each rank's share of the rows.
 
     >>> rank = lambda partial: aj.reference.reduce_scatter(partial, "rank", jnp.bfloat16)
@@ -131,13 +142,13 @@ def reduce_scatter(partial: ArrayLike, axis_name: Hashable, output_dtype: DTypeL
 
 @on_any_mesh()
 def ands(
-    dst: ArrayLike,
-    src: ArrayLike,
-    scalar: ArrayLike,
+    dst: Input,
+    src: Input,
+    scalar: Input,
     mask: int | Sequence[int],
     repeat_time: int,
     repeat_params: UnaryRepeatParams = UnaryRepeatParams(),  # noqa: B008 (it is frozen)
-) -> jax.Array:
+) -> Array:
     """dst, with `src & scalar` written by each active lane of each repeat.
 
     A repeat is 8 blocks of 32 bytes, so 128 lanes of 16 bits, and strides count blocks. `mask` is
@@ -147,10 +158,8 @@ def ands(
     [1, 9, 3]
     """
     dst, src, p = jnp.asarray(dst), jnp.asarray(src), repeat_params
-    if isinstance(mask, int | np.integer):
-        bits = 2 ** int(mask) - 1
-    else:
-        bits = int(mask[0]) + (int(mask[1]) << 64)
+    low, high = (2 ** int(mask) - 1, 0) if isinstance(mask, int | np.integer) else mask
+    bits = int(low) + (int(high) << 64)
     width = 32 // dst.dtype.itemsize  # The elements in a block.
     lanes = np.flatnonzero([(bits >> lane) & 1 for lane in range(8 * width)])
     block, offset = lanes // width, lanes % width
@@ -161,30 +170,30 @@ def ands(
     return dst
 
 
-def _matmul(x1: ArrayLike, x2: ArrayLike) -> jax.Array:
-    """`x1 @ x2` as float32. Integers are summed exactly, in int32, and all else in float32."""
+def _matmul(x1: Input, x2: Input) -> Array:
+    """`x1 @ x2`. Integers are summed exactly, in int32, and all else in float32."""
     x1, x2 = opaque(jnp.asarray(x1)), opaque(jnp.asarray(x2))
     integers = jnp.issubdtype(x1.dtype, jnp.integer) and jnp.issubdtype(x2.dtype, jnp.integer)
     wide = jnp.int32 if integers else jnp.float32
-    return jnp.matmul(x1.astype(wide), x2.astype(wide), precision="highest").astype(jnp.float32)
+    return jnp.matmul(x1.astype(wide), x2.astype(wide), precision="highest")
 
 
-def _block_products(x1: ArrayLike, x2: ArrayLike, size: int) -> list[jax.Array]:
+def _block_products(x1: Input, x2: Input, size: int) -> list[Array]:
     """`x1_b @ x2_b` for each block b of `size` values along k. The last block may be shorter."""
     x1, x2 = jnp.asarray(x1), jnp.asarray(x2)
-    return [_matmul(x1[:, i : i + size], x2[i : i + size]) for i in range(0, len(x2), size)]
+    return [unquantized(x1[:, i : i + size], x2[i : i + size]) for i in range(0, len(x2), size)]
 
 
-def _outer(row_scales: ArrayLike, column_scales: ArrayLike) -> jax.Array:
+def _outer(row_scales: Input, column_scales: Input) -> Array:
     """Each row's scale times each column's."""
     return pin(jnp.outer(jnp.float32(row_scales), jnp.float32(column_scales)))
 
 
-def _add_bias(y: jax.Array, bias: ArrayLike | None) -> jax.Array:
+def _add_bias(y: Array, bias: Input | None) -> Array:
     return y if bias is None else y + jnp.float32(bias)[None, :]
 
 
-def _e8m0_codes(scale: ArrayLike) -> jax.Array:
+def _e8m0_codes(scale: Input) -> Array:
     """The codes as int32, from integers or from the E8M0 dtype."""
     scale = opaque(jnp.asarray(scale))
     return jnp.int32(scale.view(jnp.uint8) if scale.dtype == jnp.float8_e8m0fnu else scale)

@@ -37,6 +37,9 @@ def one_rank(own: dict[str, Any]) -> dict[str, jax.Array]:
     partial = aj.quant_matmul(**own, output_dtype="float32")
     return {
         "A2 aiv": aj.matmul_reduce_scatter(**own, axis_name="rank", target="A2"),
+        "950 AllReduce": aj.matmul_all_reduce(
+            **own, axis_name="rank", target="950", output_dtype="float16"
+        ),
         "float32 ring": aj.reduce_scatter(partial, axis_name="rank", order="ring"),
     }
 

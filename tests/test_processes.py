@@ -78,7 +78,7 @@ print(jax.device_count(), "terminate_timeout" in os.environ["XLA_FLAGS"])
 
 
 def test_four_processes_give_the_bits_of_one():
-    assert python(SCRIPTS / "distributed.py", "--ranks", "4").count("same bits") == 8
+    assert python(SCRIPTS / "distributed.py", "--ranks", "4").count("same bits") == 12
 
 
 @pytest.mark.slow

@@ -14,13 +14,14 @@ from ascendjax._src.files.dump_text import decode_text
 from ascendjax._src.files.interpret import LAYOUTS
 from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
 from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.ops.group_list import read_group_list_type
 from ascendjax._src.ops.group_size import read_group_size
 from ascendjax._src.ops.operators import REDUCE_SCATTER, get_operator
 from ascendjax._src.targets.chips import TARGETS, get_target
 
 VERSION = 1
 FILE_NAME = "case.toml"
-INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale")
+INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale", "x2_offset", "residual", "group_list")
 NO_TARGET = "none"
 MAX_FILE_BYTES = 2**16
 _RANK = re.compile(r"\{rank(?::(0?[1-9]?d?))?\}")
@@ -33,6 +34,7 @@ _SETTINGS: dict[str, tuple[type, ...]] = {
     "comm_mode": (str,),
     "transpose_x2": (bool,),
     "group_size": (list, int),
+    "group_list_type": (str, int),
 } | dict.fromkeys((*INPUTS, "output", "golden"), (dict,))
 _TENSOR_KEYS: dict[str, tuple[type, ...]] = {
     "file": (str,),
@@ -55,6 +57,10 @@ _SYNONYMS = {
     "target": "chip soc soc_version device",
     "transpose_x2": "trans_b is_trans_b transpose_b",
     "output": "y out actual",
+    "residual": "x3",
+    "x1_scale": "pertoken_scale",
+    "x2_scale": "dequant_scale antiquant_scale",
+    "x2_offset": "antiquant_offset",
     "file": "path",
     "dtype": "data_type",
     "shape": "dims size",
@@ -105,6 +111,7 @@ class Case:
     transpose_x2: bool = False
     group_size: list[int] | int | None = None
     operator: str = REDUCE_SCATTER.name
+    group_list_type: str | None = None
 
 
 def format_case(case: Case, comment: str) -> str:
@@ -184,6 +191,11 @@ def _case(table: _Table) -> Case:
         )
     check_comm_mode_name("comm_mode", table.get("comm_mode"))
     read_group_size(table.get("group_size"))
+    list_type = table.get("group_list_type")
+    if operator.has_experts:
+        _check_table(table, _SETTINGS, ("group_list", "group_list_type"), "")
+    if list_type is not None:
+        list_type = read_group_list_type(list_type.lower() if type(list_type) is str else list_type)
     target = str(table["target"]).strip()
     names = [name for name, value in table.items() if isinstance(value, dict)]
     return Case(
@@ -194,6 +206,7 @@ def _case(table: _Table) -> Case:
         transpose_x2=table.get("transpose_x2", False),
         group_size=table.get("group_size"),
         operator=operator.name,
+        group_list_type=list_type,
     )
 
 

@@ -18,9 +18,13 @@ Storage = Quantizer | str
 # Every rank's matrix, along a first axis.
 Shards = QuantizedArray | np.ndarray
 
-# For each name that `gen --scheme` takes, how x1 and x2 are held.
+# The schemes that hold x1 and x2 alike, quantized or not, and how.
 CASE_PRESETS: dict[str, tuple[Storage, Storage]] = {name: (name, name) for name in WIDE_FLOATS} | {
     name: (recipe.x, recipe.w) for name, recipe in PRESETS.items() if recipe.x and recipe.w
+}
+# The schemes that leave x1 in 16 bits, and how they hold x2.
+WEIGHT_ONLY_PRESETS = {
+    name: recipe.w for name, recipe in PRESETS.items() if recipe.w and not recipe.x
 }
 
 

@@ -15,7 +15,7 @@ from ascendjax._src.errors import AscendError, warn
 from ascendjax._src.files.limits import check_fits
 from ascendjax._src.files.read import FileTensor, read_file_tensor
 from ascendjax._src.ops.call import Inputs
-from ascendjax._src.ops.operators import get_operator
+from ascendjax._src.ops.operators import Operator, get_operator
 from ascendjax._src.ops.plan import Plan, plan_call
 
 # Judging holds about this many copies of the tensors that it reads.
@@ -42,6 +42,7 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
         "comm_mode": case.comm_mode,
         "transpose_x2": case.transpose_x2,
         "group_size": case.group_size,
+        "group_list_type": case.group_list_type,
         "output_dtype": case.tensors["output"].dtype,
     }
     for name in [name for name in INPUTS if name in case.tensors]:
@@ -49,11 +50,7 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
         operands[name] = stack if operator.has_ranks else stack[0]
         if name not in ("x1", "x2"):
             continue
-        if stack.ndim != 3:
-            raise AscendError(
-                f"[{name}] gives each rank shape {stack.shape[1:]}; "
-                "set its shape to one rank's matrix, such as [64, 256]."
-            )
+        _check_axes(operator, name, stack.shape[1:])
         if type_name == "uint8":
             raise AscendError(
                 f'[{name}] holds uint8 codes; name their format, as in dtype = "hifloat8".'
@@ -62,25 +59,42 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
     return plan_call(operator, as_held=True, **operands)
 
 
+def _check_axes(operator: Operator, name: str, shape: tuple[int, ...]) -> None:
+    if operator.has_experts and name == "x2":
+        if len(shape) != 3:
+            raise AscendError(
+                f"[x2] has shape {shape}; set its shape to the experts' matrices, such as "
+                "[8, 64, 256]."
+            )
+    elif len(shape) < 2 or (len(shape) > 2 and not operator.has_batch_axes):
+        raise AscendError(
+            f"[{name}] gives each rank shape {shape}; "
+            "set its shape to one rank's matrix, such as [64, 256]."
+        )
+
+
 def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> np.ndarray:
     """The ranks' results joined along the rows, or one rank's.
 
-    A single file holds the whole, or for one rank it may hold just that rank's result.
+    A single file holds the whole, or for one rank it may hold just that rank's result. After
+    an AllReduce, it may hold the one sum that every rank has.
     """
     ranks, share, n = plan.ranks, plan.output_rows, plan.n
     if rank is not None and not 0 <= rank < ranks:
         raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
     rows = share if tensor.per_rank else ranks * share
-    if tensor.shape is not None and (math.prod(tensor.shape), tensor.shape[-1:]) != (rows * n, [n]):
-        raise AscendError(
-            f"shape in [output] is {tensor.shape}, but the inputs give [{rows}, {n}]."
-        )
+    sizes = (rows * n, share * n) if plan.operator.sums_to_all else (rows * n,)
+    if tensor.shape is not None and (
+        math.prod(tensor.shape) not in sizes or tensor.shape[-1:] != [n]
+    ):
+        expected = list(plan.output_shape) if share * n in sizes else [rows, n]
+        raise AscendError(f"shape in [output] is {tensor.shape}, but the inputs give {expected}.")
     shard, whole = (dataclasses.replace(tensor, shape=[m, n]) for m in (share, ranks * share))
     if tensor.per_rank:
         wanted = range(ranks) if rank is None else [rank]
         shards, _ = _read_stack(folder, "output", shard, wanted)
         return shards.reshape(len(wanted) * share, n)
-    if rank is None:
+    if rank is None and not plan.operator.sums_to_all:
         try:
             return _read(folder, "output", whole).array
         except AscendError as error:
@@ -92,7 +106,7 @@ def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> n
     except AscendError:
         if (joined := _read_if_it_fits(folder, whole)) is None:
             raise
-        return joined[plan.rows_of(rank)]
+        return joined if rank is None else joined[plan.rows_of(rank)]
 
 
 def _read_if_it_fits(folder: Path, tensor: Tensor) -> np.ndarray | None:

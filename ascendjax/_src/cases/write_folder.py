@@ -9,14 +9,16 @@ import numpy as np
 
 from ascendjax._src.cases.case import FILE_NAME, INPUTS, Case, Tensor, format_case, read_case
 from ascendjax._src.errors import AscendError
+from ascendjax._src.files.interpret import PACKED_TYPES
 from ascendjax._src.files.write_set import check_set, linked_parent, write_set
-from ascendjax._src.formats.layouts import pack_fp4
+from ascendjax._src.nibbles import pack_nibbles
 
 # Where the vendor's samples look for each tensor.
 _PLACES = {name: f"rank{{rank}}/input/{name}_gm.bin" for name in INPUTS} | {
     "output": "rank{rank}/output/output.bin",
     "golden": "rank{rank}/output/golden.bin",
 }
+_PACKED_LAYOUTS = {type_name: layout for layout, type_name in PACKED_TYPES.items()}
 
 
 class Changes(NamedTuple):
@@ -35,8 +37,8 @@ class Changes(NamedTuple):
 
 def describe_tensor(name: str, type_name: str, shape: tuple[int, ...]) -> Tensor:
     """One rank's tensor, in its usual place."""
-    packed = type_name == "float4_e2m1fn" and shape[-1] % 2 == 0
-    return Tensor(_PLACES[name], type_name, list(shape), layout="packed_fp4" if packed else None)
+    layout = _PACKED_LAYOUTS.get(type_name) if shape[-1] % 2 == 0 else None
+    return Tensor(_PLACES[name], type_name, list(shape), layout=layout)
 
 
 def check_free(folder: Path, case: Case, *, force: bool) -> None:
@@ -53,7 +55,7 @@ def write_folder(
         for name, stack in stacks.items():
             tensor = case.tensors[name]
             for rank, array in enumerate(stack):
-                stored = pack_fp4(array) if tensor.layout else array
+                stored = pack_nibbles(array) if tensor.layout else array
                 yield tensor.of_rank(rank).file, stored.tobytes()
         yield FILE_NAME, format_case(case, comment).encode()
 

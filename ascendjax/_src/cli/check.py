@@ -1,13 +1,26 @@
 """`ascendjax check`."""
 
-from typing import Annotated, Any
+import re
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ascendjax._src.cli.console import Exit, parse_shape, print_json, print_lines, refusing
-from ascendjax._src.cli.options import OperatorOption, RanksOption, read_ranks
+from ascendjax._src.cli.options import (
+    ListTypeOption,
+    OperatorOption,
+    OutputDtypeOption,
+    RanksOption,
+    read_dtype,
+    read_list_type,
+    read_ranks,
+)
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError
+
+if TYPE_CHECKING:
+    from ascendjax._src.ops.plan import Plan
+    from ascendjax._src.targets.rows import Step
 
 _TENSOR = "DTYPE:SHAPE"
 _CAVEATS = {
@@ -28,11 +41,17 @@ def check(
     bias: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
     x1_scale: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
     x2_scale: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
+    x2_offset: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
+    residual: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
+    group_list: Annotated[
+        str | None, typer.Option(metavar=_TENSOR, help="By default, one that fits x2's experts.")
+    ] = None,
+    group_list_type: ListTypeOption = None,
     transpose_x2: Annotated[bool, typer.Option("--transpose-x2", help="x2 is (n, k).")] = False,
     group_size: Annotated[
-        str | None, typer.Option(help="MxNxK or the packed integer; by default the scheme's own.")
+        str | None, typer.Option(help="MxNxK, the packed integer, or a weight-only group along k.")
     ] = None,
-    output_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.")] = None,
+    output_dtype: OutputDtypeOption = None,
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -44,7 +63,6 @@ def check(
     import warnings
 
     from ascendjax._src.cases.case import check_comm_mode_name
-    from ascendjax._src.formats.names import dtype_name
     from ascendjax._src.ops.group_size import read_group_size
     from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.ops.plan import plan_call
@@ -56,16 +74,20 @@ def check(
     ranks = read_ranks(ranks, row)
     check_comm_mode_name("--comm-mode", comm_mode)
     given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
-    operands: dict[str, Any] = {}
+    given |= {"x2_offset": x2_offset, "residual": residual, "group_list": group_list}
+    list_type = read_list_type(group_list_type, row)
+    operands: dict[str, Any] = {"group_list_type": list_type}
     for name, text in given.items():
         if text is not None:
             operands |= _tensor(name, text)
+    if row.has_experts and group_list is None:
+        pair = "x2" if list_type == "pairs" else ""
+        operands |= _tensor("group_list", f"int64:{operands['x2'].shape[0]}{pair}")
     if group_size is not None:
         sizes = parse_shape(group_size, "--group-size")
         operands["group_size"] = sizes[0] if len(sizes) == 1 else sizes
         read_group_size(operands["group_size"])
-    if output_dtype is not None:
-        operands["output_dtype"] = dtype_name(output_dtype, "--output-dtype")
+    operands["output_dtype"] = read_dtype(output_dtype, "--output-dtype")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -84,27 +106,46 @@ def check(
             status = f"status {error.status}" if error.status else "outside the documented contract"
             print_lines(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
-    rank_sum = None
-    if row.sums_ranks:
-        rank_sum = f"{plan.rank_sum.order}, {plan.rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}"
-    notes = [str(warning.message) for warning in caught]
-    if plan.zero_bias_only and bias is not None:
-        notes.append("The bias must be all zeros.")
-    facts: dict[str, str | list[str] | None] = {
-        "scheme": plan.scheme.name,
-        "comm_mode": plan.comm_mode,
-        "output": f"{plan.output_dtype}:{'x'.join(map(str, plan.output_shape))}",
-        "steps": [*(step.value for step in plan.steps), f"{plan.output_dtype}(y)"],
-        "rank_sum": rank_sum,
-        "warnings": notes,
-    }
+    facts = _facts(plan, [str(warning.message) for warning in caught])
     if as_json:
         print_json({"accepted": True, "status": 0} | facts)
         return
     print_lines(f"accepted by {plan.target}")
-    for name, value in facts.items():
-        if value:
-            print_lines(f"  {name:<10} {'; '.join(value) if isinstance(value, list) else value}")
+    shown = {name: value for name, value in facts.items() if value}
+    width = max(10, *map(len, shown))
+    for name, value in shown.items():
+        print_lines(f"  {name:<{width}} {'; '.join(value) if isinstance(value, list) else value}")
+
+
+def _facts(plan: "Plan", warnings: list[str]) -> dict[str, str | list[str] | None]:
+    """What the chip does with a call that it takes."""
+    inputs, rounding = plan.call.inputs, f"{plan.output_dtype}(y)"
+
+    def words(steps: "tuple[Step, ...]") -> list[str]:
+        return [step.value.replace("output_dtype", plan.output_dtype.name) for step in steps]
+
+    ending = [rounding] if inputs.residual is None else [rounding, "y + residual", rounding]
+    other_kernels = [", ".join(words(steps) + ending) for steps in plan.other_steps]
+    if plan.may_use_digits:
+        other_kernels.append("a digit kernel for few rows, which verify bounds")
+    rank_sum = None
+    if plan.operator.sums_ranks:
+        rank_sum = f"{plan.rank_sum.order}, {plan.rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}"
+    notes = list(warnings)
+    if plan.zero_bias_only and inputs.bias is not None:
+        notes.append("The bias must be all zeros.")
+    if plan.zero_offset_only and inputs.x2.zero_point is not None:
+        notes.append("x2_offset must be all zeros.")
+    return {
+        "scheme": plan.scheme.name,
+        "comm_mode": plan.comm_mode,
+        "output": f"{plan.output_dtype}:{'x'.join(map(str, plan.output_shape))}",
+        "weight_steps": [re.sub(r"\by\b", "x2", text) for text in words(plan.weight_steps)],
+        "steps": words(plan.steps) + ending,
+        "other_kernels": other_kernels,
+        "rank_sum": rank_sum,
+        "warnings": notes,
+    }
 
 
 def _tensor(name: str, text: str) -> dict[str, object]:

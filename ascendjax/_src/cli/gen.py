@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from ascendjax._src.cli.console import parse_sizes, print_json, print_lines, progress, refusing
-from ascendjax._src.cli.options import OperatorOption, RanksOption, read_ranks
+from ascendjax._src.cli.options import (
+    ListTypeOption,
+    OperatorOption,
+    OutputDtypeOption,
+    RanksOption,
+    read_dtype,
+    read_list_type,
+    read_ranks,
+)
 from ascendjax._src.cli.startup import JAX_BYTES, make_room
 from ascendjax._src.errors import AscendError, check_choice
 from ascendjax._src.files.limits import check_fits
@@ -24,7 +32,7 @@ def gen(
         str,
         typer.Option(
             help="float16, bfloat16, float32, int8, fp8, hifloat8, fp8_block, fp8_deepseek, "
-            "mxfp8, mxfp4 or w4a8_mx."
+            "mxfp8, mxfp4, w4a8_mx, w8a16 or w4a16."
         ),
     ] = "mxfp8",
     target: Annotated[
@@ -33,17 +41,33 @@ def gen(
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
     ranks: RanksOption = None,
     shape: Annotated[str, typer.Option(help="One rank's MxKxN.")] = "256x512x256",
-    output_dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.")] = None,
+    output_dtype: OutputDtypeOption = None,
     transpose_x2: Annotated[
         bool, typer.Option("--transpose-x2", help="Store x2 as (n, k).")
     ] = False,
     bias: Annotated[bool, typer.Option("--bias", help="Give each rank a bias.")] = False,
+    bias_dtype: Annotated[
+        str | None, typer.Option(help="Give a bias of this dtype, such as int32.")
+    ] = None,
     x1_scale: Annotated[
         bool, typer.Option(help="For int8, whether there is a per-token scale.")
     ] = True,
     int64_scale: Annotated[
         bool, typer.Option("--int64-scale", help="For int8, pack x2_scale into words.")
     ] = False,
+    scale_dtype: Annotated[
+        str | None, typer.Option(help="x2_scale's dtype, such as bfloat16.")
+    ] = None,
+    x2_offset: Annotated[
+        bool, typer.Option("--x2-offset", help="Give a weight-only x2 offsets.")
+    ] = False,
+    residual: Annotated[
+        bool, typer.Option("--residual", help="Give each rank of an AllReduce a residual.")
+    ] = False,
+    experts: Annotated[
+        int | None, typer.Option(min=1, help="For grouped_matmul; by default 4.")
+    ] = None,
+    group_list_type: ListTypeOption = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Inputs whose sums are exact in any order.")
     ] = False,
@@ -60,7 +84,8 @@ def gen(
 
     from ascendjax._src.cases import inputs
     from ascendjax._src.cases.case import NO_TARGET, Case
-    from ascendjax._src.cases.presets import CASE_PRESETS, preset_name
+    from ascendjax._src.cases.presets import CASE_PRESETS, WEIGHT_ONLY_PRESETS, preset_name
+    from ascendjax._src.cases.spec import CaseSpec, completed
     from ascendjax._src.cases.write_folder import check_free, describe_tensor, write_folder
     from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.verification.golden import golden
@@ -68,12 +93,16 @@ def gen(
     if exact and probe:
         raise AscendError("--exact and --probe make different inputs; choose one.")
     scheme = preset_name(scheme)
-    check_choice("--scheme", scheme, CASE_PRESETS)
+    check_choice("--scheme", scheme, [*CASE_PRESETS, *WEIGHT_ONLY_PRESETS])
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target
     row = get_operator(operator)
     ranks = read_ranks(ranks, row, default=4)
-    spec = inputs.CaseSpec(
+    if experts is not None and not row.has_experts:
+        raise AscendError(f"{row.name} has no experts; leave --experts out.")
+    if int64_scale and scale_dtype is not None:
+        raise AscendError("--int64-scale and --scale-dtype both set x2_scale's dtype; choose one.")
+    spec = CaseSpec(
         scheme=scheme,
         ranks=ranks,
         m=m,
@@ -81,18 +110,29 @@ def gen(
         n=n,
         target=chip,
         comm_mode=comm_mode,
-        output_dtype=output_dtype,
+        output_dtype=read_dtype(output_dtype, "--output-dtype"),
         transpose_x2=transpose_x2,
-        bias=bias,
+        bias=bias or bias_dtype is not None,
+        bias_dtype=read_dtype(bias_dtype, "--bias-dtype"),
         x1_scale=x1_scale,
-        int64_scale=int64_scale,
+        scale_dtype="int64" if int64_scale else read_dtype(scale_dtype, "--scale-dtype"),
+        x2_offset=x2_offset,
+        residual=residual,
+        experts=(experts or 4) if row.has_experts else 0,
+        group_list_type=read_list_type(group_list_type, row),
         operator=row,
     )
-    structs = inputs.shapes(spec)
+    spec = completed(spec)
+    structs = spec.shapes()
     plan, _ = spec.plan(structs)
-    if bias and plan.zero_bias_only:
+    if spec.bias and plan.zero_bias_only:
         raise AscendError(
             f"On {plan.target}, {plan.comm_mode} takes only a zero bias; leave --bias out."
+        )
+    if x2_offset and plan.zero_offset_only:
+        raise AscendError(
+            f"On {plan.target}, {row.name} takes only zero offsets for {scheme}; "
+            "leave --x2-offset out."
         )
     check_fits(spec.peak_bytes)
     labels = {"x1": plan.x1.element_type, "x2": plan.x2.element_type}
@@ -104,7 +144,14 @@ def gen(
         for name in ("output", "golden")
     }
     case = Case(
-        plan.target, ranks, tensors, plan.comm_mode, transpose_x2, spec.group_size, row.name
+        plan.target,
+        ranks,
+        tensors,
+        plan.comm_mode,
+        spec.transpose_x2,
+        spec.group_size,
+        row.name,
+        spec.group_list_type,
     )
     check_free(folder, case, force=force)
 
@@ -127,6 +174,12 @@ def gen(
         f"Have each rank write its {output.dtype} {output.shape} to {output.file}, "
         f"then run: ascendjax verify {shlex.quote(str(folder))}",
     )
+    if row.takes_checkpoints:  # Their rows differ in dtypes and layouts, so say which was taken.
+        held = [f"{name} {tensors[name].dtype} {tensors[name].shape}" for name in structs]
+        stored = "; x2 is stored (n, k)" if spec.transpose_x2 else ""
+        print_lines(f"Inputs: {', '.join(held)}{stored}.")
+    if exact and plan.may_use_digits:
+        print_lines("With so few rows the chip may run a digit kernel, which is not bit for bit.")
     for heading, names in (
         ("Removed, as only the earlier case.toml listed them", changes.removed),
         ("Replaced, though they were links or no case.toml listed them", changes.replaced),

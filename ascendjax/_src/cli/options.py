@@ -16,6 +16,29 @@ OperatorOption = Annotated[
 RanksOption = Annotated[
     int | None, typer.Option(min=1, max=MAX_RANKS, help="The world size of a collective operator.")
 ]
+ListTypeOption = Annotated[
+    str | None, typer.Option(help="For experts: totals (the default), sizes or pairs; or 0, 1, 2.")
+]
+OutputDtypeOption = Annotated[str | None, typer.Option(help="float16, bfloat16, float32 or int32.")]
+
+
+def read_list_type(text: str | None, operator: "Operator") -> str | None:
+    """The kind of group list: by default the vendor's, and None for an operator without experts."""
+    from ascendjax._src.ops.group_list import read_group_list_type
+
+    if not operator.has_experts:
+        if text is not None:
+            raise AscendError(f"{operator.name} has no experts; leave --group-list-type out.")
+        return None
+    name = "totals" if text is None else text.strip().lower()
+    return read_group_list_type(int(name) if name in ("0", "1", "2") else name)
+
+
+def read_dtype(text: str | None, flag: str) -> str | None:
+    """A dtype's own name, from any spelling."""
+    from ascendjax._src.formats.names import dtype_name
+
+    return None if text is None else dtype_name(text, flag)
 
 
 def read_ranks(ranks: int | None, operator: "Operator", default: int | None = None) -> int:

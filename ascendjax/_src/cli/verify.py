@@ -100,8 +100,9 @@ def _figure(
     from ascendjax._src.ops.schemes import PER_BLOCK
     from ascendjax._src.verification.golden import golden
 
-    shards = golden(plan, inputs)
-    expected = shards.reshape(-1, plan.n) if report.rank is None else shards[report.rank]
+    joined = golden(plan, inputs).reshape(plan.ranks * plan.output_rows, plan.n)
+    # The output may be one rank's, or the one copy of an AllReduce that stands for all.
+    expected = joined[plan.rows_of(report.rank or 0).start :][: len(output)]
     with np.errstate(all="ignore"):
         errors = np.abs(output.astype(np.float32) - expected.astype(np.float32))
     # A shard's rows need not start on a block, so only the whole output shows row blocks.
@@ -111,6 +112,6 @@ def _figure(
         np.where(report.status_map > 0, errors, 0),
         title=": ".join([report.verdict, *(finding.kind for finding in report.findings[:1])]),
         unit="distance from the golden, where an element does not verify",
-        shards=report.ranks if report.rank is None else 1,
+        shards=len(output) // max(plan.output_rows, 1),
         block=(rows if rows > 1 and report.rank is None else None, columns or None),
     )

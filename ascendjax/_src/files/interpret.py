@@ -26,9 +26,10 @@ _CARRIED = {
     "int16": ("bfloat16", "float16"),
 }
 NZ_LAYOUTS = ("fractal_nz", "fractal_nz_16")
-LAYOUTS = (None, *NZ_LAYOUTS, "packed_fp4")
+PACKED_TYPES = {"packed_fp4": FP4, "packed_int4": "int4"}
+LAYOUTS = (None, *NZ_LAYOUTS, *PACKED_TYPES)
 _TYPES_BY_BITS = {
-    4: "FP4 with layout 'packed_fp4'",
+    4: "FP4 with layout 'packed_fp4', or int4 with 'packed_int4'",
     8: "an 8-bit dtype (int8, float8_e4m3fn, float8_e5m2, hifloat8)",
     16: "a 16-bit dtype (float16, bfloat16, int16)",
     32: "a 32-bit dtype (float32, int32)",
@@ -50,7 +51,7 @@ class ReadOptions:
     def bits(self) -> int:
         """The width of an element in the file."""
         assert self.type is not None
-        return 4 if self.layout == "packed_fp4" else 8 * storage_dtype(self.type).itemsize
+        return 4 if self.layout in PACKED_TYPES else 8 * storage_dtype(self.type).itemsize
 
     def stored_shape(self) -> tuple[int, ...]:
         """The shape of the elements in the file, padding included."""
@@ -82,7 +83,9 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     """Returns the array and its element type. Every size is checked before the data is read."""
     if options.layout == "fractal_nz" and (stored.shape or ())[2:][-2:] == (16, 16):
         options = dataclasses.replace(options, layout="fractal_nz_16")  # The file shows its tiles.
-    if options.type and options.layout != "packed_fp4":
+    if options.layout == "packed_int4" and stored.type in ("int8", "int32"):
+        stored = _as_bytes(stored)
+    if options.type and options.layout not in PACKED_TYPES:
         if narrow.is_widened(stored.type, options.type):
             if options.shape is None:
                 _check_expansion(stored)
@@ -109,8 +112,8 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     check_shape("shape", options.shape)
 
     data = stored.read_data()
-    if options.layout == "packed_fp4":
-        return unpack_nibbles(data, storage_dtype(FP4)).reshape(options.shape), type_name
+    if options.layout in PACKED_TYPES:
+        return unpack_nibbles(data, storage_dtype(type_name)).reshape(options.shape), type_name
     if type_name == FP4 and data.max(initial=0) > 15:
         raise ReadError(
             "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'.",
@@ -118,9 +121,8 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
         )
     if type_name == "int4" and data.max(initial=0) > 15:
         raise ReadError(
-            "it has bytes above 15, so it is not one int4 code a byte. Read it as uint8, and use "
-            "aclnn.unpack_int4.",
-            option="dtype",
+            "it has bytes above 15, so it is not one int4 code a byte; give layout 'packed_int4'.",
+            option="layout",
         )
     if type_name == "bool" and data.max(initial=0) > 1:
         raise ReadError("it has bytes above 1, so it is not bool; check the dtype.", option="dtype")
@@ -129,6 +131,16 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
         rows, columns = options.shape[-2:]
         array = np.ascontiguousarray(untile(array, rows, columns))
     return array, type_name
+
+
+def _as_bytes(stored: Stored) -> Stored:
+    """Integers that hold packed codes, as their bytes."""
+    assert stored.type is not None
+    shape = stored.shape
+    if shape is not None:
+        *lines, last = shape or (1,)
+        shape = (*lines, last * storage_dtype(stored.type).itemsize)
+    return dataclasses.replace(stored, type="uint8", shape=shape)
 
 
 def _is_raw_float32(stored: Stored, options: ReadOptions) -> bool:
@@ -172,7 +184,7 @@ def _element_type(stored: Stored, options: ReadOptions) -> str:
 
 def _shape(stored: Stored, options: ReadOptions) -> tuple[int, ...]:
     own = stored.shape
-    if own is not None and options.layout == "packed_fp4" and stored.layout is None:
+    if own is not None and options.layout in PACKED_TYPES and stored.layout is None:
         own = (*own[:-1], 2 * own[-1]) if own else (2,)
     if options.shape is None:
         count, left = divmod(8 * stored.nbytes, options.bits())

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.files import detect
 from ascendjax._src.files.interpret import (
-    FP4,
     LAYOUTS,
     NZ_LAYOUTS,
+    PACKED_TYPES,
     ReadOptions,
     interpret,
     takes_label,
@@ -65,7 +65,7 @@ def read_tensor(
         name: the tensor, in a file that holds several. For DumpTensor text it is the desc, and
             "5.0", "5.1" and so on where desc 5 repeats.
         layout: "fractal_nz", with the matrix's `shape`; "fractal_nz_16" for 32-bit elements in
-            tiles of 16 x 16; or "packed_fp4", two codes a byte.
+            tiles of 16 x 16; or "packed_fp4" or "packed_int4", two codes a byte.
 
     Returns:
         A writable NumPy array in C order and native byte order. bfloat16, FP8, E8M0 and FP4 have
@@ -133,10 +133,11 @@ def _read_options(
             f"dtype is big-endian ({dtype}), but raw data is read as little-endian and other files "
             f"give their own order. Pass {type_name}; for raw data, call .byteswap() on the array."
         )
-    if layout == "packed_fp4":
-        if type_name not in (None, FP4):
-            raise AscendError(f"layout is 'packed_fp4', but dtype is {type_name}; use {FP4}.")
-        type_name = FP4
+    if layout in PACKED_TYPES:
+        codes = PACKED_TYPES[layout]
+        if type_name not in (None, codes):
+            raise AscendError(f"layout is {layout!r}, but dtype is {type_name}; use {codes}.")
+        type_name = codes
     sizes = None if shape is None else _sizes(shape)
     if layout in NZ_LAYOUTS and len(sizes or ()) < 2:
         raise AscendError(

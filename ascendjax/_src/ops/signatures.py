@@ -59,7 +59,10 @@ def fit(call: Call, signature: Signature, alternatives: list[Signature]) -> Fit:
     try:
         return Fit(signature, _with_chips_tilings(call, signature, alternatives), violations)
     except AscendError as error:
-        return Fit(signature, None, [*violations, Violation("scale_shape", str(error))])
+        # Where a signature has no blocks, a group_size is only a symptom of the wrong scales.
+        symptoms = [x for x in violations if x.rule == "group_size" and not signature.group_size]
+        causes = [x for x in violations if x not in symptoms]
+        return Fit(signature, None, [*causes, Violation("scale_shape", str(error)), *symptoms])
 
 
 def describe_scales(signatures: list[Signature]) -> str:
@@ -150,9 +153,16 @@ def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Vi
 
 def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
     given, own = call.group_size, signature.group_size
-    if given is None or signature.x2_scale.groups:
+    if given is None:
         return
-    if any(size not in (0, wanted) for size, wanted in zip(given, own or (0, 0, 0), strict=True)):
+    if signature.x2_scale.groups:
+        if signature.x2_scale.groups == "of_32s" and given[2] >= max(call.k, 1):
+            yield Violation(
+                "group_size",
+                f"group_size is {given[2]}, but a group must be shorter than k, which is {call.k}. "
+                "One group is a scale per channel, so leave group_size out.",
+            )
+    elif any(size not in (0, wanted) for size, wanted in zip(given, own or (0, 0, 0), strict=True)):
         yield Violation("group_size", f"{kind} takes group_size {own or 0}, not {given}.")
     elif own and not call.operator.takes_checkpoints:
         # The chip derives a zero field as data extent over scale extent, and MX scales are paired.

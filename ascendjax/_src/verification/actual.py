@@ -77,7 +77,7 @@ def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray
     if rank is None and plan.operator.sums_to_all and values.shape == own:
         return values, 0  # The one sum, which every rank holds.
     whole = [(plan.ranks, *own), joined] if plan.operator.has_ranks else [own, joined]
-    shard = [own, (1, *own)]
+    shard = [own, (1, *own), (plan.output_rows, plan.n)]
     if rank is None:
         top, rows, shapes = 0, joined[0], whole
         expected = f"the output is {' or '.join(map(str, dict.fromkeys(whole)))}"

@@ -25,15 +25,18 @@ def golden(plan: Plan, inputs: Inputs[jax.Array], progress: Progress | None = No
     Subnormals are kept. `progress(done, total)` counts output elements.
     """
     joined = np.zeros((plan.ranks * plan.output_rows, plan.n), plan.output_dtype)
-    done = 0
-    for piece in pieces_of(plan, on_host(plan, inputs)):
+    copies = plan.ranks if plan.operator.sums_to_all else 1
+    pieces, done = pieces_of(plan, on_host(plan, inputs)), 0
+    for piece in pieces[: len(pieces) // copies]:
         result = joined[piece.rows.start : piece.rows.stop]
         for down, across, values in _tiles_of(Hypothesis(plan, piece.inputs, allowed_sums(plan))):
             result[down, across] = values
-            done += values.size
+            done += values.size * copies
             if progress:
                 progress(done, joined.size)
-    return joined.reshape(plan.ranks, *plan.output_shape)
+    results = joined.reshape(plan.ranks, *plan.output_shape)
+    results[1:copies] = results[0]
+    return results
 
 
 def _tiles_of(hypothesis: Hypothesis) -> Iterator[tuple[slice, slice, np.ndarray]]:

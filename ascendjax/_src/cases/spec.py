@@ -1,0 +1,254 @@
+"""The call that `gen` makes inputs for: the user's choices, completed from the chip's rows."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import cast
+
+import jax
+import numpy as np
+
+from ascendjax._src.cases.presets import CASE_PRESETS, WEIGHT_ONLY_PRESETS, Storage
+from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.table import E8M0
+from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
+from ascendjax._src.ops.operators import REDUCE_SCATTER, Operator
+from ascendjax._src.ops.plan import Plan, plan_call, plan_if_taken
+from ascendjax._src.ops.signatures import takes_types
+from ascendjax._src.quantization.blocks import Shape
+from ascendjax._src.quantization.tiling import PER_LINE, PER_TENSOR, Tiling, tiling_of
+from ascendjax._src.targets.chips import get_target
+from ascendjax._src.targets.rows import FLOATS, HALVES, Signature
+
+_ArrayOrShape = np.ndarray | jax.ShapeDtypeStruct
+
+
+@dataclasses.dataclass(frozen=True)
+class CaseSpec:
+    """A call. m, k and n are one rank's, and a dtype of None is the scheme's usual one.
+
+    Attributes:
+        bias, x1_scale, x2_scale, x2_offset, residual: whether the call has that input. The scales
+            are there only if the scheme has them.
+        scale_dtype: x2_scale's. "int64" stands for packed words.
+        repeats_scales: whether a per-tensor scale is given once for each token or channel.
+        experts: 0 for an operator that has none.
+    """
+
+    scheme: str
+    ranks: int
+    m: int
+    k: int
+    n: int
+    target: str | None
+    operator: Operator = REDUCE_SCATTER
+    comm_mode: str | None = None
+    output_dtype: str | None = None
+    transpose_x2: bool = False
+    bias: bool = False
+    bias_dtype: str | None = None
+    x1_scale: bool = True
+    x2_scale: bool = True
+    scale_dtype: str | None = None
+    repeats_scales: bool = False
+    x2_offset: bool = False
+    residual: bool = False
+    experts: int = 0
+    group_list_type: str | None = None
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.scheme in WEIGHT_ONLY_PRESETS
+
+    @property
+    def storages(self) -> tuple[Storage, Storage]:
+        """How x1 and x2 are held. A weight-only call has one 16-bit dtype throughout."""
+        if not self.is_weight_only:
+            return CASE_PRESETS[self.scheme]
+        stated = (self.output_dtype, self.scale_dtype, self.bias_dtype)
+        x1_type = next((name for name in stated if name and name in HALVES), "float16")
+        return x1_type, WEIGHT_ONLY_PRESETS[self.scheme]
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        """The element types of x1 and x2."""
+        return tuple(
+            storage if isinstance(storage, str) else storage.format for storage in self.storages
+        )
+
+    @property
+    def bias_type(self) -> str:
+        return self.bias_dtype or (self.types[0] if self.types[0] in HALVES else "float32")
+
+    @property
+    def scale_type(self) -> str:
+        """x2_scale's, unless it is an MX scale."""
+        as_x1 = self.is_weight_only and self.operator.takes_checkpoints
+        return self.scale_dtype or (self.types[0] if as_x1 else "float32")
+
+    @property
+    def weights(self) -> int:
+        """How many matrices x2 holds, over all ranks or experts."""
+        return self.experts or self.ranks
+
+    @property
+    def tilings(self) -> tuple[Tiling | None, ...]:
+        """How the scales of x1 and x2 are stored."""
+
+        def stored(storage: Storage) -> Tiling | None:
+            if isinstance(storage, str):
+                return None
+            tiling = tiling_of(storage.granularity)
+            is_one_group = self.is_weight_only and (tiling.block[1] or 0) >= self.k
+            is_repeated = self.repeats_scales and tiling == PER_TENSOR
+            return PER_LINE if is_one_group or is_repeated else tiling
+
+        x1, x2 = map(stored, self.storages)
+        return x1 if self.x1_scale else None, x2 if self.x2_scale else None
+
+    @property
+    def group_size(self) -> list[int] | int | None:
+        """(M, N, K) where float scales lie on blocks, or a weight-only call's group along k."""
+        x1, x2 = self.tilings
+        if x2 is None or x2.powers_of_two or not x2.varies_along_k:
+            return None
+        n, k = x2.block[0] or 1, x2.block[1] or 1
+        if self.is_weight_only and self.operator.takes_checkpoints:
+            return k
+        return [(x1 and x1.block[0]) or 1, n, k]
+
+    @property
+    def options(self) -> Keywords:
+        """The operator's keywords other than arrays."""
+        return {
+            "group_size": self.group_size,
+            "group_list_type": self.group_list_type,
+            "transpose_x2": self.transpose_x2,
+            "x1_dtype": self.types[0],
+            "x2_dtype": self.types[1],
+            "output_dtype": self.output_dtype,
+            "target": self.target,
+            "comm_mode": self.comm_mode,
+        }
+
+    @property
+    def peak_bytes(self) -> int:
+        """About the most memory that making the inputs and their golden needs."""
+        output_rows = self.ranks * self.operator.output_rows(self.m, self.ranks)
+        lines = self.ranks * self.m + self.weights * self.n
+        return 16 * self.k * lines + 24 * output_rows * self.n
+
+    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The tensors, with a rank axis. By these it can be planned with nothing allocated."""
+        m, k, n = self.m, self.k, self.n
+        each_expert = (self.experts,) if self.experts else ()
+        x2_shape, k_axis = ((n, k), -1) if self.transpose_x2 else ((k, n), -2)
+        found: dict[str, tuple[Shape, str]] = {
+            "x1": ((m, k), self.types[0]),
+            "x2": (each_expert + x2_shape, self.types[1]),
+        }
+        if self.bias:
+            found["bias"] = (*each_expert, n), self.bias_type
+        first, second = self.tilings
+        is_flat = self.operator.takes_checkpoints  # Those take a scale for each line as 1-D.
+        if first:
+            shape = (m,) if first == PER_LINE and is_flat else first.stored_shape((m, k), -1)
+            found["x1_scale"] = shape, E8M0 if first.powers_of_two else "float32"
+        if second:
+            shape = second.stored_shape(x2_shape, k_axis)
+            if second == PER_LINE:
+                shape = (n,) if is_flat else (1, n)
+            type_name = E8M0 if second.powers_of_two else self.scale_type
+            found["x2_scale"] = each_expert + shape, type_name
+        if self.x2_offset:
+            found["x2_offset"] = found["x2_scale"]
+        if self.experts:
+            pair = (2,) if self.group_list_type == "pairs" else ()
+            found["group_list"] = each_expert + pair, "int64"
+        structs = {
+            name: jax.ShapeDtypeStruct((self.ranks, *shape), storage_dtype(type_name))
+            for name, (shape, type_name) in found.items()
+        }
+        if self.residual:
+            dtype = storage_dtype(self.call(structs).output_type)
+            structs["residual"] = jax.ShapeDtypeStruct((self.ranks, m, n), dtype)
+        return structs
+
+    def plan(self, tensors: Mapping[str, _ArrayOrShape]) -> tuple[Plan, Inputs[jax.Array]]:
+        """Plans the call on these tensors, or on their shapes."""
+        x1, x2, keywords = self._arguments(tensors)
+        return plan_call(self.operator, x1, x2, **keywords)
+
+    def call(self, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Call:
+        """The call on these shapes, which a chip may yet refuse."""
+        x1, x2, keywords = self._arguments(shapes)
+        return read_call(self.operator, x1, x2, None, keywords)[0]
+
+    def _arguments(self, tensors: Mapping[str, _ArrayOrShape]) -> tuple[object, object, Keywords]:
+        arrays = {n: x if self.operator.has_ranks else _only_rank(x) for n, x in tensors.items()}
+        return arrays.pop("x1"), arrays.pop("x2"), cast(Keywords, {**arrays, **self.options})
+
+
+def _only_rank(x: _ArrayOrShape) -> _ArrayOrShape:
+    return x[0] if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+
+
+def completed(spec: CaseSpec) -> CaseSpec:
+    """The nearest call that the chip takes, or if there is none the spec itself.
+
+    Only what the user left open is changed.
+    """
+    _check_options(spec)
+    if spec.target is None:
+        return spec
+    support = get_target(spec.target).operators.get(spec.operator.name)
+    signatures = [s for mode in (support.comm_modes if support else ()) for s in mode.signatures]
+    variants = [v for s in signatures if takes_types(s, *spec.types) for v in _variants(spec, s)]
+
+    def distance(variant: CaseSpec) -> tuple[int, ...]:
+        """A lost scale changes the arithmetic most, then a packed or narrower one."""
+        lost_scales = (not variant.x1_scale) + (not variant.x2_scale)
+        changes = sum(value != vars(spec)[name] for name, value in vars(variant).items())
+        return lost_scales, variant.scale_type != spec.scale_type, changes
+
+    nearest_first = sorted(dict.fromkeys([spec, *variants]), key=distance)
+    return next((v for v in nearest_first if plan_if_taken(v.call(v.shapes()))), spec)
+
+
+def _variants(spec: CaseSpec, row: Signature) -> Iterator[CaseSpec]:
+    """The spec with its open choices made in each way that a chip's row suggests."""
+
+    def choices(stated: str | None, listed: Iterable[str]) -> list[str | None]:
+        return [stated] if stated else [None, *listed]
+
+    needs_x2_scale = spec.scale_dtype is not None or spec.x2_offset
+    for output, scale, bias, repeats in itertools.product(
+        choices(spec.output_dtype, (t for t in row.outputs if t in FLOATS)),
+        choices(spec.scale_dtype, (t for t in row.x2_scale.types if t in FLOATS)),
+        choices(spec.bias_dtype, row.bias if spec.bias else ()),
+        (False, True),
+    ):
+        yield dataclasses.replace(
+            spec,
+            output_dtype=output,
+            scale_dtype=scale,
+            bias_dtype=(output or row.outputs[0]) if bias == "output" else bias,
+            repeats_scales=repeats,
+            transpose_x2=spec.transpose_x2 or row.n_first_only,
+            x1_scale=spec.x1_scale and bool(row.x1_scale.types or spec.is_weight_only),
+            x2_scale=bool(row.x2_scale.types) or needs_x2_scale,
+        )
+
+
+def _check_options(spec: CaseSpec) -> None:
+    schemes = ["int8", "fp8", "hifloat8"] if spec.operator.takes_checkpoints else ["int8"]
+    if spec.scheme not in schemes and (spec.scale_dtype == "int64" or not spec.x1_scale):
+        raise AscendError(
+            f"--int64-scale and --no-x1-scale apply to --scheme {one_of(schemes)} only."
+        )
+    tiling = spec.tilings[1]
+    if spec.scale_dtype and (tiling is None or tiling.powers_of_two):
+        raise AscendError(f"--scheme {spec.scheme} has no float scales; leave --scale-dtype out.")
+    if spec.x2_offset and not spec.is_weight_only:
+        raise AscendError(f"--x2-offset applies to --scheme {one_of(WEIGHT_ONLY_PRESETS)} only.")
