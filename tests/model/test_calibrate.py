@@ -57,6 +57,16 @@ def test_scales_apply_and_learn_as_those_of_linear(recipe):
     assert_twins(twin, by_hand, aj.calibrate(model, recipe, PARAMS, BATCHES[:1]), *BATCHES[1])
 
 
+@pytest.mark.parametrize("recipe", [PER_TENSOR, ASYMMETRIC], ids=["symmetric", "asymmetric"])
+def test_a_jitted_model_may_close_over_its_scales(recipe):
+    scales = {"head": {"x_scale": jnp.float32(0)}}
+    if recipe is ASYMMETRIC:
+        scales["head"]["x_zero_point"] = jnp.float32(3)
+    twin = aj.quantize_model(model, {"head": recipe}, scales=scales)
+    with pytest.warns(aj.AscendWarning, match="not above 0"):
+        assert jax.jit(twin).eval_shape(PARAMS, *BATCHES[0]).shape == (4, 2)
+
+
 def test_ranges_come_out_of_every_construct():
     def fn(p, x):
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))

@@ -11,6 +11,7 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, warn
 from ascendjax._src.model.equations import Position
+from ascendjax._src.model.multiply import activations
 from ascendjax._src.model.quantize import choose
 from ascendjax._src.model.rewrite import Context, State, Values, bind, rewrite
 from ascendjax._src.model.rules import Rules, RuleTable, read_rules
@@ -91,7 +92,7 @@ def _reaches(
     ) -> tuple[jax.Array, State]:
         product = products[position]
         index = layer_index(product, context) if shapes[product.path] else ()
-        reach = _reach(operands[1 if product.weight_is_left else 0])
+        reach = _reach(activations(product, operands))
         state = state | {product.path: state[product.path].at[index].max(reach)}
         return bind(product.eqn, operands)[0], state
 

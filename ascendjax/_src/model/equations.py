@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from ascendjax._src.layers.dot_general import Numbers
 
@@ -107,6 +107,28 @@ def products_inside(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             if inner.primitive.name in PRODUCTS:
                 yield inner
             yield from products_inside(inner)
+
+
+def passed_through(jaxpr: Jaxpr) -> list[int | None]:
+    """For each output, the index of the input that it is, or None if it is computed."""
+    sources: dict[Var, int | None] = {var: index for index, var in enumerate(jaxpr.invars)}
+
+    def read(atom: object) -> int | None:
+        return sources.get(atom) if isinstance(atom, Var) else None
+
+    for eqn in jaxpr.eqns:
+        inputs = list(map(read, eqn.invars))
+        if eqn.primitive.name == "transpose":  # Maps and scans move their axis, and move it back.
+            sources[eqn.outvars[0]] = inputs[0]
+        elif kind_of(eqn) and any(source is not None for source in inputs):
+            bodies = bodies_of(eqn)[1:] if kind_of(eqn) == "while" else bodies_of(eqn)
+            # A branch's index, and the constants of a loop's test, come first.
+            inputs = inputs[len(inputs) - len(bodies[0].jaxpr.invars) :]
+            inner = (passed_through(body.jaxpr) for body in bodies)
+            for output, first, *others in zip(eqn.outvars, *inner, strict=True):
+                if first is not None and all(other == first for other in others):
+                    sources[output] = inputs[first]
+    return list(map(read, jaxpr.outvars))
 
 
 def is_own_function(eqn: JaxprEqn) -> bool:

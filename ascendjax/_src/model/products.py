@@ -106,13 +106,12 @@ class _Scope(NamedTuple):
 
 def find_products(traced: Traced) -> dict[Position, Product]:
     """Every product of a model, in the order in which it runs."""
-    body = equations.as_body(traced.jaxpr)
     origins = [_INPUT] * len(traced.arrays)
     for index, array in enumerate(traced.arrays[: len(traced.paths)]):
         is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
         origins[index] = _CONSTANT if is_key else _Origin(frozenset({index}))
     finder = _Finder(traced)
-    finder.follow(body, origins, _Scope())
+    finder.follow(traced.body, origins, _Scope())
     return finder.found
 
 

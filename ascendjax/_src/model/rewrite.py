@@ -78,7 +78,7 @@ def rewrite(
 
         return run
 
-    return runner(equations.as_body(traced.jaxpr), ())(arrays, context, state)
+    return runner(traced.body, ())(arrays, context, state)
 
 
 def bind(eqn: JaxprEqn, operands: Values) -> Values:

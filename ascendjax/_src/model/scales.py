@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from ascendjax._src.arguments import is_known, scale_array
@@ -56,7 +57,7 @@ def _read_entry(entry: object, product: Product, quantizer: Quantizer) -> dict[s
                 "one for each layer of a scan."
             )
     scale = arrays["x_scale"]
-    if is_known(scale) and quantizer.granularity != "mx" and not (scale > 0).all():
+    if is_known(scale) and quantizer.granularity != "mx" and not (np.asarray(scale) > 0).all():
         warn(f"{where} has an x_scale that is not above 0, which ruins the product; calibrate it.")
     return {name: jnp.asarray(array) for name, array in arrays.items()}
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.model.equations import Body, as_body, passed_through
 
 Model = Callable[..., Any]
 
@@ -48,13 +48,13 @@ class Traced(NamedTuple):
     """One call of a model.
 
     Attributes:
-        jaxpr: from `arrays` to the arrays of the result.
+        body: from `arrays` to the arrays of the result.
         arrays: those of `params`, and then those of the other arguments.
         paths: the path of each array of `params`.
         result: what turns the jaxpr's outputs into the model's result.
     """
 
-    jaxpr: ClosedJaxpr
+    body: Body
     arrays: list[Any]
     paths: list[str]
     result: Skeleton
@@ -70,17 +70,25 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
             "the weights first: a pytree of arrays, or an NNX or Equinox module."
         )
     arrays, arguments = split_arrays((params, args, kwargs))
-    results = []
+    results: list[Skeleton] = []
+    assigned: list[str] = []  # Where fn gave an argument a new array, and did not return it.
 
-    def on_arrays(*arrays: jax.Array) -> list[jax.Array]:
+    def on_arrays(*arrays: jax.Array) -> list[object]:
         params, args, kwargs = arguments.filled(arrays)
-        before = _named_arrays(params)
         outputs, result = split_arrays(fn(params, *args, **kwargs))
-        _warn_of_lost_changes(before, _named_arrays(params), outputs)
+        kept = set(map(id, (*arrays, *outputs)))
+        new = {name: x for name, x in _named_arguments(params, args, kwargs) if id(x) not in kept}
         results.append(result)
-        return outputs
+        assigned.extend(new)
+        return [*outputs, *new.values()]
 
-    return Traced(jax.make_jaxpr(on_arrays)(*arrays), arrays, paths, results[0])
+    jaxpr, consts = as_body(jax.make_jaxpr(on_arrays)(*arrays))
+    count = len(jaxpr.outvars) - len(assigned)
+    if assigned:
+        names = [name for name, _ in _named_arguments(params, args, kwargs)]
+        _warn_of_lost_changes(assigned, passed_through(jaxpr)[count:], names)
+    body = Body(jaxpr.replace(outvars=jaxpr.outvars[:count]), consts)
+    return Traced(body, arrays, paths, results[0])
 
 
 def check_model(fn: object) -> None:
@@ -97,13 +105,21 @@ def _named_arrays(params: object) -> list[tuple[str, object]]:
     ]
 
 
-def _warn_of_lost_changes(
-    before: list[tuple[str, object]], after: list[tuple[str, object]], outputs: list[jax.Array]
-) -> None:
-    """An NNX module updates its dropout counters and batch statistics in place, but on a copy."""
-    kept = {id(array) for _, array in before} | set(map(id, outputs))
-    if lost := [path for path, array in after if id(array) not in kept]:
-        warn(
-            f"fn changes params in place, at {lost[0]!r}. As under jax.jit, it works on a copy, so "
-            "the change is lost. Return the changed module from fn, or put it in eval mode."
-        )
+def _named_arguments(params: object, args: object, kwargs: object) -> list[tuple[str, object]]:
+    parts = {"params": params, "args": args, "kwargs": kwargs}
+    return [named for name, part in parts.items() for named in _named_arrays({name: part})]
+
+
+def _warn_of_lost_changes(assigned: list[str], sources: list[int | None], names: list[str]) -> None:
+    """An NNX module updates its dropout counters and batch statistics in place, but on a copy.
+
+    NNX's transforms assign every array anew, so one that is still its own input has not changed.
+    """
+    for name, source in zip(assigned, sources, strict=True):
+        if source is None or names[source] != name:
+            warn(
+                f"fn changes an argument in place, at {name!r}. As under jax.jit, it works on a "
+                "copy, so the change is lost. Return the changed object from fn, or put the module "
+                "in eval mode."
+            )
+            return
