@@ -1,124 +1,65 @@
 """Measures what each recipe does to a pretrained model: python scripts/model_study/study.py"""
 
-from collections.abc import Mapping
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
-import jax
-import jax.numpy as jnp
-import language_model
+import checkpoint
+import experiments
 import numpy as np
+import report
 import typer
-from language_model import RANKS, Config, Trace, Weights
+from experiments import CARD_ROWS, CARDS, Result, Setting, Study
 from rich.progress import track
-from rich.table import Table
 
 import ascendjax as aj
 from ascendjax._src.cli.console import console, refusing
-from ascendjax._src.errors import import_extra
-from ascendjax._src.layers.recipe import PRESETS
+from ascendjax._src.errors import check_choice, import_extra
+from ascendjax._src.layers.recipe import ALIASES
 
 BUILT_IN_TEXT = Path(__file__).with_name("text.txt")
+WINDOW = 256
+LEAST_TOKENS = 4
+RESULTS_VERSION = 1
 
 
-class Result(NamedTuple):
-    """One recipe against float32. Each figure is a mean over tokens.
-
-    Attributes:
-        kl: KL(float32 || recipe) of the next-token distributions, in nats.
-        top1: how often both rank the same token first.
-        mlp_error: each layer's relative L2 error, where its MLP gets the float32 model's input.
-        hidden_error: that of the residual stream after each layer, where errors accumulate.
-    """
-
-    kl: Any
-    top1: Any
-    mlp_error: Any
-    hidden_error: Any
+def windows(found: np.ndarray, most: int, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts a text into windows to score, and about a fifth, from its end, to calibrate on."""
+    length = min(WINDOW, most, context, len(found) // 2)
+    whole = found[: len(found) // length * length].reshape(-1, length)
+    held_out = min(max(len(whole) // 5, 1), max(most // length, 1))
+    return whole[:-held_out][: most // length], whole[-held_out:]
 
 
-def study(
-    config: Config, weights: Weights, tokens: np.ndarray, recipes: Mapping[str, aj.Recipe]
+def run_all(
+    runs: Mapping[str, Callable[[], Result]], path: Path | None, about: Mapping[str, object]
 ) -> dict[str, Result]:
-    """Runs the model in float32, then with each recipe."""
-    reference = jax.block_until_ready(
-        language_model.forward(config, aj.Recipe(None, None), weights, tokens)
-    )
-    results = {}
-    for name, recipe in track(recipes.items(), "Recipes", console=console(stderr=True)):
-        trace = jax.block_until_ready(language_model.forward(config, recipe, weights, tokens))
-        alone = jax.block_until_ready(
-            language_model.each_mlp(recipe, weights, reference.mlp_inputs)
-        )
-        results[name] = jax.device_get(score(reference, trace._replace(mlp_outputs=alone)))
+    """Does each run that `path` does not hold yet, and saves its result there at once."""
+    header = {"version": RESULTS_VERSION, **about}
+    results = _saved(path, header) if path and path.exists() else {}
+    missing = [name for name in runs if name not in results]
+    for name in track(missing, "Runs", console=console(stderr=True)):
+        results[name] = runs[name]()
+        if path:
+            rows = {name: result._asdict() for name, result in results.items()}
+            unfinished = path.with_name(f"{path.name}.unfinished")
+            unfinished.write_text(json.dumps(header | {"rows": rows}), encoding="utf-8")
+            unfinished.replace(path)
     return results
 
 
-@jax.jit
-def score(reference: Trace, trace: Trace) -> Result:
-    """Compares two forward passes."""
-
-    def relative_error(actual: jax.Array, exact: jax.Array) -> jax.Array:
-        return (jnp.linalg.norm(actual - exact, axis=-1) / jnp.linalg.norm(exact, axis=-1)).mean(-1)
-
-    p, q = jax.nn.log_softmax(reference.logits), jax.nn.log_softmax(trace.logits)
-    return Result(
-        (jnp.exp(p) * (p - q)).sum(-1).mean(),
-        (p.argmax(-1) == q.argmax(-1)).mean(),
-        relative_error(trace.mlp_outputs, reference.mlp_outputs),
-        relative_error(trace.hidden, reference.hidden),
-    )
-
-
-def tokenize(folder: Path, path: Path) -> np.ndarray:
-    """The tokens of a UTF-8 text file."""
-    tokenizers = import_extra("tokenizers", "examples")
-    if not (vocabulary := folder / "tokenizer.json").is_file():
-        raise aj.AscendError(f"{folder} has no tokenizer.json; save the model's tokenizer there.")
+def _saved(path: Path, header: Mapping[str, object]) -> dict[str, Result]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise aj.AscendError(f"{path} is not UTF-8 text ({error}); save it as UTF-8.") from None
-    tokenizer = tokenizers.Tokenizer.from_file(str(vocabulary))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
-        tokenizer = tokenizer.compile()
-    tokens = tokenizer.encode(text).ids
-    if len(tokens) < RANKS:
-        raise aj.AscendError(
-            f"{path} holds {len(tokens)} tokens; the study needs at least {RANKS}."
-        )
-    return np.array(tokens, np.int32)
-
-
-def tabulate(results: Mapping[str, Result]) -> Table:
-    """One row for each recipe."""
-    table = Table("recipe", "KL (nats)", "top-1", "mean MLP error", "worst (layer)", box=None)
-    for name, result in results.items():
-        errors = result.mlp_error
-        worst = f"{errors.max():.1%} ({errors.argmax()})"
-        table.add_row(name, f"{result.kl:.4f}", f"{result.top1:.1%}", f"{errors.mean():.1%}", worst)
-    return table
-
-
-def draw(figure: Any, results: Mapping[str, Result], title: str) -> None:
-    """Plots the KL divergence and both errors per layer."""
-    bars, alone, carried = figure.subplots(1, 3)
-    for index, (name, result) in enumerate(results.items()):
-        colour = f"C{index}"
-        bars.bar_label(bars.barh(name, result.kl, color=colour), fmt="%.3f", padding=3)
-        alone.plot(100 * result.mlp_error, ".-", color=colour)
-        carried.plot(100 * result.hidden_error, ".-", color=colour)
-    bars.set(title="KL divergence from float32", xlabel="nats per token")
-    bars.margins(x=0.2)
-    bars.invert_yaxis()
-    for axes, heading in ((alone, "Each MLP alone"), (carried, "Residual stream")):
-        axes.set(title=heading, xlabel="layer", ylabel="relative error (%)", yscale="log")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.yaxis.get_minor_locator().set_params(subs=(2, 3, 5))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("{x:g}")
-        axes.grid(alpha=0.3, which="both")
-    figure.suptitle(title, parse_math=False)
+        saved = json.loads(path.read_bytes())
+        if all(saved[name] == value for name, value in header.items()):
+            return {name: Result(**row) for name, row in saved["rows"].items()}
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise aj.AscendError(f"{path} holds no results for this model and text; use another --results.")
 
 
 @refusing
@@ -129,34 +70,55 @@ def main(
     text: Annotated[
         Path | None, typer.Option(help="A UTF-8 text file, in place of the built-in text.")
     ] = None,
-    tokens: Annotated[int, typer.Option(min=RANKS, help="The most tokens to use.")] = 512,
+    tokens: Annotated[int, typer.Option(min=LEAST_TOKENS, help="The most tokens to score.")] = 2048,
     recipe: Annotated[
-        list[str] | None, typer.Option(help="A preset; repeat it for several. Default: all.")
+        list[str] | None, typer.Option(help="A row's name; repeat it for several. Default: all.")
     ] = None,
     hifloat8_max: Annotated[
         list[float] | None, typer.Option(help="Also try hifloat8 with this maximum; repeatable.")
     ] = None,
+    cards: Annotated[bool, typer.Option("--cards", help="Also run on 2, 4 and 8 cards.")] = False,
+    results: Annotated[
+        Path | None, typer.Option(help="A JSON file that keeps each result, to resume from.")
+    ] = None,
     plot: Annotated[Path, typer.Option(help="Where the plot goes.")] = Path("model_study.png"),
     force: Annotated[bool, typer.Option("--force", help="Replace an existing plot.")] = False,
 ) -> None:
-    """Runs a language model with quantized MLPs over 4 ranks, and compares it with float32."""
-    aj.use_virtual_devices(RANKS + 1)  # A spare device keeps queued collectives from deadlocking.
-    recipes = {name: aj.Recipe.preset(name) for name in recipe or PRESETS}
-    for top in hifloat8_max or ():
-        quantizer = aj.Quantizer("hifloat8", "tensor", dst_type_max=top)
-        recipes[f"hifloat8, max {top:g}"] = aj.Recipe(quantizer, quantizer)
-    figure = import_extra("matplotlib.figure", "examples").Figure((13, 4.2), layout="constrained")
+    """Runs a language model with quantized projections, and compares it with float32."""
+    settings = _chosen(recipe, hifloat8_max or [])
+    figure = import_extra("matplotlib.figure", "examples").Figure((15, 5), layout="constrained")
     _check_plot(plot, figure, force)
-    folder = language_model.locate(model)
-    found = tokenize(folder, text or BUILT_IN_TEXT)
-    config, weights = language_model.load(folder)
-    count = min(len(found), tokens, config.context) // RANKS * RANKS
-    results = study(config, weights, found[:count], recipes)
-    title = f"{model}, the first {count} of {len(found)} tokens, MLPs over {RANKS} ranks"
-    console().print(title, tabulate(results))
-    draw(figure, results, title)
+    if results and not results.parent.is_dir():
+        raise aj.AscendError(f"--results is {results}, but {results.parent} is not a folder.")
+    folder = checkpoint.locate(model)
+    found = checkpoint.tokenize(folder, text or BUILT_IN_TEXT)
+    if len(found) < LEAST_TOKENS:
+        raise aj.AscendError(f"{text} holds {len(found)} tokens; give at least {LEAST_TOKENS}.")
+    config, weights = checkpoint.load(folder)
+    study = Study(config, weights, *windows(found, tokens, config.context))
+    runs = {name: functools.partial(study.with_recipe, s) for name, s in settings.items()}
+    for row, count in itertools.product(CARD_ROWS if cards else (), CARDS):
+        runs[experiments.card_name(row, count)] = functools.partial(study.on_cards, row, count)
+    title = f"{model}, the first {study.tokens.size} of {len(found)} tokens"
+    measured = run_all(runs, results, {"title": title, "text": hashlib.sha256(found).hexdigest()})
+    by_recipe = {name: measured[name] for name in settings}
+    console().print(title, report.recipe_table(by_recipe))
+    if cards:
+        console().print("KL (nats)", report.card_table(measured))
+    report.draw(figure, by_recipe, title)
     figure.savefig(plot, dpi=100)
     console().print(f"Wrote {plot}")
+
+
+def _chosen(names: list[str] | None, hifloat8_maxima: list[float]) -> dict[str, Setting]:
+    known, chosen = experiments.settings(), {}
+    for name in names or known:
+        check_choice("--recipe", ALIASES.get(name, name), known)
+        chosen[name] = known[ALIASES.get(name, name)]
+    for top in hifloat8_maxima:
+        quantizer = aj.Quantizer("hifloat8", "tensor", dst_type_max=top)
+        chosen[f"hifloat8, max {top:g}"] = Setting(aj.Recipe(quantizer, quantizer))
+    return chosen
 
 
 def _check_plot(plot: Path, figure: Any, force: bool) -> None:

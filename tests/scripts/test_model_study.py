@@ -1,5 +1,8 @@
 import json
 
+import checkpoint
+import experiments
+import jax
 import language_model
 import numpy as np
 import pytest
@@ -10,7 +13,6 @@ from typer.testing import CliRunner
 
 import ascendjax as aj
 
-FLOAT32 = aj.Recipe(None, None)
 WORDS = ["the", "tide", "is", "high", "low", "[bold]"]
 
 
@@ -52,22 +54,73 @@ def run(folder, *arguments):
     return CliRunner().invoke(app, list(map(str, options)))
 
 
+def table_row(result, start):
+    lines = (" ".join(line.split()) for line in result.stdout.splitlines())
+    return next(line for line in lines if line.startswith(f"{start} ")).removeprefix(start).split()
+
+
 def test_a_study_of_a_folder_and_a_text(folder):
-    (folder / "text.txt").write_text("the tide is high\r\nthe tide is low the", "utf-8-sig")
-    assert study.tokenize(folder, folder / "text.txt").tolist() == [0, 1, 2, 3, 0, 1, 2, 4, 0]
-    result = run(folder, "--text", folder / "text.txt")
+    text = folder / "text.txt"
+    text.write_text("the tide is high\r\nthe tide is low the", "utf-8-sig")
+    assert checkpoint.tokenize(folder, text).tolist() == [0, 1, 2, 3, 0, 1, 2, 4, 0]
+    result = run(folder, "--text", text, "--results", folder / "results.json")
     assert result.exit_code == 0, result.output
-    assert "the first 8 of 9 tokens" in result.stdout
-    row = next(line.split() for line in result.stdout.splitlines() if line.split()[0] == "int8")
-    assert 0.2 < float(row[3].rstrip("%")) < 3
+    assert "the first 4 of 9 tokens" in result.stdout
+    assert 0.2 < float(table_row(result, "int8")[2].rstrip("%")) < 3
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_study_resumes_where_it_was_stopped(tmp_path):
+    def fail():
+        raise KeyboardInterrupt
+
+    path = tmp_path / "results.json"
+    first, second = (experiments.Result(kl, 1.0, [0.1], [0.2]) for kl in (0.5, 0.25))
+    with pytest.raises(KeyboardInterrupt):
+        study.run_all({"a": lambda: first, "b": fail}, path, {"text": "mine"})
+    resumed = study.run_all({"a": fail, "b": lambda: second}, path, {"text": "mine"})
+    assert resumed == {"a": first, "b": second}
+    with pytest.raises(aj.AscendError, match="no results for this model and text"):
+        study.run_all({"a": fail}, path, {"text": "another"})
+
+
+def test_no_token_is_both_scored_and_calibrated_on():
+    scored, held_out = study.windows(np.arange(2973), 2048, 8192)
+    assert scored.tolist() == np.arange(2048).reshape(8, 256).tolist()
+    assert held_out.tolist() == np.arange(2304, 2816).reshape(2, 256).tolist()
+
+
+@pytest.mark.slow
+def test_static_scales_and_cards(folder, monkeypatch):
+    for module in (study, study.report):
+        monkeypatch.setattr(module, "CARD_ROWS", [("int8", "A2", "aiv")])
+    names = ["int8_static", "int8_static_zero_point", "int8_static_except_down"]
+    (folder / "text.txt").write_text("the tide is high the tide is low " * 8)
+    options = [f"--recipe={name}" for name in names] + ["--results", folder / "results.json"]
+    result = run(folder, "--text", folder / "text.txt", "--cards", *options)
+    assert result.exit_code == 0, result.output
+    rows = json.loads((folder / "results.json").read_bytes())["rows"]
+    assert len({rows[name]["kl"] for name in ("int8", *names)}) == 4
+    on_cards = list(map(float, table_row(result, "int8 A2 aiv")))
+    assert len(set(on_cards)) == len(experiments.CARDS) and 0 < min(on_cards) < max(on_cards) < 0.1
+
+
+@pytest.mark.slow
+def test_padding_for_cards_changes_no_output(folder, rng):
+    _, weights = checkpoint.load(folder)
+    padded = {"layers": experiments.padded_mlps(weights["layers"])}
+    assert padded["layers"]["down"]["weight"].shape == (2, 8 * 256, 8)
+    x = rng.standard_normal((2, 1, 4, 8), np.float32)
+    actual, expected = (language_model.each_mlp(w, x) for w in (padded, weights))
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_scores():
     def trace(probabilities, vectors):
-        return language_model.Trace(np.log(np.float32(probabilities)), *[np.float32([vectors])] * 3)
+        per_layer = np.float32([[vectors]])
+        return language_model.Trace(np.log(np.float32([probabilities])), *[per_layer] * 3)
 
-    result = study.score(
+    result = experiments.score(
         trace([[0.75, 0.25], [0.9, 0.1]], [[3, 4], [1, 0]]),
         trace([[0.4, 0.6], [0.9, 0.1]], [[3, 5], [1, 0]]),
     )
@@ -98,13 +151,16 @@ def test_refusals(folder, name, content, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_float32_matches_the_models_own_implementation(name):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    folder = language_model.locate(name)
-    tokens = study.tokenize(folder, study.BUILT_IN_TEXT)[:128]
-    config, weights = language_model.load(folder)
-    actual = np.asarray(language_model.forward(config, FLOAT32, weights, tokens).logits)
+    import torch
+    import transformers
+
+    folder = checkpoint.locate(name)
+    tokens = checkpoint.tokenize(folder, study.BUILT_IN_TEXT)[None, :128]
+    config, weights = checkpoint.load(folder)
+    forward = jax.jit(language_model.forward, static_argnums=0)
+    actual = np.asarray(forward(config, weights, tokens).logits)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        expected = model(torch.tensor(tokens[None]).long()).logits[0].numpy()
+        expected = model(torch.tensor(tokens).long()).logits.numpy()
     print(f"{name}: logits differ by at most {np.abs(actual - expected).max():.1e}")
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3)
