@@ -124,6 +124,7 @@ def test_gen_makes_a_call_that_the_chip_takes_and_a_device_passes(cli, monkeypat
         (f"{MATMUL} --scheme int8 --x2-offset", "w8a16"),
         (f"{MATMUL} --experts 2", "--experts"),
         (f"{MATMUL} --scale-dtype bf16", "no float scales"),
+        (f"{MATMUL} --scheme int8 --scale-dtype int32", "--int64-scale"),
         (f"{GROUPED} --group-list-type cumsum", "totals"),
         (f"{GROUPED} --experts 2000", "1024"),
         (f"{GROUPED} --target A2 --scheme w4a16 --x2-offset", "zero offsets"),
@@ -195,3 +196,9 @@ def test_check_shows_weight_steps_the_residual_and_other_kernels(cli):
     experts = "grouped_matmul --target A2 --x1 f16:4x64 --x2 int8:8x64x32 --x2-scale f16:8x32"
     assert "digit kernel" in cli(f"check --operator {experts} --group-list-type pairs")
     assert "8 experts" in cli(f"check --operator {experts} --group-list int64:7", exit_code=1)
+
+
+def test_check_takes_an_all_reduces_batch_and_sequence_axes_as_rows(cli):
+    line = "Matmul_All_Reduce --target A2 --ranks 2 --x1 f16:2x3x8 --x2 f16:8x4 --residual"
+    assert facts(cli, f"{line} f16:2x3x4")["output"] == "float16:2x3x4"
+    assert "residual" in cli(f"check --operator {line} f16:3x2x4", exit_code=1)

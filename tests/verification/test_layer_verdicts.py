@@ -102,6 +102,16 @@ def test_the_digit_kernels_bound_holds_only_where_they_run_and_still_sees_faults
     assert aj.verify(actual, **operands, target="A2", operator=MATMUL).verdict == "fail"
 
 
+def test_a_digit_kernel_may_round_a_padding_rows_bias_away_from_zero():
+    x, w = np.zeros((1, 32), DTYPES[BF16]), np.ones((32, 32), np.int8)
+    scale, tie = np.ones((1, 32), x.dtype), np.full(32, 257, np.float32)
+    actual = digit_kernel(x, w, scale, 0 * scale, tie, 8)
+    assert (actual == 258).all()
+    operands = {"x2_scale": scale, "bias": tie, "operator": MATMUL}
+    assert aj.verify(actual, x, w, **operands, target="A2").verdict == "pass"
+    assert aj.verify(actual, x, w, **operands, target="950").verdict == "fail"
+
+
 def test_a_grouped_digit_kernel_passes(rng):
     actual, operands = weight_only(rng, F16, 8, (8, 64, 32), 1, "outlier")
     operands |= {name: operands[name][None] for name in ("x2", "bias")}

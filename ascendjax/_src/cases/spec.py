@@ -247,6 +247,11 @@ def _check_options(spec: CaseSpec) -> None:
         raise AscendError(
             f"--int64-scale and --no-x1-scale apply to --scheme {one_of(schemes)} only."
         )
+    if spec.scale_dtype not in (None, "int64", *FLOATS):
+        raise AscendError(
+            f"--scale-dtype is {spec.scale_dtype}; use {one_of(FLOATS)}, or --int64-scale for "
+            "packed words."
+        )
     tiling = spec.tilings[1]
     if spec.scale_dtype and (tiling is None or tiling.powers_of_two):
         raise AscendError(f"--scheme {spec.scheme} has no float scales; leave --scale-dtype out.")

@@ -1,5 +1,6 @@
 """`ascendjax check`."""
 
+import math
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -70,7 +71,7 @@ def check(
 
     # What no chip knows is a typing mistake. It is raised here, so that it is not a refusal.
     get_target(target)
-    row = get_operator(operator)
+    row = get_operator(operator.lower())
     ranks = read_ranks(ranks, row)
     check_comm_mode_name("--comm-mode", comm_mode)
     given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
@@ -83,6 +84,9 @@ def check(
     if row.has_experts and group_list is None:
         pair = "x2" if list_type == "pairs" else ""
         operands |= _tensor("group_list", f"int64:{operands['x2'].shape[0]}{pair}")
+    tokens = operands["x1"].shape[:-1]
+    if row.sums_to_all and len(tokens) == 2:
+        operands |= _tokens_as_rows(operands, tokens)
     if group_size is not None:
         sizes = parse_shape(group_size, "--group-size")
         operands["group_size"] = sizes[0] if len(sizes) == 1 else sizes
@@ -106,7 +110,8 @@ def check(
             status = f"status {error.status}" if error.status else "outside the documented contract"
             print_lines(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
-    facts = _facts(plan, [str(warning.message) for warning in caught])
+    shape = (*tokens, plan.n) if row.sums_to_all else plan.output_shape
+    facts = _facts(plan, shape, [str(warning.message) for warning in caught])
     if as_json:
         print_json({"accepted": True, "status": 0} | facts)
         return
@@ -117,7 +122,18 @@ def check(
         print_lines(f"  {name:<{width}} {'; '.join(value) if isinstance(value, list) else value}")
 
 
-def _facts(plan: "Plan", warnings: list[str]) -> dict[str, str | list[str] | None]:
+def _tokens_as_rows(operands: dict[str, Any], tokens: tuple[int, ...]) -> dict[str, object]:
+    """The chip's AllReduce also takes an x1 of (b, s, k), which is one of (b * s, k)."""
+    return {
+        name: x.update(shape=(math.prod(tokens), x.shape[-1]))
+        for name, x in operands.items()
+        if name in ("x1", "residual") and x.shape[:-1] == tokens
+    }
+
+
+def _facts(
+    plan: "Plan", output_shape: tuple[int, ...], warnings: list[str]
+) -> dict[str, str | list[str] | None]:
     """What the chip does with a call that it takes."""
     inputs, rounding = plan.call.inputs, f"{plan.output_dtype}(y)"
 
@@ -139,7 +155,7 @@ def _facts(plan: "Plan", warnings: list[str]) -> dict[str, str | list[str] | Non
     return {
         "scheme": plan.scheme.name,
         "comm_mode": plan.comm_mode,
-        "output": f"{plan.output_dtype}:{'x'.join(map(str, plan.output_shape))}",
+        "output": f"{plan.output_dtype}:{'x'.join(map(str, output_shape))}",
         "weight_steps": [re.sub(r"\by\b", "x2", text) for text in words(plan.weight_steps)],
         "steps": words(plan.steps) + ending,
         "other_kernels": other_kernels,

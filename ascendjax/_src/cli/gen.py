@@ -96,7 +96,7 @@ def gen(
     check_choice("--scheme", scheme, [*CASE_PRESETS, *WEIGHT_ONLY_PRESETS])
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target
-    row = get_operator(operator)
+    row = get_operator(operator.lower())
     ranks = read_ranks(ranks, row, default=4)
     if experts is not None and not row.has_experts:
         raise AscendError(f"{row.name} has no experts; leave --experts out.")

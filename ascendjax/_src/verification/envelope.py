@@ -94,8 +94,10 @@ def _accumulators(
         return Interval(center[None].astype(np.float32) if slack is None else _ends(center, slack))
     size, grid = sums.size.astype(np.float64) if extreme else sums.size, sums.grid
     if hypothesis.bias_in_sum and terms.bias is not None:
-        # A bias to which only zeros are added stays exact.
-        size = size + np.abs(finite_part(terms.bias)) * (size > 0)
+        # A bias to which only zeros are added stays exact, but a digit kernel may round its tie
+        # away from zero.
+        may_move = (size > 0) | hypothesis.plan.may_use_digits
+        size = size + np.abs(finite_part(terms.bias)) * may_move
         grid = grid if grid is None else np.minimum(grid, floats.grid_of(terms.bias))
     if extreme:
         # Each product and each sum may be flushed.

@@ -1,0 +1,144 @@
+"""matmul, matmul_all_reduce and grouped_matmul, each against its floor."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import ascendjax as aj
+
+from . import peers, workloads
+from .harness import OURS, Comparison, Goal
+
+RANKS, M, K, N = 4, 1024, 1024, 2048
+ROWS, EXPERTS, WIDTH = 4096, 32, 1024
+# `lax.ragged_dot` multiplies all rows by all experts, so it is timed on this share of the width.
+_RAGGED_WIDTH = WIDTH // 4
+_ROUNDS = 7
+# Quantization noise for the floor, whose operands are unquantized; bfloat16 rounding for peers.
+_NOISE, _ROUNDING = 0.15, 0.01
+_WEIGHT_ONLY = {"w8a16": aj.Quantizer("int8", "channel"), "w4a16": aj.Quantizer("int4", (1, 128))}
+_GOALS = {
+    "bfloat16": 1.15,
+    "int8": 1.15,
+    "MXFP8": 1.15,
+    "per-block FP8": 1.6,
+    "w8a16": 1.6,
+    "w4a16": 1.6,
+}
+_DENSE = "one dense product"
+
+
+def _operands(scheme: str, x1: np.ndarray, x2: np.ndarray) -> tuple[Any, Any]:
+    """Two stacks of float matrices in the scheme's formats."""
+    if scheme not in _WEIGHT_ONLY:
+        return workloads.stack(x1, scheme, -1), workloads.stack(x2, scheme, 0)
+    weights = [aj.quantize(w, _WEIGHT_ONLY[scheme], axis=0) for w in x2]
+    return x1.astype(jnp.bfloat16), jax.tree.map(lambda *leaves: np.stack(leaves), *weights)
+
+
+def _first(stacks: Any) -> Any:
+    return jax.tree.map(lambda stack: stack[0], stacks)
+
+
+def _on_one_card(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
+    return functools.partial(jax.jit(function), *jax.device_put(arrays))
+
+
+def _dot(x1: jax.Array, x2: jax.Array) -> jax.Array:
+    return jnp.dot(x1, x2, preferred_element_type=jnp.float32)
+
+
+def _floor(
+    place: Callable[..., Any], bare: Any, x1: np.ndarray, x2: np.ndarray
+) -> peers.Contenders:
+    """`bare` on float32 and on bfloat16 operands. The faster counts."""
+    return {
+        name: place(bare, x1.astype(dtype), x2.astype(dtype))
+        for name, dtype in zip(peers.FLOOR, (jnp.float32, jnp.bfloat16), strict=True)
+    }
+
+
+def _over_floor(work: str, ours: Any, floor: peers.Contenders, goal: float) -> Comparison:
+    tolerances = dict.fromkeys(floor, _NOISE)
+    return Comparison(work, {OURS: ours} | floor, [Goal(peers.FLOOR, goal)], tolerances, _ROUNDS)
+
+
+def _dense() -> Iterator[Comparison]:
+    x1, x2 = workloads.gaussian(RANKS, M, K), workloads.gaussian(RANKS, K, N)
+    one_card = _floor(_on_one_card, _dot, x1[0], x2[0])
+    summed = _floor(workloads.on_ranks, lambda a, b: lax.psum(_dot(a, b), "rank"), x1, x2)
+    all_reduce = functools.partial(aj.matmul_all_reduce, axis_name="rank")
+    for scheme, goal in _GOALS.items():
+        operands = _operands(scheme, x1, x2)
+        ours = _on_one_card(aj.matmul, *_first(operands))
+        yield _over_floor(f"matmul, {scheme}", ours, one_card, goal)
+        ours = workloads.on_ranks(all_reduce, *operands)
+        yield _over_floor(f"matmul_all_reduce, {scheme}", ours, summed, goal)
+
+
+def _grouped(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:
+    return aj.grouped_matmul(x1, x2, sizes, group_list_type="sizes")
+
+
+def _experts(width: int) -> tuple[Any, Any, np.ndarray]:
+    """int8 rows and experts, and uneven group sizes."""
+    rng = np.random.default_rng(0)
+    sizes = rng.multinomial(ROWS, rng.dirichlet(np.full(EXPERTS, 4.0))).astype(np.int32)
+    rows, experts = workloads.gaussian(1, ROWS, width), workloads.gaussian(EXPERTS, width, width)
+    x1, x2 = _operands("int8", rows, experts)
+    return _first(x1), x2, sizes
+
+
+def _ragged_dot(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:
+    sums = lax.ragged_dot(x1.codes, x2.codes, sizes, preferred_element_type=jnp.int32)
+    return sums * jnp.repeat(x2.scale[:, 0], sizes, axis=0, total_repeat_length=ROWS) * x1.scale
+
+
+def _compiler(experts: int) -> Callable[[], Any]:
+    """Traces and compiles a grouped product. Each call has a new n, which no cache has seen."""
+    widths, shape = itertools.count(WIDTH, 128), jax.ShapeDtypeStruct
+
+    def grouped(x1: Any, x2: Any, sizes: Any, x1_scale: Any, x2_scale: Any) -> jax.Array:
+        scales = {"x1_scale": x1_scale, "x2_scale": x2_scale}
+        return aj.grouped_matmul(x1, x2, sizes, group_list_type="sizes", **scales)
+
+    def compile_next() -> Any:
+        n = next(widths)
+        codes = shape((ROWS, WIDTH), "int8"), shape((experts, WIDTH, n), "int8")
+        scales = shape((ROWS,), "float32"), shape((experts, n), "float32")
+        return jax.jit(grouped).lower(*codes, shape((experts,), "int32"), *scales).compile()
+
+    return compile_next
+
+
+def suite() -> Iterator[Comparison]:
+    """The two dense operators in each scheme, then the experts."""
+    yield from _dense()
+
+    x1, x2, sizes = _experts(WIDTH)
+    contenders = {OURS: _on_one_card(_grouped, x1, x2, sizes)}
+    contenders[_DENSE] = _on_one_card(aj.matmul, x1, _first(x2))
+    contenders |= _floor(_on_one_card, _dot, x1.codes, x2.codes[0])
+    goals = [Goal((_DENSE,), 2.2, 2.2), Goal(peers.FLOOR, 2.2, 2.2)]
+    yield Comparison("grouped_matmul, int8", contenders, goals, rounds=_ROUNDS)
+
+    arrays = _experts(_RAGGED_WIDTH)
+    yield Comparison(
+        f"grouped_matmul, int8, experts of {_RAGGED_WIDTH} x {_RAGGED_WIDTH}",
+        {
+            OURS: _on_one_card(_grouped, *arrays),
+            "lax.ragged_dot": _on_one_card(_ragged_dot, *arrays),
+        },
+        [Goal(("lax.ragged_dot",), 1.0, 1.0)],
+        {"lax.ragged_dot": _ROUNDING},
+        rounds=3,
+    )
+
+    contenders = {OURS: _compiler(64), "4 experts": _compiler(4)}
+    yield Comparison("compile, 64 experts", contenders, [Goal(("4 experts",), 1.5, 1.5)], rounds=3)
