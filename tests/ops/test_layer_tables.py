@@ -10,7 +10,16 @@ import pytest
 
 import ascendjax as aj
 from tests.oracles import layer_operators as oracle
-from tests.oracles.layer_operators import ALL_REDUCE, GROUPED, I32, MATMUL, OPERATORS, WORD
+from tests.oracles.layer_operators import (
+    ALL_REDUCE,
+    E4M3,
+    F32,
+    GROUPED,
+    I32,
+    MATMUL,
+    OPERATORS,
+    WORD,
+)
 from tests.oracles.numbers import assert_same
 
 CHIPS = ("A2", "950")
@@ -76,6 +85,15 @@ def test_a_call_has_the_oracles_bits_and_they_verify(call, rng):
     if call.operator == GROUPED:
         arrays |= {"group_list": SIZES, "group_list_type": "sizes"}
     aj.assert_verifies(correct, **arrays, **call.options, operator=call.operator)
+
+
+@pytest.mark.parametrize("operator", [MATMUL, ALL_REDUCE])
+def test_a_single_block_is_rounded_as_a_block_and_not_as_a_tensor(operator, rng):
+    call = oracle.Call(operator, "950", E4M3, E4M3, "block", "block", out=F32)
+    arrays = call.draw(rng, (1, 32, 64))
+    for name in ("x1_scale", "x2_scale"):
+        arrays[name] = rng.uniform(1, 2, arrays[name].shape).astype(np.float32)
+    assert_same(run(call, arrays), expected(call, arrays))
 
 
 def is_taken(call):

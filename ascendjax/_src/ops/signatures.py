@@ -189,7 +189,8 @@ def _with_chips_tilings(
         group_size = call.group_size
     try:
         inputs = with_tilings(call, group_size)
-        if _covers(inputs.x1, signature.x1_scale) and _covers(inputs.x2, signature.x2_scale):
+        fits = _covers(inputs.x1, signature.x1_scale) and _covers(inputs.x2, signature.x2_scale)
+        if fits and not _is_for_the_block_kernel(inputs, signature, alternatives):
             return inputs
     except AscendError as error:
         # Speak of what the user meant, if the scales make sense without this chip.
@@ -203,6 +204,15 @@ def _with_chips_tilings(
         f"on x1 and {in_words('x2', x2.tiling)} on x2. {describe_scales(alternatives)} "
         "Quantize them that way, or use target=None."
     )
+
+
+def _is_for_the_block_kernel(
+    inputs: Inputs[Spec], signature: Signature, alternatives: list[Signature]
+) -> bool:
+    """A single block covers what a per-tensor scale does, but its kernel rounds differently."""
+    are_grids = all(x.tiling and x.tiling.varies_along_k for x in (inputs.x1, inputs.x2))
+    has_block_kernel = any(s.scheme == "block" for s in alternatives)
+    return signature.scheme == "channel" and are_grids and has_block_kernel
 
 
 def _covers(x: Operand[Spec], wanted: Scale) -> bool:
