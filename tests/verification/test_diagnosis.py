@@ -66,7 +66,7 @@ def test_a_factor_that_only_the_whole_output_pins_down(rng):
     assert x.factor_range[0] <= factor <= x.factor_range[1]
 
 
-def test_a_cause_is_not_named_if_one_element_outside_the_sample_refutes_it(rng):
+def test_one_element_outside_the_sample_that_a_cause_does_not_explain_is_reported(rng):
     job = draw_job(rng, replace(PLAIN, shape=(4, 64, 256, 320)))
     partials = DEVICE.partials(job)
     partials[1] = 0
@@ -75,7 +75,9 @@ def test_a_cause_is_not_named_if_one_element_outside_the_sample_refutes_it(rng):
     for position in ((3, 14, 317), (2, 9, 201)):
         spoiled = output.copy()
         spoiled[position] += 1
-        assert kinds(aj.verify(spoiled, **keywords(job))) == ["unexplained"]
+        cause, stray = aj.verify(spoiled, **keywords(job)).findings
+        assert (cause.kind, "all but 1 element" in cause.message) == ("rank_factor", True)
+        assert (stray.rows[0], stray.columns[0]) == (position[0] * 16 + position[1], position[2])
 
 
 def test_ties_are_all_reported():

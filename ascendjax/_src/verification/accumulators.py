@@ -85,7 +85,7 @@ class OperandTile:
         codes, zeros = values_of(self._stored, self._type), 0 if zero_point is None else zero_point
         not_rounding = np.abs(rows @ ((codes - zeros) * scale - self.values))
         reach = ((np.abs(codes) + np.abs(zeros)) * np.abs(scale)).sum(axis=1, keepdims=True)
-        last_digit = _LAST_DIGIT[FORMATS[self._type].bits]
+        last_digit = _LAST_DIGIT[FORMATS[self._plan.x2.element_type].bits]
         largest = np.abs(rows).max(axis=2, keepdims=True, initial=0)
         return finite_part(not_rounding + last_digit * largest * reach)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.ops.steps import Terms, apply_steps
+from ascendjax._src.ops.steps import Arithmetic, Terms, apply_steps
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.accumulators import Sums
 from ascendjax._src.verification.floats import (
@@ -57,12 +57,13 @@ def partials(
 ) -> Interval:
     """Bounds the partials of the accumulators `sums`, whose bias and scales are `terms`."""
     if hypothesis.plan.output_dtype == np.int32:  # Nothing rounds, so these stay in float64.
-        return Interval(center_of(hypothesis, sums.center, terms)[None])
+        exact = center_of(hypothesis, sums.center, terms)[None]
+        return Interval(hypothesis.detour.function(exact) if hypothesis.detour else exact)
     extreme = sums.extreme or not all(map(floats.is_ordinary, terms))
     start = _accumulators(hypothesis, sums, terms, gamma, extreme)
     plan = hypothesis.after_sum
     if not extreme:
-        ends = apply_steps(plan, start.ends, terms, KEEPING)
+        ends = _finished(hypothesis, start.ends, terms, KEEPING)
         size = np.abs(ends)
         # Twice the ranks leaves room for the rounding of a running sum.
         bounded = 2 * hypothesis.ranks * float(size.max()) < float(
@@ -70,7 +71,8 @@ def partials(
         )
         if bounded and not floats.has_small(size, _FAR_FROM_SUBNORMAL):
             scales = terms.x1_scale, terms.x2_scale
-            if len(ends) == 2 and any(x is not None and x.min() < 0 for x in scales):
+            may_swap = hypothesis.detour or any(x is not None and x.min() < 0 for x in scales)
+            if len(ends) == 2 and may_swap:
                 ends = np.stack([ends.min(axis=0), ends.max(axis=0)])
             return Interval(ends)
     # The steps are monotone, but for 0 * Inf; the point nearest to zero covers that.
@@ -78,11 +80,30 @@ def partials(
     points = np.stack([low, high, np.clip(np.float32(0), low, high)])
     flushed = Terms(*(x if x is None else floats.flush(x) for x in terms))
     results = [
-        apply_steps(plan, points, terms, KEEPING),
-        apply_steps(plan, floats.flush(points), flushed, FLUSHING),
+        _finished(hypothesis, points, terms, KEEPING),
+        _finished(hypothesis, floats.flush(points), flushed, FLUSHING),
     ]
     nan = np.zeros(low.shape, bool) if start.nan is None else start.nan
     return hull(np.concatenate(results), nan)
+
+
+def _finished(
+    hypothesis: Hypothesis,
+    y: np.ndarray,
+    terms: Terms[np.ndarray],
+    arithmetic: Arithmetic[np.ndarray],
+) -> np.ndarray:
+    """Takes accumulators through the steps that follow them, and through any detour."""
+    plan, detour = hypothesis.after_sum, hypothesis.detour
+    if detour is None:
+        return apply_steps(plan, y, terms, arithmetic)
+    steps, unrounded = hypothesis.plan.steps, plan._replace(output_dtype=np.dtype(np.float32))
+    for place in range(hypothesis.bias_in_sum, len(steps) + 1):
+        if place in detour.places:
+            y = detour.function(y)
+        one_step = unrounded._replace(steps=steps[place : place + 1])
+        y = apply_steps(one_step, y, terms._replace(residual=None), arithmetic)
+    return apply_steps(plan._replace(steps=()), y, terms, arithmetic)
 
 
 def _accumulators(

@@ -36,6 +36,11 @@ class ErrorSize:
         self.dot += _dot(actual, golden)
         return errors
 
+    @property
+    def least_ulps(self) -> float:
+        """How far from its interval an element must be to be among the worst."""
+        return self._worst[-1][0][0] if len(self._worst) == WORST_KEPT else 0.0
+
     def contenders(self, ulps: np.ndarray | None, errors: np.ndarray) -> np.ndarray:
         """The flat positions that may be among the worst. `ulps` is None where all are 0."""
         least = self._worst[-1][0] if len(self._worst) == WORST_KEPT else (0.0, -1.0)

@@ -1,6 +1,7 @@
 """What an output is judged against: a plan, its operands in NumPy, and perhaps a supposed fault."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +28,16 @@ class Part(NamedTuple):
         return slice(None) if self.rank is None else slice(self.rank, self.rank + 1)
 
 
+class Detour(NamedTuple):
+    """A function of each partial, before those of the plan's steps whose numbers are `places`.
+
+    The place after the last step precedes the rounding to the output dtype.
+    """
+
+    places: tuple[int, ...]
+    function: Callable[[np.ndarray], np.ndarray]
+
+
 class Hypothesis(NamedTuple):
     """The arithmetic that a device is held to, for one (m, n) piece of its output.
 
@@ -36,6 +47,7 @@ class Hypothesis(NamedTuple):
         allowed: the legal rank sums.
         accumulator_bits: the significant bits of a float accumulator.
         part, factor: a supposed fault, in which these products count `factor` times.
+        detour: a supposed fault between the steps.
         epilogue: a supposed fault that follows the sum over ranks.
     """
 
@@ -45,6 +57,7 @@ class Hypothesis(NamedTuple):
     accumulator_bits: int = 24
     part: Part | None = None
     factor: float = 1.0
+    detour: Detour | None = None
     epilogue: Epilogue | None = None
 
     @property
@@ -72,7 +85,8 @@ class Hypothesis(NamedTuple):
     def bias_in_sum(self) -> bool:
         """Whether the bias is one more term of the accumulator, at any place in its order."""
         is_first = self.plan.steps[:1] == (Step.BIAS,)
-        return is_first and (self.plan.adds_integers or not self.integer)
+        is_apart = self.integer or (self.detour is not None and 0 in self.detour.places)
+        return is_first and (self.plan.adds_integers or not is_apart)
 
     @property
     def after_sum(self) -> Plan:

@@ -36,6 +36,9 @@ class Interval(NamedTuple):
         width = high - low
         return np.isinf(width) | ((low <= 0) & (high >= 0) & (width > tolerable_width))
 
+    def widened(self, margin: np.ndarray) -> "Interval":
+        return self._replace(ends=np.stack([self.ends[0] - margin, self.ends[-1] + margin]))
+
     def rounded(self, dtype: DTypeLike) -> "Interval":
         rounding = round_numbers_to if self.nan is None else round_to
         return self._replace(ends=rounding(self.ends, dtype))

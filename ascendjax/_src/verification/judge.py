@@ -1,5 +1,6 @@
 """Holds each element of an output against a hypothesis."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,13 +12,16 @@ from ascendjax._src.ops.steps import Terms, apply_steps
 from ascendjax._src.verification import accumulators, envelope
 from ascendjax._src.verification.accumulators import Sums, as_lines
 from ascendjax._src.verification.error_size import ErrorSize
-from ascendjax._src.verification.floats import UNROUNDED
+from ascendjax._src.verification.floats import UNROUNDED, finite_part, precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines
 from ascendjax._src.verification.intervals import Interval
 from ascendjax._src.verification.rank_sums import USUAL, Summer
 from ascendjax._src.verification.report import Element
 
 PASS, SUSPECT, FAIL = 0, 1, 2
+FITS, NEAR, FAR = 0, 1, 2
+_Where = tuple[Lines, Lines]
+_EVERYWHERE: _Where = slice(None), slice(None)
 Progress = Callable[[int, int], object]
 # Output elements that are judged at once, so that their partials stay in cache.
 _CHUNK = 2**14
@@ -25,6 +29,8 @@ _CHUNK = 2**14
 # being wide. So an interval is undecided only beyond this share of the output's median magnitude.
 _TOLERABLE_SHARE = 0.1
 _MEDIAN_SAMPLE = 2**16
+# A fitted number is good to no more bits than this, even in a float32 output.
+_BITS_OF_A_FIT = 20
 
 
 class Output(NamedTuple):
@@ -54,11 +60,13 @@ class Judgement(NamedTuple):
         status: PASS, SUSPECT or FAIL for each element.
         fitting: the usual rank sums that fit every element.
         undecided: how many elements have an interval too wide to tell anything.
+        goldens: the float32 golden of each chunk that does not pass, with its position.
     """
 
     status: np.ndarray
     fitting: tuple[RankSum, ...]
     undecided: int
+    goldens: list[tuple[slice, slice, np.ndarray]]
 
 
 class Chunk:
@@ -84,56 +92,122 @@ class Chunk:
         owner_ranks = None if plan.operator.sums_to_all else self._output.owner_ranks
         return Summer(partials, owner_ranks, plan.output_dtype)
 
-    def _holds(self, total: Interval) -> np.ndarray:
-        if epilogue := self._hypothesis.epilogue:
-            bias = None if epilogue.bias is None else epilogue.bias[self._columns]
-            total = epilogue._replace(bias=bias).apply(total)
-        return total.holds(self._values) & self._possible
+    def _after_sum(self, total: Interval, where: _Where = _EVERYWHERE) -> Interval:
+        if (epilogue := self._hypothesis.epilogue) is None:
+            return total
+        return epilogue._replace(bias=self._late_bias(where)).apply(total)
 
-    def fits(self, rank_sums: Iterable[RankSum], summer: Summer | None = None) -> np.ndarray:
+    def _late_bias(self, where: _Where) -> np.ndarray | None:
+        epilogue, inputs = self._hypothesis.epilogue, self._hypothesis.inputs
+        if epilogue is None or epilogue.bias is None:
+            return None
+        whole = np.broadcast_to(epilogue.bias, (inputs.x1.lines, inputs.x2.lines))
+        return whole[as_lines(self._output.rows)][:, self._columns][where]
+
+    def _holds(self, total: Interval, where: _Where = _EVERYWHERE) -> np.ndarray:
+        return self._after_sum(total, where).holds(self._values[where]) & self._possible[where]
+
+    def fits(self, rank_sums: Iterable[RankSum]) -> np.ndarray:
         """The elements that lie in the interval of one of these rank sums."""
-        fit = np.zeros(self._values.shape, bool)
+        return self._fits(rank_sums, self._expected, _EVERYWHERE)
+
+    def _fits(self, rank_sums: Iterable[RankSum], summer: Summer, where: _Where) -> np.ndarray:
+        fit = np.zeros(self._values[where].shape, bool)
         for rank_sum in rank_sums:
-            for total in (summer or self._expected).totals(rank_sum):
-                fit |= self._holds(total)
+            for total in summer.totals(rank_sum):
+                fit |= self._holds(total, where)
                 if fit.all():
                     return fit
         return fit
 
+    def _fits_among(self, chosen: np.ndarray, summer: Summer) -> np.ndarray:
+        """Those of the chosen elements that fit an allowed sum. A few are summed on their own."""
+        sums, count = self._hypothesis.allowed.sums, np.count_nonzero(chosen)
+        if 3 * count > chosen.size:
+            return chosen & self._fits(sums, summer, _EVERYWHERE)
+        fit = np.zeros(chosen.shape, bool)
+        if count:
+            rows, columns = (x[:, None] for x in np.nonzero(chosen))
+            fit[rows, columns] = self._fits(sums, summer.only(rows, columns), (rows, columns))
+        return fit
+
+    @functools.cached_property
+    def _first_total(self) -> Interval:
+        return next(self._expected.totals(self._hypothesis.allowed.sums[0]))
+
+    @functools.cached_property
+    def bounds(self) -> Interval:
+        """The expected intervals under any order of the rank sum, before any epilogue."""
+        if self._hypothesis.ranks <= 2:
+            return self._first_total
+        return self._expected.any_order(self._hypothesis.allowed)
+
+    def passing(self) -> np.ndarray:
+        """`fits` for the allowed sums. It tries them all only on elements that come close."""
+        fit = self._holds(self._first_total)
+        if self._hypothesis.ranks <= 2 or fit.all():
+            return fit
+        return fit | self._fits_among(~fit & self._holds(self.bounds), self._expected)
+
+    def grades(self) -> np.ndarray:
+        """FITS where an element passes, NEAR where it would but for a few roundings, else FAR."""
+        fit = self.passing()
+        if fit.all():
+            return np.zeros(fit.shape, np.uint8)
+        total, epilogue = self._after_sum(self.bounds), self._hypothesis.epilogue
+        sizes = self._expected.reach()
+        if epilogue:
+            sizes = sizes * abs(epilogue.factor) + finite_part(np.abs(total.ends[0]))
+        # A rounding before the terms cancel is as large as on the element's row and column.
+        typical = sizes.mean(axis=0) * (sizes.mean(axis=1, keepdims=True) / sizes.mean())
+        dtype = epilogue.dtype if epilogue else self._hypothesis.plan.output_dtype
+        unit = 0 if dtype == np.int32 else 2.0 ** -min(precision(dtype), _BITS_OF_A_FIT)
+        near = total.widened(unit * (3 * sizes + finite_part(typical))).holds(self._values)
+        return ~fit * (np.uint8(FAR) - near)
+
     def count_undecided(self, tolerable_width: float) -> int:
         """How many intervals tell nothing. The width hardly depends on which sum is taken."""
-        total = next(self._expected.totals(self._hypothesis.allowed.sums[0]))
-        return int(np.count_nonzero(total.undecided(tolerable_width)))
+        return int(np.count_nonzero(self._first_total.undecided(tolerable_width)))
 
     def golden(self) -> np.ndarray:
         """The elements in float64, with no rounding."""
         terms = Terms(*(x if x is None else x.astype(np.float64) for x in self._terms))
         return apply_steps(self._hypothesis.plan, self._sums.center, terms, UNROUNDED).sum(axis=0)
 
-    def _nearest(self, where: tuple[Lines, Lines]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _nearest(self, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
         """The ends of each element's nearest interval, and its distance from that in ulps."""
-        values = self._values[where]
-        low, high, least = (np.full(values.shape, np.nan, np.float32) for _ in range(3))
-        for rank_sum in self._hypothesis.allowed.sums:
-            for total in self._expected.totals(rank_sum):
-                ends = total.ends[0][where], total.ends[-1][where]
-                distance = np.maximum(ends[0] - values, values - ends[1])
-                nearer = (distance < least) | np.isnan(least)
-                for kept, new in zip((low, high, least), (*ends, distance), strict=True):
-                    np.copyto(kept, new, where=nearer)
-        size = np.maximum(np.abs(low), np.abs(high)).astype(np.float64)
-        ulps = least / ulp(size, self._hypothesis.plan.output_dtype.name)
-        return low, high, np.where(ulps > 0, ulps, np.inf)
+        values = self._values[rows, columns]
+        summer = self._expected.only(rows[:, None], columns[:, None])
+        totals = [x for sum_ in self._hypothesis.allowed.sums for x in summer.totals(sum_)]
+        lows, highs = (np.stack([x.ends[end, :, 0] for x in totals]) for end in (0, -1))
+        distances = np.maximum(lows - values, values - highs)
+        best = np.where(np.isnan(distances), np.inf, distances).argmin(axis=0), range(len(rows))
+        return [lows[best], highs[best], self._ulps(values, lows[best], highs[best])]
 
-    def measure(self, size: ErrorSize, status: np.ndarray, top: int) -> None:
+    def _ulps(self, values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        size = np.maximum(np.abs(low), np.abs(high)).astype(np.float64)
+        unit = ulp(size, self._hypothesis.plan.output_dtype.name)
+        ulps = np.maximum(low - values, values - high) / unit
+        return np.where(ulps > 0, ulps, np.inf)
+
+    def measure(self, size: ErrorSize, golden: np.ndarray, status: np.ndarray, top: int) -> None:
         """Adds the chunk's errors to `size`. Its piece starts at row `top` of the whole output."""
-        errors = size.add(self._output.values, self.golden())
-        ulps = np.where(status, self._nearest(np.s_[:, :])[2], 0) if status.any() else None
+        errors = size.add(self._output.values, golden)
+        ulps = None
+        if status.any():
+            # The first sum's interval is never nearer than the nearest, so it rules most out.
+            ends = self._first_total.ends
+            ulps = np.where(status, self._ulps(self._values, ends[0], ends[-1]), 0)
+            rows, columns = np.nonzero((ulps > 0) & (ulps >= size.least_ulps))
+            if not rows.size:
+                return
+            ulps = np.zeros(errors.shape)
+            ulps[rows, columns] = self._nearest(rows, columns)[2]
         rows, columns = np.unravel_index(size.contenders(ulps, errors), errors.shape)
         if not rows.size:
             return
         for row, column, *ends, distance in zip(
-            rows, columns, *self._nearest((rows, columns)), strict=True
+            rows, columns, *self._nearest(rows, columns), strict=True
         ):
             index = top + int(self._output.rows[row]), int(self._output.columns[column])
             value, distance = self._output.values[row, column], 0 if ulps is None else distance
@@ -141,17 +215,17 @@ class Chunk:
 
     def status(self) -> np.ndarray:
         """PASS, SUSPECT or FAIL for each element."""
-        allowed = self._hypothesis.allowed
-        expected = self.fits(allowed.sums)
+        allowed, expected = self._hypothesis.allowed, self.passing()
         if expected.all():
             return np.zeros(expected.shape, np.uint8)
-        summer = (
-            self._expected if self._sums.size is None else self._summer(self._gammas.guaranteed)
-        )
-        if allowed.any_order:
-            legal = self._holds(summer.any_order(allowed))
+        is_exact = self._sums.size is None
+        summer = self._expected if is_exact else self._summer(self._gammas.guaranteed)
+        if self._hypothesis.ranks <= 2:
+            legal = self._holds(next(summer.totals(allowed.sums[0])))
         else:
-            legal = self.fits(allowed.sums, summer)
+            legal = self._holds(self.bounds if is_exact else summer.any_order(allowed))
+            if not allowed.any_order:
+                legal = self._fits_among(legal & ~expected, summer)
         return ~expected * (np.uint8(FAIL) - legal)
 
 
@@ -178,17 +252,20 @@ def judge_output(
     """Judges every element of the piece that starts at row `top`, and adds its errors to `size`."""
     status = np.zeros(output.values.shape, np.uint8)
     tolerable_width = _TOLERABLE_SHARE * _median_magnitude(output.values)
-    fitting, undecided, done = USUAL, 0, 0
+    fitting, undecided, done, goldens = USUAL, 0, 0, []
     for rows, columns, chunk in chunks(hypothesis, output):
         fitting = tuple(rank_sum for rank_sum in fitting if chunk.fits([rank_sum]).all())
         if set(fitting).isdisjoint(hypothesis.allowed.sums):
             status[rows, columns] = chunk.status()
-        chunk.measure(size, status[rows, columns], top)
+        golden = chunk.golden()
+        if status[rows, columns].any():
+            goldens.append((rows, columns, golden.astype(np.float32)))
+        chunk.measure(size, golden, status[rows, columns], top)
         undecided += chunk.count_undecided(tolerable_width)
         done += status[rows, columns].size
         if progress:
             progress(done, status.size)
-    return Judgement(status, fitting, undecided)
+    return Judgement(status, fitting, undecided, goldens)
 
 
 def _median_magnitude(values: np.ndarray) -> float:
@@ -203,15 +280,6 @@ def with_fitting_steps(hypothesis: Hypothesis, output: Output) -> Hypothesis:
     """The hypothesis with the steps of another of the chip's kernels, if those fit the output."""
     for steps in hypothesis.plan.other_steps:
         other = hypothesis.with_plan(steps=steps)
-        if not first_misfits(other, output).size:
+        if all(chunk.passing().all() for _, _, chunk in chunks(other, output)):
             return other
     return hypothesis
-
-
-def first_misfits(hypothesis: Hypothesis, output: Output) -> np.ndarray:
-    """The (row, column) positions that do not pass in the first chunk that has any."""
-    for rows, columns, chunk in chunks(hypothesis, output):
-        fit = chunk.fits(hypothesis.allowed.sums)
-        if not fit.all():
-            return np.argwhere(~fit) + np.array([rows.start, columns.start])
-    return np.empty((0, 2), int)

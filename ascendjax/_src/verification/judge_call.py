@@ -1,6 +1,5 @@
 """Judges each piece of a planned call, and puts the report together."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from ascendjax._src.ops.plan import Plan, check_sum_is_made
 from ascendjax._src.verification.actual import check_dtype, equal_copies, locate
 from ascendjax._src.verification.diagnosis.diagnose import diagnose
 from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.error_size import ErrorSize
 from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.judge import (
@@ -28,20 +28,16 @@ from ascendjax._src.verification.rank_sums import USUAL, allowed_sums
 from ascendjax._src.verification.report import Finding, Report, Verdict, describe_undecided
 
 _VERDICTS: tuple[Verdict, ...] = ("pass", "suspect", "fail")
-_PIECES_DIAGNOSED = 8
 
 
 class _Judged(NamedTuple):
-    """A piece, with its number among the call's, and what its output was found to be."""
+    """A piece, what it was held to, and what its output was found to be."""
 
-    number: int
     piece: Piece
     hypothesis: Hypothesis
-    output: Output
     judgement: Judgement
 
 
-@np.errstate(all="ignore")
 def judge_call(
     plan: Plan,
     inputs: Inputs[jax.Array],
@@ -67,18 +63,27 @@ def judge_call(
     status = np.zeros(values.shape, np.uint8)
     judged: list[_Judged] = []
     size = ErrorSize()
-    for number, piece in enumerate(pieces):
+    for piece in pieces:
         start, stop = max(piece.rows.start, top), min(piece.rows.stop, top + len(values))
         if start >= stop:
             continue
         hypothesis = Hypothesis(plan, piece.inputs, allowed, bits)
         here, rows = slice(start - top, stop - top), np.arange(start, stop) - piece.top
         output = Output(values[here], rows, np.arange(plan.n), rows // hypothesis.rows_per_owner)
-        hypothesis = with_fitting_steps(hypothesis, output)
         report_progress = _counting_from(here.start * plan.n, status.size, progress)
-        judgement = judge_output(hypothesis, output, size, piece.top, report_progress)
+        with np.errstate(all="ignore"):
+            hypothesis = with_fitting_steps(hypothesis, output)
+            judgement = judge_output(hypothesis, output, size, piece.top, report_progress)
         status[here] = judgement.status
-        judged.append(_Judged(number, piece, hypothesis, output, judgement))
+        judged.append(_Judged(piece, hypothesis, judgement))
+
+    fitting = tuple(x for x in USUAL if all(x in piece.judgement.fitting for piece in judged))
+    findings: tuple[Finding, ...] = ()
+    more_ties = False
+    if status.any():
+        scene = Scene(judged[0].hypothesis, stored, pieces)
+        evidence = Evidence(scene, values, top, status, _golden(values, top, judged), fitting)
+        findings, more_ties = diagnose(evidence)
 
     copies = max(copies, 1)
     status = np.tile(status, (copies, 1)) if copies > 1 else status
@@ -88,11 +93,9 @@ def judge_call(
     if worst:
         row, column = divmod(int(status.argmax()), plan.n)
         first = top + row, column
-    findings, more_ties = _findings(judged, stored)
     undecided = copies * sum(x.judgement.undecided for x in judged)
     _warn_if_undecided(undecided, elements, bits)
     sums_ranks = plan.operator.sums_ranks
-    fitting = [x for x in USUAL if all(x in piece.judgement.fitting for piece in judged)]
     return Report(
         verdict=_VERDICTS[worst],
         findings=findings,
@@ -124,35 +127,15 @@ def _counting_from(before: int, total: int, progress: Progress | None) -> Progre
     return progress and (lambda done, _: progress(before + done, total))
 
 
-def _findings(
-    judged: list[_Judged], stored: Inputs[np.ndarray]
-) -> tuple[tuple[Finding, ...], bool]:
-    """The causes in the pieces that do not pass, and whether there may be more."""
-    wrong = [x for x in judged if x.judgement.status.any()]
-    more = len(wrong) > _PIECES_DIAGNOSED
-    alike: dict[str, list[tuple[Piece, Finding]]] = {}
-    for x in wrong[:_PIECES_DIAGNOSED]:
-        evidence = Evidence(x.hypothesis, x.output, x.judgement.status)
-        findings, more_ties = diagnose(evidence, stored, x.number, x.judgement.fitting)
-        if not x.piece.name:
-            return findings, more_ties
-        more |= more_ties
-        for finding in findings:
-            alike.setdefault(finding.message, []).append((x.piece, finding))
-    return tuple(map(_in_whole_output, alike.values())), more
-
-
-def _in_whole_output(alike: list[tuple[Piece, Finding]]) -> Finding:
-    """One finding for pieces that have the same, with their names and their rows."""
-    (first, finding), (last, _) = alike[0], alike[-1]
-    start, stop = finding.rows or (0, len(last.rows))
-    names = ", ".join(piece.name for piece, _ in alike)
-    return dataclasses.replace(
-        finding,
-        message=f"in the output of {names}: {finding.message}",
-        rank=first.rank if finding.rank is None and first is last else finding.rank,
-        rows=(first.top + start, last.top + stop),
-    )
+def _golden(values: np.ndarray, top: int, judged: list[_Judged]) -> np.ndarray:
+    """The golden in float32. Where a whole chunk passes, the output itself stands for it."""
+    golden = values.astype(np.float32)
+    for piece, _, judgement in judged:
+        own = golden[max(piece.top - top, 0) :]
+        while judgement.goldens:  # Popping frees each as it is copied.
+            rows, columns, chunk = judgement.goldens.pop()
+            own[rows, columns] = chunk
+    return golden
 
 
 def _warn_if_undecided(undecided: int, elements: int, accumulator_bits: int) -> None:

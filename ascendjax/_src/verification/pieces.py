@@ -27,12 +27,14 @@ class Piece(NamedTuple):
         top: its first row, when the results of all ranks are joined along the rows.
         rank: the only rank that holds it, if there is one.
         name: what a finding calls it, or "" if it is the whole output.
+        entry: which x2 it uses, where the call has one for each expert, batch entry or rank.
     """
 
     inputs: Inputs[np.ndarray]
     top: int = 0
     rank: int | None = None
     name: str = ""
+    entry: int = 0
 
     @property
     def rows(self) -> range:
@@ -64,15 +66,20 @@ def on_host(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[np.ndarray]:
     return Inputs(jax.tree.map(lambda x: merged(x, False), x1), x2, bias)
 
 
-def pieces_of(plan: Plan, stored: Inputs[np.ndarray]) -> list[Piece]:
-    """The pieces of a call, in the order of their rows. The matrices are viewed, not copied."""
+def all_by_lines(plan: Plan, stored: Inputs[np.ndarray]) -> Inputs[np.ndarray]:
+    """Every entry of the stored arrays, in the layout of a piece's."""
     bias, residual = stored.bias, stored.residual
     if bias is not None:  # float64 holds every int32.
         wide = np.float64 if bias.dtype == np.int32 else np.float32
         bias = bias.astype(wide).reshape(len(bias), plan.n)
     residual = None if residual is None else residual.astype(np.float32)
     x1, x2 = _by_lines(plan, stored.x1), _by_lines(plan, stored.x2).k_first()
-    inputs = Inputs(x1, x2, bias, residual)
+    return Inputs(x1, x2, bias, residual)
+
+
+def pieces_of(plan: Plan, stored: Inputs[np.ndarray]) -> list[Piece]:
+    """The pieces of a call, in the order of their rows. The matrices are viewed, not copied."""
+    inputs = all_by_lines(plan, stored)
     if plan.operator.gathers:
         return [_after_gather(plan, inputs, rank) for rank in range(plan.ranks)]
     if plan.operator.sums_to_all:
@@ -98,7 +105,8 @@ def _by_experts(inputs: Inputs[np.ndarray], groups: np.ndarray) -> Iterator[Piec
     for expert, size in groups.tolist():
         if size:
             x1 = jax.tree.map(operator.itemgetter(np.s_[:, top : top + size]), inputs.x1)
-            yield Piece(_entry(inputs, expert)._replace(x1=x1), top, name=f"expert {expert}")
+            own = _entry(inputs, expert)._replace(x1=x1)
+            yield Piece(own, top, name=f"expert {expert}", entry=expert)
         top += size
 
 
@@ -107,7 +115,8 @@ def _by_batch(plan: Plan, inputs: Inputs[np.ndarray]) -> Iterator[Piece]:
         yield Piece(inputs._replace(x1=_joined_rows(inputs.x1)))
         return
     for number, index in enumerate(np.ndindex(plan.call.batch)):
-        yield Piece(_entry(inputs, number), number * plan.m, name=f"batch entry {list(index)}")
+        name = f"batch entry {list(index)}"
+        yield Piece(_entry(inputs, number), number * plan.m, name=name, entry=number)
 
 
 def _after_gather(plan: Plan, inputs: Inputs[np.ndarray], rank: int) -> Piece:
@@ -115,7 +124,7 @@ def _after_gather(plan: Plan, inputs: Inputs[np.ndarray], rank: int) -> Piece:
     if x1.scale is not None and not plan.gathers_x1_scale:
         x1 = dataclasses.replace(x1, scale=np.broadcast_to(x1.scale[rank], x1.scale.shape))
     own = _entry(inputs, rank)._replace(x1=_joined_rows(x1))
-    return Piece(own, plan.rows_of(rank).start, rank, f"rank {rank}")
+    return Piece(own, plan.rows_of(rank).start, rank, f"rank {rank}", rank)
 
 
 def _by_lines(plan: Plan, x: Operand[np.ndarray]) -> Operand[np.ndarray]:

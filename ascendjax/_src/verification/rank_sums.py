@@ -1,6 +1,6 @@
 """The ways in which a device may add the ranks' partials, on intervals."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -46,12 +46,16 @@ class Allowed(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """`dtype(sum * factor + bias)`, give or take a relative `tolerance` before the rounding."""
+    """`dtype(sum * factor + bias)`, give or take a relative `tolerance` before the rounding.
+
+    `bias` broadcasts to the piece's (m, n). `cast` is another way to round, if one is supposed.
+    """
 
     dtype: np.dtype
     factor: float = 1.0
     bias: np.ndarray | None = None
     tolerance: float = 0.0
+    cast: Callable[[np.ndarray], np.ndarray] | None = None
 
     def apply(self, total: Interval) -> Interval:
         points = total.ends.astype(np.float64) * self.factor
@@ -59,7 +63,9 @@ class Epilogue(NamedTuple):
             points = points + self.bias
         points = np.concatenate([points * (1 - self.tolerance), points * (1 + self.tolerance)])
         nan = np.zeros(points.shape[1:], bool) if total.nan is None else total.nan
-        return hull(round_to(points.astype(np.float32), self.dtype), nan)
+        if self.dtype != np.int32:
+            points = points.astype(np.float32)
+        return hull(round_to(self.cast(points) if self.cast else points, self.dtype), nan)
 
 
 def allowed_sums(
@@ -93,7 +99,7 @@ class Summer:
 
     def __init__(self, partials: Interval, owner_ranks: np.ndarray | None, dtype: np.dtype) -> None:
         self._ranks, rows = partials.ends.shape[1:3]
-        self._other_owners = []
+        self._other_owners, self._any_owner = [], owner_ranks is None
         if owner_ranks is None:
             owner_ranks = np.zeros(rows, int)
             owners = range(1, self._ranks)
@@ -101,6 +107,15 @@ class Summer:
         self._partials, self._owner_ranks, self._dtype = partials, owner_ranks, dtype
         self._one_owner = bool((owner_ranks == owner_ranks[0]).all())
         self._known: dict[Hashable, Interval] = {}
+
+    def only(self, rows: np.ndarray, columns: np.ndarray) -> "Summer":
+        """The summer of single elements, whose positions are given as (elements, 1) arrays."""
+        owner_ranks = None if self._any_owner else self._owner_ranks[rows[:, 0]]
+        return Summer(self._partials.pick(slice(None), rows, columns), owner_ranks, self._dtype)
+
+    def reach(self) -> np.ndarray:
+        """The sum of the partials' finite magnitudes."""
+        return finite_part(np.abs(self._partials.ends[0]).sum(axis=0))
 
     def totals(self, rank_sum: RankSum) -> Iterator[Interval]:
         """The sum under each of the order's rotations, and for each possible owner."""

@@ -11,9 +11,7 @@ from ascendjax._src.metrics.comparison import jsonable
 from ascendjax._src.metrics.standards import refuse_bool
 from ascendjax._src.verification.rank_sums import USUAL
 
-QuantizerKind = Literal[
-    "maximum", "scale_rule", "zero_point", "rounding", "unwritten", "output_layout"
-]
+QuantizerKind = Literal["maximum", "scale_rule", "zero_point"]
 Verdict = Literal["pass", "suspect", "fail"]
 FindingKind = Literal[
     "uniform_factor",
@@ -26,15 +24,24 @@ FindingKind = Literal[
     "format",
     "arithmetic",
     "region",
+    "unwritten",
+    "output_layout",
+    "operand_layout",
+    "operand_rank",
+    "line_factor",
+    "rounding",
+    "elementwise",
     "unexplained",
 ]
 
-_FINDINGS_SHOWN, _ELEMENTS_SHOWN = 8, 3
+_TIES_SHOWN, _ELEMENTS_SHOWN = 3, 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """A cause with which the whole output verifies. A field that does not apply is None.
+    """A cause with which the output verifies, in the place that it names.
+
+    A field that does not apply is None.
 
     Attributes:
         kind: one of the kinds in `docs/verifying.md` or `docs/verifying-quantizers.md`.
@@ -45,6 +52,7 @@ class Finding:
         factor_range: the factors that a sample of the output allows, where one was fitted.
         k_range, rows, columns: the `(start, stop)` to which the fault is confined, along k and in
             the whole `(m, n)` sum.
+        tie: whether it explains the same elements as the finding before it, and not others.
 
     Example:
         >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
@@ -62,6 +70,7 @@ class Finding:
     k_range: tuple[int, int] | None = None
     rows: tuple[int, int] | None = None
     columns: tuple[int, int] | None = None
+    tie: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +102,7 @@ class Report:
 
     Attributes:
         verdict: "pass", "suspect" or "fail".
-        findings: best first, and empty for a pass. Several are a tie: each explains the output.
+        findings: best first, and empty for a pass. Those marked `tie` are alternatives.
         more_ties: whether further causes might tie, which were too many to check.
         elements, failing, suspect: how many were judged, and how many have each status.
         undecided: how many have an interval too wide to tell anything: it is open on a side, or
@@ -164,15 +173,25 @@ class Report:
             lines.append(describe_undecided(self.undecided, self.elements))
         if 0 < len(self.rank_sums) < len(USUAL):
             lines.append(f"rank sums that fit every element: {name_sums(self.rank_sums)}")
-        regions = {x.rows for x in self.findings if x.rows}
-        if len(self.findings) > 1 and len(regions) <= 1:
-            lines.append(f"{len(self.findings)} causes tie; the data cannot tell them apart:")
-        lines += [f"{x.kind}: {x.message}" for x in self.findings[:_FINDINGS_SHOWN]]
-        if len(self.findings) > _FINDINGS_SHOWN:
-            lines.append(f"and {len(self.findings) - _FINDINGS_SHOWN} more, in the findings")
+        lines += self._finding_lines()
         if self.more_ties:
             lines.append("More causes may tie than were checked; random inputs tell them apart.")
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+    def _finding_lines(self) -> list[str]:
+        groups: list[list[Finding]] = []
+        for finding in self.findings:
+            if not (finding.tie and groups):
+                groups.append([])
+            groups[-1].append(finding)
+        lines = []
+        for ties in groups:
+            if len(ties) > 1:
+                lines.append(f"{len(ties)} causes tie; the data cannot tell them apart:")
+            lines += [f"{x.kind}: {x.message}" for x in ties[:_TIES_SHOWN]]
+            if len(ties) > _TIES_SHOWN:
+                lines.append(f"and {len(ties) - _TIES_SHOWN} more, in the findings")
+        return lines
 
     def _error_lines(self) -> list[str]:
         size = (

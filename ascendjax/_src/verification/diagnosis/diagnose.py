@@ -1,131 +1,124 @@
-"""Collects the causes that explain an output, best first."""
+"""Puts the findings together: the causes, best first, and then whatever they leave."""
 
 import dataclasses
-from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.ops.call import Inputs
-from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.verification.diagnosis import mixups
-from ascendjax._src.verification.diagnosis.evidence import (
-    FEW_ELEMENTS,
-    PLAIN_TO_SEE,
-    Cause,
-    Evidence,
-    span,
+from ascendjax._src.verification.diagnosis import (
+    added_terms,
+    arithmetic,
+    counts,
+    elementwise,
+    entries,
+    factors,
+    leftovers,
+    line_fits,
+    misread_values,
+    moved_lines,
+    moved_values,
+    narrow_sums,
+    rounding,
+    wrong_indices,
 )
-from ascendjax._src.verification.diagnosis.factors import FactorSearch
-from ascendjax._src.verification.judge import FAIL
+from ascendjax._src.verification.diagnosis.cause import Family
+from ascendjax._src.verification.diagnosis.claim import FEW
+from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.search import Budget, Found, Search
+from ascendjax._src.verification.diagnosis.words import counted, extent, lines, only_holder, whose
 from ascendjax._src.verification.report import Finding
 
-# A free factor can explain fewer elements than this by chance.
-_FEW = 16
+# The search stops at the first cause that explains everything with no fitted number. So of two
+# families that can describe one fault, the plainer comes first.
+_FAMILIES: tuple[Family, ...] = (
+    arithmetic.causes,
+    added_terms.causes,
+    factors.causes,
+    counts.of_ranks,
+    elementwise.known_functions,
+    moved_lines.causes,
+    misread_values.formats,
+    entries.causes,
+    misread_values.uses,
+    moved_values.causes,
+    wrong_indices.causes,
+    counts.along_k,
+    rounding.causes,
+    narrow_sums.causes,
+)
+# These say what kind of fault it is, but not by which rule.
+_FALLBACKS: tuple[Family, ...] = (line_fits.causes, elementwise.any_function, rounding.any_rounding)
+_MOST_CAUSES = 3
 
 
-def diagnose(
-    evidence: Evidence, stored: Inputs[np.ndarray], piece: int, fitting: tuple[RankSum, ...]
-) -> tuple[tuple[Finding, ...], bool]:
-    """The findings, and whether more might tie with them than could be checked.
-
-    The evidence is about piece number `piece` of the call whose arrays are `stored`.
-    """
-    causes = [
-        *mixups.bias(evidence),
-        *mixups.arithmetic(evidence, fitting),
-        *mixups.shard_order(evidence),
-        *mixups.scale_layout(evidence, stored, piece),
-        *mixups.formats(evidence),
-        *FactorSearch(evidence).causes(),
-    ]
-    rows, columns = _extent(evidence.wrong_in_row), _extent(evidence.wrong_in_column)
-    for window in _windows(evidence, rows, columns):
-        causes = causes or list(_causes_within(evidence, *window))
-    region = _region(evidence, rows, columns)
-    if region and (
-        not causes or region.priority == PLAIN_TO_SEE or evidence.wrong_in_row.sum() < _FEW
-    ):
-        causes.append(region)
-    findings = tuple(cause.finding for cause in sorted(causes, key=lambda cause: cause.priority))
-    return findings or (_unexplained(evidence, rows, columns),), evidence.budget.exceeded
+@np.errstate(all="ignore")
+def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
+    """The findings, and whether more might tie with them than could be checked."""
+    budget, findings = Budget(evidence), []
+    if evidence.only_blanks and leftovers.looks_unwritten(evidence):
+        return _unwritten(evidence, budget), False
+    for turn in range(_MOST_CAUSES):
+        found = Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
+        if not found and (narrowed := evidence.narrowed()):  # There may be two faults.
+            evidence = narrowed
+            found = Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
+        if not found:
+            break
+        findings += [_finding(evidence, x, x is not found[0], is_first=not turn) for x in found]
+        if found[0].grid is not evidence.whole:  # What was not checked cannot be reported on.
+            return tuple(findings), budget.exceeded
+        evidence = evidence.without(found[0].claim.accounted)
+        is_spent = budget.checks <= 0 or turn == _MOST_CAUSES - 1
+        if is_spent or np.count_nonzero(evidence.wrong) < FEW or evidence.only_blanks:
+            break
+    if evidence.wrong.any():
+        findings += leftovers.findings(evidence, is_all=not findings)
+    return tuple(findings), budget.exceeded
 
 
-def _extent(wrong: np.ndarray) -> slice:
-    lines = np.flatnonzero(wrong)
-    return slice(int(lines[0]), int(lines[-1]) + 1)
+def _unwritten(evidence: Evidence, budget: Budget) -> tuple[Finding, ...]:
+    """The finding for blank tiles. Codes read in another format can fill an output with NaN too."""
+    plain = leftovers.findings(evidence, is_all=True)
+    if not np.isnan(evidence.floats).all():
+        return tuple(plain)
+    found = Search(evidence, budget).best([misread_values.byte_formats], [])
+    formats = [_finding(evidence, x, tie=x is not found[0]) for x in found]
+    return *formats, *(dataclasses.replace(x, tie=bool(found)) for x in plain)
 
 
-def _bounds(indices: np.ndarray) -> tuple[int, int]:
-    return int(indices[0]), int(indices[-1]) + 1
-
-
-def _windows(evidence: Evidence, rows: slice, columns: slice) -> Iterator[tuple[slice, slice]]:
-    """The lines of one scale, or one shard, if they hold every wrong element."""
-    plan, output, everything = evidence.hypothesis.plan, evidence.output, slice(None)
-    for axis, size in (
-        (0, plan.x1.block[0]),
-        (1, plan.x2.block[0]),
-        (0, evidence.hypothesis.rows_per_owner),
-    ):
-        groups = (output.rows, output.columns)[axis] // size
-        inside = groups == groups[(rows, columns)[axis].start]
-        window = (_extent(inside), everything) if axis == 0 else (everything, _extent(inside))
-        confined = inside[(rows, columns)[axis].stop - 1] and not inside.all()
-        if confined and evidence.status[window].size >= _FEW:
-            yield window
-
-
-def _causes_within(evidence: Evidence, rows: slice, columns: slice) -> Iterator[Cause]:
-    window = evidence.within(rows, columns)
-    by_rows = columns == slice(None)
-    bounds = _bounds(window.output.rows if by_rows else window.output.columns)
-    where = f" in output {span('row' if by_rows else 'column', *bounds)} only"
-    for priority, finding in FactorSearch(window, where).causes():
-        placed = {"rows": bounds if by_rows else None, "columns": None if by_rows else bounds}
-        yield Cause(priority, dataclasses.replace(finding, **placed))  # type: ignore[arg-type]
-
-
-def _region(evidence: Evidence, rows: slice, columns: slice) -> Cause | None:
-    """A rectangle that is mostly wrong, while the rest, at least half of the output, is right."""
-    status, box = evidence.status[rows, columns], evidence.output.take(rows, columns)
-    if 2 * status.size > evidence.status.size or not (status == FAIL).any():
-        return None
-    values = box.values.astype(np.float32)
-    if np.isnan(values).all():
-        content, priority = "NaN", PLAIN_TO_SEE
-    elif (values == values[0, 0]).all() and (values.size > 1 or not values.any()):
-        content, priority = f"the value {values[0, 0]:g}" if values.any() else "zeros", PLAIN_TO_SEE
-    elif 2 * np.count_nonzero(status) > status.size:
-        content, priority = "wrong values", FEW_ELEMENTS
-    else:
-        return None
-    down, across = _bounds(box.rows), _bounds(box.columns)
-    held_by, rank = "", None
-    if evidence.hypothesis.plan.operator.scatters:
-        owners = _bounds(box.owner_ranks)
-        held_by = f" (held by {span('rank', *owners)})"
-        rank = owners[0] if owners[1] == owners[0] + 1 else None
-    message = (
-        f"the output has {content} in {span('row', *down)}, {span('column', *across)}"
-        f"{held_by}; all other elements verify. "
-        "Check the tile's offsets, and that it is written before it is read."
+def _finding(evidence: Evidence, found: Found, tie: bool, is_first: bool = True) -> Finding:
+    (cause, grid, claim), scene = found, evidence.scene
+    rows = evidence.top + (grid.rows if claim.rows is None else grid.rows[claim.rows])
+    columns = grid.columns if claim.columns is None else grid.columns[claim.columns]
+    places = []
+    if claim.rows is not None:
+        places.append(lines("row", rows) + whose(scene, rows))
+    if claim.columns is not None:
+        places.append(lines("column", columns))
+    where = ""
+    if places:
+        where = f" in {'some tiles of ' * claim.is_patchy}output {', '.join(places)} only"
+    left = np.count_nonzero(grid.of(evidence.wrong) & ~claim.accounted)
+    which = (
+        f"all but {counted(claim.exceptions, 'element')}" if claim.exceptions else "all elements"
     )
-    return Cause(priority, Finding("region", message, rank, rows=down, columns=across))
-
-
-def _unexplained(evidence: Evidence, rows: slice, columns: slice) -> Finding:
-    output = evidence.output
-    down, across = _bounds(output.rows[rows]), _bounds(output.columns[columns])
-    if (evidence.status == FAIL).any():
-        advice = "Check that the operands are those that the device had, and look for two faults"
-    else:
-        advice = "The errors are possible, but unusual. Suspect a small fault, an accumulator that "
-        advice += "truncates or is narrow (see accumulator_bits), or very regular inputs"
-        advice += (
-            "; or the ranks are summed in an unusual order" * evidence.hypothesis.allowed.any_order
-        )
-    message = (
-        f"no single known cause explains the elements that do not pass, which lie within "
-        f"{span('row', *down)}, {span('column', *across)}. {advice}."
+    if grid is not evidence.whole:
+        which += f" of a sample of {len(grid.rows)} rows and {len(grid.columns)} columns"
+    elif left > claim.exceptions or not is_first:
+        which += " there" * bool(places)
+    leeway = ", give or take a rounding" * claim.is_loose
+    rank = cause.rank
+    if rank is None and (claim.rows is not None or not scene.plan.operator.sums_ranks):
+        wrong_rows = grid.rows[(grid.of(evidence.wrong) & claim.accounted).any(axis=1)]
+        rank = only_holder(scene, evidence.top + wrong_rows)
+    return Finding(
+        cause.kind,
+        f"{cause.what}{where}; with that, {which} verify{leeway}. {cause.advice}.",
+        rank,
+        cause.k_block,
+        cause.factor,
+        cause.factor_range,
+        cause.k_range,
+        None if claim.rows is None else extent(rows),
+        None if claim.columns is None else extent(columns),
+        tie,
     )
-    return Finding("unexplained", message, rows=down, columns=across)

@@ -1,91 +1,218 @@
-"""An output that does not verify, and the test that a supposed cause must pass."""
+"""An output that does not verify, and the samples of it on which causes are tried first."""
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import Output, first_misfits
-from ascendjax._src.verification.report import Finding
+from ascendjax._src.ops.rank_sum import RankSum
+from ascendjax._src.verification.accumulators import as_lines
+from ascendjax._src.verification.diagnosis.sample import Sample
+from ascendjax._src.verification.diagnosis.scene import Scene
+from ascendjax._src.verification.diagnosis.words import runs
+from ascendjax._src.verification.floats import precision
+from ascendjax._src.verification.judge import FAR, Output
 
-_SAMPLE = 32, 128
-# Checks of the whole output get this many multiply-adds, within the limits on their number.
-_WORK, _FEWEST_CHECKS, _MOST_CHECKS = 2**40, 4, 256
-
-# How findings that tie are ordered: the fewer free numbers an explanation has, the better.
-PLAIN_TO_SEE, EXACT, FEW_ELEMENTS, FITTED = range(4)
-
-
-class Cause(NamedTuple):
-    """A finding, and its priority among those that tie."""
-
-    priority: int
-    finding: Finding
+_FOCUS, _PROBE = (32, 128), 4
+_REVIEWED_WRONG, _REVIEWED_ANY = (12, 40), (6, 12)
 
 
-class Budget:
-    """Limits the checks of the whole output, which uniform inputs could call for without end."""
+class Grid(NamedTuple):
+    """Some rows and columns, as positions in the judged output."""
 
-    def __init__(self, work: int) -> None:
-        self._left = min(max(_WORK // max(work, 1), _FEWEST_CHECKS), _MOST_CHECKS)
-        self.exceeded = False
+    rows: np.ndarray
+    columns: np.ndarray
 
-    def spend(self) -> bool:
-        self._left -= 1
-        self.exceeded = self._left < 0
-        return not self.exceeded
+    def of(self, table: np.ndarray) -> np.ndarray:
+        """Their elements in an array of the output's shape."""
+        return table[as_lines(self.rows)][:, as_lines(self.columns)]
 
 
+def lines_of(mask: np.ndarray) -> Grid:
+    """The rows and columns in which a mask marks something."""
+    return Grid(np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0)))
+
+
+def spread(indices: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` of the indices, from all over. The steps vary, to miss no periodic fault."""
+    if len(indices) <= count:
+        return indices
+    jitter = np.arange(count) * 0.618034 % 1
+    return np.unique(indices[((np.arange(count) + jitter) * len(indices) / count).astype(int)])
+
+
+@dataclasses.dataclass(frozen=True)
 class Evidence:
-    """An output, its status under the user's hypothesis, and a sample that shows the fault.
+    """The output, and what the verdict found.
 
     Attributes:
-        rows, columns: the sample's positions in the output. Half are where most is wrong, and
-            half are spread evenly.
+        values: the judged rows, of which the first is row `top` of the whole output.
+        status: PASS, SUSPECT or FAIL. An element that a finding accounts for counts as PASS.
+        golden: what each element should be, to within its roundings.
+        fitting: the usual rank sums that fit every element.
+        window: where to look for the focus, if not everywhere.
     """
 
-    def __init__(
-        self,
-        hypothesis: Hypothesis,
-        output: Output,
-        status: np.ndarray,
-        budget: Budget | None = None,
-    ) -> None:
-        self.hypothesis, self.output, self.status = hypothesis, output, status
-        self.budget = budget or Budget(hypothesis.ranks * hypothesis.plan.k * status.size)
-        self.wrong_in_row = np.count_nonzero(status, axis=1)
-        self.wrong_in_column = np.count_nonzero(status, axis=0)
-        self.rows = _choose(self.wrong_in_row, _SAMPLE[0])
-        self.columns = _choose(np.count_nonzero(status[self.rows], axis=0), _SAMPLE[1])
-        row = int(self.wrong_in_row.argmax())
-        self._glimpse = np.array([row]), np.flatnonzero(status[row])[:8]
+    scene: Scene
+    values: np.ndarray
+    top: int
+    status: np.ndarray
+    golden: np.ndarray
+    fitting: tuple[RankSum, ...]
+    window: tuple[slice, slice] | None = None
 
-    def within(self, rows: slice, columns: slice) -> "Evidence":
-        """The evidence in a window that holds every wrong element."""
-        output, status = self.output.take(rows, columns), self.status[rows, columns]
-        return Evidence(self.hypothesis, output, status, self.budget)
+    @functools.cached_property
+    def floats(self) -> np.ndarray:
+        """The values in a dtype that NumPy computes in quickly."""
+        is_int32 = self.scene.plan.output_dtype == np.int32
+        return self.values.astype(np.float64 if is_int32 else np.float32, copy=False)
 
-    def explained_by(self, hypothesis: Hypothesis, output: Output | None = None) -> bool:
-        """Whether every element passes under `hypothesis`. Most are refuted by a few."""
-        output = self.output if output is None else output
-        for lines in (self._glimpse, (self.rows, self.columns)):
-            if first_misfits(hypothesis, output.take(*lines)).size:
-                return False
-        return self.budget.spend() and not first_misfits(hypothesis, output).size
+    @functools.cached_property
+    def wrong(self) -> np.ndarray:
+        return self.status != 0
 
+    @functools.cached_property
+    def filler(self) -> float | None:
+        """A value other than zero that many wrong elements share, although they should differ."""
+        wrong = self.review.of(self.wrong)
+        values, golden = self.review.of(self.floats)[wrong], self.review.of(self.golden)[wrong]
+        distinct, counts = np.unique(
+            values[np.isfinite(values) & (values != 0)], return_counts=True
+        )
+        if not counts.size or counts.max() < max(8, len(values) / 50):
+            return None
+        value = distinct[counts.argmax()]
+        return float(value) if np.ptp(golden[values == value]) > np.std(golden) else None
 
-def _choose(wrong: np.ndarray, count: int) -> np.ndarray:
-    if len(wrong) <= count:
-        return np.arange(len(wrong))
-    worst = np.argsort(-wrong, kind="stable")[: count // 2]
-    return np.union1d(worst, np.linspace(0, len(wrong) - 1, count // 2).astype(int))
+    @functools.cached_property
+    def blank(self) -> np.ndarray:
+        """The elements that may never have been written: zero, not finite, or the filler."""
+        blank = (self.floats == 0) | ~np.isfinite(self.floats)
+        return blank if self.filler is None else blank | (self.floats == self.filler)
 
+    @functools.cached_property
+    def only_blanks(self) -> bool:
+        """Whether every wrong element is blank."""
+        return not (self.wrong & ~self.blank).any()
 
-def span(noun: str, start: int, stop: int) -> str:
-    """ "row 3" or "rows 3 to 7"."""
-    return f"{noun} {start}" if stop == start + 1 else f"{noun}s {start} to {stop - 1}"
+    @functools.cached_property
+    def excused(self) -> np.ndarray:
+        """The elements that a cause need not explain, since they would hide it."""
+        return np.zeros_like(self.wrong) if self.only_blanks else self.blank
 
+    @functools.cached_property
+    def telling(self) -> np.ndarray:
+        """The wrong elements that a cause has to explain."""
+        return self.wrong & ~self.excused
 
-def explains(cause: str, advice: str) -> str:
-    """The message of a finding."""
-    return f"{cause}; with that, all elements verify. {advice}."
+    @functools.cached_property
+    def whole(self) -> Grid:
+        return Grid(*map(np.arange, self.values.shape))
+
+    @functools.cached_property
+    def review(self) -> Grid:
+        """A sample of the whole output, most of it where something is wrong."""
+        return self.spread_grid(_REVIEWED_WRONG, _REVIEWED_ANY)
+
+    def spread_grid(self, wrong: tuple[int, int], others: tuple[int, int]) -> Grid:
+        """So many rows and columns with wrong elements, and so many from anywhere."""
+        rows = spread(np.flatnonzero(self.wrong.any(axis=1)), wrong[0])
+        columns = spread(np.flatnonzero(self.wrong[rows].any(axis=0)), wrong[1])
+        anywhere = map(spread, self.whole, others)
+        return Grid(*map(np.union1d, (rows, columns), anywhere))
+
+    @functools.cached_property
+    def focus(self) -> Grid:
+        """Rows of one piece, and columns, that seem to lie wholly within one fault."""
+        telling = self.telling
+        if self.window:
+            telling = np.zeros_like(telling)
+            telling[self.window] = self.telling[self.window]
+        counts = np.count_nonzero(telling, axis=1)
+        row, numbers = counts.argmax(), self.scene.piece_numbers[self.top + self.whole.rows]
+        counts = counts * (numbers == numbers[row])
+        wrong_there = spread(np.flatnonzero(telling[row]), _FOCUS[1])
+        overlap = np.count_nonzero(telling[:, wrong_there], axis=1) * (counts > 0)
+        rows = np.flatnonzero(4 * overlap > overlap.max())
+        if len(rows) < _PROBE:  # The wrong elements are sparse, or lie in a few rows.
+            rows = np.flatnonzero(4 * counts > counts.max())
+        rows = spread(rows, _FOCUS[0])
+        counts = np.count_nonzero(telling[rows], axis=0)
+        return Grid(rows, spread(np.flatnonzero(8 * counts > counts.max()), _FOCUS[1]))
+
+    @functools.cached_property
+    def probe(self) -> Grid:
+        """About 16 elements of the focus, with a wrong one in each row."""
+        rows, columns = self.focus
+        telling = self.focus.of(self.telling)
+        height = _PROBE**2 // min(len(columns), _PROBE)
+        chosen = spread(np.flatnonzero(telling.any(axis=1)), height)
+        width = max(_PROBE**2 // len(chosen), _PROBE)
+        across = []
+        for turn, row in enumerate(np.resize(chosen, width)):
+            wrong = spread(columns[telling[row]], width)
+            across.append(wrong[turn * len(wrong) // width])
+        return Grid(rows[chosen], np.unique(across))
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        """The focus, ready for fits."""
+        return self.sample_at(self.focus)
+
+    def sample_at(self, grid: Grid) -> Sample:
+        """Rows of one piece, and columns, ready for fits."""
+        output = self.output(grid)
+        crop = self.scene.crop(output.rows, output.columns)
+        return Sample(crop, crop.own(output), ~grid.of(self.excused))
+
+    def is_in_focus_piece(self, rows: np.ndarray) -> np.ndarray:
+        numbers = self.scene.piece_numbers
+        return numbers[self.top + rows] == numbers[self.top + self.focus.rows[0]]
+
+    @functools.cached_property
+    def is_gross(self) -> bool:
+        """Whether most errors are far larger than a rounding or two could make."""
+        telling = self.review.of(self.telling)
+        grades = self.scene.grades(self.output(self.review))[telling]
+        return bool(grades.size and np.mean(grades == FAR) >= 0.7)
+
+    @functools.cached_property
+    def is_uniform(self) -> bool:
+        """Whether the right values of the focus are all one, so that little can be told apart."""
+        golden = self.focus.of(self.golden)
+        return golden.size > 1 and bool((golden == golden[0, 0]).all())
+
+    @property
+    def noise(self) -> float:
+        """A generous share of a value's size that its roundings stay within, for screening."""
+        bits = min(precision(self.scene.plan.output_dtype), 13)
+        return (self.scene.hypothesis.ranks + 3) * 2.0**-bits
+
+    @functools.cached_property
+    def bounds(self) -> np.ndarray:
+        """The (2, rows, columns) ends of all right intervals. They cost as much as a verdict."""
+        return self.scene.bounds(self.output(self.whole))
+
+    def output(self, grid: Grid) -> Output:
+        rows = self.top + grid.rows
+        return Output(grid.of(self.floats), rows, grid.columns, self.scene.owners(rows))
+
+    def grid(self, output: Output) -> Grid:
+        """The inverse of `output`."""
+        return Grid(output.rows - self.top, output.columns)
+
+    def narrowed(self) -> "Evidence | None":
+        """The evidence with its focus in one patch of wrong elements, if there are others."""
+        whole = self.review.of(self.telling).mean() > 0.9
+        window = tuple(
+            slice(*max(runs(x), key=lambda run: run[1] - run[0])) for x in lines_of(self.telling)
+        )
+        is_patch = self.telling[window].mean() > 0.5 and not whole
+        if not is_patch or np.count_nonzero(self.telling[window]) > 0.9 * self.telling.sum():
+            return None
+        return dataclasses.replace(self, window=window)
+
+    def without(self, accounted: np.ndarray) -> "Evidence":
+        """The evidence that is left once a finding accounts for these elements."""
+        return dataclasses.replace(self, status=self.status * ~accounted, fitting=(), window=None)

@@ -1,6 +1,5 @@
-"""Causes in which some of the products count the wrong number of times."""
+"""Does one part of the sum count the wrong number of times: all of it, a rank, or some of k?"""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -8,90 +7,95 @@ from typing import TypeVar
 import numpy as np
 
 from ascendjax._src.targets.rows import Step
-from ascendjax._src.verification.diagnosis.evidence import (
-    EXACT,
-    FITTED,
-    Cause,
-    Evidence,
-    explains,
-    span,
-)
-from ascendjax._src.verification.diagnosis.fit import Family, Fit, fit_factor
-from ascendjax._src.verification.diagnosis.sample import Estimate, Sample
-from ascendjax._src.verification.floats import finite_part, precision
+from ascendjax._src.verification.diagnosis.cause import Cause
+from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
+from ascendjax._src.verification.diagnosis.fit import Fit, Scaling, Shape, fit_factor
+from ascendjax._src.verification.diagnosis.sample import Sample
+from ascendjax._src.verification.diagnosis.words import span
+from ascendjax._src.verification.floats import precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.rank_sums import Epilogue
-from ascendjax._src.verification.report import Finding, FindingKind
+from ascendjax._src.verification.report import FindingKind
 
 _PLAIN_BLOCK = 128
-_TILE_WIDTHS = (16, 32, 64, 128, 256, 512)
+# Ranges of k are sought between multiples of this, and so many elements tell them apart.
+_STRIDE, _MOST_STARTS, _RANGE_ELEMENTS = 8, 256, (6, 8)
 # Candidates are tried best first, until this many in a row explain nothing.
 _PATIENCE = 2
+_REFINEMENTS = 4
 _Candidate = TypeVar("_Candidate")
 
 
-class FactorSearch:
-    """Ranks the parts of the sum by how well they match the residual, and tries the best.
+def causes(evidence: Evidence) -> Iterator[Cause]:
+    """Ranks the parts of the sum by how well they match the residual, and fits the best."""
+    return _FactorSearch(evidence).causes()
 
-    `where` words the window of the output to which the evidence is confined, if it is.
-    """
 
-    def __init__(self, evidence: Evidence, where: str = "") -> None:
-        self._evidence, self._hypothesis, self._where = evidence, evidence.hypothesis, where
-        self._sample = Sample(
-            evidence.hypothesis, evidence.output.take(evidence.rows, evidence.columns)
-        )
-        self._k, ranks = evidence.hypothesis.plan.k, evidence.hypothesis.ranks
-        self._width = (
-            self._hypothesis.plan.k_block if self._hypothesis.scales_in_sum else _PLAIN_BLOCK
-        )
-        self._sums_ranks = self._hypothesis.plan.operator.sums_ranks
+class _FactorSearch:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._sample = evidence, evidence.sample
+        self._plan, self._ranks = evidence.scene.plan, evidence.scene.hypothesis.ranks
+        self._k = self._plan.k
+        has_blocks = self._plan.scheme.scales_in_sum and self._plan.scale_block
+        self._width = self._plan.k_block if has_blocks else _PLAIN_BLOCK
         # Whose products a part may be: each rank's alone, and then those of all ranks.
-        self._owners: list[int | None] = [*range(ranks), None] if ranks > 1 else [0]
-        self._a, self._b = finite_part(self._sample.a.values), finite_part(self._sample.b.values)
+        self._owners: list[int | None] = [*range(self._ranks), None] if self._ranks > 1 else [0]
 
     def causes(self) -> Iterator[Cause]:
         if cause := self._whole(None):
             yield cause
-        if self._hypothesis.ranks > 1:
-            gains = [
-                max(x.gain for _, x in self._variants(r)) for r in range(self._hypothesis.ranks)
-            ]
-            yield from self._best_first(np.argsort(gains)[::-1].tolist(), self._whole)
+        if self._ranks > 1:
+            gains = [x.gain for x in self._sample.estimates(self._sample.partials)]
+            yield from _best_first(np.argsort(gains)[::-1].tolist(), self._whole)
+        if not self._k:
+            return
         starts = range(0, self._k, self._width) if self._k > self._width else ()
         blocks = [(start, min(start + self._width, self._k)) for start in starts]
-        tails = {(self._k - self._k % width, self._k) for width in _TILE_WIDTHS if width < self._k}
-        tails = {(start, stop) for start, stop in tails - {*blocks} if stop - start > 1}
-        yield from self._best_first(self._ranked(blocks), self._block)
-        yield from self._best_first(self._ranked(sorted(tails)), self._tail)
+        yield from _best_first(self._ranked(blocks), self._block)
         for elements in self._ranked_elements():
-            yield from self._best_first(elements, self._element)
+            yield from _best_first(elements, self._element)
+        ranges = [part for part in self._ranked_ranges() if part[1:] not in blocks]
+        yield from _best_first(ranges, self._block)
 
-    def _best_first(
-        self, candidates: Iterable[_Candidate], attempt: Callable[[_Candidate], Cause | None]
-    ) -> Iterator[Cause]:
-        misses = 0
-        for candidate in candidates:
-            if misses == _PATIENCE or self._evidence.budget.exceeded:
-                return
-            cause = attempt(candidate)
-            misses = 0 if cause else misses + 1
-            if cause:
-                yield cause
-
-    def _ranked(self, ranges: list[tuple[int, int]]) -> list[tuple[Part, Estimate]]:
-        found = []
+    def _ranked(self, ranges: list[tuple[int, int]]) -> list[Part]:
+        found, (a, b) = [], self._sample.factors
         for start, stop in ranges:
-            shapes = self._a[:, :, start:stop] @ self._b[:, start:stop] * self._sample.gains
+            shapes = a[:, :, start:stop] @ b[:, start:stop] * self._sample.gains
             estimates = self._sample.estimates(np.concatenate([shapes, shapes.sum(axis=0)[None]]))
             found += [
-                (Part(r, start, stop), x) for r, x in zip(self._owners, estimates, strict=False)
+                (x.gain, Part(r, start, stop))
+                for r, x in zip(self._owners, estimates, strict=False)
             ]
-        return sorted(found, key=lambda pair: -pair[1].gain)
+        return [part for _, part in sorted(found, key=lambda pair: -pair[0])]
+
+    def _ranked_ranges(self) -> list[Part]:
+        """For each owner, the range of k whose sum is most like the residual of a few elements."""
+        sample, (a, b), (height, width) = self._sample, self._sample.factors, _RANGE_ELEMENTS
+        rows = slice(None, None, max(a.shape[1] // height, 1))
+        columns = slice(None, None, max(b.shape[2] * len(a[0, rows]) // (height * width), 1))
+        roots = np.sqrt(sample.weights)[rows, columns]
+        residual = (sample.residual[rows, columns] * roots).ravel()
+        products = a[:, rows, None] * b[:, :, columns].swapaxes(1, 2)[:, None]
+        running = np.zeros((self._ranks, roots.size, self._k + 1))
+        np.cumsum(products.reshape(self._ranks, -1, self._k), axis=2, out=running[:, :, 1:])
+        running *= (sample.gains[:, rows, columns] * roots).reshape(self._ranks, -1, 1)
+        stride = _STRIDE * -(-self._k // (_STRIDE * _MOST_STARTS))
+        cuts = np.append(np.arange(0, self._k, stride), self._k)
+        found = []
+        for owner in self._owners:
+            own = running.sum(axis=0) if owner is None else running[owner]
+            # Both ends are found among the cuts, and then in turn among all indices.
+            gain, ends = _best_range(own, residual, cuts, cuts)
+            for _ in range(_REFINEMENTS):
+                gain, ends = _best_range(own, residual, np.array(ends), np.arange(self._k + 1))
+            if 1 < ends[1] - ends[0] < self._k:
+                found.append((gain, Part(owner, *ends)))
+        return [part for _, part in sorted(found, key=lambda pair: -pair[0])]
 
     def _ranked_elements(self) -> Iterator[Iterator[tuple[Part, float]]]:
         """The k indices of single ranks, then of all, by how well dropping or doubling one fits."""
-        sample, a, b = self._sample, self._a, self._b.swapaxes(1, 2)
+        sample, (a, b) = self._sample, self._sample.factors
+        b = b.swapaxes(1, 2)
         along = ((sample.weights * sample.residual * sample.gains) @ b * a).sum(axis=1)
         norm = ((sample.weights * sample.gains**2) @ b**2 * a**2).sum(axis=1)
 
@@ -101,96 +105,175 @@ class FactorSearch:
                 yield Part(rank if own else None, k, k + 1), 2.0 if along.flat[index] > 0 else 0.0
 
         yield ranked(along, norm, own=True)
-        if self._hypothesis.ranks > 1:
+        if self._ranks > 1:
             yield ranked(along.sum(axis=0), norm.sum(axis=0), own=False)
 
-    def _variants(self, rank: int | None) -> list[tuple[Family, Estimate]]:
-        """The ways to scale a whole partial: with its bias, without, or after the sum."""
-        hypothesis, sample, part = self._hypothesis, self._sample, Part(rank, 0, self._k)
-        partial = sample.partials[part.ranks].sum(axis=0)
-        variants: list[tuple[Family, np.ndarray]] = [
-            (functools.partial(_scaled, hypothesis, part, True), partial)
-        ]
-        if Step.BIAS in hypothesis.plan.steps:
-            products = (sample.sums.center * sample.gains)[part.ranks].sum(axis=0)
-            variants.append((functools.partial(_scaled, hypothesis, part, False), products))
-        if rank is None:
-            variants.append((functools.partial(_scaled_afterwards, hypothesis), partial))
-        return [(family, sample.estimates(shape[None])[0]) for family, shape in variants]
-
     def _whole(self, rank: int | None) -> Cause | None:
-        fits = (fit_factor(self._evidence, self._sample, *x) for x in self._variants(rank))
-        if (fit := next(filter(None, fits), None)) is None:
-            return None
+        """Scales a whole partial: with what is added to it, without, or after the sum."""
+        part = Part(rank, 0, self._k)
+
+        def partial(sample: Sample) -> np.ndarray:
+            return sample.partials[part.ranks].sum(axis=0)
+
+        variants: list[tuple[Scaling, Shape, str]] = [
+            (functools.partial(_scaled, part, True), partial, "")
+        ]
+        if Step.BIAS in self._plan.steps or self._sample.hypothesis.inputs.residual is not None:
+            products = functools.partial(_products, part)
+            variants.append((functools.partial(_scaled, part, False), products, "the product of "))
+        if rank is None:
+            variants.append((_scaled_afterwards, partial, ""))
+        rough = None
+        for scaling, shape, prefix in variants:
+            words = functools.partial(self._whole_words, rank, prefix)
+            cause = self._fitted(self._evidence.focus, scaling, shape, words)
+            if cause and cause.factor_range:
+                return cause
+            rough = rough or cause
+        return rough
+
+    def _whole_words(self, rank: int | None, prefix: str, fit: Fit, scaling: Scaling) -> Cause:
+        factor, arrays = fit.factor, self._evidence.scene.arrays
+        has_scales = "x1_scale" in arrays or "x2_scale" in arrays
         if rank is not None:
+            other = "Check that rank's scales" if has_scales else "Check how its partial is added"
             advice = {
                 0.0: "Check that its partial reaches the sum",
-                2.0: "Check that its partial is added once, and its scales",
-            }.get(fit.factor, "Check that rank's scales")
-            return self._cause("rank_factor", f"rank {rank}", advice, fit, rank=rank)
-        advice = "Check the scales that all ranks share" if self._sums_ranks else "Check the scales"
-        if (ranks := self._hypothesis.ranks) > 1:
-            advice = {
-                1 / ranks: "Check for a mean in place of the sum",
-                float(ranks): "Check for a second reduction",
-            }.get(fit.factor, advice)
-        return self._cause("uniform_factor", "the whole sum", advice, fit)
+                2.0: "Check that its partial is added once" + ", and its scales" * has_scales,
+            }.get(factor, other)
+            what = f"{prefix}rank {rank}"
+            return self._cause("rank_factor", what, advice, fit, scaling)._replace(rank=rank)
+        advice = "Check the scales" if has_scales else "Look for a stray multiplication"
+        if factor == 0:
+            advice = "Check that the product is computed and reaches the output"
+        elif factor == -1:
+            advice = "Look for a subtraction in place of an addition"
+        elif self._ranks > 1 and factor == 1 / self._ranks:
+            advice = "Check for a mean in place of the sum"
+        elif self._ranks > 1 and factor == self._ranks:
+            advice = "Check for a second reduction"
+        elif factor == 2:
+            advice = (
+                "Check that nothing is computed or added twice" + ", and the scales" * has_scales
+            )
+        if self._plan.scheme.name == "mx" and np.frexp(factor)[0] == 0.5:
+            advice += "; a power of two can also come from a wrong exponent bias in the E8M0 scales"
+        what = "the product x1 @ x2" if prefix else "the whole sum"
+        return self._cause("uniform_factor", what, advice, fit, scaling)
 
-    def _block(self, candidate: tuple[Part, Estimate]) -> Cause | None:
-        part, guess = candidate
-        family = functools.partial(_scaled, self._hypothesis, part, False)
-        fit = fit_factor(self._evidence, self._sample, family, guess)
-        return fit and self._along_k("k_block_factor", part, fit)
-
-    def _tail(self, candidate: tuple[Part, Estimate]) -> Cause | None:
-        return self._fixed("k_block_factor", candidate[0], 0.0)
+    def _block(self, part: Part) -> Cause | None:
+        scaling, shape = functools.partial(_scaled, part, False), functools.partial(_products, part)
+        words = functools.partial(self._along_k, "k_block_factor", part)
+        return self._fitted(self._evidence.focus, scaling, shape, words)
 
     def _element(self, candidate: tuple[Part, float]) -> Cause | None:
-        part = candidate[0]
-        is_a_block = self._k > self._width and part.start % self._width == 0 == self._k - part.stop
-        return None if is_a_block else self._fixed("k_element", *candidate)
-
-    def _fixed(self, kind: FindingKind, part: Part, factor: float) -> Cause | None:
-        hypothesis = _scaled(self._hypothesis, part, False, factor)
-        if self._sample.misfits(hypothesis) or not self._evidence.explained_by(hypothesis):
+        (part, factor), sample = candidate, self._sample
+        if self._k > self._width and part.start % self._width == 0 == self._k - part.stop:
+            return None  # It is a whole block.
+        scaling = functools.partial(_scaled, part, False)
+        strays = sample.strays(sample.residual - (factor - 1) * _products(part, sample))
+        if sample.misfits(scaling(sample.hypothesis, factor), sample.usable & ~strays):
             return None
-        return self._along_k(kind, part, Fit(factor, None))
+        return self._along_k("k_element", part, Fit(factor, None), scaling)
 
-    def _along_k(self, kind: FindingKind, part: Part, fit: Fit) -> Cause:
+    def _fitted(
+        self, grid: Grid, scaling: Scaling, shape: Shape, words: Callable[[Fit, Scaling], Cause]
+    ) -> Cause | None:
+        evidence = self._evidence
+        sample = self._sample if grid is evidence.focus else evidence.sample_at(grid)
+        if (fit := fit_factor(sample, scaling, shape)) is None:
+            return None
+
+        def refit(missed: Grid) -> Cause | None:
+            rows = missed.rows[evidence.is_in_focus_piece(missed.rows)]
+            wider = Grid(np.union1d(grid.rows, rows), np.union1d(grid.columns, missed.columns))
+            cause = self._fitted(wider, scaling, shape, words)
+            return cause if cause and cause.factor != fit.factor else None
+
+        return words(fit, scaling)._replace(refit=refit)
+
+    def _along_k(self, kind: FindingKind, part: Part, fit: Fit, scaling: Scaling) -> Cause:
         rank, start, stop = part
         block, columns = start // self._width, span("column", start, stop)
+        is_block = start % self._width == 0 and stop == min(start + self._width, self._k)
         if kind == "k_element":
             what, advice = f"k index {start}", "Check the bounds of the loop over k"
-        elif stop == self._k and not fit.factor and (stop - start != self._width):
+        elif stop == self._k and not fit.factor and not (is_block and stop - start == self._width):
             what, advice = f"the tail of k ({columns})", "Check that the count of tiles rounds up"
-        else:
+            if 2 * start <= stop:
+                advice = "Check the bound of the loop over k, and that its tiles all add up"
+        elif is_block:
             what = f"k-block {block} ({columns})"
-            scaled = fit.factor and self._hypothesis.scales_in_sum
+            scaled = fit.factor and self._plan.scale_block
             advice = "Check that block's scale" if scaled else "Check the loop over k-blocks"
-        if not self._sums_ranks:
+        else:
+            what, advice = f"a range of k ({columns})", "Check the bounds of the tiles along k"
+        if start == 0 and not fit.factor and kind != "k_element":
+            advice += ", and that no later tile overwrites the accumulator"
+        if not self._plan.operator.sums_ranks:
             rank = None
         else:
             what = f"{'on every rank' if rank is None else f'rank {rank}'}, {what}"
-        return self._cause(kind, what, advice, fit, rank=rank, k_block=block, k_range=(start, stop))
+        cause = self._cause(kind, what, advice, fit, scaling)
+        return cause._replace(rank=rank, k_block=block, k_range=(start, stop))
 
     def _cause(
-        self, kind: FindingKind, what: str, advice: str, fit: Fit, **fields: object
+        self, kind: FindingKind, what: str, advice: str, fit: Fit, scaling: Scaling
     ) -> Cause:
-        factor, ranks = fit.factor, self._hypothesis.ranks
+        factor = fit.factor
         verb = f"counts {float(f'{factor:.9g}')} times" if factor else "is missing"
         if abs(factor - 1) < 2.0**-10:
             advice += "; so near 1, it may also be rounding that leans one way"
-        message = explains(f"{what} {verb}{self._where}", advice)
-        finding = Finding(kind, message, factor=factor, factor_range=fit.range)
-        plain = factor in (0, -1, 1 / ranks, ranks) or np.frexp(factor)[0] == 0.5
-        return Cause(EXACT if plain else FITTED, dataclasses.replace(finding, **fields))  # type: ignore[arg-type]
+        plain = factor in (0, -1, 1 / self._ranks, self._ranks) or np.frexp(factor)[0] == 0.5
+        return Cause(
+            kind,
+            f"{what} {verb}",
+            advice,
+            self._evidence.scene.supposing(lambda crop: scaling(crop.hypothesis, factor)),
+            factor=factor,
+            factor_range=fit.range,
+            is_fitted=not plain,
+        )
 
 
-def _scaled(hypothesis: Hypothesis, part: Part, with_bias: bool, factor: float) -> Hypothesis:
-    if with_bias and hypothesis.inputs.bias is not None:
-        bias = hypothesis.inputs.bias.copy()
-        bias[part.ranks] = factor * bias[part.ranks].astype(np.float64)
-        hypothesis = hypothesis.with_bias(bias)
+def _best_first(
+    candidates: Iterable[_Candidate], attempt: Callable[[_Candidate], Cause | None]
+) -> Iterator[Cause]:
+    misses = 0
+    for candidate in candidates:
+        if misses == _PATIENCE:
+            return
+        cause = attempt(candidate)
+        misses = 0 if cause else misses + 1
+        if cause:
+            yield cause
+
+
+def _best_range(
+    running: np.ndarray, residual: np.ndarray, some: np.ndarray, others: np.ndarray
+) -> tuple[float, tuple[int, int]]:
+    """The most of the residual that a range with one end in each set removes, and that range."""
+    a, b = running[:, some], running[:, others]
+    squares = (a**2).sum(axis=0)[:, None] + (b**2).sum(axis=0)
+    norms = squares - 2 * a.T @ b
+    along = (residual @ a)[:, None] - residual @ b
+    gains = np.where(norms > 1e-9 * squares, along**2 / norms, 0)
+    first, second = np.unravel_index(gains.argmax(), gains.shape)
+    start, stop = sorted((int(some[first]), int(others[second])))
+    return float(gains.max()), (start, stop)
+
+
+def _products(part: Part, sample: Sample) -> np.ndarray:
+    (a, b), ranks, k = sample.factors, part.ranks, slice(part.start, part.stop)
+    return (a[ranks, :, k] @ b[ranks, k] * sample.gains[ranks]).sum(axis=0)
+
+
+def _scaled(part: Part, with_terms: bool, hypothesis: Hypothesis, factor: float) -> Hypothesis:
+    for name in ("bias", "residual") if with_terms else ():
+        if (term := getattr(hypothesis.inputs, name)) is not None:
+            term = term.copy()
+            term[part.ranks] = factor * term[part.ranks].astype(np.float64)
+            hypothesis = hypothesis._replace(inputs=hypothesis.inputs._replace(**{name: term}))
     return hypothesis._replace(part=part, factor=factor)
 
 

@@ -10,46 +10,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.diagnosis.evidence import Evidence
-from ascendjax._src.verification.diagnosis.sample import Estimate, Sample
+from ascendjax._src.verification.diagnosis.sample import Sample
+from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import first_misfits
 
-Family = Callable[[float], Hypothesis]
-_REFITS, _STEPS = 6, 30
+# A change to a hypothesis that has one free number, and the share of a sample that it multiplies.
+Scaling = Callable[[Hypothesis, float], Hypothesis]
+Shape = Callable[[Sample], np.ndarray]
+_STEPS = 30
 
 
 class Fit(NamedTuple):
-    """A factor with which the whole output verifies, and the range that the sample allows."""
+    """A factor with which a sample verifies, and the range that the sample allows."""
 
     factor: float
     range: tuple[float, float] | None
 
 
-def fit_factor(evidence: Evidence, sample: Sample, family: Family, guess: Estimate) -> Fit | None:
-    """Fits on the sample, and again with each element of the whole output that refutes the fit."""
-    if not sample.misfits(family(1 + 2.0**-40)):
+def fit_factor(sample: Sample, scaling: Scaling, shape_of: Shape) -> Fit | None:
+    """The roundest factor that suits every element of the sample but for strays."""
+    shape = shape_of(sample)
+    (guess,) = sample.estimates(shape[None])
+    (start,) = sample.counts(shape[None]).tolist()
+    left = sample.residual - (start - 1) * shape
+    among = sample.usable & ~sample.strays(left)
+    if _size(sample, left) > 0.1:
+        return None  # No rounding leaves that much.
+
+    @functools.cache
+    def misfits(factor: float) -> int:
+        return sample.misfits(scaling(sample.hypothesis, factor), among)
+
+    if not misfits(1 + 2.0**-40):
         return None  # The roundings that a factor is granted explain the errors without it.
-    rows, columns = evidence.rows, evidence.columns
-    for _ in range(_REFITS):
-        misfits = functools.cache(lambda factor, on=sample: on.misfits(family(factor)))
-        step = max(3 * guess.error, 2.0**-22 * abs(guess.factor), 2.0**-40)
-        likely = _round_numbers(guess.factor, 2 * step, evidence.hypothesis.ranks)
-        factor = next((x for x in likely if not misfits(x)), None)
-        found = _search(misfits, guess.factor, step) if factor is None else factor
-        if found is None or not evidence.budget.spend():
+    step, ranks = max(3 * guess.error, 2.0**-22 * abs(start), 2.0**-40), sample.hypothesis.ranks
+    factor = next((x for x in _round_numbers(start, 2 * step, ranks) if not misfits(x)), None)
+    found = _search(misfits, start, step) if factor is None else factor
+    if found is None:
+        # A fault far larger than the roundings may come with a rounding of its own.
+        if _size(sample, left) > _size(sample, sample.residual) / 16:
             return None
-        low, high = (_edge(misfits, found, side * step) for side in (-1, 1))
-        if factor is None:
-            # The middle of the range is the likeliest to suit the elements outside the sample.
-            middle = _round_numbers((low + high) / 2, (high - low) / 8, evidence.hypothesis.ranks)
-            factor = next((x for x in middle if not misfits(x)), found)
-        refuting = first_misfits(family(factor), evidence.output)[:8]
-        if not refuting.size:
-            return Fit(factor, (min(low, factor), max(high, factor)))
-        rows, columns = np.union1d(rows, refuting[:, 0]), np.union1d(columns, refuting[:, 1])
-        sample = Sample(evidence.hypothesis, evidence.output.take(rows, columns))
-    return None
+        return Fit(next(_round_numbers(start, 2 * step, ranks), start), None)
+    low, high = (_edge(misfits, found, side * step) for side in (-1, 1))
+    if factor is None:
+        # The middle of the range is the likeliest to suit the elements outside the sample.
+        middle = _round_numbers((low + high) / 2, (high - low) / 8, ranks)
+        factor = next((x for x in middle if not misfits(x)), found)
+    return Fit(factor, (min(low, factor), max(high, factor)))
+
+
+def _size(sample: Sample, residual: np.ndarray) -> float:
+    return float(np.median(np.abs(finite_part(residual)) * np.sqrt(sample.weights)))
 
 
 def _round_numbers(near: float, within: float, ranks: int) -> Iterator[float]:

@@ -1,5 +1,6 @@
 """A few rows and columns of an output, on which many causes can be tried quickly."""
 
+import functools
 from typing import NamedTuple
 
 import ml_dtypes
@@ -8,10 +9,14 @@ import numpy as np
 from ascendjax._src.ops.steps import apply_steps
 from ascendjax._src.verification import accumulators
 from ascendjax._src.verification.accumulators import OperandTile, Sums
+from ascendjax._src.verification.diagnosis.scene import Crop
 from ascendjax._src.verification.envelope import center_of
-from ascendjax._src.verification.floats import KEEPING, finite_part
-from ascendjax._src.verification.hypothesis import Hypothesis, Part
+from ascendjax._src.verification.floats import UNROUNDED, finite_part
+from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
 from ascendjax._src.verification.judge import Chunk, Output
+
+# A residual is a stray's if it is this many times the size that nine in ten stay below.
+_STRAY = 10
 
 
 class Estimate(NamedTuple):
@@ -26,14 +31,16 @@ class Sample:
     """An output's elements next to their unrounded values.
 
     Attributes:
+        usable: the elements that a fit may go by.
         gains: (ranks, rows, columns), the scales that follow each accumulator.
         partials: the same shape, before any rounding to the output dtype.
         residual: the output less the sum of those.
         weights: one over the variance of each residual's rounding noise, up to a constant.
     """
 
-    def __init__(self, hypothesis: Hypothesis, output: Output) -> None:
-        self.hypothesis, self.output = hypothesis, output
+    def __init__(self, crop: Crop, output: Output, usable: np.ndarray) -> None:
+        self.crop, self.output, self.usable = crop, output, usable
+        self.hypothesis = hypothesis = crop.hypothesis
         self.a, self.b = (
             OperandTile(hypothesis, 2, output.rows),
             OperandTile(hypothesis, 1, output.columns),
@@ -43,16 +50,15 @@ class Sample:
         self.gains = np.ones_like(self.sums.center)
         for scale in (terms.x1_scale, terms.x2_scale):
             self.gains *= 1 if scale is None else finite_part(scale)
-        unrounded = hypothesis.after_sum._replace(output_dtype=np.dtype(np.float32))
-        start = center_of(hypothesis, self.sums.center, terms).astype(np.float32)
-        self.partials = apply_steps(unrounded, start, terms, KEEPING).astype(np.float64)
+        start = center_of(hypothesis, self.sums.center, terms)
+        self.partials = apply_steps(hypothesis.after_sum, start, terms, UNROUNDED)
         values = output.values.astype(np.float64)
         noise = values**2 + (self.partials**2).sum(axis=0)
         if self.sums.size is not None:
             noise += ((self.gains * self.sums.size / 256) ** 2).sum(axis=0)
         dtype = hypothesis.plan.output_dtype
         noise += 1.0 if dtype == np.int32 else float(ml_dtypes.finfo(dtype).tiny) ** 2
-        self.weights = finite_part(1 / noise)
+        self.weights = finite_part(usable / noise)
         self.residual = finite_part(values - self.partials.sum(axis=0))
         self._total = float((self.weights * self.residual**2).sum())
         self._shares: dict[Part, Sums] = {}
@@ -69,13 +75,49 @@ class Sample:
             map(Estimate, (1 + excess).tolist(), errors.tolist(), (excess * along).tolist())
         )
 
-    def misfits(self, hypothesis: Hypothesis) -> int:
-        """How many elements do not pass under a hypothesis that has the sample's x1 and x2."""
+    @functools.cached_property
+    def factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The finite (ranks, rows, k) and (ranks, k, columns) values that are multiplied."""
+        return finite_part(self.a.values), finite_part(self.b.values)
+
+    def strays(self, left: np.ndarray) -> np.ndarray:
+        """The few elements whose residual, after a fit, is far beyond those of the others."""
+        sizes = np.abs(finite_part(left)) * np.sqrt(self.weights)
+        return sizes > _STRAY * np.quantile(sizes, 0.9) + 2.0**-20
+
+    def counts(self, shapes: np.ndarray, rows: Lines = slice(None)) -> np.ndarray:
+        """How many times each contribution counts, fitted all together, and without strays."""
+        shapes = finite_part(shapes)
+        chosen = np.zeros(self.weights.shape)
+        chosen[rows] = self.weights[rows]
+        excess = self._solved(shapes, chosen)
+        left = (self.residual - np.tensordot(excess, shapes, 1)) * (chosen > 0)
+        strays = self.strays(left) if isinstance(rows, slice) else np.zeros(left.shape, bool)
+        return 1 + (self._solved(shapes, chosen * ~strays) if strays.any() else excess)
+
+    def _solved(self, shapes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        roots = np.sqrt(weights).ravel()
+        flat = shapes.reshape(len(shapes), -1) * roots
+        return least_squares(flat, self.residual.ravel() * roots)
+
+    def misfits(self, hypothesis: Hypothesis, among: np.ndarray) -> int:
+        """How many of these elements do not pass, under a hypothesis with the same x1 and x2."""
         sums = self.sums
         if (part := hypothesis.part) is not None:
             if part not in self._shares:
                 self._shares = {part: accumulators.part_of(sums, self.a, self.b, part)}
             sums = accumulators.with_fault(hypothesis, sums, self._shares[part])
-        return int(
-            np.count_nonzero(~Chunk(hypothesis, self.output, sums).fits(hypothesis.allowed.sums))
-        )
+        return int(np.count_nonzero(among & ~Chunk(hypothesis, self.output, sums).passing()))
+
+
+def least_squares(shapes: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The weights of (..., unknowns, elements) shapes whose sum is nearest to the target.
+
+    A shape that is all zeros gets the weight 0.
+    """
+    norms = np.sqrt((shapes**2).sum(axis=-1, keepdims=True))
+    shapes = finite_part(shapes / norms)
+    gram = shapes @ shapes.swapaxes(-1, -2) + 1e-12 * np.eye(shapes.shape[-2])
+    return finite_part(np.linalg.solve(gram, shapes @ finite_part(target)[..., None]) / norms)[
+        ..., 0
+    ]

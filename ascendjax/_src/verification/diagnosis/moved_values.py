@@ -1,0 +1,153 @@
+"""Are the right values elsewhere in the output: in another layout, or in tiles that moved?"""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ascendjax._src.verification.diagnosis import layouts
+from ascendjax._src.verification.diagnosis.arrays import IndexMap
+from ascendjax._src.verification.diagnosis.cause import Cause
+from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
+from ascendjax._src.verification.diagnosis.scene import Theory
+from ascendjax._src.verification.diagnosis.words import listed
+from ascendjax._src.verification.judge import FAR, FITS, Output
+
+_RUN, _MOST_MOVES, _ELEMENTS_AT_ONCE = 6, 16, 2**20
+_TILES = (16, 32, 64, 128, 256)
+_LAYOUT_ADVICE = "The output is row-major; check the kernel's last copy, and how the dump is read"
+
+
+def causes(evidence: Evidence) -> Iterator[Cause]:
+    """Screens each rule against the golden, before any interval is computed."""
+    if evidence.is_uniform or not evidence.is_gross:
+        return
+    probe, seen = evidence.probe, set()
+    flat = _flat(evidence, probe)[probe.of(evidence.telling)]
+    for what, source in _rules(evidence):
+        sources = source(flat)
+        if sources.tobytes() not in seen and np.mean(_is_near(evidence, flat, sources)) > 0.7:
+            seen.add(sources.tobytes())
+            yield Cause("output_layout", what, _LAYOUT_ADVICE, _theory(evidence, [source]))
+    yield from _moved_tiles(evidence)
+
+
+def _flat(evidence: Evidence, grid: Grid) -> np.ndarray:
+    return grid.rows[:, None] * evidence.values.shape[1] + grid.columns
+
+
+def _is_near(evidence: Evidence, flat: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    values, golden = evidence.floats.take(flat), evidence.golden.take(sources, mode="clip")
+    size = np.abs(values) + np.abs(values).mean() / 2
+    return (np.abs(values - golden) <= evidence.noise * size) & (sources >= 0)
+
+
+def _theory(evidence: Evidence, sources: list[IndexMap]) -> Theory:
+    """Each element holds the right value of one of its sources."""
+
+    def grades(output: Output) -> np.ndarray:
+        rows, columns = evidence.grid(output)
+        fit = np.zeros(output.values.shape, bool)
+        low, high = (x.ravel() for x in evidence.bounds)
+        step = max(_ELEMENTS_AT_ONCE // len(columns), 1)
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            flat, values = _flat(evidence, Grid(rows[some], columns)), output.values[some]
+            for source in sources:
+                there = source(flat)
+                ends = low.take(there, mode="clip"), high.take(there, mode="clip")
+                is_inside = (there >= 0) & (there < low.size)
+                fit[some] |= is_inside & (ends[0] <= values) & (values <= ends[1])
+        return np.where(fit, np.uint8(FITS), np.uint8(FAR))
+
+    return grades
+
+
+def _in_each(size: int, source: IndexMap, flat: np.ndarray) -> np.ndarray:
+    there = source(flat % size)
+    return np.where((there >= 0) & (there < size), flat - flat % size + there, -1)
+
+
+def _rules(evidence: Evidence) -> Iterator[tuple[str, IndexMap]]:
+    """Each layout, of one rank's or batch entry's result and of the whole."""
+    plan, (height, n) = evidence.scene.plan, evidence.values.shape
+    own = plan.output_shape[-2]
+    scopes = {own: "each rank's result" if plan.operator.has_ranks else "each batch entry"}
+    scopes[height] = "the output"
+    for rows, subject in scopes.items():
+        itemsize = plan.output_dtype.itemsize
+        for layout in (
+            *layouts.plain_layouts(rows, n, itemsize),
+            *layouts.tilings(rows, n, _TILES),
+            *layouts.pitches(rows, n),
+        ):
+            what = f"{subject} is written {layout.name}"
+            yield what, functools.partial(_in_each, rows * n, layout.element)
+            what = f"{subject} is converted back as if it had been stored {layout.name}"
+            yield what, functools.partial(_in_each, rows * n, layout.address)
+    if len(plan.call.batch) or plan.operator.has_ranks:
+        shape = height // own, own, n
+        for axes, what in (((1, 0, 2), "rows"), ((1, 2, 0), "elements")):
+            layout = layouts.reordered("", shape, axes)
+            yield f"the {what} of the {height // own} results are interleaved", layout.element
+    if found := _located(evidence, evidence.focus.rows[-1], evidence.telling):
+        yield from _displaced(evidence, scopes, *found)
+
+
+def _displaced(
+    evidence: Evidence, scopes: dict[int, str], place: int, source: int
+) -> Iterator[tuple[str, IndexMap]]:
+    """The start address, or the row stride, that puts one element where it was found."""
+    n = evidence.values.shape[1]
+    by = place - source
+    for rows, subject in scopes.items():
+        size = rows * n
+        if abs(by) % n and np.mean(evidence.review.of(evidence.wrong)) > 0.5:
+            shortest = (by + size // 2) % size - size // 2
+            when = "late" if shortest > 0 else "early"
+            what = f"{subject} is written {abs(shortest)} elements too {when}"
+            shift: Callable[..., np.ndarray] = lambda flat, size=size: (flat - by) % size  # noqa: E731
+            yield what, functools.partial(_in_each, size, shift)
+        row = source % size // n
+        if row and by % row == 0 and n + by // row > 0:
+            layout = layouts.pitched(rows, n, n + by // row)
+            what = f"{subject} is written {layout.name}"
+            yield what, functools.partial(_in_each, size, layout.element)
+
+
+def _located(evidence: Evidence, row: int, wrong: np.ndarray) -> tuple[int, int] | None:
+    """The flat places of a run of wrong elements in this row, and of the right values in it."""
+    columns = np.flatnonzero(wrong[row])
+    starts = columns[: 1 - _RUN][columns[_RUN - 1 :] - columns[: 1 - _RUN] == _RUN - 1]
+    golden, n = evidence.golden.ravel(), wrong.shape[1]
+    for start in dict.fromkeys(starts[[0, -1]].tolist()) if starts.size else ():
+        run = evidence.floats[row, start : start + _RUN]
+        margins = evidence.noise * (np.abs(run) + np.abs(run).mean() / 2)
+        first = golden[: golden.size - _RUN + 1]
+        places = np.flatnonzero((first >= run[0] - margins[0]) & (first <= run[0] + margins[0]))
+        for step in range(1, _RUN):
+            places = places[np.abs(golden[places + step] - run[step]) <= margins[step]]
+        if places.size:
+            errors = np.abs(golden[places[:, None] + np.arange(_RUN)] - run).sum(axis=1)
+            return row * n + start, int(places[errors.argmin()])
+    return None
+
+
+def _moved_tiles(evidence: Evidence) -> Iterator[Cause]:
+    """Finds where a run of wrong values belongs, and again for those that this does not cover."""
+    rows, n = np.union1d(evidence.review.rows, evidence.focus.rows), evidence.values.shape[1]
+    flat, left = _flat(evidence, Grid(rows, np.arange(n))), np.zeros_like(evidence.telling)
+    left[rows] = evidence.telling[rows]
+    moves, words = [], []
+    while len(moves) < _MOST_MOVES and (counts := left[rows].sum(axis=1)).max() >= _RUN:
+        if not (found := _located(evidence, rows[np.argmax(counts >= _RUN)], left)):
+            break
+        place, source = found
+        moves.append(functools.partial(np.add, source - place))
+        left[rows] &= ~_is_near(evidence, flat, moves[-1](flat))
+        to, of = ((evidence.top + x // n, x % n) for x in (int(place), source))
+        words.append(f"the values from {to} on belong at {of}")
+    if moves:
+        what = f"tiles hold the right values of other tiles: {listed(words)}"
+        advice = "Check the tiles' offsets, and that no buffer is copied out before it is refilled"
+        yield Cause("output_layout", what, advice, _theory(evidence, moves), is_fitted=True)  # type: ignore[arg-type]

@@ -1,0 +1,99 @@
+"""Each planted bug gets its finding, also beside a second fault. Noise gets none."""
+
+import numpy as np
+import pytest
+
+from tests.verification.plain_kernel import BF16, K, M
+from tests.verification.planted_bugs import (
+    BIASED,
+    BLOCK,
+    BUGS,
+    DROPPED,
+    EXPERTS,
+    INT8,
+    INT32,
+    ONE_INT8,
+    PLAIN,
+    SHARE,
+    WEIGHTS,
+    first,
+    only_in,
+    own_partial,
+    put,
+    result,
+    roll,
+)
+
+_ = np.s_
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_first_finding_names_the_bug(name):
+    case, bug, kind, words, *rank = BUGS[name]
+    report = case.verify(np.asarray(bug(case)).reshape(-1, case.x2.shape[2]))
+    finding = report.findings[0]
+    assert (finding.kind, words in finding.message) == (kind, True), str(report)
+    assert [finding.rank] == rank or not rank
+    assert all(x.tie for x in report.findings[1:]), str(report)
+
+
+def test_the_kernel_is_right_without_a_bug():
+    for case in {id(bug[0]): bug[0] for bug in BUGS.values()}.values():
+        assert case.verify(case.run()).verdict == "pass"
+
+
+SPOILERS = {
+    "one NaN": (put(_[9, 5], np.nan), (9, 10), (5, 6)),
+    "one huge value": (put(_[9, 5], 1e30), (9, 10), (5, 6)),
+    "a tile of zeros": (put(_[16:32, 32:64], 0), (16, 32), (32, 64)),
+    "a tile of garbage": (put(_[:16, :16], lambda y: y[::-1] * 3 + 500), (0, 16), (0, 16)),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+@pytest.mark.parametrize(
+    "name", ["rank dropped", "channel 0's scale for all", "x @ w + b", "output in NZ"]
+)
+def test_a_second_small_fault_does_not_hide_the_first(name, spoiler):
+    case, bug, kind, words = BUGS.get(name, (PLAIN, DROPPED, "rank_factor", "rank 2 is missing"))
+    spoil, *place = SPOILERS[spoiler]
+    report = case.verify(spoil(bug(case)))
+    main, rest = (x for x in report.findings if not x.tie)
+    assert (main.kind, words in main.message) == (kind, True), str(report)
+    assert [rest.kind, rest.rows, rest.columns] == ["region", *place]
+    assert "all other elements verify" not in rest.message
+
+
+def test_two_faults_in_two_places_are_both_named():
+    output = only_in(_[:16], DROPPED)(INT8)
+    output[48:] = INT8.but(x2_scale=first(2)).run()[48:]
+    found = {(x.kind, x.rows) for x in INT8.verify(output).findings if not x.tie}
+    assert found == {("rank_factor", (0, 16)), ("line_factor", (48, 64))}
+
+
+@pytest.mark.parametrize("case", [PLAIN, ONE_INT8, BLOCK, WEIGHTS, EXPERTS, INT32], ids=range(6))
+@pytest.mark.parametrize("size", [0.1, 3])
+def test_noise_gets_no_cause(rng, case, size):
+    output = case.run()
+    (finding,) = case.verify(output + size * output.std() * rng.normal(size=output.shape)).findings
+    assert finding.kind == "unexplained"
+    assert "median error" in finding.message
+    assert "Ruled out" in finding.message
+    assert ("x2_scale" in finding.message) == (case.x2_scale is not None)
+
+
+def test_a_rank_with_unknown_inputs_is_pointed_at(rng):
+    output = PLAIN.but(x1=put(1, rng.uniform(-2, 2, (M, K)).astype(BF16))).run()
+    (finding,) = PLAIN.verify(output).findings
+    assert (finding.kind, "all ranks but rank 1" in finding.message) == ("unexplained", True)
+
+
+def test_advice_speaks_of_scales_only_if_the_call_has_some():
+    for case in (PLAIN, INT8):
+        (finding,) = case.verify(case.run() * 1.25).findings
+        assert ("scale" in finding.message) == (case is INT8)
+
+
+def test_one_shard_is_diagnosed_on_its_own():
+    for bug, kind in ((own_partial, "operand_rank"), (result(roll(SHARE, 0)), "shard_order")):
+        assert BIASED.verify(bug(BIASED)[SHARE : 2 * SHARE], rank=1).findings[0].kind == kind
