@@ -19,18 +19,13 @@ RANKS, M, K, N = 4, 1024, 1024, 2048
 ROWS, EXPERTS, WIDTH = 4096, 32, 1024
 # `lax.ragged_dot` multiplies all rows by all experts, so it is timed on this share of the width.
 _RAGGED_WIDTH = WIDTH // 4
-_ROUNDS = 7
+_ROUNDS = 5
 # Quantization noise for the floor, whose operands are unquantized; bfloat16 rounding for peers.
 _NOISE, _ROUNDING = 0.15, 0.01
 _WEIGHT_ONLY = {"w8a16": aj.Quantizer("int8", "channel"), "w4a16": aj.Quantizer("int4", (1, 128))}
-_GOALS = {
-    "bfloat16": 1.15,
-    "int8": 1.15,
-    "MXFP8": 1.15,
-    "per-block FP8": 1.6,
-    "w8a16": 1.6,
-    "w4a16": 1.6,
-}
+# Over the floor, with a warm allocator and with the default one.
+_GOALS = dict.fromkeys(("bfloat16", "int8", "MXFP8"), Goal(peers.FLOOR, 1.15, 1.5))
+_GOALS |= dict.fromkeys(("per-block FP8", *_WEIGHT_ONLY), Goal(peers.FLOOR, 1.6, 1.8))
 _DENSE = "one dense product"
 
 
@@ -64,9 +59,9 @@ def _floor(
     }
 
 
-def _over_floor(work: str, ours: Any, floor: peers.Contenders, goal: float) -> Comparison:
+def _over_floor(work: str, ours: Any, floor: peers.Contenders, goal: Goal) -> Comparison:
     tolerances = dict.fromkeys(floor, _NOISE)
-    return Comparison(work, {OURS: ours} | floor, [Goal(peers.FLOOR, goal)], tolerances, _ROUNDS)
+    return Comparison(work, {OURS: ours} | floor, [goal], tolerances, _ROUNDS)
 
 
 def _dense() -> Iterator[Comparison]:

@@ -193,7 +193,9 @@ def _case(table: _Table) -> Case:
     read_group_size(table.get("group_size"))
     list_type = table.get("group_list_type")
     if operator.has_experts:
-        _check_table(table, _SETTINGS, ("group_list", "group_list_type"), "")
+        _check_table(table, _SETTINGS, ("group_list",), "")
+        if list_type is None:
+            raise AscendError('group_list_type is missing; add it: "totals", "sizes" or "pairs".')
     if list_type is not None:
         list_type = read_group_list_type(list_type.lower() if type(list_type) is str else list_type)
     target = str(table["target"]).strip()
