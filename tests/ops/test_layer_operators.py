@@ -117,13 +117,14 @@ def test_a_zero_point_in_an_integer_product_is_refused_not_dropped(rng, side):
 def test_a_static_layers_int32_bias_goes_before_the_scale():
     x1, x2 = np.full((1, 256), 5, np.int8), np.full((256, 1), 2, np.int8)
     operands = {"bias": np.int32([-1536]), "x2_scale": np.float32([[0.125]]), "target": "A2"}
+    one = np.ones((1, 1, 1), np.float32)
     assert aj.matmul(x1, x2, **operands).item() == 128
     with pytest.raises(aj.AscendError, match=r"\bmatmul\b"):
         aj.quant_matmul(x1, x2, **operands)
     with pytest.raises(aj.AscendError, match=r"\bmatmul\b"):
         aj.verify(np.float32([[128]]), x1, x2, **operands)
     with pytest.raises(aj.AscendError, match=r"\bmatmul\b"):
-        aj.verify(np.float32([[128]]), x1[None], x2[None], x2_scale=np.ones((1, 1, 1)), target="A2")
+        aj.verify(np.float32([[128]]), x1[None], x2[None], x2_scale=one, target="A2")
 
 
 def test_matmul_under_vmap_and_grad(rng):
@@ -171,7 +172,7 @@ def test_every_rank_gets_the_whole_sum_of_one_token(rng, name, target, ranks):
     assert_same(run(arrays), np.stack([all_reduce(call.partials(arrays))] * ranks))
 
 
-@pytest.mark.parametrize("target", [None, "A2", "950"])
+@pytest.mark.parametrize("target", [None, *(pytest.param(x, marks=slow) for x in ("A2", "950"))])
 def test_shard_map_knows_the_sum_is_replicated_and_its_gradient_is_the_dense_one(rng, target):
     x1, x2 = (integers(rng, *shape).astype(np.float16) for shape in ((3, 32), (32, 5)))
     bias, residual, cotangent = (np.float16(integers(rng, *s)) for s in ((5,), (3, 5), (3, 5)))

@@ -66,7 +66,7 @@ def test_grouped(rng):
 
     def formula(x1, x2, x1_scale, x2_scale, bias, group_list):
         each_expert = jax.vmap(reference.one_card, (None, 0, None, 0, 0))
-        rows = jnp.arange(len(x1))
+        rows = jnp.arange(len(x1), dtype=group_list.dtype)
         experts = jnp.searchsorted(jnp.cumsum(group_list), rows, side="right")
         products = each_expert(x1, x2, x1_scale, x2_scale, bias)
         return products.at[experts, rows].get(mode="fill", fill_value=0)

@@ -72,7 +72,12 @@ def family(c):
     return c.family if c.bias or c.family == "fp8" else None
 
 
-QUICK = [call for call in one_of_each(family) if family(call) and call.target]
+# Block scales take the longest to compile, so only the experts' run by default.
+QUICK = [
+    call
+    for call in one_of_each(family)
+    if call.target and family(call) and (call.family != "blocks" or call.operator == GROUPED)
+]
 CALLS = [*QUICK, *(pytest.param(call, marks=pytest.mark.slow) for call in one_of_each(row))]
 
 

@@ -23,7 +23,7 @@ def read_group_list_type(value: object) -> GroupListName:
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value <= 2:
         return _NAMES[value]
     if isinstance(value, str) and value in _NAMES:
-        return cast(GroupListName, value)
+        return value
     raise bad_argument(
         "group_list_type",
         f'is {value!r}; use "totals" (the vendor\'s 0), "sizes" (1, as lax.ragged_dot takes) or '

@@ -61,7 +61,8 @@ def _by_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
     assert stored.groups is not None
     if 0 in plan.output_shape:
         return jnp.zeros(plan.output_shape, plan.output_dtype)
-    each_expert = Inputs(None, 0, 0)  # type: ignore[arg-type,type-var]
+    # vmap's axes, in the shape of its argument: x1 is shared, and each expert has the rest.
+    each_expert: object = Inputs(None, 0, 0)  # type: ignore[arg-type,type-var]
     arrays = Inputs(stored.x1, stored.x2, stored.bias)
     inputs = jax.vmap(functools.partial(by_lines, plan), (each_expert,), each_expert)(arrays)
 
