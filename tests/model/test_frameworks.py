@@ -210,3 +210,12 @@ def test_random_streams_that_are_an_argument_warn_too():
 
     with pytest.warns(aj.AscendWarning, match="in place, at 'args/1/default/count/value'"):
         aj.describe_model(fn, "int8", normal(8, 8), X, nnx.Rngs(0))
+
+
+def test_a_module_is_not_mistaken_for_a_function_of_its_weights():
+    layer = with_random_floats(lambda: nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
+    for module in (layer, with_random_floats(lambda: eqx.nn.Linear(8, 8, key=jax.random.key(0)))):
+        with pytest.raises(aj.AscendError, match="holds weights of its own"):
+            aj.quantize_model(module, "w8a16")
+    with pytest.warns(aj.AscendWarning, match="taken for a weight"):
+        jax.eval_shape(aj.quantize_model(lambda x: layer(x), "w8a16"), X)

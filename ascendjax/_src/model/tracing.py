@@ -70,6 +70,11 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
             "the weights first: a pytree of arrays, or an NNX or Equinox module."
         )
     arrays, arguments = split_arrays((params, args, kwargs))
+    if paths == [""] and len(arrays) == 1:
+        warn(
+            "fn's only array is its first argument, so that is taken for a weight. If it is the "
+            "input, write fn(params, x) and pass the weights too. Otherwise put it in a dict."
+        )
     results: list[Skeleton] = []
     assigned: list[str] = []  # Where fn gave an argument a new array, and did not return it.
 
@@ -92,9 +97,14 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
 
 
 def check_model(fn: object) -> None:
-    """Refuses what cannot be called."""
+    """Refuses what cannot be called, and a module, whose input would be taken for its weights."""
     if not callable(fn):
         raise AscendError(f"fn is a {type(fn).__name__}; pass a function fn(params, *args).")
+    if not isinstance(fn, jax.tree_util.Partial) and _named_arrays(fn):
+        raise AscendError(
+            f"fn is a {type(fn).__name__} that holds weights of its own. Pass "
+            "`lambda model, x: model(x)` as fn, and the module as its first argument."
+        )
 
 
 def _named_arrays(params: object) -> list[tuple[str, object]]:
