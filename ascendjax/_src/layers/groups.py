@@ -20,7 +20,7 @@ from ascendjax._src.quantization.tiling import tiling_of
 def without_spare_rows(x: jax.Array, groups: jax.Array) -> jax.Array:
     """Clears the rows past the last group, so that what they hold reaches no scale."""
     row = jnp.arange(len(x), dtype=groups.dtype)[:, None]
-    return jnp.where(row < groups[:, 1].sum(), x, 0)
+    return jnp.where(row < groups[:, 1].sum(dtype=groups.dtype), x, 0)
 
 
 def round_trip_in_groups(
