@@ -234,6 +234,8 @@ CASES = {
     "reference.unquantized": Case(aj.reference.unquantized, [X, W, BIAS], P("data", "model")),
     "reference.per_tensor": formula(aj.reference.per_tensor, (), (), np.float32),
     "reference.per_channel": formula(aj.reference.per_channel, (4, 1), (1, 8), np.float32),
+    "reference.one_card": formula(aj.reference.one_card, (4,), (8,), np.float32),
+    "reference.weight_only": formula(aj.reference.weight_only, (1, 8), (1, 8), np.float32),
     "reference.per_block": formula(aj.reference.per_block, (1, 2), (2, 1), np.float32),
     "reference.mx": formula(aj.reference.mx, (4, 4, 2), (4, 8, 2), np.uint8),
     "reference.reduce_scatter": on_two_ranks(
