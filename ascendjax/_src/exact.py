@@ -5,6 +5,7 @@ The guards work only while XLA's optimiser cannot see through them, so `tests/te
 each beside its unguarded form. The GPU's faults were seen on an H200 with JAX 0.11.2.
 """
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
@@ -33,6 +34,16 @@ def opaque(arrays: Tree) -> Tree:
     that 0 + -0 gives -0.
     """
     return jax.tree.map(lax.optimization_barrier, arrays)
+
+
+def computed_apart(compute: Callable[[], Tree]) -> Tree:
+    """`compute()`, stored in memory before anything reads it.
+
+    XLA (JAX 0.10 and 0.12) would copy the computation into each of its readers, across any
+    barrier, and compile every copy. It cannot do so across a conditional.
+    """
+    like = compute()  # Only its types are used.
+    return lax.cond(opaque(jnp.bool(True)), compute, lambda: jax.tree.map(jnp.zeros_like, like))
 
 
 def to_bits(x: jax.Array) -> jax.Array:

@@ -40,6 +40,7 @@ class Comparison:
         tolerances: for each rival that computes the same thing, the relative L2 distance from our
             result that it may have; 0 demands equality.
         rounds: how often each contender is timed.
+        headline: whether `--quick` includes it.
     """
 
     work: str
@@ -47,6 +48,7 @@ class Comparison:
     goals: Sequence[Goal]
     tolerances: Mapping[str, float] = dataclasses.field(default_factory=dict)
     rounds: int = 11
+    headline: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

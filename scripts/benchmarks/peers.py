@@ -14,6 +14,7 @@ from .harness import optional
 from .workloads import on_ranks
 
 Contenders = dict[str, Callable[[], Any]]
+Layer = Callable[[jax.Array, jax.Array], jax.Array]
 FLOOR = ("floor (float32)", "floor (bfloat16)")
 # The last is not a route that qwix offers: it rounds the dequantized values to bfloat16.
 QWIX = ("qwix dot_general", "qwix dequantize, dot", "qwix dequantize, bfloat16 dot")
@@ -96,3 +97,14 @@ def numpy_golden(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
         return total.astype(jnp.bfloat16)
 
     return {"NumPy golden": run}
+
+
+def qwix_layer(preset: str) -> dict[str, Layer]:
+    """qwix's layer for a preset. It is a private one: the public has no MX gradient."""
+    training = optional("qwix._src.core.dot_general_qt")
+    if training is None:
+        return {}
+    qtype = preset if preset.startswith(("mx", "int")) else jnp.float8_e4m3fn
+    tile_size = {"mxfp8": 32, "mxfp4": 32, "fp8_block": 128, "fp8_deepseek": 128}.get(preset)
+    config = training.DotGeneralQtConfig(lhs_qtype=qtype, rhs_qtype=qtype, tile_size=tile_size)
+    return {"qwix": lambda x, w: training.dot_general_qt(x, w, (((1,), (0,)), ((), ())), config)}

@@ -1,11 +1,11 @@
 """A training step through `row_parallel_linear`, beside plain float32 and qwix."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
@@ -13,11 +13,12 @@ from jax.sharding import PartitionSpec as P
 
 import ascendjax as aj
 
+from . import peers
 from .harness import OURS, Comparison, Goal
+from .peers import Layer
 
 RANKS, M, K, N = 4, 1024, 1024, 4096  # K is one rank's.
 _X, _W, _Y = P(None, "rank"), P("rank", None), P("rank", None)
-Layer = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def suite() -> Iterator[Comparison]:
@@ -30,10 +31,10 @@ def suite() -> Iterator[Comparison]:
     ]
     layers: dict[str, Layer] = {
         OURS: functools.partial(aj.row_parallel_linear, axis_name="rank", recipe="mxfp8"),
-        "float32": lambda x, w: lax.psum_scatter(x @ w, "rank", tiled=True),
+        "float32": _then_scatter(jnp.matmul),
     }
-    if importlib.util.find_spec("qwix"):
-        layers["qwix"] = _qwix_layer()
+    for name, layer in peers.qwix_layer("mxfp8").items():
+        layers[name] = _then_scatter(layer)
     yield Comparison(
         "row_parallel_linear, mxfp8, forward and backward",
         {name: functools.partial(_step(layer, mesh), *arrays) for name, layer in layers.items()},
@@ -41,6 +42,10 @@ def suite() -> Iterator[Comparison]:
         tolerances={"float32": 0.06, "qwix": 0.06},  # Unquantized, and another rule for scales.
         rounds=7,
     )
+
+
+def _then_scatter(layer: Layer) -> Layer:
+    return lambda x, w: lax.psum_scatter(layer(x, w), "rank", tiled=True)
 
 
 def _step(layer: Layer, mesh: Mesh) -> Callable[..., Any]:
@@ -53,15 +58,3 @@ def _step(layer: Layer, mesh: Mesh) -> Callable[..., Any]:
         return y, pullback(cotangent)
 
     return step
-
-
-def _qwix_layer() -> Layer:
-    """qwix's public product has no MX gradient, so this is its private one for training."""
-    qt = importlib.import_module("qwix._src.core.dot_general_qt")
-    config = qt.DotGeneralQtConfig(lhs_qtype="mxfp8", rhs_qtype="mxfp8", tile_size=32)
-
-    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
-        partial = qt.dot_general_qt(x, w, (((1,), (0,)), ((), ())), config)
-        return lax.psum_scatter(partial, "rank", tiled=True)
-
-    return layer

@@ -61,8 +61,8 @@ def element_values(x: jax.Array, name: str) -> jax.Array:
     codes = bytes_from_codes(x)
     if format.kind == "exponent":
         return _e8m0_values(codes)
-    if format.kind == "minifloat" and format.bits == 8:
-        return _fp8_values(codes.view(jnp.int8), format)
+    if format.kind == "minifloat":
+        return _minifloat_values(codes, format)
     table = np.full(256, exact.NAN)  # A byte that is no code of a 4-bit format gives NaN.
     table[: 2**format.bits] = format.values()
     return look_up(table, codes)
@@ -74,15 +74,18 @@ def _e8m0_values(codes: jax.Array) -> jax.Array:
     return jnp.where(codes == E8M0_NAN, exact.NAN, exact.from_bits(bits))
 
 
-def _fp8_values(codes: jax.Array, format: Format) -> jax.Array:
+def _minifloat_values(codes: jax.Array, format: Format) -> jax.Array:
     """Moves the fields into a float16: XLA's own conversion is half as fast (CPU, JAX 0.10)."""
+    spare, fields = 8 - format.bits, 2 ** (format.bits - 1) - 1
     shift = 10 - format.mantissa_bits
-    sign_and_fields = np.int16(-0x8000 | 0x7F << shift)
-    half = (codes.astype(jnp.int16) << shift) & sign_and_fields
+    sign_and_fields = np.int16(-0x8000 | fields << shift)
+    signed = (codes << spare).view(jnp.int8).astype(jnp.int16)
+    half = (signed << (shift - spare)) & sign_and_fields
     # Code 1 has become the float16 2**(shift - 24), and must be 2**min_exponent.
     rebias = 2.0 ** (format.min_exponent + 24 - shift)
     values = half.view(jnp.float16).astype(jnp.float32) * rebias
-    return jnp.where(codes & 0x7F == format.nan_code, exact.NAN, values)
+    is_nan = codes >> format.bits != 0 if spare else codes & fields == format.nan_code
+    return jnp.where(is_nan, exact.NAN, values)
 
 
 def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:

@@ -144,6 +144,11 @@ def _encode_e8m0(
 def _encode_int(
     bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
 ) -> jax.Array:
+    if saturate and rounding == "ties_even":  # The usual case, in a fifth of the operations.
+        # A float32 this large is whole, so the sum is rounded, and has the code in its low byte.
+        total = exact.from_bits(bits).clip(format.min, format.max) + np.float32(1.5 * 2**23)
+        low_byte = jnp.where(jnp.isnan(total), 0, exact.to_bits(total)).astype(jnp.int8)
+        return low_byte.astype(format.dtype)
     magnitude = bits & exact.MAGNITUDE
     size, top = exact.from_bits(magnitude), int(format.max)
     # From 2**23 on every float32 is whole, and from 2**31 on a multiple of 256.

@@ -8,26 +8,31 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.formats.decode import element_values
-from ascendjax._src.kernels import host
+from ascendjax._src.kernels import few_rows, host
+from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
 from ascendjax._src.quantization.operand import Operand, common_k_block
 
 # Takes an accumulator, and the bias of its columns, through the steps that follow the sum.
 Finish = Callable[[jax.Array, jax.Array | None], jax.Array]
 
-# A float32 sum of this many int8 products is exact: 1024 * 128 * 128 = 2**24.
-_EXACT_INT8_TERMS = 1024
-FEW_ROWS = 64  # Up to this m, converting or moving x2 takes about as long as the dot.
+SMALL_M = 64  # Up to this m, converting or moving x2 takes about as long as the dot.
 
 
 def product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
     """`x1 @ x2` without scales, as float32."""
-    return exact_dot(*_ready_for_dot(x1, x2))
+    if not few_rows.applies(x1, x2):
+        return exact_dot(*_ready_for_dot(x1, x2))
+    if x1.is_integer and x2.is_integer:
+        return few_rows.integer_product(x1, x2).astype(jnp.float32)
+    return few_rows.product(few_rows.code_values(x1), x2, few_rows.code_values)
 
 
 def integer_product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
     """`x1 @ x2` of integer codes, as int32."""
     if 0 in (x1.lines, x1.k, x2.lines):
         return zeros_like_result((x1.lines, x2.lines), x1.codes, x2.codes).astype(jnp.int32)
+    if few_rows.applies(x1, x2):
+        return few_rows.integer_product(x1, x2)
     a, b = _ready_for_dot(x1, x2)
     return int8_dot(a, b) if a.dtype == jnp.int8 else float_dot(a, b).astype(jnp.int32)
 
@@ -45,8 +50,8 @@ def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
     bfloat16 = host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"})
     scales_folded_in = any(x.tiling and x.tiling.powers_of_two for x in (x1, x2))
     if x1.is_integer and x2.is_integer and not scales_folded_in:
-        faster = bfloat16 and x1.lines > FEW_ROWS and not host.has_fast_int8_dot()
-        is_exact = common_k_block(x1, x2) <= _EXACT_INT8_TERMS
+        faster = bfloat16 and x1.lines > SMALL_M and not host.has_fast_int8_dot()
+        is_exact = common_k_block(x1, x2) <= EXACT_INT8_TERMS
         return jnp.bfloat16 if faster and is_exact else jnp.int8
     return jnp.bfloat16 if bfloat16 else jnp.float32
 
@@ -79,12 +84,6 @@ def transposed(b: jax.Array) -> jax.Array:
     return jnp.where(always, bits, 0).view(b.dtype)
 
 
-def float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b`, accumulated in float32."""
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return lax.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
-
-
 def exact_dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b` for matrices in a dot dtype, as float32. An int8 sum is exact, then rounded once."""
     if a.dtype == jnp.int8:
@@ -104,15 +103,6 @@ def _integer_dot(a: jax.Array, b: jax.Array) -> jax.Array:
 def int8_dot_in_floats(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b` in int32, from bfloat16 dots that are each short enough to be exact."""
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    runs = [
-        slice(start, start + _EXACT_INT8_TERMS) for start in range(0, len(b), _EXACT_INT8_TERMS)
-    ]
+    runs = [slice(start, start + EXACT_INT8_TERMS) for start in range(0, len(b), EXACT_INT8_TERMS)]
     sums = [float_dot(a[:, run], b[run]).astype(jnp.int32) for run in runs]
     return sum(sums[1:], sums[0])
-
-
-def zeros_like_result(shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:
-    """Float32 zeros that vary over every mesh axis that an operand does, as a loop carry must."""
-    zeros = [jnp.zeros_like(x, jnp.float32, shape=()) for x in operands]
-    # If it knew the value, XLA (JAX 0.10 and 0.12) would make -0 of 0 + -0, which is +0.
-    return jnp.broadcast_to(exact.opaque(sum(zeros[1:], zeros[0])), shape)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src.gradients import straight_through
-from ascendjax._src.kernels.dot import zeros_like_result
+from ascendjax._src.kernels.floats import zeros_like_result
 from ascendjax._src.quantization.blocks import ceil_div
 
 Rows = TypeVar("Rows")  # A pytree whose leaves have one entry for each of the M rows.

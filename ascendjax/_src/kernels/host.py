@@ -6,10 +6,15 @@ from pathlib import Path
 import jax
 
 
+def is_cpu() -> bool:
+    """Whether JAX computes on the CPU, unless it is told otherwise."""
+    return jax.default_backend() == "cpu"
+
+
 @functools.cache
 def has_fast_bfloat16_dot() -> bool:
     """Whether a bfloat16 dot beats a float32 one. Without instructions for it, it is slower."""
-    if jax.default_backend() != "cpu":
+    if not is_cpu():
         return True
     try:
         return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ascendjax._src.gradients import refuse_forward_mode
 from ascendjax._src.kernels import grouped
-from ascendjax._src.kernels.dot import float_dot
+from ascendjax._src.kernels.floats import float_dot
 from ascendjax._src.layers.factors import Factor, keys_for
 from ascendjax._src.layers.groups import round_trip_in_groups, without_spare_rows
 from ascendjax._src.layers.recipe import Recipe

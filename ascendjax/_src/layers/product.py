@@ -11,7 +11,7 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.errors import one_of
 from ascendjax._src.gradients import straight_through
-from ascendjax._src.kernels.dot import float_dot
+from ascendjax._src.kernels.floats import float_dot
 from ascendjax._src.layers import backward
 from ascendjax._src.layers.factors import Factor, factor
 from ascendjax._src.layers.recipe import Recipe, as_recipe

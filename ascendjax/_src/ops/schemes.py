@@ -12,6 +12,7 @@ from ascendjax._src.formats.decode import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels import dot, mx, per_block
+from ascendjax._src.kernels.floats import float_dot
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import MX, Tiling
 from ascendjax._src.targets.rows import SchemeName, Step
@@ -41,18 +42,18 @@ class Scheme(NamedTuple):
 def _sum_of_codes(x1: Matrix, x2: Matrix) -> jax.Array:
     """`x1 @ x2`, before any scale. The fast dot gives the value, which scale gradients need too."""
     a, b = (element_values(x.codes, x.element_type) for x in (x1, x2.k_first()))
-    plain = dot.float_dot(a, b)
+    plain = float_dot(a, b)
     if 0 in (x1.lines, x1.k, x2.lines):
         return plain
     return straight_through(dot.product(*lax.stop_gradient((x1, x2))), plain)
 
 
 def _sum_of_values(x1: Matrix, x2: Matrix) -> jax.Array:
-    return dot.float_dot(x1.values(), x2.k_first().values())
+    return float_dot(x1.values(), x2.k_first().values())
 
 
 def _sum_of_mx_values(x1: Matrix, x2: Matrix) -> jax.Array:
-    return dot.float_dot(_mx_values(x1), _mx_values(x2.k_first()))
+    return float_dot(_mx_values(x1), _mx_values(x2.k_first()))
 
 
 def _mx_values(x: Matrix) -> jax.Array:

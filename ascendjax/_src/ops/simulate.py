@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError, check_choice
-from ascendjax._src.kernels import dot
+from ascendjax._src.kernels.floats import zeros_like_result
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import reduce
 from ascendjax._src.ops.call import GroupSizeLike, Inputs, Matrix
@@ -170,7 +170,7 @@ def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
         return jnp.where(starts, shards, jnp.where(adds, added, total)), None
 
     if rank_sum.row.brackets == "chain":
-        start = dot.zeros_like_result(shape, *jax.tree.leaves(stacked))
+        start = zeros_like_result(shape, *jax.tree.leaves(stacked))
         total, _ = lax.scan(visit, start, _visit_schedule(rank_sum, ranks))
     else:
         # A tree has no single running sum, so all partials are held at once.

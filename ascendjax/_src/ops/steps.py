@@ -19,7 +19,7 @@ from ascendjax._src.formats.decode import element_values
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.gradients import straight_through
-from ascendjax._src.kernels import dot
+from ascendjax._src.kernels import dot, few_rows
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.quantization.operand import Operand
@@ -94,7 +94,12 @@ def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
         row_of_bias = None if bias is None else bias[None, :]
         return apply_steps(plan, y, Terms(row_of_bias, *scales), XLA)
 
-    plain = finish(plan.scheme.formula(x1, x2), inputs.bias)
+    total = plan.scheme.formula(x1, x2)
+    if plan.weight_steps and few_rows.applies(x1, inputs.x2):
+        left, codes = lax.stop_gradient((few_rows.code_values(x1), inputs.x2))
+        by_strips = few_rows.product(left, codes, lambda strip: _weights(plan, strip).codes)
+        total = straight_through(by_strips, total)
+    plain = finish(total, inputs.bias)
     if plan.scheme.kernel is None or 0 in (x1.lines, x1.k, x2.lines):
         return plain
     return straight_through(

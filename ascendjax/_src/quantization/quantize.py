@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +26,7 @@ from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import get_target
 
 _SHORT_RUN = 32
-# From this scale code on, a subnormal input is below 2**-47 of any format's least value.
-_SMALL_MX_CODE = 64
+_TO_ZERO = -512  # A shift that takes every finite value to zero.
 _NO_GRADIENT = (
     "quantize cannot be differentiated: only the scale would carry a gradient. Use fake_quantize, "
     "linear or row_parallel_linear, or put stop_gradient on the input."
@@ -118,12 +116,12 @@ def quantize_checked(
         scaling = Scaling(jnp.where(jnp.isfinite(amax), grid, nan), zeros)
     format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
+    grids = scaling.scale, scaling.zero_point
     if tiling.powers_of_two:
-        zeroes_code_0 = static is None and quantizer.scale_rule == "floor"
-        codes = _mx_codes(tiles, scaling.scale, amax, cast, rounding == "floor", zeroes_code_0)
+        scaled = functools.partial(_over_mx_scales, tiles, grids[0], quantizer, static is not None)
+        codes, grids = exact.computed_apart(lambda: (cast(scaled()), grids))
     else:
         codes = cast(scaling.apply(tiles))
-    grids = scaling.scale, scaling.zero_point
     scale, zero_point = jax.tree.map(lambda grid: tiling.from_grid(grid, axis), grids)
     return whole_array(blocks.from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
 
@@ -138,27 +136,27 @@ def _largest_magnitude(tiles: jax.Array) -> jax.Array:
     return exact.from_bits(magnitude.max(axis=range(1, tiles.ndim, 2), initial=0))
 
 
-def _mx_codes(
-    tiles: jax.Array,
-    grid: jax.Array,
-    amax: jax.Array,
-    cast: Callable[[jax.Array], jax.Array],
-    rounds_down: bool,
-    zeroes_code_0: bool,
+def _over_mx_scales(
+    tiles: jax.Array, grid: jax.Array, quantizer: Quantizer, is_static: bool
 ) -> jax.Array:
-    """`cast(tiles / scale)`, by a plain multiplication unless a subnormal could change a code."""
-    code = grid.astype(jnp.int32)
-    factor = jnp.where(code == E8M0_NAN, exact.NAN, exact.power_of_two(E8M0_BIAS - code))
-
-    def multiply() -> jax.Array:
-        return cast(exact.widen(tiles) * blocks.per_block(factor))
-
-    def on_the_bits() -> jax.Array:
-        shift = jnp.where((code == 0) & zeroes_code_0, -512, E8M0_BIAS - code)
-        scaled = exact.ldexp(exact.widen(tiles), blocks.per_block(shift))
-        return cast(jnp.where(blocks.per_block(code == E8M0_NAN), exact.NAN, scaled))
-
-    if rounds_down:  # However small, a negative value then has a nonzero code.
-        return on_the_bits()
-    extreme = ((code < _SMALL_MX_CODE) | (code == E8M0_NAN - 1)) & (exact.to_bits(amax) != 0)
-    return lax.cond(extreme.any(), on_the_bits, multiply)
+    """`tiles / scale`, exact wherever that could change a code, and so for subnormals too."""
+    shift = E8M0_BIAS - grid.astype(jnp.int32)
+    if not is_static and quantizer.scale_rule == "floor":
+        shift = jnp.where(grid == 0, _TO_ZERO, shift)
+    x, shift, is_nan = (
+        exact.widen(tiles),
+        blocks.per_block(shift),
+        blocks.per_block(grid == E8M0_NAN),
+    )
+    # Only a static scale can be 2**127, whose reciprocal is subnormal. And rounding down gives a
+    # negative quotient a nonzero code, however small it is.
+    if is_static or quantizer.rounding == "floor":
+        return jnp.where(is_nan, exact.NAN, exact.ldexp(x, shift))
+    # A subnormal is its bits, read as an integer, times 2**-149.
+    bits = exact.to_bits(x)
+    magnitude = bits & exact.MAGNITUDE
+    is_subnormal = magnitude < exact.IMPLICIT_ONE
+    as_integer = exact.to_bits(magnitude.astype(jnp.float32)) | (bits ^ magnitude)
+    factor = exact.power_of_two(jnp.maximum(jnp.where(is_subnormal, shift - 149, shift), -127))
+    scaled = jnp.where(is_subnormal, exact.from_bits(as_integer), x) * factor
+    return jnp.where(is_nan, exact.NAN, scaled)
