@@ -15,7 +15,7 @@ def suite() -> Iterator[Comparison]:
     floor = peers.floor(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
     for scheme in workloads.SCHEMES:
         x1, x2 = workloads.operands(scheme, M, K, N)
-        warm, default = (1.6, 1.8) if scheme == "per-block FP8" else (1.15, 1.5)
+        warm, default = (1.5, 1.8) if scheme == "per-block FP8" else (1.15, 1.5)
         if scheme in ("bfloat16", "float16"):
             rivals, goals = {}, [Goal(peers.FLOOR, 1.1, default)]
             if scheme == "float16":
@@ -27,9 +27,9 @@ def suite() -> Iterator[Comparison]:
             goals = [
                 Goal(peers.FLOOR, warm, default),
                 Goal(("lax.scaled_dot",), 1.0),
-                Goal(peers.QWIX[:2], 1 / 1.6),
-                Goal(peers.QWIX, 1 / 1.6),
-                Goal(("NumPy golden",), 1 / 3),
+                Goal(peers.QWIX[:2]),
+                Goal(peers.QWIX),
+                Goal(("NumPy golden",)),
             ]
         tolerances = dict.fromkeys(floor, _NOISE) | dict.fromkeys(rivals, _ROUNDING)
         yield Comparison(scheme, {OURS: workloads.ours(x1, x2)} | floor | rivals, goals, tolerances)

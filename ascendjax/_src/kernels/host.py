@@ -17,9 +17,11 @@ def has_fast_bfloat16_dot() -> bool:
     if not is_cpu():
         return True
     try:
-        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+        words = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         return False
+    # With AVX-512's instructions alone, AMD's takes half the time, but Intel's a third more.
+    return "amx_bf16" in words or {"avx512_bf16", "AuthenticAMD"} <= words
 
 
 def has_fast_int8_dot() -> bool:
