@@ -20,10 +20,19 @@ SUITES = sorted(
 )
 # By default glibc maps every large temporary afresh, and each call pays for its page faults.
 WARM = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592:glibc.malloc.arena_max=1"
+# What --quick runs, with the default allocator: for each suite, the names of its headline rows.
+QUICK = {
+    "matmul": ["operator, bfloat16", "operator, int8", "operator, MXFP8", "operator, per-block"],
+    "vector": ["ands, full mask", "ands, masked and strided"],
+    "layer_operators": ["grouped_matmul, int8, 32 experts"],
+    "few_rows": ["m = 1, stored (k, n), int8", "m = 1, stored (k, n), mxfp8"],
+    "first_call": ["int8", "mxfp8"],
+}
+QUICK_ROUNDS = 3
 ROW = "{:<52} {:>10}  {:<30} {:>7} {:>7} {}"
 
 
-def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
+def run_suite(name: str, allocator: str, only: list[str], rounds: int | None) -> None:
     """Prints one suite's rows. This process already has the allocator."""
     import ascendjax as aj
 
@@ -37,7 +46,7 @@ def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
     print(f"\n{name}: {allocator} allocator, JAX {jax.__version__}, {jax.default_backend()}")
     print(ROW.format("work", "ours", "over", "ratio", "goal", ""))
     for item in module.suite():
-        if only not in item.work:
+        if only and not any(text in item.work for text in only):
             continue
         if isinstance(item, harness.Footprint):
             seconds, gigabytes = harness.footprint(item)
@@ -51,6 +60,17 @@ def run_suite(name: str, allocator: str, only: str, rounds: int | None) -> None:
             if found := harness.ratio(times, goal):
                 limit = goal.at_most if allocator == "warm" else goal.default
                 print_row(item.work, statistics.median(times[harness.OURS]), *found, limit)
+
+
+def start_suite(name: str, allocator: str, only: list[str], rounds: int | None) -> None:
+    """Runs a suite in a new process, since glibc reads its settings only at the start."""
+    command = [sys.executable, __file__, name, "--child", "--allocator", allocator]
+    command += [f"--only={text}" for text in only]
+    if rounds:
+        command.append(f"--rounds={rounds}")
+    tunables = WARM if allocator == "warm" else ""
+    if subprocess.run(command, env=os.environ | {"GLIBC_TUNABLES": tunables}).returncode:
+        sys.exit(f"The {name} suite failed.")
 
 
 def print_row(
@@ -76,7 +96,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--allocator", choices=["warm", "default"], help="by default both")
-    parser.add_argument("--only", default="", help="only the work whose name contains this text")
+    parser.add_argument(
+        "--only", action="append", default=[], help="only the work whose name contains this text"
+    )
+    parser.add_argument("--quick", action="store_true", help="the headline rows, in two minutes")
     parser.add_argument("--rounds", type=int, help="timed rounds, in place of each row's own")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -89,17 +112,13 @@ def main() -> None:
         f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}",
         flush=True,
     )
+    if args.quick:
+        for name in [name for name in QUICK if name in (args.suites or QUICK)]:
+            start_suite(name, args.allocator or "default", QUICK[name], args.rounds or QUICK_ROUNDS)
+        return
     for name in args.suites or SUITES:
         for allocator in [args.allocator] if args.allocator else ["warm", "default"]:
-            command = [sys.executable, __file__, name, "--child", "--allocator", allocator]
-            command += [
-                "--only",
-                args.only,
-                *(["--rounds", str(args.rounds)] if args.rounds else []),
-            ]
-            tunables = WARM if allocator == "warm" else ""
-            if subprocess.run(command, env=os.environ | {"GLIBC_TUNABLES": tunables}).returncode:
-                sys.exit(f"The {name} suite failed.")
+            start_suite(name, allocator, args.only, args.rounds)
 
 
 if __name__ == "__main__":

@@ -40,5 +40,4 @@ def suite() -> Iterator[Comparison]:
                 [Goal(tuple(_BARE), default=2.5)],
                 dict.fromkeys(_BARE, _NOISE),
                 rounds=21,
-                headline=(rows, stored) == (1, "k, n") and preset in ("mxfp8", "int8"),
             )

@@ -27,7 +27,6 @@ def suite() -> Iterator[Comparison]:
             {name: first_call(layer) for name, layer in layers.items()},
             [Goal(("qwix",), default=limit)],
             rounds=3,
-            headline=preset == "mxfp8",
         )
 
 

@@ -40,7 +40,6 @@ class Comparison:
         tolerances: for each rival that computes the same thing, the relative L2 distance from our
             result that it may have; 0 demands equality.
         rounds: how often each contender is timed.
-        headline: whether `--quick` includes it.
     """
 
     work: str
@@ -48,7 +47,6 @@ class Comparison:
     goals: Sequence[Goal]
     tolerances: Mapping[str, float] = dataclasses.field(default_factory=dict)
     rounds: int = 11
-    headline: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

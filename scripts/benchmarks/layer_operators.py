@@ -121,7 +121,7 @@ def suite() -> Iterator[Comparison]:
     contenders[_DENSE] = _on_one_card(aj.matmul, x1, _first(x2))
     contenders |= _floor(_on_one_card, _dot, x1.codes, x2.codes[0])
     goals = [Goal((_DENSE,), 2.2, 2.2), Goal(peers.FLOOR, 2.2, 2.2)]
-    yield Comparison("grouped_matmul, int8", contenders, goals, rounds=_ROUNDS)
+    yield Comparison(f"grouped_matmul, int8, {EXPERTS} experts", contenders, goals, rounds=_ROUNDS)
 
     arrays = _experts(_RAGGED_WIDTH)
     yield Comparison(

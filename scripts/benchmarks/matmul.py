@@ -32,7 +32,8 @@ def suite() -> Iterator[Comparison]:
                 Goal(("NumPy golden",)),
             ]
         tolerances = dict.fromkeys(floor, _NOISE) | dict.fromkeys(rivals, _ROUNDING)
-        yield Comparison(scheme, {OURS: workloads.ours(x1, x2)} | floor | rivals, goals, tolerances)
+        contenders = {OURS: workloads.ours(x1, x2)} | floor | rivals
+        yield Comparison(f"operator, {scheme}", contenders, goals, tolerances)
 
     sparse = workloads.gaussian(4, M, K).copy()
     sparse[:, ::8], sparse[:, :, :64] = 0, 0
