@@ -23,3 +23,9 @@ settings.load_profile("seeded")
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def nnx():
+    """Flax NNX uses JAX's private names, so it may not import until it has caught up with JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -127,6 +127,10 @@ def muls_gradients(x):
     return jax.grad(total, (0, 1))(x, x.max())
 
 
+def one_layer(w, x):
+    return x @ w
+
+
 # A case's name is that of a public function, and then what is special about the call.
 CASES = {
     "encode": Case(lambda x: aj.encode(x, "hifloat8", saturate=True), [TILED], TILED.spec),
@@ -255,6 +259,7 @@ CASES = {
         [X, W],
         P("data", "model"),
     ),
+    "quantize_model": Case(aj.quantize_model(one_layer, "mxfp8"), [W, X], P("data", "model")),
 }
 
 # Every case in every way takes minutes. Only these always run: under jit, on a set explicit mesh.
@@ -315,6 +320,25 @@ def test_simulating_and_judging_inside_set_mesh(axes):
         assert aj.aclnn.pack_scale(place(mesh, [FLOATS])[0]).shape == (256,)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", ["explicit", "auto"])
+def test_studying_and_saving_a_model_inside_set_mesh(axes, tmp_path):
+    def study(w, x):
+        (row,) = aj.describe_model(one_layer, "int8", w, x)
+        (damage,) = aj.sensitivity(one_layer, "int8", w, x)
+        scales = jax.tree.leaves(aj.calibrate(one_layer, "int8", w, [(x,)]))
+        q = aj.quantize(x, INT8)
+        aj.files.save_quantized(tmp_path / "q.safetensors", {"q": q})
+        loaded = aj.files.load_quantized(tmp_path / "q.safetensors")["q"]
+        assert aj.verify_quantized(q, x, target=None).verdict == "pass"
+        return [row.m, row.k, row.n], damage.error, scales, np.asarray(loaded.dequantize())
+
+    expected, mesh = study(W.array, X.array), make_mesh(axes)
+    with jax.set_mesh(mesh):
+        found = study(*place(mesh, [W, X]))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3), found, expected)
+
+
 def test_a_product_with_no_rows_can_be_read():
     mesh = make_mesh()
     with jax.set_mesh(mesh):
@@ -330,10 +354,13 @@ def test_a_constant_on_no_mesh_is_still_checked():
 
 def test_every_public_function_is_tried():
     on_the_host = {"compare", "verify", "assert_verifies", "aclnn.pack_scale"}  # Tried above.
+    on_the_host |= {"describe_model", "sensitivity", "calibrate", "verify_quantized"}
+    on_the_host |= {"files.save_quantized", "to_torch"}  # Both read an array as NumPy does.
     take_no_array = {
         "aclnn.matmul_reduce_scatter_v2_get_workspace_size",
         "aclnn.pack_group_size",
         "aclnn.unpack_group_size",
+        "files.load_quantized",
         "files.read_tensor",
         "use_virtual_devices",
     }

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -94,7 +94,7 @@ def test_linen_dense(rng):
     assert_close(grads["kernel"], gradients(x, w, g, INT8)[1])
 
 
-def test_nnx_linear_trains_with_optax_and_compiles_once(rng):
+def test_nnx_linear_trains_with_optax_and_compiles_once(rng, nnx):
     recipe = dataclasses.replace(INT8, grad=INT8.x)
     x = normal(rng, 64, 8)
     y = x @ normal(rng, 8, 4)

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import ascendjax as aj
@@ -41,7 +40,7 @@ def test_x_is_the_first_operand_and_k_runs_in_the_weights_order(rng):
     assert_close(dw.reshape(12, 6), expected[1])
 
 
-def test_flax_and_quantized_weights(rng):
+def test_flax_and_quantized_weights(rng, nnx):
     einsum, x = aj.einsum_with("w8a16"), normal(rng, 2, 8)
     layer = nnx.Einsum("td,ndh->nth", (3, 8, 4), einsum_op=einsum, rngs=nnx.Rngs(0))
     q = aj.quantize(layer.kernel[...], INT8, axis=1)

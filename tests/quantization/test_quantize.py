@@ -16,7 +16,7 @@ MX = Quantizer(E4M3, "mx")
 f32 = np.float32
 
 
-def block_scale(amax, quantizer):
+def block_scale(amax, quantizer, source):
     top = f32(quantizer.dst_type_max or numbers.grid(quantizer.format)[-1])
     if quantizer.granularity == "mx":
         if not np.isfinite(amax):
@@ -24,6 +24,9 @@ def block_scale(amax, quantizer):
         if quantizer.scale_rule == "floor":
             wanted = math.frexp(amax)[1] - math.frexp(top)[1] if amax else -127
         else:
+            if quantizer.format == E2M1:  # This kernel holds amax in bfloat16.
+                cut = (amax.view(np.uint32) & 0xFFFF0000).view(f32)
+                amax = f32(amax.astype(jnp.bfloat16)) if source == np.float16 else cut
             wanted = math.ceil(math.log2(float(amax * (f32(1) / top)) or 2.0**-127))
         return 2.0 ** max(wanted, -127)
     if isinstance(quantizer.granularity, str):
@@ -34,14 +37,14 @@ def block_scale(amax, quantizer):
 
 def oracle(x, quantizer):
     """The values of the codes and the grid of scales, block by block, with k last."""
-    x = x.astype(f32)
+    x, source = x.astype(f32), x.dtype
     named = {"tensor": x.shape, "channel": (1, x.shape[1]), "mx": (1, 32)}
     rows, columns = named.get(quantizer.granularity, quantizer.granularity)
     values = np.zeros(x.shape)
     grid = np.zeros((-(-x.shape[0] // rows), -(-x.shape[1] // columns)))
     for i, j in np.ndindex(grid.shape):
         where = np.s_[i * rows : (i + 1) * rows, j * columns : (j + 1) * columns]
-        grid[i, j] = scale = block_scale(np.abs(x[where]).max(), quantizer)
+        grid[i, j] = scale = block_scale(np.abs(x[where]).max(), quantizer, source)
         with np.errstate(all="ignore"):
             quotient = x[where] / (np.float64 if quantizer.granularity == "mx" else f32)(scale)
         if not (quantizer.scale_rule == "floor" and scale == 2.0**-127):
