@@ -100,7 +100,7 @@ _HOMES = {
 }
 _SUBMODULES = ("aclnn", "files", "reference", "vector")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Hidden from type checkers: to them, a module with __getattr__ has every name, misspelt ones too.
 if not _typing.TYPE_CHECKING:
