@@ -1,6 +1,8 @@
-"""Runs every code block of the manual, every docstring's example and every notebook."""
+"""Runs the manual, the docstrings' examples and the notebooks, and checks what they print."""
 
+import contextlib
 import doctest
+import io
 import re
 import shlex
 from pathlib import Path
@@ -16,7 +18,9 @@ from ascendjax._src.cli.app import app
 from tests.test_surface import public_objects
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+# A block of code, and the block of text right below it that shows what it prints.
+BLOCK = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
 
 
 @pytest.fixture
@@ -31,22 +35,69 @@ def as_a_user(tmp_path, monkeypatch):
         yield
 
 
+def assert_printed(shown, printed, source):
+    """`...` in what the page shows stands for any text."""
+    shown, printed = ("\n".join(map(str.rstrip, x.splitlines())) for x in (shown, printed))
+    fits = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
+    assert fits, f"{source}\nshows\n{shown}\nbut prints\n{printed}"
+
+
+def run_python(code, shown, namespace):
+    if "flax" in code:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, namespace)
+    assert_printed(shown, printed.getvalue(), code)
+
+
+def run_commands(block):
+    """Runs each line that starts with `$`. The lines below it, if any, are its output."""
+    before, *commands = re.split(r"^\$ ascendjax ", block.replace("\\\n", " "), flags=re.M)
+    assert commands and not before
+    for command in commands:
+        line, _, shown = command.partition("\n")
+        line, _, exit_code = line.partition("  # exit ")
+        result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+        assert result.exit_code == int(exit_code or 0), result.output
+        if shown:
+            assert_printed(shown, result.output, line)
+
+
+def run_page(text):
+    namespace = {"__name__": "__main__"}
+    for language, block, shown in BLOCK.findall(text):
+        if language == "python":
+            run_python(block, shown, namespace)
+        else:
+            run_commands(block)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, as_a_user):
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", text, re.S | re.M):
-        if language == "python":
-            exec(compile(block, page.name, "exec"), namespace)
-            continue
-        commands = re.findall(
-            r"^\$ ascendjax (.*?)(?: +# exit (\d))?$", block.replace("\\\n", " "), re.M
-        )
-        assert commands
-        for line, exit_code in commands:
-            result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-            assert result.exit_code == int(exit_code or 0), result.output
+    run_page(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '```python\nprint("fail")\n```\n\n```text\npass\n```\n',
+        '```python\nprint("not shown")\n```\n',
+        "```console\n$ ascendjax --version\nascendjax 0.0.0\n```\n",
+    ],
+)
+def test_a_page_that_shows_the_wrong_output_fails(text):
+    with pytest.raises(AssertionError, match="but prints"):
+        run_page(text)
+
+
+def test_the_api_reference_lists_every_public_name():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    listed = re.findall(r"^::: ascendjax\.(\S+)", pages, re.M)
+    objects = public_objects()
+    assert {objects[name] for name in listed} == set(objects.values())
 
 
 @pytest.mark.parametrize("name", public_objects())
@@ -61,6 +112,16 @@ def test_docstring_example(name, as_a_user):
     assert runner.failures == 0
 
 
+def printed_words(notebook):
+    """What each cell prints, less the figures: those of a training run vary by processor."""
+
+    def words(cell):
+        streams = [x["text"] for x in cell.get("outputs", []) if x.get("name") == "stdout"]
+        return re.findall(r"\b[A-Za-z_]{2,}\b", "".join(streams))
+
+    return [words(cell) for cell in notebook.cells]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name
@@ -71,5 +132,7 @@ def test_notebook(path, tmp_path, monkeypatch):
 
     monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    assert any(cell.get("outputs") for cell in notebook.cells)
+    stored = printed_words(notebook)
+    assert any(stored)
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
+    assert printed_words(notebook) == stored
