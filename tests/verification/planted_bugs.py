@@ -123,6 +123,40 @@ def swap_tiles(y):
     return y
 
 
+def carried(c):
+    return c.run(c.but(bias=None).exact().reshape(-1, M, 3, 32).cumsum(axis=2).reshape(-1, M, N))
+
+
+def carried_between_experts(y):
+    y[51:] += y[20:33]
+    return y
+
+
+def scale_on_the_running_sum(c):
+    return c.but(x2_scale=lambda s: s[:, ::-1].cumprod(axis=1)[:, ::-1]).run()
+
+
+def narrow_groups(c):
+    index = np.minimum(np.arange(K // 32), K // 64 - 1)
+    return c.but(x2_scale=c.x2_scale[:, index], x2_offset=c.x2_offset[:, index]).run()
+
+
+def scale_product_in_float16(c):
+    total = (c.x1.astype(float) @ c.x2.astype(float)).astype(F32)
+    return c.run(total * (c.x1_scale * c.x2_scale).astype(F16))
+
+
+def stochastic(c):
+    y = c.exact()[0].astype(F32)
+    noise = np.random.default_rng(1).integers(0, 2**16, y.shape, np.int32)
+    return truncated((y.view(np.int32) + noise).view(F32))
+
+
+def unscaled_head(c):
+    head = c.but(x2=put(_[:, 128:], 0), x2_scale=np.ones_like, bias=None)
+    return c.run(head.exact() + c.but(x2=put(_[:, :128], 0)).exact())
+
+
 PLAIN, BIASED = call(SCATTER, "plain"), call(SCATTER, "plain", "bias")
 INT8, BLOCK, MX = (call(SCATTER, scheme) for scheme in ("int8", "block", "mx"))
 ONE, ONE_INT8 = call(MATMUL, "plain", "bias"), call(MATMUL, "int8", "bias")
@@ -214,6 +248,75 @@ BUGS = {
         "operand_layout",
         "from row 0 for each expert",
     ),
+    "accumulator never cleared": (INT32, carried, "output_layout", "all earlier tiles"),
+    "accumulator never cleared, in blocks": (BLOCK, carried, "output_layout", "tile of 32 columns"),
+    "carried between experts": (
+        EXPERTS,
+        result(carried_between_experts),
+        "output_layout",
+        "added to their own",
+    ),
+    "groups start at multiples of 16": (
+        EXPERTS,
+        inputs(x1=pick(lambda i: np.r_[:20, 16:47, 48:61], 1)),
+        "operand_layout",
+        "4 rows too early for expert 2 and 3 rows too early for expert 3",
+    ),
+    "scales 24 columns off on one rank": (
+        INT8,
+        inputs(x2_scale=put(2, roll(-24, 2))),
+        "line_factor",
+        "24 columns too late",
+        2,
+    ),
+    "group scales 5 columns off": (
+        WEIGHTS,
+        inputs(x2_scale=roll(5, 2)),
+        "scale_layout",
+        "5 columns too early",
+    ),
+    "a tile of the last expert's weights": (
+        EXPERTS,
+        inputs(x2=put(_[3, :64], roll(1, 0))),
+        "operand_rank",
+        "k indices 0 to 63",
+    ),
+    "scale on the running sum": (BLOCK, scale_on_the_running_sum, "scale_layout", "running sum"),
+    "groups of 32 for 64": (WEIGHTS, narrow_groups, "scale_layout", "span 32 indices of k, not 64"),
+    "half of k is not scaled": (
+        ONE_INT8,
+        unscaled_head,
+        "line_factor",
+        "left out, for k indices 0 to 127",
+    ),
+    "token scale along the columns": (
+        ONE_INT8,
+        lambda c: c.but(
+            x1_scale=np.ones_like, x2_scale=c.x2_scale * c.x1_scale[:, np.arange(N) % M, 0]
+        ).run(),
+        "line_factor",
+        "x1_scale is applied along the columns",
+    ),
+    "bias by rows": (
+        ONE,
+        lambda c: c.but(bias=None).exact()[0] + c.bias[0, :M, None].astype(F32),
+        "bias",
+        "indexed by the row",
+    ),
+    "maximum for sum": (PLAIN, lambda c: c.partials().max(axis=0), "elementwise", "maximum"),
+    "padding repeats the last k": (
+        ONE,
+        inputs(x1=put(_[..., -1], lambda x: 8 * x)),
+        "k_element",
+        "counts 8.0 times",
+    ),
+    "product of scales in float16": (
+        INT8,
+        scale_product_in_float16,
+        "rounding",
+        "x1_scale * x2_scale is rounded to float16",
+    ),
+    "stochastic rounding": (ONE, stochastic, "rounding", "no pattern"),
     "never ran": (PLAIN, result(np.zeros_like), "unwritten", "Check that the kernel ran"),
     "a poisoned buffer": (ONE, result(lambda y: 0 * y + 7), "unwritten", "the value 7"),
     "one core's stripes": (

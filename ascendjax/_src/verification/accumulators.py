@@ -130,7 +130,23 @@ class OperandTile:
     @functools.cached_property
     def grid(self) -> np.ndarray:
         """For each line, the largest power of two that divides all its values."""
+        if self._type in FORMATS and self._weight_terms is None and not self.has_float_scales:
+            return self._grid_of_codes()
         lines = [floats.grid_of(x).min(self.axis - 1, initial=np.inf) for x in self.values]
+        return np.expand_dims(lines, self.axis)
+
+    def _grid_of_codes(self) -> np.ndarray:
+        """`grid`, from a table. A scale that is a power of two only multiplies its block's grid."""
+        codes = np.arange(256, dtype=np.uint8)
+        table = floats.grid_of(values_of(codes, self._type)).astype(np.float32)
+        width = self._plan.k if self.scale is None else self._plan.k_block
+        lines = []
+        for rank, stored in enumerate(self._stored):
+            grids = table[stored.view(np.uint8)]
+            grids = _least_of_blocks(grids.T if self.axis == 2 else grids, max(width, 1))
+            if self.scale is not None:
+                grids = grids * (self.scale[rank].T if self.axis == 2 else self.scale[rank])
+            lines.append(np.fmin.reduce(grids, axis=0, initial=np.inf, dtype=np.float64))
         return np.expand_dims(lines, self.axis)
 
     @functools.cached_property
@@ -138,6 +154,12 @@ class OperandTile:
         """A cheap bound on `grid`, which rules exactness out for most data."""
         grids = floats.grid_of(self._first(self.values, _GLANCE))
         return grids.min(self.axis, keepdims=True, initial=np.inf)
+
+
+def _least_of_blocks(x: np.ndarray, height: int) -> np.ndarray:
+    """The least value in each column of each `height` rows."""
+    blocks = [x[top : top + height].min(axis=0) for top in range(0, len(x), height)]
+    return np.reshape(blocks, (len(blocks), x.shape[1]))
 
 
 class Sums(NamedTuple):

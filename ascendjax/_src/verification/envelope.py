@@ -97,6 +97,8 @@ def _finished(
     plan, detour = hypothesis.after_sum, hypothesis.detour
     if detour is None:
         return apply_steps(plan, y, terms, arithmetic)
+    if not detour.places:
+        return apply_steps(plan, y, terms, arithmetic._replace(truncate=detour.function))
     steps, unrounded = hypothesis.plan.steps, plan._replace(output_dtype=np.dtype(np.float32))
     for place in range(hypothesis.bias_in_sum, len(steps) + 1):
         if place in detour.places:

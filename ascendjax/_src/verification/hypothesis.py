@@ -31,7 +31,8 @@ class Part(NamedTuple):
 class Detour(NamedTuple):
     """A function of each partial, before those of the plan's steps whose numbers are `places`.
 
-    The place after the last step precedes the rounding to the output dtype.
+    The place after the last step precedes the rounding to the output dtype. With no places, the
+    function takes the place of the cut to 19 bits in a product of scales.
     """
 
     places: tuple[int, ...]

@@ -111,6 +111,24 @@ class Chunk:
         """The elements that lie in the interval of one of these rank sums."""
         return self._fits(rank_sums, self._expected, _EVERYWHERE)
 
+    def fitting(self, rank_sums: tuple[RankSum, ...]) -> tuple[RankSum, ...]:
+        """Those of the rank sums that fit every element. One bound mostly settles the wide ones."""
+        wide = [x for x in rank_sums if x.accumulate == "float32"]
+        certain = (
+            self._expected.in_every_float32_order() if wide and self._hypothesis.ranks > 2 else None
+        )
+        summer, where = self._expected, _EVERYWHERE
+        if certain is not None:
+            rows, columns = (x[:, None] for x in np.nonzero(~self._holds(certain)))
+            if not rows.size:
+                return tuple(x for x in rank_sums if x in wide or self.fits([x]).all())
+            summer, where = summer.only(rows, columns), (rows, columns)
+        return tuple(
+            x
+            for x in rank_sums
+            if (self._fits([x], summer, where) if x in wide else self.fits([x])).all()
+        )
+
     def _fits(self, rank_sums: Iterable[RankSum], summer: Summer, where: _Where) -> np.ndarray:
         fit = np.zeros(self._values[where].shape, bool)
         for rank_sum in rank_sums:
@@ -141,6 +159,11 @@ class Chunk:
         if self._hypothesis.ranks <= 2:
             return self._first_total
         return self._expected.any_order(self._hypothesis.allowed)
+
+    @property
+    def partials(self) -> np.ndarray:
+        """The (ends, ranks, rows, columns) expected partials."""
+        return self._expected.ends
 
     def passing(self) -> np.ndarray:
         """`fits` for the allowed sums. It tries them all only on elements that come close."""
@@ -254,7 +277,7 @@ def judge_output(
     tolerable_width = _TOLERABLE_SHARE * _median_magnitude(output.values)
     fitting, undecided, done, goldens = USUAL, 0, 0, []
     for rows, columns, chunk in chunks(hypothesis, output):
-        fitting = tuple(rank_sum for rank_sum in fitting if chunk.fits([rank_sum]).all())
+        fitting = chunk.fitting(fitting)
         if set(fitting).isdisjoint(hypothesis.allowed.sums):
             status[rows, columns] = chunk.status()
         golden = chunk.golden()

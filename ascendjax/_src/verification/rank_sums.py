@@ -113,6 +113,10 @@ class Summer:
         owner_ranks = None if self._any_owner else self._owner_ranks[rows[:, 0]]
         return Summer(self._partials.pick(slice(None), rows, columns), owner_ranks, self._dtype)
 
+    @property
+    def ends(self) -> np.ndarray:
+        return self._partials.ends
+
     def reach(self) -> np.ndarray:
         """The sum of the partials' finite magnitudes."""
         return finite_part(np.abs(self._partials.ends[0]).sum(axis=0))
@@ -134,6 +138,19 @@ class Summer:
             yield from (totals.pick(position) for position in range(len(batch)))
         for other in self._other_owners if self._ranks > 2 else ():
             yield next(other.totals(rank_sum))
+
+    def in_every_float32_order(self) -> Interval | None:
+        """Values that are possible however the partials are added in float32, if they are tame."""
+        ends, nan = self._partials
+        if nan is not None or self._dtype.itemsize != 2:
+            return None
+        sizes = np.abs(ends)
+        reach = sizes.sum(axis=1)
+        # Partials of so like a size are multiples of one unit, and their sums all fit in 24 bits.
+        rounds = sizes.min(axis=1) <= reach * np.float32(2.0 ** (precision(self._dtype) - 23))
+        error = reach * rounds * np.float32(self._ranks * 2.0**-22)
+        total = ends.sum(axis=1)
+        return Interval(np.stack([total[0] + error[0], total[-1] - error[-1]])).rounded(self._dtype)
 
     def _integer_total(self) -> Interval:
         """An int32 sum is the same in every order."""

@@ -35,6 +35,9 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
             continue
         yield from _counted(evidence, name)
         yield from _at_other_steps(scene, name)
+        if name == "bias":
+            what, advice = "the bias is indexed by the row", "It has one value for each column"
+            yield Cause("bias", what, advice, scene.supposing(_by_rows))
         if scene.plan.operator.sums_ranks and name != "x2_offset":
             yield from _across_ranks(scene, name)
 
@@ -120,6 +123,18 @@ def _scaled_too(name: str, crop: Crop) -> Hypothesis:
     for scale in (terms.x1_scale, terms.x2_scale):
         values = values if scale is None else values * scale
     return with_values(crop.hypothesis, name, values)
+
+
+def _by_rows(crop: Crop) -> Hypothesis:
+    """A bias that precedes the scales is multiplied by them here, to be added at the end."""
+    hypothesis, bias = crop.hypothesis, crop.scene.arrays["bias"]
+    line = crop.where(crop.scene.arrays["x1"]).line % bias.extent[0]
+    added = bias.read(crop.where(bias)._replace(line=line))
+    terms = hypothesis.terms(slice(None), slice(None))
+    for scale in (terms.x1_scale, terms.x2_scale) if hypothesis.plan.steps[0] == Step.BIAS else ():
+        added = added if scale is None else added * scale
+    epilogue = Epilogue(hypothesis.plan.output_dtype, bias=added.sum(axis=0))
+    return _times("bias", np.zeros(hypothesis.ranks), crop)._replace(epilogue=epilogue)
 
 
 def _late(name: str, rank: int | None, is_extra: bool, crop: Crop) -> Hypothesis:

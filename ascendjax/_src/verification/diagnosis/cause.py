@@ -17,6 +17,7 @@ class Cause(NamedTuple):
         theory: grades the output as if the fault were there.
         is_fitted: whether it has a number that was chosen to suit the output.
         is_subtle: whether it moves values so little that it fits many elements by chance.
+        is_evident: whether a fit shows it beyond chance, however small the errors are.
         is_costly: whether only part of a large output can be checked.
         refit: gives the cause fitted to these elements too, or None if no number suits them.
     """
@@ -32,6 +33,7 @@ class Cause(NamedTuple):
     k_range: tuple[int, int] | None = None
     is_fitted: bool = False
     is_subtle: bool = False
+    is_evident: bool = False
     is_costly: bool = False
     refit: "Callable[[Grid], Cause | None] | None" = None
 

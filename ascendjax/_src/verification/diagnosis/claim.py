@@ -53,7 +53,7 @@ def claim_of(evidence: Evidence, cause: Cause, grid: Grid, grades: np.ndarray) -
         near = np.count_nonzero(grades == NEAR)
         # A fitted number has only so many digits, which a huge output can run out of.
         is_rare = cause.is_fitted and 1000 * near < np.count_nonzero(grid.of(evidence.telling))
-        if near and (is_rare or evidence.is_gross):
+        if near and (is_rare or cause.is_evident or evidence.is_gross):
             loose = _claim(evidence, grid, grades, NEAR)
             if loose and (claim is None or loose.share > claim.share):
                 claim = loose

@@ -38,7 +38,7 @@ def _in_words(noun: str, counts: np.ndarray) -> str:
 def of_ranks(evidence: Evidence) -> Iterator[Cause]:
     """Which partials each rank's result holds."""
     scene, ranks = evidence.scene, evidence.scene.hypothesis.ranks
-    if ranks == 1 or evidence.is_uniform:
+    if ranks == 1:
         return
     holders = np.maximum(scene.holders, 0)
     own_holders, table = holders[evidence.top + evidence.whole.rows], np.ones((ranks, ranks))
@@ -109,7 +109,7 @@ def along_k(evidence: Evidence) -> Iterator[Cause]:
     scene, sample, k = evidence.scene, evidence.sample, evidence.scene.plan.k
     ranks = scene.hypothesis.ranks
     most = min(_MOST_UNKNOWNS, sample.residual.size // _ELEMENTS_AN_UNKNOWN)
-    if evidence.is_uniform or most < 2 or k < 2:
+    if most < 2 or k < 2:
         return
     index = np.arange(k)
     tile = next((width for width in _WIDTHS if k <= most * width), k)

@@ -7,6 +7,7 @@ import numpy as np
 from ascendjax._src.verification.diagnosis import (
     added_terms,
     arithmetic,
+    carried_sums,
     counts,
     elementwise,
     entries,
@@ -18,6 +19,8 @@ from ascendjax._src.verification.diagnosis import (
     moved_values,
     narrow_sums,
     rounding,
+    scale_spans,
+    shifts,
     wrong_indices,
 )
 from ascendjax._src.verification.diagnosis.cause import Family
@@ -42,11 +45,16 @@ _FAMILIES: tuple[Family, ...] = (
     moved_values.causes,
     wrong_indices.causes,
     counts.along_k,
+    shifts.causes,
+    scale_spans.causes,
+    carried_sums.causes,
     rounding.causes,
     narrow_sums.causes,
 )
 # These say what kind of fault it is, but not by which rule.
 _FALLBACKS: tuple[Family, ...] = (line_fits.causes, elementwise.any_function, rounding.any_rounding)
+# Uniform inputs hide every wrong index, and let any of the other families fit by chance.
+_FOR_UNIFORM = arithmetic.causes, added_terms.causes, factors.causes, misread_values.formats
 _MOST_CAUSES = 3
 
 
@@ -57,10 +65,10 @@ def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
     if evidence.only_blanks and leftovers.looks_unwritten(evidence):
         return _unwritten(evidence, budget), False
     for turn in range(_MOST_CAUSES):
-        found = Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
+        found = _best(evidence, budget)
         if not found and (narrowed := evidence.narrowed()):  # There may be two faults.
             evidence = narrowed
-            found = Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
+            found = _best(evidence, budget)
         if not found:
             break
         findings += [_finding(evidence, x, x is not found[0], is_first=not turn) for x in found]
@@ -70,9 +78,17 @@ def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
         is_spent = budget.checks <= 0 or turn == _MOST_CAUSES - 1
         if is_spent or np.count_nonzero(evidence.wrong) < FEW or evidence.only_blanks:
             break
+        if evidence.focus.of(evidence.telling).mean() < 0.5:  # Strays have no cause to find.
+            break
     if evidence.wrong.any():
         findings += leftovers.findings(evidence, is_all=not findings)
     return tuple(findings), budget.exceeded
+
+
+def _best(evidence: Evidence, budget: Budget) -> list[Found]:
+    if evidence.is_uniform:
+        return Search(evidence, budget).best(_FOR_UNIFORM, ())
+    return Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
 
 
 def _unwritten(evidence: Evidence, budget: Budget) -> tuple[Finding, ...]:

@@ -15,6 +15,7 @@ from ascendjax._src.verification.judge import FAR, FITS, NEAR, Output
 
 _ADVICE = "The operator has no such step; check what is fused into the kernel's end"
 _KNOTS = 256
+_REDUCTIONS = {"maximum": np.maximum, "minimum": np.minimum, "product": np.multiply}
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -60,6 +61,10 @@ def known_functions(evidence: Evidence) -> Iterator[Cause]:
             kind = "rounding" if "clamp" in name and _is_a_types_limit(values) else "elementwise"
             is_fitted = name in fitted and "clamp" not in name
             yield Cause(kind, what, _ADVICE, theory, is_fitted=is_fitted)  # type: ignore[arg-type]
+    for name, reduce in _REDUCTIONS.items() if scene.hypothesis.ranks > 1 else ():
+        what = f"the ranks' partials are reduced to their {name}, not their sum"
+        theory = functools.partial(_reduced, evidence, reduce)
+        yield Cause("elementwise", what, "Check the operation that the collective is given", theory)
     steps = scene.plan.steps
     places = {len(steps): "each rank's partial"} if scene.hypothesis.ranks > 1 else {}
     places |= {place: f"y, before {step.value}" for place, step in enumerate(steps)}
@@ -67,6 +72,15 @@ def known_functions(evidence: Evidence) -> Iterator[Cause]:
         for name in ("ReLU", "the absolute value", "GELU", "SiLU"):
             theory = scene.with_fields(detour=Detour((place,), _in_float32(_FUNCTIONS[name])))
             yield Cause("elementwise", f"{name} is applied to {where}", _ADVICE, theory)
+
+
+def _reduced(evidence: Evidence, reduce: np.ufunc, output: Output) -> np.ndarray:
+    ends = np.zeros((2, *output.values.shape))
+    evidence.scene.survey(output, ends, lambda chunk: reduce.reduce(chunk.partials, axis=1))
+    low, high = np.sort(ends, axis=0)
+    margin = evidence.noise * np.abs(low) * (reduce is np.multiply)
+    is_near = (low - margin <= output.values) & (output.values <= high + margin)
+    return np.where(is_near, np.uint8(NEAR if reduce is np.multiply else FITS), np.uint8(FAR))
 
 
 def _in_float32(function: Function) -> Function:
@@ -137,7 +151,7 @@ def any_function(evidence: Evidence) -> Iterator[Cause]:
     golden, values = (grid.of(x).ravel().astype(float) for x in (evidence.golden, evidence.floats))
     order = np.argsort(golden)
     order = order[np.isfinite(golden[order] + values[order])]
-    if not evidence.is_gross or len(order) < _KNOTS or evidence.is_uniform:
+    if not evidence.is_gross or len(order) < _KNOTS:
         return
     golden, values = golden[order], values[order]
     if np.abs(np.diff(values)).mean() > 0.05 * values.std():

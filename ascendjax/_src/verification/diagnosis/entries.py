@@ -9,10 +9,15 @@ import numpy as np
 from ascendjax._src.verification.diagnosis.arrays import Array, Where
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
+from ascendjax._src.verification.diagnosis.groups import (
+    Group,
+    groups_of,
+    names_of,
+    subject,
+)
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe, partials_of
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import lines, listed, plural
-from ascendjax._src.verification.diagnosis.wrong_indices import groups_of
 from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.report import FindingKind
 
@@ -24,7 +29,7 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
     """Rules serve for ranks. Experts and batch entries are many, so each row is matched to one."""
     scene, probe = evidence.scene, Probe(evidence)
     whole_x2 = tuple(x for x in scene.arrays.values() if x.side == "x2")
-    for group in {_names(x): x for x in (*groups_of(scene), whole_x2)}.values():
+    for group in {names_of(x): x for x in (*groups_of(scene), whole_x2)}.values():
         count = group[0].entries
         if count < 2 or any(x.entries != count for x in group) or all(x.is_constant for x in group):
             continue
@@ -32,14 +37,14 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
             yield from probe.causes(_by_rules(scene, group))
         elif any(probe.causes(_reading(group, "", _the(entry)) for entry in range(count))):
             yield from _row_by_row(evidence, group)
+        if all(array.grid[1] > 1 for array in group) and group[0].name != "residual":
+            what = f"{subject(group)} still that of the {scene.entry_noun} before"
+            stale = _reading(group, what, lambda own, crop: np.maximum(own - 1, 0))
+            yield from probe.causes([stale._replace(by_tile=True)])
 
 
-def _names(group: tuple[Array, ...]) -> tuple[str, ...]:
-    return tuple(array.name for array in group)
-
-
-def _kind(group: tuple[Array, ...]) -> FindingKind:
-    return "bias" if _names(group) == ("bias",) else "operand_rank"
+def _kind(group: Group) -> FindingKind:
+    return "bias" if names_of(group) == ("bias",) else "operand_rank"
 
 
 def _the(entry: int) -> _Choice:
@@ -50,14 +55,14 @@ def _from_entry(choice: _Choice, array: Array, where: Where, crop: Crop) -> np.n
     return array.read(where._replace(entry=choice(where.entry, crop)))
 
 
-def _reading(group: tuple[Array, ...], what: str, choice: _Choice) -> Misreading:
-    advice = f"Check the offset at which each finds its own {listed(_names(group))}"
+def _reading(group: Group, what: str, choice: _Choice) -> Misreading:
+    advice = f"Check the offset at which each finds its own {listed(names_of(group))}"
     reader = functools.partial(_from_entry, choice)
-    return Misreading(_kind(group), what, advice, _names(group), reader)
+    return Misreading(_kind(group), what, advice, names_of(group), reader)
 
 
-def _by_rules(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
-    count, noun, names = group[0].entries, scene.entry_noun, listed(_names(group))
+def _by_rules(scene: Scene, group: Group) -> Iterator[Misreading]:
+    count, noun, names = group[0].entries, scene.entry_noun, listed(names_of(group))
     is_gathered = scene.plan.operator.gathers and group[0].side == "x1"
     each = f"the rows gathered from rank r have the {names}" if is_gathered else ""
     each = each or f"{noun} r uses the {names}"
@@ -94,7 +99,7 @@ def _looked_up(table: np.ndarray, own: np.ndarray, crop: Crop) -> np.ndarray:
     return table[own]
 
 
-def _row_by_row(evidence: Evidence, group: tuple[Array, ...]) -> Iterator[Cause]:
+def _row_by_row(evidence: Evidence, group: Group) -> Iterator[Cause]:
     """Gives each wrong row the entry under which it comes nearest to its values."""
     scene = evidence.scene
     rows = np.flatnonzero(evidence.telling.any(axis=1))
@@ -113,7 +118,7 @@ def _row_by_row(evidence: Evidence, group: tuple[Array, ...]) -> Iterator[Cause]
         misreading = _reading(
             group, "", lambda entry, crop: np.full_like(entry, used[crop.rows[0]])
         )
-        what, advice = _in_words(scene, listed(_names(group)), own, used)
+        what, advice = _in_words(scene, listed(names_of(group)), own, used)
         theory = scene.supposing(misreading.applied, used)
         yield Cause(_kind(group), what, advice or misreading.advice, theory)
 

@@ -14,7 +14,7 @@ from ascendjax._src.verification.diagnosis.words import runs
 from ascendjax._src.verification.floats import precision
 from ascendjax._src.verification.judge import FAR, Output
 
-_FOCUS, _PROBE = (32, 128), 4
+_FOCUS, _UNIFORM_FOCUS, _PROBE = (32, 128), (4, 4), 4
 _REVIEWED_WRONG, _REVIEWED_ANY = (12, 40), (6, 12)
 
 
@@ -113,6 +113,8 @@ class Evidence:
     @functools.cached_property
     def review(self) -> Grid:
         """A sample of the whole output, most of it where something is wrong."""
+        if self.is_uniform:
+            return self.spread_grid(_UNIFORM_FOCUS, _UNIFORM_FOCUS)
         return self.spread_grid(_REVIEWED_WRONG, _REVIEWED_ANY)
 
     def spread_grid(self, wrong: tuple[int, int], others: tuple[int, int]) -> Grid:
@@ -137,9 +139,10 @@ class Evidence:
         rows = np.flatnonzero(4 * overlap > overlap.max())
         if len(rows) < _PROBE:  # The wrong elements are sparse, or lie in a few rows.
             rows = np.flatnonzero(4 * counts > counts.max())
-        rows = spread(rows, _FOCUS[0])
+        height, width = _UNIFORM_FOCUS if self.is_uniform else _FOCUS
+        rows = spread(rows, height)
         counts = np.count_nonzero(telling[rows], axis=0)
-        return Grid(rows, spread(np.flatnonzero(8 * counts > counts.max()), _FOCUS[1]))
+        return Grid(rows, spread(np.flatnonzero(8 * counts > counts.max()), width))
 
     @functools.cached_property
     def probe(self) -> Grid:
@@ -179,9 +182,8 @@ class Evidence:
 
     @functools.cached_property
     def is_uniform(self) -> bool:
-        """Whether the right values of the focus are all one, so that little can be told apart."""
-        golden = self.focus.of(self.golden)
-        return golden.size > 1 and bool((golden == golden[0, 0]).all())
+        """Whether all right values are the same, so that little can be told apart."""
+        return self.golden.size > 1 and bool((self.golden == self.golden[0, 0]).all())
 
     @property
     def noise(self) -> float:

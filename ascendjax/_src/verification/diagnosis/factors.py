@@ -12,7 +12,7 @@ from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
 from ascendjax._src.verification.diagnosis.fit import Fit, Scaling, Shape, fit_factor
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.words import span
-from ascendjax._src.verification.floats import precision
+from ascendjax._src.verification.floats import finite_part, precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.rank_sums import Epilogue
 from ascendjax._src.verification.report import FindingKind
@@ -20,7 +20,7 @@ from ascendjax._src.verification.report import FindingKind
 _PLAIN_BLOCK = 128
 # Ranges of k are sought between multiples of this, and so many elements tell them apart.
 _STRIDE, _MOST_STARTS, _RANGE_ELEMENTS = 8, 256, (6, 8)
-# Candidates are tried best first, until this many in a row explain nothing.
+# Candidates are tried best first, until this many in a row fail or need a fitted number.
 _PATIENCE = 2
 _REFINEMENTS = 4
 _Candidate = TypeVar("_Candidate")
@@ -28,7 +28,13 @@ _Candidate = TypeVar("_Candidate")
 
 def causes(evidence: Evidence) -> Iterator[Cause]:
     """Ranks the parts of the sum by how well they match the residual, and fits the best."""
-    return _FactorSearch(evidence).causes()
+    fitted = []
+    for cause in _FactorSearch(evidence).causes():
+        if cause.is_fitted and evidence.is_uniform:  # Any part then fits with some factor.
+            fitted.append(cause)
+        else:
+            yield cause
+    yield from fitted
 
 
 class _FactorSearch:
@@ -54,6 +60,7 @@ class _FactorSearch:
         yield from _best_first(self._ranked(blocks), self._block)
         for elements in self._ranked_elements():
             yield from _best_first(elements, self._element)
+        yield from _best_first(self._likeliest_elements(), self._repeated)
         ranges = [part for part in self._ranked_ranges() if part[1:] not in blocks]
         yield from _best_first(ranges, self._block)
 
@@ -92,12 +99,30 @@ class _FactorSearch:
                 found.append((gain, Part(owner, *ends)))
         return [part for _, part in sorted(found, key=lambda pair: -pair[0])]
 
-    def _ranked_elements(self) -> Iterator[Iterator[tuple[Part, float]]]:
-        """The k indices of single ranks, then of all, by how well dropping or doubling one fits."""
+    @functools.cached_property
+    def _likeness(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each rank and k index, its products' dot with the residual, and with themselves."""
         sample, (a, b) = self._sample, self._sample.factors
         b = b.swapaxes(1, 2)
         along = ((sample.weights * sample.residual * sample.gains) @ b * a).sum(axis=1)
-        norm = ((sample.weights * sample.gains**2) @ b**2 * a**2).sum(axis=1)
+        return along, ((sample.weights * sample.gains**2) @ b**2 * a**2).sum(axis=1)
+
+    def _likeliest_elements(self) -> Iterator[Part]:
+        """The k index of one rank, and that of all, which fits best with a free factor."""
+        along, norm = self._likeness
+        rank, k = divmod(int(finite_part(along**2 / norm).argmax()), self._k)
+        yield Part(rank, k, k + 1)
+        if self._ranks > 1:
+            k = int(finite_part(along.sum(axis=0) ** 2 / norm.sum(axis=0)).argmax())
+            yield Part(None, k, k + 1)
+
+    def _repeated(self, part: Part) -> Cause | None:
+        cause = self._block(part, "k_element")
+        return None if cause is None or cause.factor in (0, 2) else cause
+
+    def _ranked_elements(self) -> Iterator[Iterator[tuple[Part, float]]]:
+        """The k indices of single ranks, then of all, by how well dropping or doubling one fits."""
+        along, norm = self._likeness
 
         def ranked(along: np.ndarray, norm: np.ndarray, own: bool) -> Iterator[tuple[Part, float]]:
             for index in np.argsort(norm - 2 * np.abs(along), axis=None, kind="stable"):
@@ -161,9 +186,9 @@ class _FactorSearch:
         what = "the product x1 @ x2" if prefix else "the whole sum"
         return self._cause("uniform_factor", what, advice, fit, scaling)
 
-    def _block(self, part: Part) -> Cause | None:
+    def _block(self, part: Part, kind: FindingKind = "k_block_factor") -> Cause | None:
         scaling, shape = functools.partial(_scaled, part, False), functools.partial(_products, part)
-        words = functools.partial(self._along_k, "k_block_factor", part)
+        words = functools.partial(self._along_k, kind, part)
         return self._fitted(self._evidence.focus, scaling, shape, words)
 
     def _element(self, candidate: tuple[Part, float]) -> Cause | None:
@@ -233,6 +258,7 @@ class _FactorSearch:
             factor=factor,
             factor_range=fit.range,
             is_fitted=not plain,
+            is_evident=fit.is_evident,
         )
 
 
@@ -244,7 +270,7 @@ def _best_first(
         if misses == _PATIENCE:
             return
         cause = attempt(candidate)
-        misses = 0 if cause else misses + 1
+        misses = 0 if cause and not cause.is_fitted else misses + 1
         if cause:
             yield cause
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.verification.diagnosis.sample import Sample
-from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis
 
 # A change to a hypothesis that has one free number, and the share of a sample that it multiplies.
@@ -21,10 +20,14 @@ _STEPS = 30
 
 
 class Fit(NamedTuple):
-    """A factor with which a sample verifies, and the range that the sample allows."""
+    """A factor with which a sample verifies, and the range that the sample allows.
+
+    Without a range, the sample verifies only give or take a rounding. `is_evident` is a `Cause`'s.
+    """
 
     factor: float
     range: tuple[float, float] | None
+    is_evident: bool = False
 
 
 def fit_factor(sample: Sample, scaling: Scaling, shape_of: Shape) -> Fit | None:
@@ -34,7 +37,7 @@ def fit_factor(sample: Sample, scaling: Scaling, shape_of: Shape) -> Fit | None:
     (start,) = sample.counts(shape[None]).tolist()
     left = sample.residual - (start - 1) * shape
     among = sample.usable & ~sample.strays(left)
-    if _size(sample, left) > 0.1:
+    if sample.size(left) > 0.1:
         return None  # No rounding leaves that much.
 
     @functools.cache
@@ -47,20 +50,17 @@ def fit_factor(sample: Sample, scaling: Scaling, shape_of: Shape) -> Fit | None:
     factor = next((x for x in _round_numbers(start, 2 * step, ranks) if not misfits(x)), None)
     found = _search(misfits, start, step) if factor is None else factor
     if found is None:
-        # A fault far larger than the roundings may come with a rounding of its own.
-        if _size(sample, left) > _size(sample, sample.residual) / 16:
+        # The fault may come with a rounding of its own.
+        is_evident = sample.is_evident(left, 1)
+        if not is_evident and sample.size(left) > sample.size(sample.residual) / 16:
             return None
-        return Fit(next(_round_numbers(start, 2 * step, ranks), start), None)
+        return Fit(next(_round_numbers(start, 2 * step, ranks), start), None, is_evident)
     low, high = (_edge(misfits, found, side * step) for side in (-1, 1))
     if factor is None:
         # The middle of the range is the likeliest to suit the elements outside the sample.
         middle = _round_numbers((low + high) / 2, (high - low) / 8, ranks)
         factor = next((x for x in middle if not misfits(x)), found)
     return Fit(factor, (min(low, factor), max(high, factor)))
-
-
-def _size(sample: Sample, residual: np.ndarray) -> float:
-    return float(np.median(np.abs(finite_part(residual)) * np.sqrt(sample.weights)))
 
 
 def _round_numbers(near: float, within: float, ranks: int) -> Iterator[float]:

@@ -90,6 +90,8 @@ def _shifts(size: int, width: int, edges: bool) -> Iterator[Rule]:
 def _within_runs(size: int, width: int) -> Iterator[Rule]:
     note = f"one serves for each run of {width}"
     yield Rule(f"{{i}} // {width} * {width}", note, lambda i: i // width * width)
+    if width == 2:
+        yield Rule("{i} | 1", "the odd ones serve for the even ones too", lambda i: i | 1)
     if width >= 16:
         yield Rule(f"{{i}} // {width}", "a tile's number serves as the index", lambda i: i // width)
     if size % width or width < 4:

@@ -40,8 +40,6 @@ class _Model(NamedTuple):
 def causes(evidence: Evidence) -> Iterator[Cause]:
     """Fits each model, the one with the fewest numbers first."""
     scene = evidence.scene
-    if not evidence.is_gross or evidence.is_uniform:
-        return
     ranks, plan = scene.hypothesis.ranks, scene.plan
     blocks = -(-plan.k // plan.k_block) if plan.scale_block else 1
     sides: tuple[Side, Side] = "x2", "x1"
@@ -54,7 +52,9 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         across = _across(evidence, model, unknowns)
         # A line must have so many elements that no such numbers fit it by chance.
         if unknowns <= _MOST_UNKNOWNS and len(across) >= unknowns + max(unknowns // 2, 5):
-            yield _cause(evidence, model, unknowns)
+            is_evident = _is_evident(evidence.sample, model)
+            if is_evident or evidence.is_gross:
+                yield _cause(evidence, model, unknowns)._replace(is_evident=is_evident)
 
 
 def _across(
@@ -91,6 +91,13 @@ def _fitted(sample: Sample, model: _Model) -> np.ndarray:
     roots, axis = np.sqrt(sample.weights), 1 if model.side == "x1" else 2
     shapes, target = _shapes(sample, model) * roots, sample.residual * roots
     return least_squares(np.moveaxis(shapes, axis, 0), target if axis == 1 else target.T)
+
+
+def _is_evident(sample: Sample, model: _Model) -> bool:
+    numbers = _fitted(sample, model)
+    per_line = numbers.T[:, :, None] if model.side == "x1" else numbers.T[:, None]
+    left = sample.residual - (_shapes(sample, model) * per_line).sum(axis=0)
+    return sample.is_evident(left, numbers.size)
 
 
 def _refitted(evidence: Evidence, model: _Model, unknowns: int, crop: Crop) -> Hypothesis:

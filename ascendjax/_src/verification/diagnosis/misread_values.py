@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 import ml_dtypes
@@ -14,10 +15,15 @@ from ascendjax._src.verification.diagnosis.arrays import Array, Where, decoded
 from ascendjax._src.verification.diagnosis.casts import Function
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.groups import (
+    Group,
+    kind_of,
+    names_of,
+    subject,
+)
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe
 from ascendjax._src.verification.diagnosis.scene import Crop, Reader, Scene
 from ascendjax._src.verification.diagnosis.words import listed
-from ascendjax._src.verification.diagnosis.wrong_indices import kind_of
 from ascendjax._src.verification.judge import Output
 from ascendjax._src.verification.rank_sums import USUAL, Allowed
 
@@ -25,15 +31,11 @@ _BYTE_FORMATS = [name for name, format in FORMATS.items() if format.bits == 8 an
 _SAME_WIDTH = {2: ("float16", "bfloat16", "int16"), 4: ("float32", "int32")}
 
 
-def _groups(scene: Scene) -> Iterator[tuple[Array, ...]]:
+def _groups(scene: Scene) -> Iterator[Group]:
     """Both matrices, both scales, and each array alone."""
     for names in (("x1", "x2"), ("x1_scale", "x2_scale"), *((x,) for x in reversed(scene.arrays))):
         if all(name in scene.arrays for name in names):
             yield tuple(scene.arrays[name] for name in names)
-
-
-def _names(group: tuple[Array, ...]) -> tuple[str, ...]:
-    return tuple(array.name for array in group)
 
 
 def _mapping(function: Function) -> Reader:
@@ -53,15 +55,15 @@ def _by_code(table: np.ndarray) -> Reader:
     return lambda array, where, crop: values.take(array.elements(where).view(np.uint8))
 
 
-def _format(group: tuple[Array, ...], how: str, reader: Reader) -> Misreading:
+def _format(group: Group, how: str, reader: Reader) -> Misreading:
     noun = "codes" if group[0].is_matrix and group[0].stored.itemsize == 1 else "bits"
     given = " and ".join(dict.fromkeys(array.type for array in group))
     advice = f"They are {given}; check the dtype that the kernel gets"
-    what = f"the {noun} of {listed(_names(group))} are read {how}"
-    return Misreading("format", what, advice, _names(group), reader)
+    what = f"the {noun} of {listed(names_of(group))} are read {how}"
+    return Misreading("format", what, advice, names_of(group), reader)
 
 
-def _byte_formats(group: tuple[Array, ...]) -> Iterator[Misreading]:
+def _byte_formats(group: Group) -> Iterator[Misreading]:
     types = {array.type for array in group}
     for name in _BYTE_FORMATS if types <= set(_BYTE_FORMATS) else ():
         if name not in types:
@@ -98,7 +100,7 @@ def _other_codes(type_name: str) -> dict[str, np.ndarray]:
     return readings
 
 
-def _other_formats(group: tuple[Array, ...]) -> Iterator[Misreading]:
+def _other_formats(group: Group) -> Iterator[Misreading]:
     first = group[0]
     yield from _byte_formats(group)
     if any(array.type != first.type for array in group):
@@ -106,6 +108,8 @@ def _other_formats(group: tuple[Array, ...]) -> Iterator[Misreading]:
     if first.type in FORMATS:
         for how, table in _other_codes(first.type).items():
             yield _format(group, how, _by_code(table))
+        if first.type == "int4":
+            yield from _one_half_unsigned(group)
         return
     for name in _SAME_WIDTH.get(first.stored.itemsize, ()):
         if name != first.type:
@@ -113,6 +117,18 @@ def _other_formats(group: tuple[Array, ...]) -> Iterator[Misreading]:
     yield _format(group, "with their bytes swapped", _bytes_swapped)
     for name in casts.HALVES if first.stored.itemsize == 4 else ("float32",):
         yield _format(group, f"as a buffer of {name}", functools.partial(_as_buffer, name))
+
+
+def _one_half_unsigned(group: Group) -> Iterator[Misreading]:
+    """Of two codes in a byte, one is not sign-extended."""
+
+    def reader(axis: str, half: int, array: Array, where: Where, crop: Crop) -> np.ndarray:
+        values = array.read(where)
+        return np.where(getattr(where, axis) % 2 == half, values % 16, values)
+
+    for axis, half in itertools.product(("k", "line"), (0, 1)):
+        how = f"as uint4 in the {('low', 'high')[half]} half of each byte"
+        yield _format(group, how, functools.partial(reader, axis, half))
 
 
 def _bytes_swapped(array: Array, where: Where, crop: Crop) -> np.ndarray:
@@ -191,19 +207,21 @@ def uses(evidence: Evidence) -> Iterator[Cause]:
         yield from probe.causes(_exchanged(scene))
 
 
-def _uses(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
-    first, names = group[0], _names(group)
-    subject = f"{listed(names)} {'are' if len(group) > 1 else 'is'}"
+def _uses(scene: Scene, group: Group) -> Iterator[Misreading]:
+    first, names = group[0], names_of(group)
     is_scale, varies = first.name.endswith("scale"), first.grid[1] > 1
     kind = "line_factor" if is_scale and not varies else kind_of(group)
     if is_scale:
         advice = "Each scale multiplies its part of the product once"
         for how, function in _SCALE_USES.items():
             reader = _mapping(function)
-            yield Misreading(kind, f"{subject} {how}", advice, names, reader, by_tile=varies)
+            yield Misreading(kind, f"{subject(group)} {how}", advice, names, reader, by_tile=varies)
+        if varies:
+            what = f"{subject(group)} applied to the running sum, and not to its own block's alone"
+            yield Misreading(kind, what, advice, names, _with_later_scales)
         for name, reduce in (("mean", np.mean), ("largest", np.max), ("least", np.min)):
             for axes, over in (((1, 2), "all"), ((1,), "the lines"), ((2,), "k"))[: 1 + 2 * varies]:
-                what = f"{subject} replaced by the {name} scale over {over}"
+                what = f"{subject(group)} replaced by the {name} scale over {over}"
                 reader = functools.partial(_pooled, reduce, axes)
                 yield Misreading(kind, what, "Each part has its own scale", names, reader)
     functions = dict(_MATRIX_USES) if not is_scale else {}
@@ -214,12 +232,16 @@ def _uses(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
     for how, function in functions.items():
         advice = "Check how the kernel loads and converts it"
         kind = "format" if first.is_matrix else kind_of(group)
-        yield Misreading(kind, f"{subject} {how}", advice, names, _mapping(function))
+        yield Misreading(kind, f"{subject(group)} {how}", advice, names, _mapping(function))
     for how, function in casts.narrowings().items() if first.stored.itemsize > 1 else ():
         advice = f"The operator uses all the bits of {first.type}"
         kind = "line_factor" if is_scale and not varies else "rounding"
         reader = _mapping(function)
-        yield Misreading(kind, f"{subject} {how}", advice, names, reader, is_subtle=True)
+        yield Misreading(kind, f"{subject(group)} {how}", advice, names, reader, is_subtle=True)
+
+
+def _with_later_scales(array: Array, where: Where, crop: Crop) -> np.ndarray:
+    return array.read(where)[:, :, ::-1].cumprod(axis=2)[:, :, ::-1]
 
 
 def _pooled(
@@ -239,6 +261,14 @@ def _exchanged(scene: Scene) -> Iterator[Misreading]:
 
     kind = "scale_layout" if scene.plan.scale_block else "line_factor"
     advice = "x1_scale goes with the rows, and x2_scale with the columns"
+
+    def across(moved: str, array: Array, where: Where, crop: Crop) -> np.ndarray:
+        own = array.read(where)
+        return np.ones_like(own) if array.name == moved else own * the_other(array, where, crop)
+
+    for moved, lines in (("x1_scale", "columns"), ("x2_scale", "rows")):
+        what, reader = f"{moved} is applied along the {lines}", functools.partial(across, moved)
+        yield Misreading(kind, what, advice, ("x1_scale", "x2_scale"), reader)  # type: ignore[arg-type]
     for what, names in (
         ("x1_scale and x2_scale are swapped", ("x1_scale", "x2_scale")),
         ("x2_scale is read in place of x1_scale", ("x1_scale",)),

@@ -18,9 +18,8 @@ _FEATURES, _FEWEST_FEATURES, _DISTANCES_AT_ONCE = 24, 3, 2**22
 
 def causes(evidence: Evidence) -> Iterator[Cause]:
     """Rows, shards or columns in the wrong places."""
-    if not evidence.is_uniform:
-        yield from _rows(evidence)
-        yield from _columns(evidence)
+    yield from _rows(evidence)
+    yield from _columns(evidence)
 
 
 def _nearest(held: np.ndarray, right: np.ndarray, noise: float) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,16 +12,17 @@ from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
 from ascendjax._src.verification.diagnosis.scene import Theory
 from ascendjax._src.verification.diagnosis.words import listed
+from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.judge import FAR, FITS, Output
 
-_RUN, _MOST_MOVES, _ELEMENTS_AT_ONCE = 6, 16, 2**20
+_RUN, _MOST_MOVES, _ELEMENTS_AT_ONCE = 8, 16, 2**20
 _TILES = (16, 32, 64, 128, 256)
 _LAYOUT_ADVICE = "The output is row-major; check the kernel's last copy, and how the dump is read"
 
 
 def causes(evidence: Evidence) -> Iterator[Cause]:
     """Screens each rule against the golden, before any interval is computed."""
-    if evidence.is_uniform or not evidence.is_gross:
+    if not evidence.is_gross:
         return
     probe, seen = evidence.probe, set()
     flat = _flat(evidence, probe)[probe.of(evidence.telling)]
@@ -90,7 +92,9 @@ def _rules(evidence: Evidence) -> Iterator[tuple[str, IndexMap]]:
         for axes, what in (((1, 0, 2), "rows"), ((1, 2, 0), "elements")):
             layout = layouts.reordered("", shape, axes)
             yield f"the {what} of the {height // own} results are interleaved", layout.element
-    if found := _located(evidence, evidence.focus.rows[-1], evidence.telling):
+    row = int(evidence.focus.rows[-1])
+    wrong, margins = evidence.telling[row], _margins(evidence, row)
+    if found := _located(evidence.floats, evidence.golden, row, wrong, margins):
         yield from _displaced(evidence, scopes, *found)
 
 
@@ -115,39 +119,62 @@ def _displaced(
             yield what, functools.partial(_in_each, size, layout.element)
 
 
-def _located(evidence: Evidence, row: int, wrong: np.ndarray) -> tuple[int, int] | None:
-    """The flat places of a run of wrong elements in this row, and of the right values in it."""
-    columns = np.flatnonzero(wrong[row])
+def _located(
+    values: np.ndarray, source: np.ndarray, row: int, wrong: np.ndarray, margins: np.ndarray
+) -> tuple[int, int] | None:
+    """The flat places of a run of wrong elements in a row of `values`, and of its like in `source`.
+
+    `wrong` and `margins` are those of the row.
+    """
+    columns, flat = np.flatnonzero(wrong), source.ravel()
     starts = columns[: 1 - _RUN][columns[_RUN - 1 :] - columns[: 1 - _RUN] == _RUN - 1]
-    golden, n = evidence.golden.ravel(), wrong.shape[1]
     for start in dict.fromkeys(starts[[0, -1]].tolist()) if starts.size else ():
-        run = evidence.floats[row, start : start + _RUN]
-        margins = evidence.noise * (np.abs(run) + np.abs(run).mean() / 2)
-        first = golden[: golden.size - _RUN + 1]
-        places = np.flatnonzero((first >= run[0] - margins[0]) & (first <= run[0] + margins[0]))
+        run, margin = values[row, start : start + _RUN], margins[start : start + _RUN]
+        first = flat[: flat.size - _RUN + 1]
+        places = np.flatnonzero((first >= run[0] - margin[0]) & (first <= run[0] + margin[0]))
         for step in range(1, _RUN):
-            places = places[np.abs(golden[places + step] - run[step]) <= margins[step]]
+            places = places[np.abs(flat[places + step] - run[step]) <= margin[step]]
+        places = places[places != row * len(wrong) + start]
         if places.size:
-            errors = np.abs(golden[places[:, None] + np.arange(_RUN)] - run).sum(axis=1)
-            return row * n + start, int(places[errors.argmin()])
+            errors = np.abs(flat[places[:, None] + np.arange(_RUN)] - run).sum(axis=1)
+            return row * len(wrong) + start, int(places[errors.argmin()])
     return None
 
 
-def _moved_tiles(evidence: Evidence) -> Iterator[Cause]:
-    """Finds where a run of wrong values belongs, and again for those that this does not cover."""
-    rows, n = np.union1d(evidence.review.rows, evidence.focus.rows), evidence.values.shape[1]
-    flat, left = _flat(evidence, Grid(rows, np.arange(n))), np.zeros_like(evidence.telling)
-    left[rows] = evidence.telling[rows]
-    moves, words = [], []
-    while len(moves) < _MOST_MOVES and (counts := left[rows].sum(axis=1)).max() >= _RUN:
-        if not (found := _located(evidence, rows[np.argmax(counts >= _RUN)], left)):
+def _margins(evidence: Evidence, rows: np.ndarray | int) -> np.ndarray:
+    sizes = finite_part(np.abs(evidence.floats[rows]))
+    return evidence.noise * (sizes + sizes.mean(axis=-1, keepdims=True) / 2)
+
+
+class Move(NamedTuple):
+    """The values from `place` on are those at `source`, which is `distance` elements further."""
+
+    place: tuple[int, int]
+    source: tuple[int, int]
+    distance: int
+
+
+def moves_of(evidence: Evidence, values: np.ndarray, source: np.ndarray) -> list[Move]:
+    """Finds a run of wrong values in `source`, and again for those that its move does not cover."""
+    rows, n = np.union1d(evidence.review.rows, evidence.focus.rows), values.shape[1]
+    flat, left = _flat(evidence, Grid(rows, np.arange(n))), evidence.telling[rows]
+    margins, moves = _margins(evidence, rows), []
+    while len(moves) < _MOST_MOVES and (counts := left.sum(axis=1)).max() >= _RUN:
+        at = int(np.argmax(counts >= _RUN))
+        if not (found := _located(values, source, rows[at], left[at], margins[at])):
             break
-        place, source = found
-        moves.append(functools.partial(np.add, source - place))
-        left[rows] &= ~_is_near(evidence, flat, moves[-1](flat))
-        to, of = ((evidence.top + x // n, x % n) for x in (int(place), source))
-        words.append(f"the values from {to} on belong at {of}")
-    if moves:
-        what = f"tiles hold the right values of other tiles: {listed(words)}"
+        distance = int(found[1] - found[0])
+        is_near = np.abs(source.take(flat + distance, mode="clip") - values[rows]) <= margins
+        left = left & ~is_near
+        place, there = ((evidence.top + int(x) // n, int(x) % n) for x in found)
+        moves.append(Move(place, there, distance))
+    return moves if 2 * left.sum() < evidence.telling[rows].sum() else []
+
+
+def _moved_tiles(evidence: Evidence) -> Iterator[Cause]:
+    if moves := moves_of(evidence, evidence.floats, evidence.golden):
+        places = listed([f"the values from {x.place} on belong at {x.source}" for x in moves])
+        what = f"tiles hold the right values of other tiles: {places}"
         advice = "Check the tiles' offsets, and that no buffer is copied out before it is refilled"
-        yield Cause("output_layout", what, advice, _theory(evidence, moves), is_fitted=True)  # type: ignore[arg-type]
+        theory = _theory(evidence, [functools.partial(np.add, x.distance) for x in moves])
+        yield Cause("output_layout", what, advice, theory, is_fitted=True)

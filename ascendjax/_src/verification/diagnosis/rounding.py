@@ -1,5 +1,6 @@
 """Is the output right but for another rounding, another order of the steps, or a saturation?"""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -12,13 +13,19 @@ from ascendjax._src.verification.diagnosis.casts import HALVES, Function
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.claim import FEW
 from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import in_turn
+from ascendjax._src.verification.floats import finite_part, precision
 from ascendjax._src.verification.hypothesis import Detour
-from ascendjax._src.verification.judge import FAIL, FAR, Output
+from ascendjax._src.verification.judge import FAIL, FAR, FITS, Output
 from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue
 
 _Steps = tuple[Step, ...]
+# Median errors, as shares of the values: what float32 can make, and a bfloat16 accumulator.
+_FLOAT32_ERRORS, _LARGEST_ERRORS = 2.0**-15, 2.0**-5
+# No rounding error is so many times the median one.
+_SPREAD = 12
 _ROUNDINGS = Step.FLOAT16, Step.ROUND
 
 
@@ -31,6 +38,7 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         yield from _last_rounding(scene)
         yield from _extra_roundings(scene)
         yield from _narrow_rank_sums(scene)
+    yield from _narrow_scale_product(scene)
     yield from _limits(scene)
 
 
@@ -69,6 +77,16 @@ def _other_orders(scene: Scene) -> Iterator[Cause]:
     for steps in _orders(scene)[1:]:
         what = f"the accumulator y goes through {in_turn(steps)}"
         yield _cause(scene, what, plan=scene.plan._replace(steps=steps))
+
+
+def _narrow_scale_product(scene: Scene) -> Iterator[Cause]:
+    if not {"x1_scale", "x2_scale"} <= scene.arrays.keys():
+        return
+    for steps in (x for x in _orders(scene) if Step.SCALES_19_BITS in x):
+        for how, function in casts.narrowings().items():
+            fields = {"plan": scene.plan._replace(steps=steps), "detour": Detour((), function)}
+            cause = _cause(scene, f"the product x1_scale * x2_scale is {how}", **fields)
+            yield cause._replace(is_subtle=not how.endswith(" float16"))  # That can underflow.
 
 
 def _other_weights(scene: Scene) -> Iterator[Cause]:
@@ -180,24 +198,50 @@ def _limits(scene: Scene) -> Iterator[Cause]:
             return
 
 
+def _has_pattern(sample: Sample) -> bool:
+    """Whether the errors follow one rank, row, column or k index, as those of roundings do not."""
+    errors = sample.residual * np.sqrt(sample.weights)
+    for x in (errors, errors * np.sign(sample.partials.sum(axis=0))):
+        for axis in (0, 1):
+            if x.shape[axis] * x.mean(axis=axis).var() > 3 * x.var():
+                return True
+    # A few wrong indices of k leave errors of low rank.
+    energies = np.linalg.svd(sample.residual * sample.usable, compute_uv=False) ** 2
+    if len(energies) >= 8 and energies[len(energies) // 2 :].sum() < 0.02 * energies.sum():
+        return True
+    fits = sample.estimates(sample.partials)
+    usual = np.median([fit.factor for fit in fits])
+    return any(abs(fit.factor - usual) > 6 * fit.error for fit in fits)
+
+
 def any_rounding(evidence: Evidence) -> Iterator[Cause]:
-    """Errors all over the output, none of them larger than a rounding or two."""
-    scene, grid = evidence.scene, evidence.review
-    wrong, dtype = grid.of(evidence.wrong), scene.plan.output_dtype
+    """Errors all over the output that have no pattern, and the size of a 16-bit type's roundings."""
+    grid, dtype = evidence.review, evidence.scene.plan.output_dtype
     is_spread = min(np.mean(evidence.wrong.any(axis=axis)) for axis in (0, 1)) > 0.5
-    if dtype.itemsize != 2 or not is_spread or np.count_nonzero(evidence.status == FAIL) < FEW:
+    if dtype == np.int32 or not is_spread or np.count_nonzero(evidence.status == FAIL) < FEW:
+        return
+    sample, wrong = evidence.sample, grid.of(evidence.wrong)
+    size = sample.size(sample.residual)
+    if not _FLOAT32_ERRORS < size < _LARGEST_ERRORS or _has_pattern(sample):
         return
     smaller = np.mean((np.abs(grid.of(evidence.floats)) < np.abs(grid.of(evidence.golden)))[wrong])
-    lean = (
-        ", and lean toward zero"
-        if smaller > 0.8
-        else ", and lean away from zero" * bool(smaller < 0.2)
-    )
-
-    def theory(output: Output) -> np.ndarray:
-        grades = scene.grades(output)
-        return np.where(grades == FAR, grades, 0)
-
-    what = f"the errors are those of one or two more roundings to {dtype}{lean}"
-    advice = "Which step has them is not known; inputs of small integers would show it"
+    lean = ""
+    if abs(smaller - 0.5) > 0.3:
+        lean = f", and lean {'toward' if smaller > 0.5 else 'away from'} zero"
+    name = "bfloat16" if size > 2.0**-9 or dtype.name == "bfloat16" else "float16"
+    is_few = size < 1.5 * 2.0 ** -precision(storage_dtype(name))
+    how_many = "one or two more" if is_few else "many"
+    what = f"the errors have no pattern, are of the size of {how_many} roundings to {name}{lean}"
+    advice = "Look for a 16-bit buffer or accumulator; inputs of small integers would show where"
+    theory = functools.partial(_within, evidence, _SPREAD * size)
     yield Cause("rounding", what, advice, theory, is_fitted=True, is_subtle=True)
+
+
+def _within(evidence: Evidence, share: float, output: Output) -> np.ndarray:
+    """Grades by the golden, with a margin that goes by the sizes in the element's row and column."""
+    golden = evidence.grid(output).of(evidence.golden)
+    sizes = finite_part(np.abs(golden))
+    typical = sizes.mean(axis=0) * (sizes.mean(axis=1, keepdims=True) / sizes.mean())
+    is_near = np.abs(output.values - golden) <= share * (sizes + 2 * typical)
+    is_near |= ~evidence.grid(output).of(evidence.wrong)
+    return np.where(is_near, np.uint8(FITS), np.uint8(FAR))

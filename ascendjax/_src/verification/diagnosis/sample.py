@@ -11,12 +11,13 @@ from ascendjax._src.verification import accumulators
 from ascendjax._src.verification.accumulators import OperandTile, Sums
 from ascendjax._src.verification.diagnosis.scene import Crop
 from ascendjax._src.verification.envelope import center_of
-from ascendjax._src.verification.floats import UNROUNDED, finite_part
+from ascendjax._src.verification.floats import UNROUNDED, finite_part, precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
 from ascendjax._src.verification.judge import Chunk, Output
 
 # A residual is a stray's if it is this many times the size that nine in ten stay below.
 _STRAY = 10
+_EVIDENT_ELEMENTS = 200
 
 
 class Estimate(NamedTuple):
@@ -84,6 +85,22 @@ class Sample:
         """The few elements whose residual, after a fit, is far beyond those of the others."""
         sizes = np.abs(finite_part(left)) * np.sqrt(self.weights)
         return sizes > _STRAY * np.quantile(sizes, 0.9) + 2.0**-20
+
+    def size(self, residual: np.ndarray) -> float:
+        """The median size of a residual, as a share of the values that were rounded."""
+        sizes = np.abs(finite_part(residual)) * np.sqrt(self.weights)
+        return float(np.median(sizes[self.usable])) if self.usable.any() else 0.0
+
+    def is_evident(self, left: np.ndarray, unknowns: int) -> bool:
+        """Whether a fit of so many numbers leaves only rounding, where there was clearly more."""
+        freedom, plan = np.count_nonzero(self.usable) - unknowns, self.hypothesis.plan
+        if freedom < _EVIDENT_ELEMENTS:
+            return False
+        size = self.size(left) * np.sqrt(1 + unknowns / freedom)
+        is_stepwise = any(x.accumulate == "stepwise" for x in self.hypothesis.allowed.sums)
+        roundings = max(self.hypothesis.ranks / 2 * is_stepwise, 1)
+        rounding = 0.5 * 2.0 ** -precision(plan.output_dtype) * np.sqrt(roundings)
+        return bool(size <= rounding and 1.4 * size < self.size(self.residual))
 
     def counts(self, shapes: np.ndarray, rows: Lines = slice(None)) -> np.ndarray:
         """How many times each contribution counts, fitted all together, and without strays."""

@@ -1,14 +1,14 @@
 """A whole call as the diagnosis sees it: one table of rows, any part of which can be cut out."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ascendjax._src.ops.call import Inputs
-from ascendjax._src.verification.accumulators import as_lines
+from ascendjax._src.verification.accumulators import OperandTile, Sums, accumulate, as_lines
 from ascendjax._src.verification.diagnosis.arrays import Array, Where, arrays_of
 from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.judge import Chunk, Output, chunks
@@ -19,9 +19,12 @@ Theory = Callable[[Output], np.ndarray]
 Change = Callable[["Crop"], Hypothesis]
 Reader = Callable[[Array, Where, "Crop"], np.ndarray]
 _ELEMENTS_AT_ONCE = 2**20
+# Crops of so few lines are samples, which are cut out once and used many times.
+_LINES_KEPT = 80
 
 
-class Crop(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Crop:
     """Some rows of one piece, and some columns.
 
     Attributes:
@@ -39,6 +42,25 @@ class Crop(NamedTuple):
     def holder(self) -> int:
         """The rank that holds the first row."""
         return int(self.scene.holders[self.rows[0]])
+
+    @functools.cached_property
+    def sums(self) -> Sums:
+        """The accumulators, all at once."""
+        a, b = (OperandTile(self.hypothesis, axis, slice(None)) for axis in (2, 1))
+        return accumulate(self.hypothesis, a, b)
+
+    def chunks(self, changed: Hypothesis, own: Output) -> Iterator[tuple[slice, slice, Chunk]]:
+        """The chunks under another hypothesis. A sample's sums serve all that do not alter them."""
+        right, new = self.hypothesis, changed.inputs
+        has_same_sums = (
+            new.x1 is right.inputs.x1
+            and new.x2 is right.inputs.x2
+            and changed.part is None
+            and changed.plan.weight_steps == right.plan.weight_steps
+        )
+        if has_same_sums and len(self.rows) + len(self.columns) <= _LINES_KEPT:
+            return iter([(slice(None), slice(None), Chunk(changed, own, self.sums))])
+        return chunks(changed, own)
 
     def own(self, output: Output) -> Output:
         """These rows and columns of the output, numbered as `hypothesis` numbers them."""
@@ -83,6 +105,7 @@ class Scene:
         self, hypothesis: Hypothesis, stored: Inputs[np.ndarray], pieces: list[Piece]
     ) -> None:
         self.hypothesis, self.stored, self.pieces = hypothesis, stored, pieces
+        self._samples: dict[tuple[bytes, bytes], Crop] = {}
         self.plan = plan = hypothesis.plan
         rows = np.arange(plan.ranks * plan.output_rows)
         self.piece_numbers = np.full(len(rows), -1)
@@ -107,6 +130,14 @@ class Scene:
 
     def crop(self, rows: np.ndarray, columns: np.ndarray) -> Crop:
         """Cuts out rows, which all lie in one piece, and columns."""
+        if len(rows) + len(columns) > _LINES_KEPT:
+            return self._cut(rows, columns)
+        key = rows.tobytes(), columns.tobytes()
+        if key not in self._samples:
+            self._samples[key] = self._cut(rows, columns)
+        return self._samples[key]
+
+    def _cut(self, rows: np.ndarray, columns: np.ndarray) -> Crop:
         piece = self.pieces[self.piece_numbers[rows[0]]]
         down, across = as_lines(rows - piece.top), as_lines(columns)
         x1, x2, bias, residual, _ = piece.inputs
@@ -140,7 +171,9 @@ class Scene:
     ) -> np.ndarray:
         """Fills the last two axes of `result` with a measure of each chunk of the output."""
         for positions, crop, part in self.crops(output, labels):
-            for rows, columns, chunk in chunks(change(crop) if change else crop.hypothesis, part):
+            for rows, columns, chunk in crop.chunks(
+                change(crop) if change else crop.hypothesis, part
+            ):
                 result[..., positions[rows], columns] = measure(chunk)
         return result
 

@@ -95,6 +95,8 @@ class Search:
         grades, counted = cause.theory(evidence.output(probe)), ~probe.of(evidence.excused)
         if np.mean(grades[counted] == FAR) > 0.2:
             return False
+        if cause.is_evident:
+            return True
         if np.mean(grades[probe.of(evidence.telling)] == FITS) >= 0.75:
             return bool(np.mean(grades[counted] == FITS) >= 0.8) or evidence.is_gross
         return not cause.is_subtle and evidence.is_gross

@@ -9,53 +9,35 @@ from ascendjax._src.verification.diagnosis import layouts
 from ascendjax._src.verification.diagnosis.arrays import Array, IndexMap, Where
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.groups import (
+    Group,
+    groups_of,
+    kind_of,
+    names_of,
+    subject,
+)
 from ascendjax._src.verification.diagnosis.index_rules import Rule, rules
 from ascendjax._src.verification.diagnosis.layouts import Layout
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import listed
-from ascendjax._src.verification.report import FindingKind
 
 _OFFSETS = (1, -1, 2, 4, 8, 16, 32)
 
 
 def causes(evidence: Evidence) -> Iterator[Cause]:
-    """The small arrays come first, since they cost least."""
-    scene = evidence.scene
-    groups = sorted(groups_of(scene), key=lambda group: (group[0].is_matrix, group[0].side == "x1"))
-    probe = Probe(evidence)
+    """Asks each question of each set of arrays."""
+    scene, probe = evidence.scene, Probe(evidence)
     for questions in (_in_other_layouts, _with_other_strides, _by_other_lines, _by_other_k):
-        for group in groups:
+        for group in groups_of(scene):
+            misreadings = questions(scene, group)
+            if group[0].is_matrix and not evidence.is_gross:  # Then only a tile can be misread.
+                misreadings = (x for x in misreadings if x.by_tile)
             if not all(array.is_constant for array in group):
-                yield from probe.causes(questions(scene, group))
+                yield from probe.causes(misreadings)
 
 
-def groups_of(scene: Scene) -> list[tuple[Array, ...]]:
-    """Each array alone, and the sets of them that a kernel finds by one index."""
-    sets = [(name,) for name in scene.arrays]
-    sets += [("x1_scale", "x2_scale"), ("x2_scale", "x2_offset"), ("x2_scale", "x2_offset", "bias")]
-    sets += [("x1", "x1_scale"), ("x2", "x2_scale", "x2_offset")]
-    present = dict.fromkeys(tuple(x for x in names if x in scene.arrays) for names in sets)
-    return [tuple(scene.arrays[name] for name in names) for names in present if names]
-
-
-def kind_of(group: tuple[Array, ...]) -> FindingKind:
-    """The kind of finding for a misreading of these arrays."""
-    first = group[0]
-    if first.name.endswith(("scale", "offset")):
-        return "scale_layout" if first.grid[1] > 1 or first.block[0] > 1 else "line_factor"
-    return "bias" if first.name == "bias" else "operand_layout"
-
-
-def _names(group: tuple[Array, ...]) -> tuple[str, ...]:
-    return tuple(array.name for array in group)
-
-
-def _subject(group: tuple[Array, ...]) -> str:
-    return f"{listed(_names(group))} {'are' if len(group) > 1 else 'is'}"
-
-
-def _stored_advice(group: tuple[Array, ...]) -> str:
+def _stored_advice(group: Group) -> str:
     return f"The operator takes {listed([str(x.stored.shape[1:]) for x in group])}, row-major"
 
 
@@ -77,7 +59,7 @@ def _in_layout(maps: dict[str, IndexMap], array: Array, where: Where, crop: Crop
     return array.read(where, maps[array.name])
 
 
-def _in_other_layouts(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
+def _in_other_layouts(scene: Scene, group: Group) -> Iterator[Misreading]:
     """Each layout, as the reader's mistake and as the writer's."""
     if len(group) > 1 and group[0].is_matrix:
         return
@@ -85,7 +67,7 @@ def _in_other_layouts(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misrea
     for layout in _layouts(group[0]):
         if not all(layout.name in x for x in each):
             continue
-        chosen = dict(zip(_names(group), [layout, *(x[layout.name] for x in each)], strict=True))
+        chosen = dict(zip(names_of(group), [layout, *(x[layout.name] for x in each)], strict=True))
         wordings = f"read {layout.name}", f"stored {layout.name}, but read as plain"
         if "transposed" not in layout.name and "MX" not in layout.name:
             wordings = f"read as if stored {layout.name}", wordings[1]
@@ -96,7 +78,7 @@ def _in_other_layouts(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misrea
                 group[0].name == "x2" and layout.name == "transposed"
             )
             yield Misreading(
-                kind_of(group), f"{_subject(group)} {how}", advice, _names(group), reader
+                kind_of(group), f"{subject(group)} {how}", advice, names_of(group), reader
             )
 
 
@@ -109,7 +91,7 @@ def _past_the_end(move: IndexMap, edge: str, array: Array, where: Where, crop: C
     return array.read(where, move)
 
 
-def _with_other_strides(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
+def _with_other_strides(scene: Scene, group: Group) -> Iterator[Misreading]:
     """A wrong row stride or start address. What lies past the end is not known, so it varies."""
     array, shape = group[0], group[0].stored.shape[1:]
     if len(group) > 1 or min(array.grid) == 1:
@@ -140,17 +122,15 @@ def _by_rule(
     return array.read(where._replace(**{axis: rule.apply(index // unit) * unit + index % unit}))
 
 
-def _ruled(
-    group: tuple[Array, ...], axis: str, noun: str, rule: Rule, unit: int, advice: str
-) -> Misreading:
+def _ruled(group: Group, axis: str, noun: str, rule: Rule, unit: int, advice: str) -> Misreading:
     wanted, taken = rule.words(noun, "i")
-    what = f"for {wanted}, {_subject(group)} read at {taken}"
+    what = f"for {wanted}, {subject(group)} read at {taken}"
     reader = functools.partial(_by_rule, axis, rule, unit)
-    by_tile = axis == "k" and rule.is_local and group[0].name != "residual"
-    return Misreading(kind_of(group), what, advice, _names(group), reader, by_tile=by_tile)
+    by_tile = rule.is_local and group[0].name != "residual" and all(x.grid[1] > 1 for x in group)
+    return Misreading(kind_of(group), what, advice, names_of(group), reader, by_tile=by_tile)
 
 
-def _by_other_lines(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
+def _by_other_lines(scene: Scene, group: Group) -> Iterator[Misreading]:
     """A wrong row of x1's side, or a wrong column of x2's."""
     first, plan = group[0], scene.plan
     if any(array.side != first.side for array in group):
@@ -159,12 +139,12 @@ def _by_other_lines(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreadi
     count, share = first.grid[0], plan.output_rows if plan.operator.scatters else 0
     advice = f"Check the {noun} offset with which {'they are' if len(group) > 1 else 'it is'} read"
     if first.side == "x1" and len(scene.pieces) > 1 and not plan.operator.has_ranks:
-        what = f"{_subject(group)} read from row 0 for each {scene.entry_noun}"
-        yield Misreading(kind_of(group), what, advice, _names(group), _from_the_top)
+        what = f"{subject(group)} read from row 0 for each {scene.entry_noun}"
+        yield Misreading(kind_of(group), what, advice, names_of(group), _from_the_top)
     if first.side == "x1" and share:
-        what = f"each rank reads its own shard's rows of {listed(_names(group))} for every shard"
+        what = f"each rank reads its own shard's rows of {listed(names_of(group))} for every shard"
         reader = functools.partial(_own_shard, share)
-        yield Misreading(kind_of(group), what, advice, _names(group), reader)
+        yield Misreading(kind_of(group), what, advice, names_of(group), reader)
     widths = [share * x // unit for x in range(1, min(plan.ranks, 5))] if noun == "row" else []
     for rule in rules(count, widths):
         yield _ruled(group, "line", noun if unit == 1 else f"{noun} block", rule, unit, advice)
@@ -183,7 +163,7 @@ def _own_shard(share: int, array: Array, where: Where, crop: Crop) -> np.ndarray
     return array.read(where._replace(line=where.entry * share + where.line % share))
 
 
-def _by_other_k(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
+def _by_other_k(scene: Scene, group: Group) -> Iterator[Misreading]:
     """A wrong place along k: in a matrix, in a grid of scales, or in both."""
     if any(array.grid[1] == 1 for array in group):
         return
@@ -195,7 +175,7 @@ def _by_other_k(scene: Scene, group: tuple[Array, ...]) -> Iterator[Misreading]:
     for rule in rules(-(-extent // unit), edges=True):
         misreading = _ruled(group, "k", noun, rule, unit, advice)
         if group[0].paired and rule.formula.endswith("^ 1"):
-            what = f"{_subject(group)} read with the halves of each MX pair swapped"
+            what = f"{subject(group)} read with the halves of each MX pair swapped"
             misreading = misreading._replace(what=what, advice=_stored_advice(group))
         index = np.arange(extent)
         if group[0].is_matrix and np.array_equal(np.sort(rule.apply(index)), index):
