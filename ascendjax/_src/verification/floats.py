@@ -67,6 +67,8 @@ def _truncate(x: np.ndarray) -> np.ndarray:
 KEEPING = Arithmetic(np.add, lambda x: x, round_to, _truncate)
 FLUSHING = Arithmetic(np.add, _flush_result, round_to, _truncate)
 UNROUNDED: Arithmetic[np.ndarray] = Arithmetic(np.add, lambda x: x, lambda x, dtype: x, lambda x: x)
+# It keeps the cut of a scale to 19 bits, which moves a whole partial one way.
+UNBIASED = UNROUNDED._replace(truncate=_truncate)
 
 
 def precision(dtype: DTypeLike) -> int:

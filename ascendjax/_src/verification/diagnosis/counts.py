@@ -50,7 +50,9 @@ def of_ranks(evidence: Evidence) -> Iterator[Cause]:
         if (counts := _whole_numbers(sample.counts(sample.partials))) is None:
             return
         table[holder] = counts
-        fitted.append(holder)
+        fitted += [holder] * bool((counts != 1).any())
+    if not fitted:
+        return
     rows_of_table = table[fitted]
     if (rows_of_table == rows_of_table[0]).all():
         table[:] = counts = rows_of_table[0]

@@ -13,9 +13,10 @@ from ascendjax._src.verification.diagnosis.casts import HALVES, Function
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.rounding import has_small_errors
-from ascendjax._src.verification.diagnosis.scene import Crop, Scene
+from ascendjax._src.verification.diagnosis.scene import Crop, Scene, Theory
+from ascendjax._src.verification.floats import round_to
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import Chunk, Output
+from ascendjax._src.verification.judge import FITS, Chunk, Output
 
 _ALL = slice(None)
 _WIDTHS = (512, 256, 128, 64, 32, 16, 8)
@@ -35,8 +36,6 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
     if scene.plan.output_dtype == np.int32 or not has_small_errors(evidence):
         return
     yield from _rounded_factors(scene)
-    if _fits_unrounded(evidence):
-        return
     splits = [-(-k // parts) for parts in (2, 3, 4, 8)]
     widths = [*splits, scene.plan.k_block, *_WIDTHS, *[1] * (k <= _LONGEST_K_BY_ELEMENT)]
     has_scales = not scene.hypothesis.scales_in_sum and len(scene.arrays.keys() - {"bias"}) > 2
@@ -47,20 +46,26 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
             sums = functools.partial(_sums, width, casts.nearest(name), *way, is_scaled)
             theory = functools.partial(_grades, scene, sums)
             words = what + ", with the scales applied" * is_scaled
-            yield Cause("rounding", words, _ADVICE, theory, is_subtle=True, is_costly=True)
+            if _tells_apart(evidence, theory):
+                yield Cause("rounding", words, _ADVICE, theory, is_subtle=True, is_costly=True)
 
 
-def _fits_unrounded(evidence: Evidence) -> bool:
-    """Whether the float32 errors that each tile is granted here explain the output alone."""
-    sums = functools.partial(_sums, evidence.scene.plan.k or 1, lambda x: x, False, False, True)
-    grades = _grades(evidence.scene, sums, evidence.output(evidence.probe))
-    return not grades.any()
+def _tells_apart(evidence: Evidence, theory: Theory) -> bool:
+    """Whether the errors fit and their opposites do not. Intervals can come to hold both."""
+    if np.mean(theory(evidence.output(evidence.probe)) == FITS) < 0.8:
+        return False
+    grid, output = evidence.focus, evidence.output(evidence.focus)
+    opposite = round_to(
+        2 * grid.of(evidence.golden) - output.values, evidence.scene.plan.output_dtype
+    )
+    fit = theory(output._replace(values=opposite)) == FITS
+    return bool(fit[grid.of(evidence.telling)].mean() < 0.5)
 
 
 def _grades(scene: Scene, sums: "functools.partial[Sums]", output: Output) -> np.ndarray:
     grades = np.zeros(output.values.shape, np.uint8)
     for positions, crop, part in scene.crops(output):
-        grades[positions] = Chunk(crop.hypothesis, part, sums(crop.hypothesis)).grades()
+        grades[positions] = Chunk(crop.hypothesis, part, sums(crop)).grades()
     return grades
 
 
@@ -70,15 +75,17 @@ def _sums(
     rounds_tiles: bool,
     rounds_total: bool,
     is_scaled: bool,
-    hypothesis: Hypothesis,
+    crop: Crop,
 ) -> Sums:
+    hypothesis, right = crop.hypothesis, crop.sums
     a, b = (OperandTile(hypothesis, axis, _ALL).values for axis in (2, 1))
     terms, gains = hypothesis.terms(_ALL, _ALL), np.ones((1, 1, 1))
     for scale in (terms.x1_scale, terms.x2_scale) if is_scaled else ():
         gains = gains if scale is None else gains * scale
-    error = (np.sqrt(width) + 3) * 2.0**-22 * (is_scaled or not hypothesis.integer)
+    is_exact = right.size is None or (right.grid is not None and right.size < 2**24 * right.grid)
+    error = (np.sqrt(width) + 3) * 2.0**-22 * (is_scaled | ~np.asarray(is_exact))
     ends = np.zeros((2, len(a), a.shape[1], b.shape[2]))
-    signs = np.array([-error, error]).reshape(2, 1, 1, 1)
+    signs = np.reshape([-1, 1], (2, 1, 1, 1)) * error
     for start in range(0, a.shape[2], width):
         left, right = a[:, :, start : start + width], b[:, start : start + width]
         tile = left @ right * gains + signs * (np.abs(left) @ np.abs(right) * np.abs(gains))

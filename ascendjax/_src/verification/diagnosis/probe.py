@@ -13,7 +13,7 @@ from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.scene import Crop, Reader
 from ascendjax._src.verification.diagnosis.words import span
-from ascendjax._src.verification.floats import UNROUNDED, finite_part
+from ascendjax._src.verification.floats import UNBIASED, finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.report import FindingKind
 
@@ -59,7 +59,7 @@ def partials_of(hypothesis: Hypothesis, products: np.ndarray | None = None) -> n
     """The (ranks, rows, columns) partials in float64, with no rounding."""
     if products is None:
         products = OperandTile(hypothesis, 2, _ALL).values @ OperandTile(hypothesis, 1, _ALL).values
-    return apply_steps(hypothesis.plan, products, hypothesis.terms(_ALL, _ALL), UNROUNDED)
+    return apply_steps(hypothesis.plan, products, hypothesis.terms(_ALL, _ALL), UNBIASED)
 
 
 class Probe:

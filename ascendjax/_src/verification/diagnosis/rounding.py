@@ -215,7 +215,7 @@ def _has_pattern(sample: Sample) -> bool:
 
 
 def any_rounding(evidence: Evidence) -> Iterator[Cause]:
-    """Errors all over the output that have no pattern, and the size of a 16-bit type's roundings."""
+    """Errors all over the output that have no pattern, and the size of 16-bit roundings."""
     grid, dtype = evidence.review, evidence.scene.plan.output_dtype
     is_spread = min(np.mean(evidence.wrong.any(axis=axis)) for axis in (0, 1)) > 0.5
     if dtype == np.int32 or not is_spread or np.count_nonzero(evidence.status == FAIL) < FEW:
@@ -238,7 +238,7 @@ def any_rounding(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _within(evidence: Evidence, share: float, output: Output) -> np.ndarray:
-    """Grades by the golden, with a margin that goes by the sizes in the element's row and column."""
+    """Grades by the golden, with a margin set by the sizes in the element's row and column."""
     golden = evidence.grid(output).of(evidence.golden)
     sizes = finite_part(np.abs(golden))
     typical = sizes.mean(axis=0) * (sizes.mean(axis=1, keepdims=True) / sizes.mean())

@@ -11,7 +11,7 @@ from ascendjax._src.verification import accumulators
 from ascendjax._src.verification.accumulators import OperandTile, Sums
 from ascendjax._src.verification.diagnosis.scene import Crop
 from ascendjax._src.verification.envelope import center_of
-from ascendjax._src.verification.floats import UNROUNDED, finite_part, precision
+from ascendjax._src.verification.floats import UNBIASED, finite_part, precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
 from ascendjax._src.verification.judge import Chunk, Output
 
@@ -52,7 +52,7 @@ class Sample:
         for scale in (terms.x1_scale, terms.x2_scale):
             self.gains *= 1 if scale is None else finite_part(scale)
         start = center_of(hypothesis, self.sums.center, terms)
-        self.partials = apply_steps(hypothesis.after_sum, start, terms, UNROUNDED)
+        self.partials = apply_steps(hypothesis.after_sum, start, terms, UNBIASED)
         values = output.values.astype(np.float64)
         noise = values**2 + (self.partials**2).sum(axis=0)
         if self.sums.size is not None:

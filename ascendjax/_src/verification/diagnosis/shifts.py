@@ -1,4 +1,4 @@
-"""Was an array read some lines off, by a distance that no rule foresees? Every distance is tried."""
+"""Was an array read some lines off, by a distance that no rule foresees? Each is tried."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ascendjax._src.verification.diagnosis.groups import (
     subject,
 )
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe, partials_of
-from ascendjax._src.verification.diagnosis.scene import Crop
+from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import counted, listed
 
 # Elements of an array that are read to try the distances for one line.
@@ -49,7 +49,7 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
 def _distance(evidence: Evidence, group: Group, grid: Grid) -> int:
     """The distance that brings a few lines nearest to their values, on one rank or on all."""
     scene, is_rows, count = evidence.scene, group[0].side == "x1", group[0].extent[0]
-    reach = max(_ELEMENTS // (2 * scene.hypothesis.ranks * group[0].grid[1]), 16)
+    reach = max(_ELEMENTS // (2 * scene.hypothesis.ranks * _involved(scene, group)[0].grid[1]), 16)
     distances = np.arange(-min(reach, count // 2), min(reach, (count + 1) // 2))
     lines, across = grid if is_rows else grid[::-1]
     across, errors = spread(across, _ACROSS), np.zeros((1, 1))
@@ -68,16 +68,19 @@ def _distance(evidence: Evidence, group: Group, grid: Grid) -> int:
 def _at_distances(crop: Crop, group: Group, distances: np.ndarray) -> np.ndarray:
     """The partials of a crop's one line, with a line in its place for each distance."""
     hypothesis = crop.hypothesis
-    for array in group:
-        where = crop.where(array)
-        where = where._replace(line=(where.line + distances[:, None]) % array.extent[0])
+    for array in _involved(crop.scene, group):
+        where, by = crop.where(array), distances * (array.name in names_of(group))
+        where = where._replace(line=(where.line + by[:, None]) % array.extent[0])
         hypothesis = with_values(hypothesis, array.name, array.read(where))
-    if hypothesis.scales_in_sum and not group[0].is_matrix and "bias" not in names_of(group):
-        # The codes are multiplied by the scales in place, so they need a line for each too.
-        matrix = crop.scene.arrays[group[0].side]
-        codes = matrix.read(crop.where(matrix)).repeat(len(distances), axis=1)
-        hypothesis = with_values(hypothesis, matrix.name, codes)
     return partials_of(hypothesis)
+
+
+def _involved(scene: Scene, group: Group) -> Group:
+    """The arrays that need a line for each distance. Codes and their block scales go together."""
+    if not scene.hypothesis.scales_in_sum or not group[0].name.startswith(group[0].side):
+        return group
+    together = (x for x in scene.arrays.values() if x.name.startswith(group[0].side))
+    return *together, *(x for x in group if x.name == "bias")
 
 
 def _shifted(distances: dict[int, int], array: Array, where: Where, crop: Crop) -> np.ndarray:
