@@ -24,13 +24,13 @@ _SHORTEST_TILE, _TALLEST_TILE = 8, 256
 
 
 class Tiles(NamedTuple):
-    """Runs of rows that each belong to one group. Those past `count` are empty.
+    """Runs of rows that each belong to one group. Only the first `used` have rows.
 
     Attributes:
         experts, starts, stops: for each tile, its expert and its rows.
     """
 
-    count: jax.Array
+    used: jax.Array
     experts: jax.Array
     starts: jax.Array
     stops: jax.Array
@@ -90,10 +90,10 @@ def _tile_by_tile(
         after = jnp.where((row >= start) & (row < stop), one_tile(top, tiles.experts[tile]), before)
         return lax.dynamic_update_slice_in_dim(output, after, top, 0)
 
-    result = jax.eval_shape(one_tile, tiles.count, tiles.count)
+    result = jax.eval_shape(one_tile, tiles.used, tiles.used)
     zeros = zeros_like_result((m, result.shape[1]), *jax.tree.leaves((rows, experts, groups)))
     return lax.fori_loop(
-        jnp.zeros_like(tiles.count), tiles.count, write_tile, zeros.astype(result.dtype)
+        jnp.zeros_like(tiles.used), tiles.used, write_tile, zeros.astype(result.dtype)
     )
 
 

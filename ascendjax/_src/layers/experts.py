@@ -10,6 +10,7 @@ from ascendjax._src.layers.factors import Factor, Stored, factor, keys_for
 from ascendjax._src.layers.groups import without_spare_rows
 from ascendjax._src.layers.product import Layer, noise_keys
 from ascendjax._src.layers.storage import plan_product
+from ascendjax._src.ops.call import Keywords
 from ascendjax._src.ops.operators import GROUPED
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.given_scales import Static
@@ -35,17 +36,9 @@ def grouped_product(
         return factor("w", w, recipe.w, -2, key, None, recipe.zero_saturated)
 
     right = jax.vmap(expert)(w, keys_for(groups, w_key))
-    plan, inputs = plan_product(
-        GROUPED,
-        left.stored,
-        right.stored,
-        output_dtype,
-        None,
-        group_list=groups[:, 1],
-        group_list_type="sizes",
-        target=layer.target,
-        comm_mode=layer.comm_mode,
-    )
+    options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
+    options |= {"group_list": groups[:, 1], "group_list_type": "sizes"}
+    plan, inputs = plan_product(GROUPED, left.stored, right.stored, output_dtype, None, options)
     value = exact.widen(run_rank(plan, inputs))
     if value.size == 0:
         return value

@@ -135,7 +135,7 @@ def _plan(
 ) -> tuple[Plan, Inputs[jax.Array]]:
     ranks = collectives.axis_size(layer.axis_name) if layer.operator.has_ranks else None
     options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
-    return plan_product(layer.operator, x.stored, w.stored, output_dtype, ranks, **options)
+    return plan_product(layer.operator, x.stored, w.stored, output_dtype, ranks, options)
 
 
 def _dense(layer: Layer, x: Factor, w: Factor, keys: list[jax.Array | None]) -> jax.Array:

@@ -36,7 +36,7 @@ def plan_product(
     w: Stored,
     output_dtype: np.dtype,
     ranks: int | None,
-    **options: Unpack[Keywords],
+    options: Keywords,
 ) -> tuple[Plan, Inputs[jax.Array]]:
     """Plans the first way that is taken. If none is, raises the refusal of the first."""
     target, refusals = options.get("target"), []
@@ -45,7 +45,8 @@ def plan_product(
     else:
         ways = _chips_ways(operator, x, w, output_dtype, target)
     for way in ways:
-        keywords: Keywords = {**options, **way.keywords, "output_dtype": output_dtype}
+        keywords = options | way.keywords
+        keywords["output_dtype"] = output_dtype
         if target is not None and way.operator.takes_checkpoints and not way.operator.has_ranks:
             keywords["comm_mode"] = None
         try:

@@ -45,10 +45,10 @@ class Totals:
         self.sum_absolute += float(part.absolute.sum())
         self.sum_relative += float(part.relative.sum())
         self.sum_ulp += float(ulps.sum())
-        self.sum_squares += _dot(part.absolute, part.absolute)
-        self.dot += _dot(part.actual, part.golden)
-        self.actual_squares += _dot(part.actual, part.actual)
-        self.golden_squares += _dot(part.golden, part.golden)
+        self.sum_squares += inner_product(part.absolute, part.absolute)
+        self.dot += inner_product(part.actual, part.golden)
+        self.actual_squares += inner_product(part.actual, part.actual)
+        self.golden_squares += inner_product(part.golden, part.golden)
 
     def mean(self, total: float) -> float:
         """A sum over the finite pairs, divided by their number; 0 if there are none."""
@@ -68,5 +68,6 @@ class Totals:
         return math.nan if min(a, g) <= _ZERO_NORM else float(np.clip(self.dot / a / g, -1, 1))
 
 
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.einsum("i,i", a, b))  # BLAS would wake its threads for every small chunk.
+def inner_product(a: np.ndarray, b: np.ndarray) -> float:
+    """The sum of `a * b`. BLAS would wake its threads for every small chunk."""
+    return float(np.einsum("i,i", a.ravel(), b.ravel()))

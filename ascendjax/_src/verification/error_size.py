@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ascendjax._src.metrics.totals import inner_product
 from ascendjax._src.verification.report import Element
 
 WORST_KEPT = 5
@@ -30,10 +31,10 @@ class ErrorSize:
             finite = np.isfinite(errors)
             actual, golden, errors = (np.where(finite, x, 0) for x in (actual, golden, errors))
         self.largest = float(errors.max(initial=self.largest))
-        self.error_squares += _dot(errors, errors)
-        self.actual_squares += _dot(actual, actual)
-        self.golden_squares += _dot(golden, golden)
-        self.dot += _dot(actual, golden)
+        self.error_squares += inner_product(errors, errors)
+        self.actual_squares += inner_product(actual, actual)
+        self.golden_squares += inner_product(golden, golden)
+        self.dot += inner_product(actual, golden)
         return errors
 
     @property
@@ -76,7 +77,3 @@ class ErrorSize:
         if not self.error_squares:
             return 1.0
         return max(min(self.dot / norms, 1.0), -1.0) if norms else math.nan
-
-
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.einsum("i,i", a.ravel(), b.ravel()))  # BLAS would wake its threads for this.

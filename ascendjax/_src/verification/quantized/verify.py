@@ -124,7 +124,8 @@ def _read_input(actual: object, x: object) -> np.ndarray:
 def _judge(sample: Sample, target: str | None, static: bool) -> Report:
     slack, rounding = 0 if sample.is_mx else SLACK, str(sample.quantizer.rounding)
     own = right = Rule((sample.scale,), sample.zero_point, rounding, slack)
-    wrong_blocks, findings = np.zeros(sample.scale.size, bool), []
+    wrong_blocks = np.zeros(sample.scale.size, bool)
+    findings: list[Finding] = []
     if not static:
         right, wrong_blocks, findings = _judge_scales(sample, own, target)
     is_wrong, undecided, size = _judge_codes(sample, right)
