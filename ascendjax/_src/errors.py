@@ -18,7 +18,7 @@ class AscendError(ValueError):
         status: the aclnn status code of the same refusal, or None where there is none.
         argument: the argument at fault, where the message starts with its name; otherwise None.
 
-    Example:
+    Examples:
         >>> try:
         ...     aj.decode(np.zeros(4, np.uint8))
         ... except aj.AscendError as error:
@@ -37,7 +37,7 @@ class AscendError(ValueError):
 class AscendWarning(UserWarning):
     """A call that is legal, but whose result is probably not the one that was meant.
 
-    Example:
+    Examples:
         >>> issubclass(aj.AscendWarning, UserWarning)
         True
     """

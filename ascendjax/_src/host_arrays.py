@@ -97,7 +97,7 @@ def to_torch(x: object) -> _Tensor:
         A tensor of the same shape and dtype, bfloat16, FP8 and E8M0 included. torch has no single
         4-bit elements, so FP4 becomes float4_e2m1fn_x2 with half the last axis, and int4 int8.
 
-    Example:
+    Examples:
         >>> aj.to_torch(jnp.array([1.5, -2], jnp.bfloat16))
         tensor([ 1.5000, -2.0000], dtype=torch.bfloat16)
     """

@@ -46,7 +46,7 @@ def save_quantized(path: str | os.PathLike[str], tree: object) -> None:
         tree: dicts, lists and tuples, nested up to 64 deep, of arrays, QuantizedArrays and None.
             A key is any string or integer.
 
-    Example:
+    Examples:
         >>> w = aj.quantize(jnp.ones((64, 8)), aj.Quantizer("int4", (1, 32)), axis=0)
         >>> aj.files.save_quantized("model.safetensors", {"layer": {"w": w, "b": jnp.zeros(8)}})
         >>> aj.files.read_tensor("model.safetensors", name="layer/w/codes").shape
@@ -72,7 +72,7 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
     Raises:
         AscendError: the file is missing, damaged, of a newer version, or another kind of file.
 
-    Example:
+    Examples:
         >>> q = aj.quantize(jnp.ones((4, 64)), aj.Quantizer("float8_e4m3fn", "mx"))
         >>> aj.files.save_quantized("model.safetensors", {"w": q})
         >>> aj.files.load_quantized("model.safetensors")["w"].quantizer == q.quantizer

@@ -74,7 +74,7 @@ def read_tensor(
     Raises:
         AscendError: the file is missing, damaged or unsafe, or contradicts the arguments.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "output.bin")

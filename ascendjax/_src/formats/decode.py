@@ -34,7 +34,7 @@ def decode(codes: ArrayLike, format: DTypeLike | None = None) -> jax.Array:
         codes: an array in the format's JAX dtype, or its uint8 bit patterns.
         format: needed for uint8 only.
 
-    Example:
+    Examples:
         >>> aj.decode(np.uint8([0x08, 0x6E, 0x6F]), "hifloat8").tolist()
         [1.0, 32768.0, inf]
     """

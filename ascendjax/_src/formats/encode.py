@@ -46,7 +46,7 @@ def encode(
     Returns:
         Codes shaped like `x`, in the format's JAX dtype; uint8 for HiFloat8.
 
-    Example:
+    Examples:
         >>> aj.decode(aj.encode(np.float32([17, 465]), "float8_e4m3fn", saturate=True)).tolist()
         [16.0, 448.0]
     """

@@ -33,7 +33,7 @@ def pack_fp4(codes: SameKind) -> SameKind:
     Returns:
         `(..., n)` uint8. There is no gradient.
 
-    Example:
+    Examples:
         >>> codes = aj.encode(np.float32([0.5, -6]), "float4_e2m1fn", saturate=True)
         >>> hex(aj.aclnn.pack_fp4(codes)[0])
         '0xf1'
@@ -51,7 +51,7 @@ def pack_fp4(codes: SameKind) -> SameKind:
 def unpack_fp4(packed: SameKind) -> SameKind:
     """The inverse of `pack_fp4`: `(..., n)` uint8 to `(..., 2 * n)` float4_e2m1fn.
 
-    Example:
+    Examples:
         >>> aj.decode(aj.aclnn.unpack_fp4(np.uint8([0xF1]))).tolist()
         [0.5, -6.0]
     """
@@ -73,7 +73,7 @@ def pack_int4(codes: SameKind) -> SameKind:
     Returns:
         `(..., n)` int32. Its bytes hold two codes each, the even index in the low nibble.
 
-    Example:
+    Examples:
         >>> hex(aj.aclnn.pack_int4(np.int8([1, 2, 3, 4, 5, -8, -1, 7]))[0])
         '0x7f854321'
     """
@@ -99,7 +99,7 @@ def unpack_int4(packed: SameKind) -> SameKind:
 
     It also takes the same bytes as int8 or uint8, with two codes in each.
 
-    Example:
+    Examples:
         >>> aj.decode(aj.aclnn.unpack_int4(np.uint8([0xF1]))).tolist()
         [1.0, -1.0]
     """
@@ -122,7 +122,7 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
     Returns:
         `(..., ceil(columns / c), ceil(rows / 16), 16, c)`, padded with zeros.
 
-    Example:
+    Examples:
         >>> aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8)).shape
         (2, 2, 16, 32)
     """
@@ -141,7 +141,7 @@ def unpack_fractal_nz(nz: SameKind, shape: tuple[int, int]) -> SameKind:
 
     32-bit elements may also be in tiles of 16 x 16, as the matrix unit leaves its results.
 
-    Example:
+    Examples:
         >>> nz = aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8))
         >>> aj.aclnn.unpack_fractal_nz(nz, (20, 40)).shape
         (20, 40)

@@ -46,7 +46,7 @@ def pack_scale(
     Returns:
         NumPy int64, shaped like `scale` and `offset` broadcast together.
 
-    Example:
+    Examples:
         >>> hex(aj.aclnn.pack_scale(1.0))
         '0x40003f800000'
     """
@@ -70,7 +70,7 @@ def unpack_scale(words: ArrayLike, *, truncate: bool = True) -> jax.Array:
         words: from `pack_scale`, or from msmodelslim, which stores all 32 bits of the scale.
         truncate: keep only the 19 bits that the chip reads.
 
-    Example:
+    Examples:
         >>> aj.aclnn.unpack_scale(aj.aclnn.pack_scale([1.0, 1.0009])).tolist()
         [1.0, 1.0]
     """

@@ -42,7 +42,7 @@ def dot_general_with(
         target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
         comm_mode: the chip's.
 
-    Example:
+    Examples:
         >>> dot_general = aj.dot_general_with("mxfp8")
         >>> dot_general(jnp.full(32, 17.0), jnp.ones(32), (((0,), (0,)), ((), ()))).item()
         512.0

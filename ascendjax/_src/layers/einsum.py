@@ -26,7 +26,7 @@ def einsum_with(
     output. An axis that only one operand has, and the output lacks, is summed before quantizing.
     All else is as for `dot_general_with`, whose arguments these are.
 
-    Example:
+    Examples:
         >>> einsum = aj.einsum_with("mxfp8")
         >>> einsum("...d,hd->h...", jnp.full((1, 32), 17.0), jnp.ones((2, 32))).tolist()
         [[512.0], [512.0]]

@@ -62,7 +62,7 @@ def linear(
     Returns:
         `(..., n)`.
 
-    Example:
+    Examples:
         >>> x, w = jnp.full((3, 1, 32), 17.0), jnp.ones((32, 2))
         >>> aj.linear(x, w, jnp.ones(2), recipe="mxfp8")[0].tolist()
         [[513.0, 513.0]]
@@ -101,7 +101,7 @@ def row_parallel_linear(
     Returns:
         `(..., n)`, with any `scatter_axis` R times shorter.
 
-    Example:
+    Examples:
         >>> b = jnp.ones(1)
         >>> f = lambda x, w: aj.row_parallel_linear(x, w, b, axis_name="r", recipe="mxfp8")
         >>> jax.pmap(f, axis_name="r")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
@@ -141,7 +141,7 @@ def column_parallel_linear(
     Returns:
         `(..., n)`, with `gather_axis` R times longer.
 
-    Example:
+    Examples:
         >>> f = lambda x, w: aj.column_parallel_linear(x, w, axis_name="r", recipe="int8")
         >>> jax.pmap(f, axis_name="r")(np.ones((4, 2, 32)), np.ones((4, 32, 3))).shape
         (4, 8, 3)

@@ -43,7 +43,7 @@ def ragged_dot_with(
         target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
         comm_mode: one of the chip's. It has no effect, as nothing is sent.
 
-    Example:
+    Examples:
         >>> x, w = jnp.ones((4, 32)), jnp.stack([jnp.ones((32, 1)), jnp.full((32, 1), 17.0)])
         >>> aj.ragged_dot_with("mxfp8")(x, w, jnp.array([1, 2])).tolist()
         [[32.0], [512.0], [512.0], [0.0]]

@@ -20,7 +20,7 @@ class Recipe:
         zero_saturated: whether a value that the cast clipped gets a zero gradient, in place of a
             straight-through one.
 
-    Example:
+    Examples:
         >>> weights_only = aj.Recipe(None, aj.Quantizer("int8", "channel"))
         >>> aj.linear(jnp.ones((1, 2)), jnp.array([[127.0], [0.4]]), recipe=weights_only).tolist()
         [[127.0]]
@@ -52,7 +52,7 @@ class Recipe:
             name: "int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8" (also "mixfp8"),
                 "mxfp4", "w8a16", "w4a16" or "w4a8_mx".
 
-        Example:
+        Examples:
             >>> aj.Recipe.preset("fp8_deepseek").x.granularity
             (1, 128)
         """

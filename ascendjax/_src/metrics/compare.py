@@ -50,7 +50,7 @@ def compare(
         A `Comparison`, with `.verdict` ("pass" or "fail"), `.standards`, the errors, `.cosine` and
         `.worst`. `str()` gives a report and `bool()` raises.
 
-    Example:
+    Examples:
         >>> result = aj.compare(np.float16([1, 2, 3.004]), np.float32([1, 2, 3]))
         >>> result.verdict, result.max_ulp_error, result.worst[0].index
         ('pass', 2.0, (2,))

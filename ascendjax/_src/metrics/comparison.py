@@ -21,7 +21,7 @@ class Mismatch:
         repeat, block, lane: for integers, where a vector instruction with the default strides
             handles it. The block and the lane count from the start of the repeat.
 
-    Example:
+    Examples:
         >>> (wrong,) = aj.compare(np.float32([1, 2.5]), np.float32([1, 2])).worst
         >>> wrong.index, wrong.actual, wrong.golden, wrong.absolute
         ((1,), 2.5, 2.0, 0.5)
@@ -56,7 +56,7 @@ class Comparison:
         worst: the largest absolute errors, NaN and Inf first; for integers, the first mismatches.
         lanes: for integers, every lane that has a mismatch in some repeat.
 
-    Example:
+    Examples:
         >>> result = aj.compare(np.float32([1, 1.0005]), np.float32([1, 1]))
         >>> result.verdict, result.standard, result.mismatches
         ('fail', 'mixed_tolerance', 1)

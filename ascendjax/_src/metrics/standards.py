@@ -98,7 +98,7 @@ class Outcome:
         verdict: "pass", "fail" or "not_applicable".
         reason: the figures against their limits, or why the standard does not apply.
 
-    Example:
+    Examples:
         >>> aj.compare(np.int16([1, 2]), np.int16([1, 3])).standards["exact"]
         Outcome(verdict='fail', reason='1 of 2 differ')
     """

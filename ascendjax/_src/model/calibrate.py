@@ -39,7 +39,7 @@ def calibrate(
         `"x_zero_point"` for an asymmetric quantizer. Each is float32: one number, or one for each
         layer of a scan.
 
-    Example:
+    Examples:
         >>> fn, params = lambda params, x: x @ params["w"], {"w": jnp.ones((2, 1))}
         >>> batches = [(jnp.array([1.0, -254.0]),), (jnp.array([3.0, 4.0]),)]
         >>> aj.calibrate(fn, "int8", params, batches)["w"]["x_scale"].item()

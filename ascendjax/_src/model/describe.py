@@ -72,7 +72,7 @@ def describe_model(
         Rows with `path`, `m`, `k`, `n`, `recipe` and `note`, in the order in which the products
         run. They print as a table. The layers of a scan share a row.
 
-    Example:
+    Examples:
         >>> fn = lambda params, x: x @ params["w"] @ x.T
         >>> aj.describe_model(fn, "int8", {"w": jnp.ones((8, 8))}, jnp.ones((2, 8)))
         path  m  k  n  recipe  note

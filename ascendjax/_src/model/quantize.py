@@ -60,7 +60,7 @@ def quantize_model(
         A function with `fn`'s arguments and `key=`, from which each product and each step of a loop
         draws its own noise for stochastic rounding. If `fn` has a keyword `key`, it gets it too.
 
-    Example:
+    Examples:
         >>> params = {"up": jnp.full((32, 1), 17.0), "head": jnp.full((1, 1), 17.0)}
         >>> fn = lambda params, x: x @ params["up"] @ params["head"]
         >>> aj.quantize_model(fn, {"head": None, "*": "mxfp8"})(params, jnp.ones(32)).tolist()

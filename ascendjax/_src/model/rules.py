@@ -25,7 +25,7 @@ class RowParallel:
         recipe: a Recipe, or a preset's name.
         ranks: from 1 to 64. They must divide k.
 
-    Example:
+    Examples:
         >>> x, w = jnp.array([[127.0, 0.4]]), jnp.ones((2, 1))
         >>> int8_x = aj.Recipe(aj.Quantizer("int8", "tensor"), None)
         >>> on_two_cards = aj.quantize_model(lambda w, x: x @ w, aj.RowParallel(int8_x, ranks=2))

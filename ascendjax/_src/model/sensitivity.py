@@ -65,7 +65,7 @@ def sensitivity(
         Rows with `path` and `error`, worst first, which print as a table. `error` is the relative
         L2 change of all the floats that `fn` returns. A path that makes NaN comes first.
 
-    Example:
+    Examples:
         >>> params = {"exact": jnp.full((32, 1), 16.0), "rounded": jnp.full((32, 1), 17.0)}
         >>> fn = lambda params, x: x @ params["exact"] + x @ params["rounded"]
         >>> aj.sensitivity(fn, "mxfp8", params, jnp.ones(32))

@@ -27,7 +27,7 @@ class Executor:
     Attributes:
         output: the shape and dtype of each rank's result.
 
-    Example:
+    Examples:
         >>> x1, x2 = (jax.ShapeDtypeStruct(shape, np.float16) for shape in [(8, 256), (256, 4)])
         >>> plan = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size
         >>> _, executor = plan(x1, x2, world_size=2, target="A3")
@@ -86,7 +86,7 @@ def matmul_reduce_scatter_v2_get_workspace_size(
     Raises:
         AscendError: with the chip's code in `.status`.
 
-    Example:
+    Examples:
         >>> x = jax.ShapeDtypeStruct((256, 256), jnp.float16)
         >>> _, executor = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size(
         ...     x, x, world_size=4, target="A2")
@@ -165,7 +165,7 @@ def matmul_reduce_scatter_v2(
     The tensors must have the shapes and dtypes that the first phase saw. The result, its special
     values and its gradients are those of `matmul_reduce_scatter`.
 
-    Example:
+    Examples:
         >>> x = np.ones((2, 256, 256), np.float16)
         >>> _, executor = aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size(
         ...     x[0], x[0], world_size=2, target="A2")

@@ -62,7 +62,7 @@ def quant_matmul(
     Returns:
         `(m, n)`.
 
-    Example:
+    Examples:
         >>> x1, x2 = np.int8([[1, 2]]), np.int8([[3], [4]])
         >>> aj.quant_matmul(x1, x2, x2_scale=np.float32([[0.5]])).tolist()
         [[5.5]]
@@ -115,7 +115,7 @@ def matmul_reduce_scatter(
     Returns:
         `(m / R, n)`.
 
-    Example:
+    Examples:
         >>> f = lambda x1, x2: aj.matmul_reduce_scatter(x1, x2, axis_name="rank")
         >>> jax.pmap(f, axis_name="rank")(np.ones((2, 2, 32)), np.ones((2, 32, 1))).tolist()
         [[[64.0]], [[64.0]]]
@@ -168,7 +168,7 @@ def all_gather_matmul(
     Returns:
         `(R * m, n)`.
 
-    Example:
+    Examples:
         >>> f = lambda x1, x2: aj.all_gather_matmul(x1, x2, axis_name="rank")
         >>> jax.pmap(f, axis_name="rank")(np.ones((4, 2, 32)), np.ones((4, 32, 3))).shape
         (4, 8, 3)

@@ -25,7 +25,7 @@ def use_virtual_devices(count: int) -> None:
     `PJRT_NPROC`. Platforms, timeouts and a thread count that are set stay. Where `XLA_FLAGS` names
     a file of flags, it gets that file's text in place of the name.
 
-    Example:
+    Examples:
         >>> aj.use_virtual_devices(4)
         >>> jax.local_device_count() >= 4
         True

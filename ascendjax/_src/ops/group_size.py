@@ -11,7 +11,7 @@ GroupSize = tuple[int, int, int]
 def pack_group_size(group_size: Sequence[int]) -> int:
     """Packs `(M, N, K)` as `K | N << 16 | M << 32`.
 
-    Example:
+    Examples:
         >>> aj.aclnn.pack_group_size((1, 1, 32))
         4295032864
     """
@@ -24,7 +24,7 @@ def pack_group_size(group_size: Sequence[int]) -> int:
 def unpack_group_size(packed: int) -> GroupSize:
     """The inverse of `pack_group_size`.
 
-    Example:
+    Examples:
         >>> aj.aclnn.unpack_group_size(549764202624)
         (128, 128, 128)
     """

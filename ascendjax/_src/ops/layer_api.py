@@ -58,7 +58,7 @@ def matmul(
     Returns:
         `(..., m, n)`.
 
-    Example:
+    Examples:
         >>> x1, x2 = np.full((1, 256), 5, np.int8), np.full((256, 1), 2, np.int8)
         >>> bias, scale = np.int32([-1536]), np.float32([0.125])
         >>> aj.matmul(x1, x2, bias=bias, x2_scale=scale, target="A2").tolist()
@@ -118,7 +118,7 @@ def matmul_all_reduce(
     Returns:
         `(m, n)`.
 
-    Example:
+    Examples:
         >>> f = lambda x1, x2: aj.matmul_all_reduce(x1, x2, axis_name="rank")
         >>> jax.pmap(f, axis_name="rank")(np.ones((2, 1, 32)), np.ones((2, 32, 1))).tolist()
         [[[64.0]], [[64.0]]]
@@ -180,7 +180,7 @@ def grouped_matmul(
     Returns:
         `(M, n)`.
 
-    Example:
+    Examples:
         >>> x1, x2 = np.ones((4, 1), np.float32), np.float32([[[1]], [[2]], [[3]]])
         >>> aj.grouped_matmul(x1, x2, [1, 0, 2], group_list_type="sizes").ravel().tolist()
         [1.0, 3.0, 3.0, 0.0]

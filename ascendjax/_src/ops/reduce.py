@@ -48,7 +48,7 @@ def reduce_scatter(
     Returns:
         `(m / R, ...)` in the partial's dtype.
 
-    Example:
+    Examples:
         >>> partials = jnp.array([256, 1, 1, 1], jnp.bfloat16)[:, None].repeat(4, axis=1)
         >>> f = lambda p: aj.reduce_scatter(p, axis_name="r", order="ring", accumulate="stepwise")
         >>> jax.vmap(f, axis_name="r")(partials).ravel().tolist()

@@ -71,7 +71,7 @@ def simulate(
         Each rank's result. For `matmul_reduce_scatter` that is `(R, m / R, n)`, which reshapes to
         the whole `(m, n)` sum.
 
-    Example:
+    Examples:
         >>> x1, x2 = aj.split_k(jnp.ones((4, 64)), 4), aj.split_k(jnp.ones((64, 1)), 4, axis=0)
         >>> aj.simulate(x1, x2).ravel().tolist()
         [64.0, 64.0, 64.0, 64.0]

@@ -54,7 +54,7 @@ class QuantizedArray:
         zero_point: float32, laid out as `scale`; None if the quantizer is symmetric. A value is
             `(code - zero_point) * scale`.
 
-    Example:
+    Examples:
         >>> q = aj.quantize(jnp.ones((4, 96)), aj.Quantizer("float8_e4m3fn", "mx"))
         >>> q.codes.shape, q.scale.shape
         ((4, 96), (4, 2, 2))
@@ -77,7 +77,7 @@ class QuantizedArray:
     def T(self) -> "QuantizedArray":
         """The transposed matrix, with its scales and its axis. In a stack, each matrix.
 
-        Example:
+        Examples:
             >>> q = aj.quantize(jnp.ones((4, 96)), aj.Quantizer("float8_e4m3fn", "mx"))
             >>> q.T.shape, q.T.scale.shape, q.T.axis
             ((96, 4), (2, 4, 2), -2)
@@ -116,7 +116,7 @@ class QuantizedArray:
             zero_point: for a quantizer with `symmetric=False`: signed integers or floats, laid
                 out as `scale`, or one for all. It is minus the vendor's weight offset.
 
-        Example:
+        Examples:
             >>> q = aj.QuantizedArray.from_codes(
             ...     np.int8([[1, 2], [3, 4]]), np.float32([1, 10]), aj.Quantizer("int8", "channel"))
             >>> q.dequantize().tolist()
@@ -148,7 +148,7 @@ class QuantizedArray:
 
         A NaN or Inf scale makes its whole block NaN. Differentiable in a float scale.
 
-        Example:
+        Examples:
             >>> q = aj.quantize(jnp.array([1.0, 17.0]), aj.Quantizer("float8_e4m3fn", "mx"))
             >>> q.dequantize().tolist()
             [1.0, 16.0]

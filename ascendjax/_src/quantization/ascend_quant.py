@@ -41,7 +41,7 @@ def ascend_quant(
     Returns:
         int8, shaped like `x`.
 
-    Example:
+    Examples:
         >>> aj.aclnn.ascend_quant(np.float16([1.25, 100]), 2.0, 1.0, div_mode=False).tolist()
         [4, 127]
     """

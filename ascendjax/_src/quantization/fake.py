@@ -54,7 +54,7 @@ def fake_quantize(
         zero_saturated: whether the derivative in x is 0 where the cast clipped.
         zero_point: static or learned, as for `quantize`.
 
-    Example:
+    Examples:
         >>> int8 = aj.Quantizer("int8", "tensor")
         >>> f = lambda x: aj.fake_quantize(x, int8, scale=1.0, zero_saturated=True)
         >>> x = jnp.array([2.4, 300.0])

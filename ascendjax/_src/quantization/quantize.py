@@ -69,7 +69,7 @@ def quantize(
             can break a tie the other way, and have integer formats only. Every chip takes a zero
             point from the range as it is, and leaves it unrounded. A static scale always divides.
 
-    Example:
+    Examples:
         >>> q = aj.quantize(jnp.array([[1.0, -127.0]]), aj.Quantizer("int8", "channel"))
         >>> q.codes.tolist(), q.scale.tolist()
         ([[1, -127]], [[1.0]])

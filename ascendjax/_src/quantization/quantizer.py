@@ -39,7 +39,7 @@ class Quantizer:
         symmetric: False, for int8 and int4, gives each scale a zero point, so that the codes
             cover a block's range and not its largest magnitude in both signs.
 
-    Example:
+    Examples:
         >>> aj.Quantizer("float8_e4m3fn", "mx").scale_rule
         'floor'
     """
@@ -101,7 +101,7 @@ class Quantizer:
         Returns:
             Shaped like `amax`: float32, or float8_e8m0fnu for MX.
 
-        Example:
+        Examples:
             >>> aj.Recipe.preset("hifloat8").x.scale_for(30.0).item()
             2.0
         """
@@ -126,7 +126,7 @@ class Quantizer:
         Returns:
             The scale and the zero point, a whole number: float32, shaped like the arguments.
 
-        Example:
+        Examples:
             >>> int4 = aj.Quantizer("int4", "tensor", symmetric=False)
             >>> [part.item() for part in int4.scale_and_zero_point_for(-5.0, 10.0)]
             [1.0, -3.0]

@@ -48,7 +48,7 @@ def split_k(
         ranks: the number of shards, which must divide k.
         axis: the contracted axis. A QuantizedArray knows its own, so the default serves.
 
-    Example:
+    Examples:
         >>> aj.split_k(jnp.ones((256, 16)), 4, axis=0).shape
         (4, 64, 16)
     """

@@ -42,7 +42,7 @@ class LocalTensor:
         dtype: the element type, or its name.
         length: the number of elements.
 
-    Example:
+    Examples:
         >>> aj.vector.LocalTensor(64, "float32", 24)[8].reinterpret("uint16")
         LocalTensor(offset=96, dtype=dtype('uint16'), length=32)
     """
@@ -102,7 +102,7 @@ class UnifiedBuffer:
     Attributes:
         words: the bytes, as little-endian uint16 pairs: the unit that the masked forms move.
 
-    Example:
+    Examples:
         >>> view = aj.vector.LocalTensor(0, "int16", 4)
         >>> ub = aj.vector.UnifiedBuffer.zeros().write(view, np.int16([1, 2, 3, 4]))
         >>> aj.ands(view, view, 6, 4, buffer=ub).read(view)

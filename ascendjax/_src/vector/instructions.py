@@ -72,7 +72,7 @@ def ands(
         AscendError: while tracing, for an overrun, a parameter out of range, mixed dtypes, or
             views that are misaligned or overlap illegally.
 
-    Example:
+    Examples:
         >>> x = np.int16([1, 2, 3, 4])
         >>> aj.ands(np.full(4, -1, np.int16), x, 6, 3)
         Array([ 0,  2,  2, -1], dtype=int16)
@@ -99,7 +99,7 @@ def ors(
 ) -> Result:
     """Returns dst with `vector | scalar` in the active lanes. All else is as for `ands`.
 
-    Example:
+    Examples:
         >>> x = np.uint16([1, 2, 3, 4])
         >>> aj.vector.ors(x, x, 1, 4)
         Array([1, 3, 3, 5], dtype=uint16)
@@ -130,7 +130,7 @@ def adds(
     and turns float16 infinities into +-65504 and NaN into 0. On plain float arrays the gradient is
     that of the formula, for dst, the vector and the scalar; it ignores rounding and saturation.
 
-    Example:
+    Examples:
         >>> x = np.int16([1, 32767])
         >>> aj.vector.adds(x, x, 1, 2), aj.vector.adds(x, x, 1, 2, saturate=True)
         (Array([     2, -32768], dtype=int16), Array([    2, 32767], dtype=int16))
@@ -159,7 +159,7 @@ def muls(
     Types, overflow and gradient are those of `adds`, but there is no 8-bit form. The product is
     rounded before any later instruction uses it, under `jit` too.
 
-    Example:
+    Examples:
         >>> x = np.float32([1, 2, 4])
         >>> jax.grad(lambda s: aj.vector.muls(x, x, s, 2).sum())(0.5).item()
         3.0
@@ -189,7 +189,7 @@ def shift_right(
     out, as A2 and A3 do in the masked forms on int16 and int32; the 950 ignores that flag, so
     leave it off there. Integers have no gradient.
 
-    Example:
+    Examples:
         >>> x = np.int16([17, -17])
         >>> aj.vector.shift_right(x, x, 2, 2)
         Array([ 4, -5], dtype=int16)
@@ -219,7 +219,7 @@ def duplicate(
     Takes 16- and 32-bit integers and floats, and with `count` 8- and 64-bit integers. The scalar's
     bits are copied, a NaN's too. On plain float arrays it is differentiable in dst and the scalar.
 
-    Example:
+    Examples:
         >>> aj.vector.duplicate(np.ones(4, np.float16), 0, mask=[0b1100, 0], repeat_time=1)
         Array([1., 1., 0., 0.], dtype=float16)
     """
@@ -248,7 +248,7 @@ def add(
     It also takes uint16 and uint32. In a buffer it can accumulate: for float16, float32 and int32,
     a repeat may read as src1 what an earlier one wrote, if the repeat stride of dst or src1 is 0.
 
-    Example:
+    Examples:
         >>> x = np.int32([1, 2, 3])
         >>> aj.vector.add(x, x, 10 * x, mask=2, repeat_time=1)
         Array([11, 22,  3], dtype=int32)

@@ -54,7 +54,7 @@ class MaskRegister:
         counter: counter mode. The mask, the call's or this one, is then the total number of
             elements; strides apply and `repeat_time` is ignored.
 
-    Example:
+    Examples:
         >>> x = np.ones(300, np.int16)
         >>> register = aj.vector.MaskRegister(130, counter=True)
         >>> int(aj.ands(x, x, 0, is_set_mask=False, mask_register=register).sum())

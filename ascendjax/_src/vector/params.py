@@ -47,7 +47,7 @@ class UnaryRepeatParams:
         dst_rep_stride: between dst's repeats, from 0 to 255.
         src_rep_stride: the same for the source.
 
-    Example:
+    Examples:
         >>> aj.UnaryRepeatParams(src_blk_stride=2, src_rep_stride=16).dst_rep_stride
         8
     """
@@ -68,7 +68,7 @@ class BinaryRepeatParams:
 
     The fields mean what those of `UnaryRepeatParams` do, but here none may exceed 255.
 
-    Example:
+    Examples:
         >>> aj.vector.BinaryRepeatParams(src1_rep_stride=0).src0_rep_stride
         8
     """
@@ -92,7 +92,7 @@ class BinaryConfig:
     Attributes:
         scalar_tensor_index: 1 takes element 0 of `src1` as the scalar, and 0 that of `src0`.
 
-    Example:
+    Examples:
         >>> scalar, x = np.int16([6]), np.int16([1, 2, 3])
         >>> aj.ands(x, scalar, x, 3, config=aj.BinaryConfig(0))
         Array([0, 2, 2], dtype=int16)

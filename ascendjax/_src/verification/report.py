@@ -54,7 +54,7 @@ class Finding:
             the whole `(m, n)` sum.
         tie: whether it explains the same elements as the finding before it, and not others.
 
-    Example:
+    Examples:
         >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
         >>> finding = aj.verify(np.float32([[8], [8]]), x1, x2, target=None).findings[0]
         >>> finding.kind, finding.factor
@@ -119,7 +119,7 @@ class Report:
             never rounded, over the elements where both are finite. `relative_error` is the norm of
             the errors over that of the golden.
 
-    Example:
+    Examples:
         >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
         >>> report = aj.verify(np.float32([[16], [17]]), x1, x2, target=None)
         >>> report.verdict, report.failing, report.first

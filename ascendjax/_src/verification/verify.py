@@ -78,7 +78,7 @@ def verify(
     Warns:
         AscendWarning: if most elements are `undecided`, so that a pass says little.
 
-    Example:
+    Examples:
         >>> rng = np.random.default_rng(0)
         >>> x1 = rng.normal(size=(4, 16, 256)).astype(np.float16)
         >>> x2 = rng.normal(size=(4, 256, 32)).astype(np.float16)
@@ -166,7 +166,7 @@ def assert_verifies(
     Returns:
         The report.
 
-    Example:
+    Examples:
         >>> x1, x2 = np.ones((2, 2, 8), np.float32), np.ones((2, 8, 1), np.float32)
         >>> aj.assert_verifies(np.float32([[16], [16]]), x1, x2, target=None).verdict
         'pass'

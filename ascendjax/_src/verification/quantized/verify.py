@@ -79,7 +79,7 @@ def verify_quantized(
         with `ulps` counted in codes, `undecided` counts the elements for which several codes pass,
         and the errors are those of the dequantized array against x.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(8, 256)).astype(np.float32)
         >>> scale = np.abs(x).max(axis=1, keepdims=True) / 127
         >>> int8 = aj.Quantizer("int8", "channel")
