@@ -71,6 +71,8 @@ def of_ranks(evidence: Evidence) -> Iterator[Cause]:
     kind = "rank_factor" if is_dropping and rows_of_table[0].sum() > 1 else "operand_rank"
     odd = np.flatnonzero((rows_of_table == 0).all(axis=0))
     advice = "Every rank's partial must be added once; check the collective and its peers"
+    if rows_of_table.max() > 1 and rows_of_table.min() == 0:
+        advice += ", for one may be read in place of another"
     rank = int(odd[0]) if len(odd) == 1 else None
     yield Cause(kind, what, advice, scene.supposing(change, holders), rank)  # type: ignore[arg-type]
 
@@ -87,8 +89,6 @@ def _table_in_words(table: np.ndarray, holders: list[int] | None) -> str:
         counts = table[0]
         if np.array_equal(np.sort(counts), np.eye(len(counts))[-1]):
             return f"there is no reduction: the result is rank {counts.argmax()}'s partial alone"
-        if sorted(counts[counts != 1]) == [0, 2]:
-            return f"rank {counts.argmax()}'s partial is added in place of rank {counts.argmin()}'s"
         return _in_words("rank", counts)
     relative = np.array([np.roll(row, -holder) for row, holder in zip(table, holders, strict=True)])
     if (relative == relative[0]).all():
