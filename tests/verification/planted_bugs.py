@@ -152,6 +152,14 @@ def stochastic(c):
     return truncated((y.view(np.int32) + noise).view(F32))
 
 
+def unmasked_padding(c):
+    x1, x2 = (np.append(x, np.zeros(8 * N, x.dtype)) for x in (c.x1, c.x2))
+    k = np.arange(48)
+    rows = np.arange(M)[:, None] * 40 + k
+    columns = (np.arange(RANKS)[:, None, None] * 40 + k[:, None]) * N + np.arange(N)
+    return c.but(x1=x1[rows][None], x2=x2[columns]).run()
+
+
 def unscaled_head(c):
     head = c.but(x2=put(_[:, 128:], 0), x2_scale=np.ones_like, bias=None)
     return c.run(head.exact() + c.but(x2=put(_[:, :128], 0)).exact())
@@ -498,6 +506,20 @@ BUGS = {
         lambda c: c.exact()[0].astype(F16).view(BF16),
         "format",
         "the output's bits are float16",
+    ),
+    "partials summed as float16": (
+        PLAIN,
+        lambda c: (
+            c.partials().astype(BF16).view(F16).astype(F32).sum(axis=0).astype(F16).view(BF16)
+        ),
+        "format",
+        "summed over ranks as float16",
+    ),
+    "k padded with what follows": (
+        call(GROUPED, "plain", shape=(M, 40, N)),
+        unmasked_padding,
+        "k_block_factor",
+        "runs to 48, not 40",
     ),
     "x @ w + b": (
         ONE,

@@ -64,6 +64,19 @@ def test_a_second_small_fault_does_not_hide_the_first(name, spoiler):
     assert "all other elements verify" not in rest.message
 
 
+@pytest.mark.parametrize(
+    ("case", "changes", "words"),
+    [
+        (BIASED, {"bias": None, "x1": put(_[..., 240:], 0)}, ["bias is missing", "240 to 255"]),
+        (INT8, {"x1": put(3, 0), "x2": first(0)}, ["rank 3 is missing", "uses rank 0"]),
+    ],
+)
+def test_two_faults_in_the_same_elements_are_both_named(case, changes, words):
+    findings = [x for x in case.verify(case.but(**changes).run()).findings if not x.tie]
+    assert [sum(x in finding.message for finding in findings) for x in words] == [1, 1]
+    assert len(findings) == 2
+
+
 def test_two_faults_in_two_places_are_both_named():
     output = only_in(_[:16], DROPPED)(INT8)
     output[48:] = INT8.but(x2_scale=first(2)).run()[48:]

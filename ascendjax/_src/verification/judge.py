@@ -180,7 +180,9 @@ class Chunk:
         total, epilogue = self._after_sum(self.bounds), self._hypothesis.epilogue
         sizes = self._expected.reach()
         if epilogue:
-            sizes = sizes * abs(epilogue.factor) + finite_part(np.abs(total.ends[0]))
+            # A cast may read the bits anew, and then the partials' size says nothing.
+            factor = 0 if epilogue.cast else abs(epilogue.factor)
+            sizes = sizes * factor + finite_part(np.abs(total.ends[0]))
         # A rounding before the terms cancel is as large as on the element's row and column.
         typical = sizes.mean(axis=0) * (sizes.mean(axis=1, keepdims=True) / sizes.mean())
         dtype = epilogue.dtype if epilogue else self._hypothesis.plan.output_dtype

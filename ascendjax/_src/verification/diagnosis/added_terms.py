@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ascendjax._src.targets.rows import Step
-from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
+from ascendjax._src.verification.diagnosis.arrays import times, values_in, with_values
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.probe import partials_of
@@ -47,9 +47,7 @@ def _noun(name: str) -> str:
 
 
 def _times(name: str, counts: np.ndarray, crop: Crop) -> Hypothesis:
-    return with_values(
-        crop.hypothesis, name, values_in(crop.hypothesis, name) * counts[:, None, None]
-    )
+    return times(crop.hypothesis, name, counts[:, None, None])
 
 
 def _counted(evidence: Evidence, name: str) -> Iterator[Cause]:

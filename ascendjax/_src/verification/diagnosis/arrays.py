@@ -177,3 +177,8 @@ def with_values(hypothesis: Hypothesis, name: str, values: np.ndarray) -> Hypoth
         return hypothesis.with_operand(side, zero_point=values)
     tiling = getattr(hypothesis.inputs, side).tiling._replace(scale_type="float32")
     return hypothesis.with_operand(side, scale=values, tiling=tiling)
+
+
+def times(hypothesis: Hypothesis, name: str, factors: np.ndarray) -> Hypothesis:
+    """The hypothesis with an argument's (ranks, lines, depth) values multiplied."""
+    return with_values(hypothesis, name, values_in(hypothesis, name) * factors)

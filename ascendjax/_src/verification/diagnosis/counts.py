@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
+from ascendjax._src.verification.diagnosis.arrays import times, values_in, with_values
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
 from ascendjax._src.verification.diagnosis.sample import Sample
@@ -63,7 +63,7 @@ def of_ranks(evidence: Evidence) -> Iterator[Cause]:
     def change(crop: Crop) -> Hypothesis:
         hypothesis, counts = crop.hypothesis, table[max(crop.holder, 0), :, None, None]
         for name in {"x1", "bias", "residual"} & set(scene.arrays):
-            hypothesis = with_values(hypothesis, name, values_in(hypothesis, name) * counts)
+            hypothesis = times(hypothesis, name, counts)
         return hypothesis
 
     what = _table_in_words(rows_of_table, fitted if scene.holders[0] >= 0 else None)

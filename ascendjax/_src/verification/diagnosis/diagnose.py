@@ -12,12 +12,16 @@ from ascendjax._src.verification.diagnosis import (
     elementwise,
     entries,
     factors,
+    input_formats,
     leftovers,
     line_fits,
-    misread_values,
+    misuses,
     moved_lines,
     moved_values,
     narrow_sums,
+    output_formats,
+    overlaps,
+    overruns,
     rounding,
     scale_spans,
     shifts,
@@ -39,22 +43,24 @@ _FAMILIES: tuple[Family, ...] = (
     counts.of_ranks,
     elementwise.known_functions,
     moved_lines.causes,
-    misread_values.formats,
+    output_formats.causes,
+    input_formats.causes,
     entries.causes,
-    misread_values.uses,
+    misuses.causes,
     moved_values.causes,
     wrong_indices.causes,
     counts.along_k,
     shifts.causes,
     scale_spans.causes,
     carried_sums.causes,
+    overruns.causes,
     rounding.causes,
     narrow_sums.causes,
 )
 # These say what kind of fault it is, but not by which rule.
 _FALLBACKS: tuple[Family, ...] = (line_fits.causes, elementwise.any_function, rounding.any_rounding)
 # Uniform inputs hide every wrong index, and let any of the other families fit by chance.
-_FOR_UNIFORM = arithmetic.causes, added_terms.causes, factors.causes, misread_values.formats
+_FOR_UNIFORM = arithmetic.causes, added_terms.causes, factors.causes, input_formats.causes
 _MOST_CAUSES = 3
 
 
@@ -69,6 +75,9 @@ def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
         if not found and (narrowed := evidence.narrowed()):  # There may be two faults.
             evidence = narrowed
             found = _best(evidence, budget)
+        if not found and not turn and (overlapping := _overlapping(evidence, budget)):
+            first, evidence, found = overlapping
+            findings.append(first)
         if not found:
             break
         findings += [_finding(evidence, x, x is not found[0], is_first=not turn) for x in found]
@@ -91,12 +100,26 @@ def _best(evidence: Evidence, budget: Budget) -> list[Found]:
     return Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
 
 
+def _overlapping(
+    evidence: Evidence, budget: Budget
+) -> tuple[Finding, Evidence, list[Found]] | None:
+    """A first fault, the evidence once that is supposed, and a second fault that explains it."""
+    faults = [] if evidence.is_uniform else overlaps.first_faults(evidence)
+    for finding, term, count in faults[: 1 + budget.is_small]:
+        rest = overlaps.given(evidence, term, count)
+        found = Search(rest, budget).best(_FAMILIES, ()) if rest.wrong.any() else []
+        if found and found[0].claim.share > 0.9:
+            message = f"{finding.message}. That is one of two faults; the next finding supposes it."
+            return dataclasses.replace(finding, message=message), rest, found
+    return None
+
+
 def _unwritten(evidence: Evidence, budget: Budget) -> tuple[Finding, ...]:
     """The finding for blank tiles. Codes read in another format can fill an output with NaN too."""
     plain = leftovers.findings(evidence, is_all=True)
     if not np.isnan(evidence.floats).all():
         return tuple(plain)
-    found = Search(evidence, budget).best([misread_values.byte_formats], [])
+    found = Search(evidence, budget).best([input_formats.byte_formats], [])
     formats = [_finding(evidence, x, tie=x is not found[0]) for x in found]
     return *formats, *(dataclasses.replace(x, tie=bool(found)) for x in plain)
 

@@ -1,5 +1,7 @@
 """The sets of a call's arrays that one mistake can affect together."""
 
+from collections.abc import Iterator
+
 from ascendjax._src.verification.diagnosis.arrays import Array
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import listed
@@ -21,6 +23,13 @@ def groups_of(scene: Scene) -> list[Group]:
     present = dict.fromkeys(tuple(x for x in some if x in scene.arrays) for some in sets)
     groups = [tuple(scene.arrays[name] for name in some) for some in present if some]
     return sorted(groups, key=lambda x: (x[0].is_matrix, len(x), x[0].side == "x1"))
+
+
+def alike(scene: Scene) -> Iterator[Group]:
+    """Both matrices, both scales, and each array alone."""
+    for names in (("x1", "x2"), ("x1_scale", "x2_scale"), *((x,) for x in reversed(scene.arrays))):
+        if all(name in scene.arrays for name in names):
+            yield tuple(scene.arrays[name] for name in names)
 
 
 def names_of(group: Group) -> tuple[str, ...]:

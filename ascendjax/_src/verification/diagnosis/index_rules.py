@@ -15,7 +15,7 @@ class Rule(NamedTuple):
     """Index i is taken for another.
 
     Attributes:
-        formula: that other index, in terms of "{i}".
+        formula: that other index, in terms of "{i}", or "" if only the note can say it.
         note: the rule in plain words, if the formula needs them.
         apply: the map. An index outside the axis stands for a zero.
         is_local: whether it is likely in a single tile, as when a buffer is stale.
@@ -28,6 +28,8 @@ class Rule(NamedTuple):
 
     def words(self, noun: str, letter: str) -> tuple[str, str]:
         """ "row i", and "row i + 1 (a note)"."""
+        if not self.formula:
+            return f"{noun} {letter}", f"another {noun} ({self.note})"
         note = f" ({self.note})" if self.note else ""
         return f"{noun} {letter}", f"{noun} {self.formula.format(i=letter)}{note}"
 
@@ -72,14 +74,14 @@ def _swapped(i: np.ndarray, width: int, size: int) -> np.ndarray:
 def _shifts(size: int, width: int, edges: bool) -> Iterator[Rule]:
     for by in (-width, width):
         formula = f"{{i}} {'-' if by < 0 else '+'} {width}"
-        note = "that of the tile before, as from a stale buffer" * (by <= -16)
+        stale = ", as from a stale buffer" * (by <= -16)
         is_local = width == 1 or width >= 16
-        yield Rule(formula, note, lambda i, by=by: (i + by) % size, is_local)  # type: ignore[misc]
+        yield Rule(formula, f"modulo {size}{stale}", lambda i, by=by: (i + by) % size, is_local)  # type: ignore[misc]
 
         def staying(i: np.ndarray, by: int = by) -> np.ndarray:
             return np.where((i + by >= 0) & (i + by < size), i + by, i)
 
-        yield Rule(formula, note or "but for those at the end", staying)
+        yield Rule(formula, f"where there is one{stale}", staying)
         if edges:
             yield Rule(formula, "with zeros past the end", lambda i, by=by: i + by)  # type: ignore[misc]
         if edges and 1 < width <= 32:
@@ -97,13 +99,13 @@ def _within_runs(size: int, width: int) -> Iterator[Rule]:
     if size % width or width < 4:
         return
     note = f"the order is reversed within each {width}"
-    yield Rule("{i}'", note, lambda i: i + width - 1 - 2 * (i % width))
+    yield Rule("", note, lambda i: i + width - 1 - 2 * (i % width))
     half = width // 2
     if width in (8, 16, 32, 64, size // 2):
         note = f"the halves of each {width} are interleaved"
-        yield Rule("{i}'", note, lambda i: i - i % width + i % width // 2 + i % 2 * half)
+        yield Rule("", note, lambda i: i - i % width + i % width // 2 + i % 2 * half)
         note = f"within each {width}, the even ones come before the odd ones"
-        yield Rule("{i}'", note, lambda i: i - i % width + i % half * 2 + i % width // half)
+        yield Rule("", note, lambda i: i - i % width + i % half * 2 + i % width // half)
 
 
 def map_in_words(noun: str, letter: str, held: np.ndarray, sources: np.ndarray, size: int) -> str:

@@ -89,9 +89,7 @@ def _blank(
         return _finding(evidence, "unwritten", grid, f"{has} every element:", f". {advice}")
     if box.of(same).all() and 2 * box.of(same).size <= same.size:
         return _finding(evidence, "region", box, has, f"{others}. {_TILE_ADVICE}")
-    advice = (
-        "They look unwritten: check how the tiles are shared among the cores, and the loops' ends"
-    )
+    advice = "They look unwritten: check how the cores share the tiles, and each store's length"
     if box.of(same).all():
         grid = box
     elif not grid.of(same).all():

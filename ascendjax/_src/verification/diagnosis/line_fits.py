@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.targets.rows import Step
-from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
+from ascendjax._src.verification.diagnosis.arrays import times
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
 from ascendjax._src.verification.diagnosis.sample import Sample, least_squares
@@ -115,7 +115,7 @@ def _refitted(evidence: Evidence, model: _Model, unknowns: int, crop: Crop) -> H
         return hypothesis._replace(epilogue=Epilogue(hypothesis.plan.output_dtype, bias=constants))
     name = f"{model.side}_scale" if f"{model.side}_scale" in evidence.scene.arrays else model.side
     factors = 1 + numbers.reshape(len(numbers), hypothesis.ranks if model.by_rank else 1, -1)
-    return with_values(hypothesis, name, values_in(hypothesis, name) * factors.swapaxes(0, 1))
+    return times(hypothesis, name, factors.swapaxes(0, 1))
 
 
 def _cause(evidence: Evidence, model: _Model, unknowns: int) -> Cause:

@@ -29,6 +29,7 @@ class Misreading(NamedTuple):
         what: the fault, with "{rank}" where the rank that has it is named, if not at the start.
         by_holder: whether `reader` goes by the rank that holds the rows.
         by_tile: whether to look for it in single tiles of k, too.
+        if_whole: more advice, which holds only if all of k is misread.
     """
 
     kind: FindingKind
@@ -39,6 +40,7 @@ class Misreading(NamedTuple):
     by_holder: bool = False
     by_tile: bool = False
     is_subtle: bool = False
+    if_whole: str = ""
 
     def applied(self, crop: Crop, part: Part | None = None) -> Hypothesis:
         """The crop's hypothesis with the misreading, everywhere or in one part of the sum."""
@@ -184,7 +186,7 @@ class Probe:
         return Cause(
             misreading.kind,
             what,
-            misreading.advice,
+            misreading.advice + misreading.if_whole * (k_range is None),
             theory,
             rank,
             k_range=k_range,

@@ -1,5 +1,6 @@
 """A whole call as the diagnosis sees it: one table of rows, any part of which can be cut out."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -106,6 +107,7 @@ class Scene:
     ) -> None:
         self.hypothesis, self.stored, self.pieces = hypothesis, stored, pieces
         self._samples: dict[tuple[bytes, bytes], Crop] = {}
+        self._prior: Change | None = None
         self.plan = plan = hypothesis.plan
         rows = np.arange(plan.ranks * plan.output_rows)
         self.piece_numbers = np.full(len(rows), -1)
@@ -147,7 +149,14 @@ class Scene:
             None if bias is None else bias[:, across],
             None if residual is None else residual[:, down][:, :, across],
         )
-        return Crop(self, piece, rows, columns, self.hypothesis._replace(inputs=inputs))
+        crop = Crop(self, piece, rows, columns, self.hypothesis._replace(inputs=inputs))
+        return dataclasses.replace(crop, hypothesis=self._prior(crop)) if self._prior else crop
+
+    def given(self, change: Change) -> "Scene":
+        """The scene in which every crop has a change made, before any other."""
+        scene = copy.copy(self)
+        scene._prior, scene._samples = change, {}
+        return scene
 
     def crops(
         self, output: Output, labels: np.ndarray | None = None

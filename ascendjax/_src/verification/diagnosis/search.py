@@ -20,7 +20,7 @@ _FEWEST_REVIEWS, _MOST_REVIEWS = 3, 24
 _COSTLY_WRONG, _COSTLY_ANY = (48, 192), (16, 64)
 _NEARLY_ALL = 0.95
 # Two causes of these kinds that fit the same output are one fault in other words.
-_SAID_ONCE = "elementwise", "output_layout"
+_SAID_ONCE = "elementwise", "output_layout", "operand_layout"
 
 
 class Found(NamedTuple):
@@ -109,7 +109,16 @@ class Search:
             if not (refitted := self._refitted(cause, grid, grades, claim)):
                 break
             cause = refitted
-        return claim and Found(cause, grid, claim)
+        return Found(cause, grid, claim) if claim and self._rules_out_right(cause, claim) else None
+
+    def _rules_out_right(self, cause: Cause, claim: Claim) -> bool:
+        """Whether the right values would not fit as well. Intervals so wide explain nothing."""
+        evidence, grid = self._evidence, self._evidence.review
+        if cause.is_subtle or not evidence.is_gross:
+            return True
+        output, explained = evidence.output(grid), claim.accounted & grid.of(evidence.telling)
+        grades = cause.theory(output._replace(values=grid.of(evidence.golden)))
+        return bool(np.mean(grades[explained] <= (NEAR if claim.is_loose else FITS)) < 0.5)
 
     def _checked(self, cause: Cause) -> Found | None:
         evidence, budget = self._evidence, self._budget

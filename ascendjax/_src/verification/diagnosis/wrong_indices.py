@@ -181,5 +181,5 @@ def _by_other_k(scene: Scene, group: Group) -> Iterator[Misreading]:
         if group[0].is_matrix and np.array_equal(np.sort(rule.apply(index)), index):
             other = "x1" if group[0].side == "x2" else "x2"
             same = f"; the opposite mistake in {other} gives the same output"
-            misreading = misreading._replace(advice=advice + same * (not scene.plan.scale_block))
+            misreading = misreading._replace(if_whole=same * (not scene.plan.scale_block))
         yield misreading
