@@ -5,12 +5,18 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import ascendjax as aj
 
 INT8 = aj.Quantizer("int8", "tensor")
 PER_TENSOR = aj.Recipe(INT8, INT8)
 NOISY = aj.Recipe(aj.Quantizer("int8", "tensor", rounding="stochastic"), None)
+
+
+def slow(*values):
+    """A case that the default suite leaves out, since its compilation takes long."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def normal(*shape, seed=0, dtype=np.float32):

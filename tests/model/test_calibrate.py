@@ -5,7 +5,7 @@ import pytest
 from jax import P, lax
 
 import ascendjax as aj
-from tests.model.support import INT8, PER_TENSOR, assert_same, assert_twins, normal
+from tests.model.support import INT8, PER_TENSOR, assert_same, assert_twins, normal, slow
 
 PARAMS = {"stack": normal(3, 8, 8), "head": normal(8, 2)}
 BATCHES = [(normal(4, 8),), (3 * normal(4, 8, seed=1),), (normal(6, 8),)]
@@ -42,7 +42,7 @@ def test_zero_points():
     np.testing.assert_array_equal(joined(scales, "x_zero_point"), np.rint(-128 - low / step))
 
 
-@pytest.mark.parametrize("recipe", [PER_TENSOR, ASYMMETRIC], ids=["symmetric", "asymmetric"])
+@pytest.mark.parametrize("recipe", [slow(PER_TENSOR), ASYMMETRIC], ids=["symmetric", "asymmetric"])
 def test_scales_apply_and_learn_as_those_of_linear(recipe):
     def twin(scales, x):
         return aj.quantize_model(model, recipe, scales=scales)(PARAMS, x)

@@ -21,6 +21,7 @@ from tests.model.support import (
     by_hand,
     normal,
     plain,
+    slow,
     with_gradients,
 )
 
@@ -87,7 +88,9 @@ def looped(dot, p, x):
 
 
 @pytest.mark.parametrize(
-    "model", [mlp, scanned, branched, counted, routed, sharded, mapped, custom_vjp, custom_jvp]
+    "model",
+    [scanned, branched, sharded, custom_vjp]
+    + [slow(model) for model in (mlp, counted, routed, mapped, custom_jvp)],
 )
 def test_values_and_gradients(model):
     assert_twins(aj.quantize_model(plain(model), "int8"), by_hand(model), PARAMS, X)
@@ -99,6 +102,7 @@ def test_a_while_loop_with_a_product_in_its_test():
     assert_same((steps, y), jax.jit(by_hand(looped))(PARAMS, X))
 
 
+@pytest.mark.slow
 def test_a_while_loop_that_the_model_maps():
     def model(dot, p, x):
         return jax.vmap(lambda row: looped(dot, p, row))(x * jnp.float32([[0.1], [1], [9], [99]]))
@@ -113,7 +117,7 @@ def test_a_quantized_backward_pass():
     assert_twins(aj.quantize_model(plain(scanned), recipe), by_hand(scanned, recipe), PARAMS, X)
 
 
-@pytest.mark.parametrize("outer", ["eager", "vmap", "pmap", "shard_map", "jvp"])
+@pytest.mark.parametrize("outer", ["pmap", *map(slow, ["eager", "vmap", "shard_map", "jvp"])])
 def test_under_transforms(outer):
     def run(fn):
         if outer == "eager":
@@ -131,7 +135,7 @@ def test_under_transforms(outer):
 
 
 @pytest.mark.parametrize("rule", ["int8", aj.RowParallel("int8", ranks=2)], ids=["one", "two"])
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("kind", [slow("Auto"), "Explicit"])
 def test_sharded_jit(kind, rule):
     def model(w, x):
         out = P(None, "d") if jax.typeof(x).sharding.mesh.explicit_axes else None
@@ -150,7 +154,7 @@ def test_sharded_jit(kind, rule):
     assert_same_to_rounding(dw, expected[1][0])
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("check_vma", [True, slow(False)])
 def test_each_product_step_and_device_draws_its_own_noise(check_vma):
     def model(w, x):
         def twice(*_):

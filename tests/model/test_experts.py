@@ -27,6 +27,7 @@ def test_values_and_gradients():
     assert (row.m, row.k, row.n, row.note) == (6, 8, 4, "")
 
 
+@pytest.mark.slow
 def test_mapped_experts_that_are_stored_transposed():
     numbers = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
 
@@ -38,6 +39,7 @@ def test_mapped_experts_that_are_stored_transposed():
     assert_same(jax.jit(aj.quantize_model(model, PER_TENSOR))(w, x), jax.vmap(BY_HAND)(w, x))
 
 
+@pytest.mark.slow
 def test_calibration_leaves_out_rows_that_no_expert_takes():
     x = X.at[4, 0].set(254).at[5].set(jnp.nan)
     scales = aj.calibrate(MODEL, PER_TENSOR, W, [(x,)])

@@ -13,7 +13,7 @@ from jax import P, lax
 from jax.sharding import Mesh, NamedSharding
 
 import ascendjax as aj
-from tests.model.support import assert_same, assert_twins, normal
+from tests.model.support import assert_same, assert_twins, normal, slow
 
 X = normal(2, 3, 8)
 DOT_GENERAL = aj.dot_general_with("int8")
@@ -117,7 +117,6 @@ def recur(cell, xs):
 
 MODELS = {
     "nnx attention": lambda: nnx_pair(lambda r: nnx.MultiHeadAttention(2, 8, decode=False, rngs=r)),
-    "linen scan": lambda: linen_pair(LinenStack()),
     "equinox mlp": lambda: equinox_pair(
         lambda key: eqx.nn.MLP(8, 8, 8, 1, key=key), lambda mlp, x: jax.vmap(mlp)(x)
     ),
@@ -129,6 +128,7 @@ MORE_MODELS = {
     "nnx gru": lambda: nnx_pair(
         lambda r: nnx.GRUCell(8, 8, rngs=r), lambda cell, x: cell(x[:, 0], x[:, 1])[1]
     ),
+    "linen scan": lambda: linen_pair(LinenStack()),
     "linen attention": lambda: linen_pair(linen.MultiHeadDotProductAttention(2)),
     "linen lstm": lambda: linen_pair(linen.RNN(linen.LSTMCell(8))),
     "equinox attention": lambda: equinox_pair(
@@ -138,9 +138,7 @@ MORE_MODELS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [*MODELS, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_MODELS)]
-)
+@pytest.mark.parametrize("name", [*MODELS, *map(slow, MORE_MODELS)])
 def test_values_and_gradients(name):
     fn, by_hand, params = (MODELS | MORE_MODELS)[name]()
     assert_twins(aj.quantize_model(fn, "int8"), by_hand, params, X)

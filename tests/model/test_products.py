@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import ascendjax as aj
-from tests.model.support import PER_TENSOR, assert_same, assert_twins, normal
+from tests.model.support import PER_TENSOR, assert_same, assert_twins, normal, slow
 
 # Blocks along k, so that the order in which axes merge shows, and products that are exact.
 MX_WEIGHTS = aj.Recipe(None, aj.Quantizer("float4_e2m1fn", "mx"))
@@ -16,8 +16,8 @@ MX_WEIGHTS = aj.Recipe(None, aj.Quantizer("float4_e2m1fn", "mx"))
 @pytest.mark.parametrize(
     ("subscripts", "x_shape", "w_shape", "as_matrices"),
     [
-        ("btd,ndh->bnth", (2, 3, 64), (2, 64, 4), "btd,dnh->btnh"),
-        ("btnh,nhd->btd", (2, 3, 2, 32), (2, 32, 5), "btnh,nhd->btd"),
+        slow("btd,ndh->bnth", (2, 3, 64), (2, 64, 4), "btd,dnh->btnh"),
+        slow("btnh,nhd->btd", (2, 3, 2, 32), (2, 32, 5), "btnh,nhd->btd"),
         ("bthn,dnh->dbt", (2, 3, 32, 2), (5, 2, 32), "btnh,nhd->btd"),
     ],
 )
@@ -79,16 +79,9 @@ def test_own_layers_and_operators_stay_as_they_are():
 @pytest.mark.parametrize(
     ("recipe", "dtype", "ranks", "rows", "options"),
     [
-        ("int8", np.float32, 8, 8, {}),
+        slow("int8", np.float32, 8, 8, {}),
         ("int8", jnp.bfloat16, 4, 7, {"target": "A2"}),
-        pytest.param(
-            "mxfp4",
-            jnp.bfloat16,
-            4,
-            8,
-            {"target": "950", "comm_mode": "ccu"},
-            marks=pytest.mark.slow,
-        ),
+        slow("mxfp4", jnp.bfloat16, 4, 8, {"target": "950", "comm_mode": "ccu"}),
     ],
 )
 def test_row_parallel_gives_the_numbers_of_devices(recipe, dtype, ranks, rows, options):
