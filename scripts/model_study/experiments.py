@@ -25,6 +25,7 @@ CARD_ROWS: tuple[CardRow, ...] = (
     ("bfloat16", "950", "ai_cpu"),
     ("bfloat16", "950", "ccu"),
     ("bfloat16", "A2", "aiv"),
+    ("bfloat16", "A2", "ai_cpu"),
     ("fp8", "950", "ai_cpu"),
     ("fp8", "950", "ccu"),
     ("int8", "A2", "aiv"),
@@ -48,8 +49,11 @@ class Setting(NamedTuple):
 def settings() -> dict[str, Setting]:
     """The presets and their variants, by name."""
     ceil = aj.Quantizer("float8_e4m3fn", "mx", scale_rule="ceil")
-    found = {name: Setting(recipe) for name, recipe in PRESETS.items()}
-    found["mxfp8_ceil"] = Setting(aj.Recipe(ceil, ceil))
+    found = {}
+    for name, recipe in PRESETS.items():
+        found[name] = Setting(recipe)
+        if name == "mxfp8":  # The two scale rules stand side by side.
+            found["mxfp8_ceil"] = Setting(aj.Recipe(ceil, ceil))
     for name, symmetric in (("int8_static", True), ("int8_static_zero_point", False)):
         x = aj.Quantizer("int8", "tensor", symmetric=symmetric)
         found[name] = Setting(aj.Recipe(x, PRESETS["int8"].w), static=True)

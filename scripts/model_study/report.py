@@ -20,7 +20,8 @@ def recipe_table(results: Mapping[str, Result]) -> Table:
 
 def card_table(results: Mapping[str, Result]) -> Table:
     """The KL divergence for each comm mode and each number of cards."""
-    table = Table("down projection", "chip", "comm mode", *(f"{n} cards" for n in CARDS), box=None)
+    counts = ["1 card" if cards == 1 else f"{cards} cards" for cards in CARDS]
+    table = Table("down projection", "chip", "comm mode", *counts, box=None)
     for row in CARD_ROWS:
         table.add_row(*row, *(f"{results[card_name(row, cards)].kl:.2e}" for cards in CARDS))
     return table
@@ -37,7 +38,7 @@ def draw(figure: Any, results: Mapping[str, Result], title: str) -> None:
         for axes, errors in ((alone, result.mlp_error), (carried, result.hidden_error)):
             axes.plot(100 * np.array(errors), "--" if again else ".-", color=colour, label=name)
     bars.set(title="KL divergence from float32", xlabel="nats per token", xscale="log")
-    bars.margins(x=0.2)
+    bars.margins(x=0.3)
     bars.invert_yaxis()
     for axes, heading in ((alone, "Each MLP alone"), (carried, "Residual stream")):
         axes.set(title=heading, xlabel="layer", ylabel="relative error (%)", yscale="log")

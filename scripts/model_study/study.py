@@ -77,7 +77,7 @@ def main(
     hifloat8_max: Annotated[
         list[float] | None, typer.Option(help="Also try hifloat8 with this maximum; repeatable.")
     ] = None,
-    cards: Annotated[bool, typer.Option("--cards", help="Also run on 2, 4 and 8 cards.")] = False,
+    cards: Annotated[bool, typer.Option("--cards", help="Also run on 1 to 8 cards.")] = False,
     results: Annotated[
         Path | None, typer.Option(help="A JSON file that keeps each result, to resume from.")
     ] = None,
@@ -100,7 +100,8 @@ def main(
     for row, count in itertools.product(CARD_ROWS if cards else (), CARDS):
         runs[experiments.card_name(row, count)] = functools.partial(study.on_cards, row, count)
     title = f"{model}, the first {study.tokens.size} of {len(found)} tokens"
-    measured = run_all(runs, results, {"title": title, "text": hashlib.sha256(found).hexdigest()})
+    about = {"title": title, "text": hashlib.sha256(found.tobytes()).hexdigest()}
+    measured = run_all(runs, results, about)
     by_recipe = {name: measured[name] for name in settings}
     console().print(title, report.recipe_table(by_recipe))
     if cards:

@@ -90,7 +90,7 @@ _E4M3 = "float8_e4m3fn"
 PRESETS = {
     "int8": _both(Quantizer("int8", "channel")),
     "fp8": _both(Quantizer(_E4M3, "tensor")),
-    # 15 is the top of HiFloat8's binades with 3 mantissa bits; docs/training.md compares maxima.
+    # 15 is the top of HiFloat8's binades with 3 mantissa bits; docs/model-study.md tries others.
     "hifloat8": _both(Quantizer("hifloat8", "tensor", dst_type_max=15)),
     "fp8_block": _both(Quantizer(_E4M3, (128, 128))),
     "fp8_deepseek": Recipe(Quantizer(_E4M3, (1, 128)), Quantizer(_E4M3, (128, 128))),

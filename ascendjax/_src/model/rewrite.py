@@ -108,8 +108,7 @@ def _evaluate(
         for variable in _variables(eqn.invars):
             if last_use[variable] == index:  # An eager call would otherwise hold every activation.
                 del values[variable]
-    outputs = map(read, jaxpr.outvars)
-    return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]
+    return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in map(read, jaxpr.outvars)]
 
 
 def _variables(atoms: Iterable[Var | Literal]) -> set[Var]:

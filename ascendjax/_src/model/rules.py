@@ -57,7 +57,7 @@ def read_rules(rules: Rules) -> RuleTable:
         raise AscendError(
             f'rules is {rules!r}; pass a recipe, or a dict such as {{"*head*": None, "*": "int8"}}.'
         )
-    table = dict(rules) if isinstance(rules, Mapping) else {EVERYTHING: rules}
+    table: RuleTable = dict(rules) if isinstance(rules, Mapping) else {EVERYTHING: rules}
     for pattern, rule in table.items():
         if not isinstance(pattern, str):
             raise AscendError(f'rules has the key {pattern!r}; use a pattern such as "*mlp*".')
