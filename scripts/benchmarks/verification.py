@@ -15,6 +15,7 @@ from .harness import OURS, Comparison, Goal
 
 ALLOCATORS = ("default",)
 RANKS, M, K, N = 8, 4096, 1024, 8192
+AT_REAL_SIZES, ON_UNIFORM_INPUTS = Goal(("verify",), default=5), Goal(("verify",), default=10)
 # Each has the most work of its kind: eight rotations, twelve usual rank sums, 32 blocks a rank.
 CALLS: dict[str, tuple[Granularity | None, dict[str, Any]]] = {
     "bfloat16": (None, {"target": "950"}),
@@ -72,12 +73,35 @@ def comparisons(name: str, m: int = M) -> Iterator[Comparison]:
     right = functools.partial(judge, simulate(), x1, x2, name)
     wrong = functools.partial(judge, faulty, x1, x2, name, "k_element")
     size = f"{name}, {RANKS} ranks of ({m}, {K}, {N})"
-    goal = Goal(("simulate",), default=10)
+    goal = Goal(("simulate",), default=8 if name == "float8_e4m3fn" else 10)
     yield Comparison(f"verify, {size}", {OURS: right, "simulate": simulate}, [goal], rounds=1)
-    goal = Goal(("verify",), default=3)  # A diagnosis may add twice the time of the verdict.
-    yield Comparison(f"diagnose, {size}", {OURS: wrong, "verify": right}, [goal], rounds=1)
+    yield Comparison(f"diagnose, {size}", {OURS: wrong, "verify": right}, [AT_REAL_SIZES], rounds=1)
+    if name == "int8":  # The first is asked every question. The second needs all intervals.
+        output = np.asarray(simulate())
+        for cause, spoiled in (
+            ("unexplained", np.random.default_rng(1).permutation(output.ravel())),
+            ("output_layout", output.reshape(m, N).T),
+        ):
+            wrong = functools.partial(judge, spoiled.reshape(output.shape), x1, x2, name, cause)
+            contenders = {OURS: wrong, "verify": right}
+            yield Comparison(f"diagnose {cause}, {size}", contenders, [AT_REAL_SIZES], rounds=1)
+
+
+def uniform_comparisons(k: int = 4096) -> Iterator[Comparison]:
+    """Constant inputs, on which thousands of causes can tie."""
+    x1, x2 = np.ones((RANKS, 64, k), np.float16), np.ones((RANKS, k, 64), np.float16)
+
+    def verify(value: int) -> np.ndarray:
+        return aj.verify(np.full((64, 64), value, np.float16), x1, x2, target="A3").status_map
+
+    right = functools.partial(verify, RANKS * k)
+    for fault, value in (("all zeros", 0), ("a k-block lost", RANKS * k - 128)):
+        contenders = {OURS: functools.partial(verify, value), "verify": right}
+        work = f"diagnose {fault}, constant inputs, {RANKS} ranks of (64, {k}, 64)"
+        yield Comparison(work, contenders, [ON_UNIFORM_INPUTS], rounds=3)
 
 
 def suite() -> Iterator[Comparison]:
+    yield from uniform_comparisons()
     for name in CALLS:
         yield from comparisons(name, M if name == "bfloat16" else M // 4)

@@ -160,6 +160,24 @@ def unmasked_padding(c):
     return c.but(x1=x1[rows][None], x2=x2[columns]).run()
 
 
+def peers_at_shard_0(c):
+    y = c.partials()
+    sent = np.tile(y[:, :SHARE], (1, RANKS, 1))
+    is_own = np.arange(RANKS)[:, None, None] == np.arange(M)[:, None] // SHARE
+    return c.run(np.where(is_own, y, sent))
+
+
+def own_token_scales(c):
+    results = (c.but(x1_scale=c.x1_scale[[r] * RANKS]).partials()[r] for r in range(RANKS))
+    return np.concatenate(list(results))
+
+
+@np.errstate(over="ignore")
+def through_float16(c):
+    total = (c.x1.astype(float) @ c.x2.astype(float)).astype(F16).astype(F32)
+    return c.run(total * c.x2_scale * c.x1_scale)
+
+
 def unscaled_head(c):
     head = c.but(x2=put(_[:, 128:], 0), x2_scale=np.ones_like, bias=None)
     return c.run(head.exact() + c.but(x2=put(_[:, :128], 0)).exact())
@@ -520,6 +538,24 @@ BUGS = {
         unmasked_padding,
         "k_block_factor",
         "runs to 48, not 40",
+    ),
+    "peers are read at shard 0": (
+        INT8,
+        peers_at_shard_0,
+        "shard_order",
+        "rank 1 adds shard 0 of ranks 0 and 2 to 3",
+    ),
+    "each rank keeps its own scales": (
+        GATHERED,
+        own_token_scales,
+        "operand_rank",
+        "uses its own x1_scale",
+    ),
+    "accumulator overflows float16": (
+        call(MATMUL, "int8", dtype=F16),
+        through_float16,
+        "rounding",
+        "overflows",
     ),
     "x @ w + b": (
         ONE,

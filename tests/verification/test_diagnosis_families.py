@@ -17,6 +17,7 @@ from tests.verification.planted_bugs import (
     SHARE,
     WEIGHTS,
     first,
+    inputs,
     only_in,
     own_partial,
     put,
@@ -68,13 +69,35 @@ def test_a_second_small_fault_does_not_hide_the_first(name, spoiler):
     ("case", "changes", "words"),
     [
         (BIASED, {"bias": None, "x1": put(_[..., 240:], 0)}, ["bias is missing", "240 to 255"]),
-        (INT8, {"x1": put(3, 0), "x2": first(0)}, ["rank 3 is missing", "uses rank 0"]),
+        (INT8, {"x1": put(3, 0), "x2": put(1, first(0))}, ["3 is missing", "rank 1 uses rank 0"]),
     ],
 )
 def test_two_faults_in_the_same_elements_are_both_named(case, changes, words):
     findings = [x for x in case.verify(case.but(**changes).run()).findings if not x.tie]
     assert [sum(x in finding.message for finding in findings) for x in words] == [1, 1]
     assert len(findings) == 2
+
+
+def test_a_second_fault_cannot_be_that_the_first_is_undone(rng):
+    stale = INT8.but(x1=put(_[:, :40], rng.integers(-127, 128, (4, 40, K))))
+    assert [x.kind for x in INT8.verify(stale.run()).findings] == ["unexplained"]
+
+
+def test_moved_shards_do_not_hide_another_fault():
+    findings = PLAIN.verify(np.roll(DROPPED(PLAIN), SHARE, axis=0)).findings
+    assert [(x.kind, x.rank) for x in findings] == [("shard_order", None), ("rank_factor", 2)]
+
+
+def test_a_small_scale_that_is_applied_twice_is_no_rival_of_a_missing_part():
+    (finding,) = INT8.verify(only_in(_[:16], inputs(x1=put(_[1, :, 128:], 0)))(INT8)).findings
+    assert (finding.kind, finding.rank, finding.rows) == ("k_block_factor", 1, (0, 16))
+
+
+def test_old_bytes_with_a_nan_among_them_are_one_region(rng):
+    output = put(_[8:16], rng.normal(size=(8, 96)) * 1e5)(PLAIN.run())
+    output[[9, 12], [5, 40]] = np.nan
+    (finding,) = PLAIN.verify(output).findings
+    assert (finding.kind, finding.rows) == ("region", (8, 16))
 
 
 def test_two_faults_in_two_places_are_both_named():

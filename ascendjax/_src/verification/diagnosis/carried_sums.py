@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import Output
 from ascendjax._src.verification.diagnosis.arrays import Array, Where
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
@@ -14,7 +15,6 @@ from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import listed
 from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import Output
 from ascendjax._src.verification.rank_sums import Epilogue
 
 _WIDTHS, _MOST_TILES = (8, 16, 32, 64, 128, 256, 512), 32

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import FAR, FITS, NEAR
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
-from ascendjax._src.verification.judge import FAR, FITS, NEAR
 
 # Fewer wrong elements than this can fit a wrong cause by chance, if it may choose its region.
 FEW = 12
@@ -49,7 +49,7 @@ def claim_of(evidence: Evidence, cause: Cause, grid: Grid, grades: np.ndarray) -
     if not grades.any():
         return Claim(np.ones(grades.shape, bool), None, None, False, False, 0, 1.0)
     claim = _claim(evidence, grid, grades, FITS)
-    if (claim is None or claim.share < 1) and not cause.is_subtle:
+    if (claim is None or claim.share < 1) and (cause.is_evident or not cause.is_subtle):
         near = np.count_nonzero(grades == NEAR)
         # A fitted number has only so many digits, which a huge output can run out of.
         is_rare = cause.is_fitted and 1000 * near < np.count_nonzero(grid.of(evidence.telling))
@@ -66,24 +66,24 @@ def claim_of(evidence: Evidence, cause: Cause, grid: Grid, grades: np.ndarray) -
 def _claim(evidence: Evidence, grid: Grid, grades: np.ndarray, worst: int) -> Claim | None:
     fit, telling = grades <= worst, grid.of(evidence.telling)
     explained, refuting = fit & telling, ~fit & ~grid.of(evidence.excused)
-    count, total = np.count_nonzero(explained), np.count_nonzero(telling)
+    count, total = int(np.count_nonzero(explained)), int(np.count_nonzero(telling))
     if not count or (count < FEW and not fit.all()):
         return None
     may_stray = refuting & telling & (grades == FAR)
     for rows, columns in _regions(evidence, grid, explained, telling):
         inside = rows[:, None] & columns
-        count = np.count_nonzero(explained & inside)
+        count = int(np.count_nonzero(explained & inside))
         if (count >= FEW or fit.all()) and _are_strays(refuting & inside, may_stray, count):
             accounted = fit & inside
             is_loose = bool((grades[accounted] == NEAR).any())
             exceptions = int(np.count_nonzero(inside & ~fit & grid.of(evidence.wrong)))
-            place = (None if x.all() else np.flatnonzero(x) for x in (rows, columns))
-            return Claim(accounted, *place, False, is_loose, exceptions, count / total)  # type: ignore[call-arg]
-    # A sample's columns are not neighbours, so its runs say nothing.
-    accounted = explained if grid is evidence.review else explained & _in_runs(fit)
+            down, across = (None if x.all() else np.flatnonzero(x) for x in (rows, columns))
+            return Claim(accounted, down, across, False, is_loose, exceptions, count / total)
     if not evidence.is_gross:
         return None
-    count = np.count_nonzero(accounted & telling)
+    # A sample's columns are not neighbours, so its runs say nothing.
+    accounted = explained if grid is evidence.review else explained & _in_runs(fit)
+    count = int(np.count_nonzero(accounted & telling))
     if count < max(FEW, 0.9 * total):
         return None
     rows, columns = (np.flatnonzero(accounted.any(axis=axis)) for axis in (1, 0))
@@ -126,7 +126,7 @@ def _are_strays(refuting: np.ndarray, may_stray: np.ndarray, explained: int) -> 
     if count == far and count <= max(explained / 100, min(explained / FEW, 8)):
         return True
     box = np.count_nonzero(refuting.any(axis=0)) * np.count_nonzero(refuting.any(axis=1))
-    return 3 * count <= explained and far >= 0.8 * box
+    return bool(3 * count <= explained and far >= 0.8 * box)
 
 
 def _in_runs(fit: np.ndarray) -> np.ndarray:

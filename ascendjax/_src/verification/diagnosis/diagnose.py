@@ -1,6 +1,7 @@
 """Puts the findings together: the causes, best first, and then whatever they leave."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from ascendjax._src.verification.diagnosis import (
     overruns,
     rounding,
     scale_spans,
+    sent_shards,
     shifts,
     wrong_indices,
 )
@@ -43,6 +45,7 @@ _FAMILIES: tuple[Family, ...] = (
     counts.of_ranks,
     elementwise.known_functions,
     moved_lines.causes,
+    sent_shards.causes,
     output_formats.causes,
     input_formats.causes,
     entries.causes,
@@ -104,11 +107,10 @@ def _overlapping(
     evidence: Evidence, budget: Budget
 ) -> tuple[Finding, Evidence, list[Found]] | None:
     """A first fault, the evidence once that is supposed, and a second fault that explains it."""
-    faults = [] if evidence.is_uniform else overlaps.first_faults(evidence)
-    for finding, term, count in faults[: 1 + budget.is_small]:
-        rest = overlaps.given(evidence, term, count)
+    faults = () if evidence.is_uniform else overlaps.first_faults(evidence)
+    for finding, rest in itertools.islice(faults, 1 + budget.is_small):
         found = Search(rest, budget).best(_FAMILIES, ()) if rest.wrong.any() else []
-        if found and found[0].claim.share > 0.9:
+        if found and found[0].claim.share > 0.99:
             message = f"{finding.message}. That is one of two faults; the next finding supposes it."
             return dataclasses.replace(finding, message=message), rest, found
     return None

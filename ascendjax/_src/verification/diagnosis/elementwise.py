@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import FAR, FITS, NEAR, Output
 from ascendjax._src.verification.diagnosis.casts import Function
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, spread
 from ascendjax._src.verification.diagnosis.sample import least_squares
 from ascendjax._src.verification.floats import finite_part, precision, round_to
 from ascendjax._src.verification.hypothesis import Detour
-from ascendjax._src.verification.judge import FAR, FITS, NEAR, Output
 
 _ADVICE = "The operator has no such step; check what is fused into the kernel's end"
 _KNOTS = 256
@@ -70,8 +70,11 @@ def known_functions(evidence: Evidence) -> Iterator[Cause]:
     places |= {place: f"y, before {step.value}" for place, step in enumerate(steps)}
     for place, where in places.items():
         for name in ("ReLU", "the absolute value", "GELU", "SiLU"):
-            theory = scene.with_fields(detour=Detour((place,), _in_float32(_FUNCTIONS[name])))
-            yield Cause("elementwise", f"{name} is applied to {where}", _ADVICE, theory)
+            what, detour = (
+                f"{name} is applied to {where}",
+                Detour((place,), _in_float32(_FUNCTIONS[name])),
+            )
+            yield Cause("elementwise", what, _ADVICE, scene.with_fields(detour=detour))
 
 
 def _reduced(evidence: Evidence, reduce: np.ufunc, output: Output) -> np.ndarray:

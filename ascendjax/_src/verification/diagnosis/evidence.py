@@ -8,11 +8,11 @@ import numpy as np
 
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.verification.accumulators import as_lines
+from ascendjax._src.verification.chunks import FAR, Output
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import runs
 from ascendjax._src.verification.floats import precision
-from ascendjax._src.verification.judge import FAR, Output
 
 _FOCUS, _UNIFORM_FOCUS, _PROBE = (32, 128), (4, 4), 4
 _REVIEWED_WRONG, _REVIEWED_ANY = (12, 40), (6, 12)
@@ -207,9 +207,10 @@ class Evidence:
     def narrowed(self) -> "Evidence | None":
         """The evidence with its focus in one patch of wrong elements, if there are others."""
         whole = self.review.of(self.telling).mean() > 0.9
-        window = tuple(
+        rows, columns = (
             slice(*max(runs(x), key=lambda run: run[1] - run[0])) for x in lines_of(self.telling)
         )
+        window = rows, columns
         is_patch = self.telling[window].mean() > 0.5 and not whole
         if not is_patch or np.count_nonzero(self.telling[window]) > 0.9 * self.telling.sum():
             return None

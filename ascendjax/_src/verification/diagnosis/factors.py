@@ -10,6 +10,7 @@ from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
 from ascendjax._src.verification.diagnosis.fit import Fit, Scaling, Shape, fit_factor
+from ascendjax._src.verification.diagnosis.k_ranges import likeliest_ranges
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.words import span
 from ascendjax._src.verification.floats import finite_part, precision
@@ -18,11 +19,8 @@ from ascendjax._src.verification.rank_sums import Epilogue
 from ascendjax._src.verification.report import FindingKind
 
 _PLAIN_BLOCK = 128
-# Ranges of k are sought between multiples of this, and so many elements tell them apart.
-_STRIDE, _MOST_STARTS, _RANGE_ELEMENTS = 8, 256, (6, 8)
 # Candidates are tried best first, until this many in a row fail or need a fitted number.
 _PATIENCE = 2
-_REFINEMENTS = 4
 _Candidate = TypeVar("_Candidate")
 
 
@@ -61,7 +59,9 @@ class _FactorSearch:
         for elements in self._ranked_elements():
             yield from _best_first(elements, self._element)
         yield from _best_first(self._likeliest_elements(), self._repeated)
-        ranges = [part for part in self._ranked_ranges() if part[1:] not in blocks]
+        ranges = [
+            part for part in likeliest_ranges(self._sample, self._owners) if part[1:] not in blocks
+        ]
         yield from _best_first(ranges, self._block)
 
     def _ranked(self, ranges: list[tuple[int, int]]) -> list[Part]:
@@ -73,30 +73,6 @@ class _FactorSearch:
                 (x.gain, Part(r, start, stop))
                 for r, x in zip(self._owners, estimates, strict=False)
             ]
-        return [part for _, part in sorted(found, key=lambda pair: -pair[0])]
-
-    def _ranked_ranges(self) -> list[Part]:
-        """For each owner, the range of k whose sum is most like the residual of a few elements."""
-        sample, (a, b), (height, width) = self._sample, self._sample.factors, _RANGE_ELEMENTS
-        rows = slice(None, None, max(a.shape[1] // height, 1))
-        columns = slice(None, None, max(b.shape[2] * len(a[0, rows]) // (height * width), 1))
-        roots = np.sqrt(sample.weights)[rows, columns]
-        residual = (sample.residual[rows, columns] * roots).ravel()
-        products = a[:, rows, None] * b[:, :, columns].swapaxes(1, 2)[:, None]
-        running = np.zeros((self._ranks, roots.size, self._k + 1))
-        np.cumsum(products.reshape(self._ranks, -1, self._k), axis=2, out=running[:, :, 1:])
-        running *= (sample.gains[:, rows, columns] * roots).reshape(self._ranks, -1, 1)
-        stride = _STRIDE * -(-self._k // (_STRIDE * _MOST_STARTS))
-        cuts = np.append(np.arange(0, self._k, stride), self._k)
-        found = []
-        for owner in self._owners:
-            own = running.sum(axis=0) if owner is None else running[owner]
-            # Both ends are found among the cuts, and then in turn among all indices.
-            gain, ends = _best_range(own, residual, cuts, cuts)
-            for _ in range(_REFINEMENTS):
-                gain, ends = _best_range(own, residual, np.array(ends), np.arange(self._k + 1))
-            if 1 < ends[1] - ends[0] < self._k:
-                found.append((gain, Part(owner, *ends)))
         return [part for _, part in sorted(found, key=lambda pair: -pair[0])]
 
     @functools.cached_property
@@ -273,20 +249,6 @@ def _best_first(
         misses = 0 if cause and not cause.is_fitted else misses + 1
         if cause:
             yield cause
-
-
-def _best_range(
-    running: np.ndarray, residual: np.ndarray, some: np.ndarray, others: np.ndarray
-) -> tuple[float, tuple[int, int]]:
-    """The most of the residual that a range with one end in each set removes, and that range."""
-    a, b = running[:, some], running[:, others]
-    squares = (a**2).sum(axis=0)[:, None] + (b**2).sum(axis=0)
-    norms = squares - 2 * a.T @ b
-    along = (residual @ a)[:, None] - residual @ b
-    gains = np.where(norms > 1e-9 * squares, along**2 / norms, 0)
-    first, second = np.unravel_index(gains.argmax(), gains.shape)
-    start, stop = sorted((int(some[first]), int(others[second])))
-    return float(gains.max()), (start, stop)
 
 
 def _products(part: Part, sample: Sample) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import FAIL
 from ascendjax._src.verification.diagnosis.claim import FEW
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, lines_of
 from ascendjax._src.verification.diagnosis.words import (
@@ -12,7 +13,6 @@ from ascendjax._src.verification.diagnosis.words import (
     runs,
     whose,
 )
-from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.report import Finding, FindingKind
 
 _RUN = 8
@@ -28,6 +28,14 @@ def findings(evidence: Evidence, is_all: bool) -> list[Finding]:
         if wrong.any() and (is_plain or _is_tiled(same, wrong, least=_RUN if is_all else 1)):
             blanks.append((content, same, wrong))
             rest = rest & ~wrong
+    if blanks and rest.any():  # Old bytes hold a NaN or a zero here and there.
+        box = _box(lines_of(rest))
+        blanks = [
+            x for x in blanks if box.of(x[2]).sum() < x[2].sum() or not _is_speckled(box, x[1])
+        ]
+        rest = evidence.wrong & ~np.logical_or.reduce(
+            [np.zeros_like(rest), *(x[2] for x in blanks)]
+        )
     is_alone = is_all and len(blanks) + bool(rest.any()) == 1
     found = [(np.count_nonzero(x[2]), _blank(evidence, *x, is_alone)) for x in blanks]
     if rest.any():
@@ -59,7 +67,7 @@ def _is_tiled(same: np.ndarray, wrong: np.ndarray, least: int) -> bool:
         return True
     width = same.shape[1] // _RUN * _RUN
     full = same[:, :width].reshape(len(same), -1, _RUN).all(axis=2)
-    return np.count_nonzero(wrong[:, :width] & full.repeat(_RUN, axis=1)) >= 0.8 * count
+    return bool(np.count_nonzero(wrong[:, :width] & full.repeat(_RUN, axis=1)) >= 0.8 * count)
 
 
 def _finding(evidence: Evidence, kind: FindingKind, grid: Grid, before: str, after: str) -> Finding:
@@ -73,6 +81,11 @@ def _finding(evidence: Evidence, kind: FindingKind, grid: Grid, before: str, aft
         rows=extent(rows),
         columns=extent(grid.columns),
     )
+
+
+def _is_speckled(box: Grid, same: np.ndarray) -> bool:
+    inside = box.of(same)
+    return 2 * inside.size <= same.size and not _is_tiled(inside, inside, least=_RUN)
 
 
 def _box(grid: Grid) -> Grid:
@@ -114,7 +127,7 @@ def _garbage(evidence: Evidence, wrong: np.ndarray, is_alone: bool) -> Finding |
 
 
 def _unexplained(evidence: Evidence, wrong: np.ndarray, is_all: bool) -> Finding:
-    grid, count = lines_of(wrong), np.count_nonzero(wrong)
+    grid, count = lines_of(wrong), int(np.count_nonzero(wrong))
     if count < FEW:
         places = [f"({evidence.top + row}, {column})" for row, column in np.argwhere(wrong)]
         before = f"{count}{' more' * (not is_all)} stray elements, at {listed(places)}, lie within"

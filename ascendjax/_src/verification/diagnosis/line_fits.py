@@ -108,7 +108,7 @@ def _refitted(evidence: Evidence, model: _Model, unknowns: int, crop: Crop) -> H
     is_rows = model.side == "x1"
     grid = Grid(crop.rows - evidence.top, across) if is_rows else Grid(across, crop.columns)
     numbers = _fitted(evidence.sample_at(grid), model)
-    numbers *= grid.of(evidence.telling).any(axis=int(is_rows))[:, None]
+    numbers *= np.reshape(grid.of(evidence.telling).any(axis=int(is_rows)), (-1, 1))
     if model.is_constant:
         constants = numbers if is_rows else numbers.T
         constants = np.rint(constants) if hypothesis.plan.output_dtype == np.int32 else constants

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import FAR, Output
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, spread
 from ascendjax._src.verification.diagnosis.index_rules import map_in_words
@@ -11,7 +12,6 @@ from ascendjax._src.verification.diagnosis.probe import partials_of
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import listed, only_holder, whose
 from ascendjax._src.verification.floats import finite_part
-from ascendjax._src.verification.judge import FAR, Output
 
 _FEATURES, _FEWEST_FEATURES, _DISTANCES_AT_ONCE = 24, 3, 2**22
 
@@ -96,10 +96,10 @@ def _rows(evidence: Evidence) -> Iterator[Cause]:
         is_near = grades.any() and np.mean(grades == FAR) < 0.5 and scene.plan.operator.scatters
         return np.minimum(grades, scene.grades(there)) if is_near else grades
 
-    yield _row_cause(scene, moved, sources[moved])._replace(theory=theory)
+    yield row_cause(scene, moved, sources[moved])._replace(theory=theory)
 
 
-def _row_cause(scene: Scene, held: np.ndarray, sources: np.ndarray) -> Cause:
+def row_cause(scene: Scene, held: np.ndarray, sources: np.ndarray) -> Cause:
     """The words for rows that hold others."""
     plan, ranks = scene.plan, scene.plan.ranks
     size, local = plan.output_rows, held % plan.output_rows

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import FAR, FITS, Output
 from ascendjax._src.verification.diagnosis import layouts
 from ascendjax._src.verification.diagnosis.arrays import IndexMap
 from ascendjax._src.verification.diagnosis.cause import Cause
@@ -13,7 +14,6 @@ from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
 from ascendjax._src.verification.diagnosis.scene import Theory
 from ascendjax._src.verification.diagnosis.words import listed
 from ascendjax._src.verification.floats import finite_part
-from ascendjax._src.verification.judge import FAR, FITS, Output
 
 _RUN, _MOST_MOVES, _ELEMENTS_AT_ONCE = 8, 16, 2**20
 _TILES = (16, 32, 64, 128, 256)
@@ -158,7 +158,8 @@ def moves_of(evidence: Evidence, values: np.ndarray, source: np.ndarray) -> list
     """Finds a run of wrong values in `source`, and again for those that its move does not cover."""
     rows, n = np.union1d(evidence.review.rows, evidence.focus.rows), values.shape[1]
     flat, left = _flat(evidence, Grid(rows, np.arange(n))), evidence.telling[rows]
-    margins, moves = _margins(evidence, rows), []
+    margins = _margins(evidence, rows)
+    moves: list[Move] = []
     while len(moves) < _MOST_MOVES and (counts := left.sum(axis=1)).max() >= _RUN:
         at = int(np.argmax(counts >= _RUN))
         if not (found := _located(values, source, rows[at], left[at], margins[at])):

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ascendjax._src.verification.accumulators import OperandTile, Sums
+from ascendjax._src.verification.chunks import FITS, Chunk, Output
 from ascendjax._src.verification.diagnosis import casts
 from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
 from ascendjax._src.verification.diagnosis.casts import HALVES, Function
@@ -16,7 +17,6 @@ from ascendjax._src.verification.diagnosis.rounding import has_small_errors
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene, Theory
 from ascendjax._src.verification.floats import round_to
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import FITS, Chunk, Output
 
 _ALL = slice(None)
 _WIDTHS = (512, 256, 128, 64, 32, 16, 8)
@@ -43,7 +43,7 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         tile = "each product" if width == 1 else f"each {width} indices of k"
         what = _WAYS[way].format(type=name, tile=tile)
         for is_scaled in (False, True)[: 1 + has_scales] if 0 < width < k else ():
-            sums = functools.partial(_sums, width, casts.nearest(name), *way, is_scaled)
+            sums = functools.partial(_sums, width, casts.nearest(name), way, is_scaled)
             theory = functools.partial(_grades, scene, sums)
             words = what + ", with the scales applied" * is_scaled
             if _tells_apart(evidence, theory):
@@ -62,7 +62,7 @@ def _tells_apart(evidence: Evidence, theory: Theory) -> bool:
     return bool(fit[grid.of(evidence.telling)].mean() < 0.5)
 
 
-def _grades(scene: Scene, sums: "functools.partial[Sums]", output: Output) -> np.ndarray:
+def _grades(scene: Scene, sums: Callable[[Crop], Sums], output: Output) -> np.ndarray:
     grades = np.zeros(output.values.shape, np.uint8)
     for positions, crop, part in scene.crops(output):
         grades[positions] = Chunk(crop.hypothesis, part, sums(crop)).grades()
@@ -72,18 +72,18 @@ def _grades(scene: Scene, sums: "functools.partial[Sums]", output: Output) -> np
 def _sums(
     width: int,
     rounded: Function,
-    rounds_tiles: bool,
-    rounds_total: bool,
+    way: tuple[bool, bool],
     is_scaled: bool,
     crop: Crop,
 ) -> Sums:
-    hypothesis, right = crop.hypothesis, crop.sums
+    hypothesis, exact = crop.hypothesis, crop.sums
     a, b = (OperandTile(hypothesis, axis, _ALL).values for axis in (2, 1))
     terms, gains = hypothesis.terms(_ALL, _ALL), np.ones((1, 1, 1))
     for scale in (terms.x1_scale, terms.x2_scale) if is_scaled else ():
         gains = gains if scale is None else gains * scale
-    is_exact = right.size is None or (right.grid is not None and right.size < 2**24 * right.grid)
+    is_exact = exact.size is None or (exact.grid is not None and exact.size < 2**24 * exact.grid)
     error = (np.sqrt(width) + 3) * 2.0**-22 * (is_scaled | ~np.asarray(is_exact))
+    rounds_tiles, rounds_total = way
     ends = np.zeros((2, len(a), a.shape[1], b.shape[2]))
     signs = np.reshape([-1, 1], (2, 1, 1, 1)) * error
     for start in range(0, a.shape[2], width):

@@ -1,27 +1,28 @@
-"""Two faults in the same elements, where one is a term that counts a whole number of times.
+"""Two faults in the same elements, where one shows however much else is wrong.
 
-Such a count shows in a fit however much else is wrong. Once it is supposed, the other fault is
-sought as if it were alone.
+That is a term that counts a whole number of times, or rows that have changed places. Once it is
+supposed, the other fault is sought as if it were alone.
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.diagnosis.arrays import times
-from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.chunks import FAIL
+from ascendjax._src.verification.diagnosis.evidence import Evidence, spread
+from ascendjax._src.verification.diagnosis.moved_lines import row_cause
 from ascendjax._src.verification.diagnosis.probe import partials_of
-from ascendjax._src.verification.diagnosis.scene import Crop
+from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import span
 from ascendjax._src.verification.floats import finite_part
-from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.report import Finding
 
 _WIDTHS = (16, 32, 64, 128, 256)
+_FEATURES, _ROWS_AT_ONCE = 128, 512
+# The cosine above which a row is taken for a spoiled copy of another.
+_ALIKE = 0.5
 _LARGEST_ERROR = 0.12
 
 
@@ -36,14 +37,12 @@ class Term(NamedTuple):
     finding: Finding
     arrays: tuple[str, ...]
 
-    def counted(self, count: float, crop: Crop) -> Hypothesis:
-        """The crop's hypothesis, with this term counting so many times."""
-        hypothesis, rank, k_range = crop.hypothesis, self.finding.rank, self.finding.k_range
-        counts = np.ones((hypothesis.ranks, 1, hypothesis.plan.k if k_range else 1), np.float32)
+    def counted(self, count: float, scene: Scene) -> Scene:
+        """The scene in which this term counts so many times."""
+        rank, k_range = self.finding.rank, self.finding.k_range
+        counts = np.ones((scene.hypothesis.ranks, 1, scene.plan.k if k_range else 1), np.float32)
         counts[slice(None) if rank is None else rank, :, slice(*k_range or [None])] = count
-        for name in self.arrays:
-            hypothesis = times(hypothesis, name, counts)
-        return hypothesis
+        return scene.with_counts(dict.fromkeys(self.arrays, counts))
 
 
 def _terms(evidence: Evidence) -> Iterator[Term]:
@@ -59,13 +58,46 @@ def _terms(evidence: Evidence) -> Iterator[Term]:
         yield Term(Finding("k_block_factor", what, k_range=(start, stop)), ("x1",))
 
 
-def first_faults(evidence: Evidence) -> list[tuple[Finding, Term, float]]:
+def first_faults(evidence: Evidence) -> Iterator[tuple[Finding, Evidence]]:
+    """Each likely first fault, and the evidence once it is supposed. Each costs a verdict."""
+    if (sources := _row_sources(evidence)) is not None:
+        moved = np.flatnonzero(sources != evidence.whole.rows)
+        cause = row_cause(evidence.scene, evidence.top + moved, evidence.top + sources[moved])
+        in_place = evidence.values[np.argsort(sources)]
+        yield Finding(cause.kind, cause.what), _judged(evidence, evidence.scene, in_place)
+    # A term's count is the same all over the output, so it leaves few elements right.
+    is_everywhere = np.count_nonzero(evidence.wrong) > evidence.wrong.size / 2
+    for finding, term, count in _miscounted(evidence) if is_everywhere else ():
+        yield finding, _judged(evidence, term.counted(count, evidence.scene), evidence.values)
+
+
+def _row_sources(evidence: Evidence) -> np.ndarray | None:
+    """For each row, the right row that it is most like, if that is another order of the rows."""
+    columns = spread(evidence.whole.columns, _FEATURES)
+    held, right = (finite_part(x[:, columns]) for x in (evidence.floats, evidence.golden))
+    held, right = (finite_part(x / np.linalg.norm(x, axis=1, keepdims=True)) for x in (held, right))
+    if evidence.scene.piece_numbers.min() < 0 or np.mean((held * right).sum(axis=1) > _ALIKE) > 0.9:
+        return None
+    size = len(held) if evidence.scene.plan.operator.scatters else evidence.scene.plan.output_rows
+    sources = []
+    for top in range(0, len(held), size):  # Rows move only within one rank's result.
+        for some in np.array_split(held[top : top + size], -(-size // _ROWS_AT_ONCE)):
+            likeness = some @ right[top : top + size].T
+            if likeness.max(axis=1).min() < _ALIKE:
+                return None
+            sources += (top + likeness.argmax(axis=1)).tolist()
+    is_an_order = sorted(sources) == list(range(len(held))) != sources
+    return np.array(sources) if is_an_order else None
+
+
+def _miscounted(evidence: Evidence) -> list[tuple[Finding, Term, float]]:
     """The terms with a wrong whole count, and that count. The one that explains most is first."""
     sample, found = evidence.sample, []
     total, residual = sample.partials.sum(axis=0), sample.residual * sample.usable
     for term in _terms(evidence):
         # The sample's weights go by the wrong values, which would bias a fit that leaves much.
-        shape = finite_part(total - partials_of(term.counted(0, sample.crop)).sum(axis=0))
+        without = term.counted(0, evidence.scene).crop(sample.crop.rows, sample.crop.columns)
+        shape = finite_part(total - partials_of(without.hypothesis).sum(axis=0))
         norm = (shape**2 * sample.usable).sum()
         excess = (shape * residual).sum() / norm
         error = np.sqrt(((residual - excess * shape) ** 2).mean() / norm)
@@ -78,11 +110,9 @@ def first_faults(evidence: Evidence) -> list[tuple[Finding, Term, float]]:
     return [fault for _, fault in sorted(found, key=lambda pair: -pair[0])]
 
 
-def given(evidence: Evidence, term: Term, count: float) -> Evidence:
-    """The evidence if that count were the right one. This costs as much as a verdict."""
-    scene = evidence.scene.given(functools.partial(term.counted, count))
-    found = np.zeros((2, *evidence.values.shape), np.float32)
-    output = evidence.output(evidence.whole)
+def _judged(evidence: Evidence, scene: Scene, values: np.ndarray) -> Evidence:
+    found = np.zeros((2, *values.shape), np.float32)
+    output = evidence.output(evidence.whole)._replace(values=values)
     scene.survey(output, found, lambda chunk: np.stack([~chunk.passing(), chunk.golden()]))
     status = found[0].astype(np.uint8) * np.uint8(FAIL)
-    return Evidence(scene, evidence.values, evidence.top, status, found[1], ())
+    return Evidence(scene, values, evidence.top, status, found[1], ())

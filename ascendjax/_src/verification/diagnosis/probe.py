@@ -10,7 +10,7 @@ from ascendjax._src.ops.steps import apply_steps
 from ascendjax._src.verification.accumulators import OperandTile
 from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
 from ascendjax._src.verification.diagnosis.cause import Cause
-from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
 from ascendjax._src.verification.diagnosis.scene import Crop, Reader
 from ascendjax._src.verification.diagnosis.words import span
 from ascendjax._src.verification.floats import UNBIASED, finite_part
@@ -82,17 +82,31 @@ class Probe:
         sizes = finite_part(np.abs(self._partials).sum(axis=0)) + finite_part(np.abs(self._values))
         self._unit = sizes + sizes.mean() / 8 + 1e-300
         self._miss = float(self._misses(self._total))
-        self._seen = {self._total.tobytes()}
+        self._seen: set[bytes] = set()
         self._tiles: dict[int, np.ndarray] = {}
 
     def causes(self, misreadings: Iterable[Misreading]) -> Iterator[Cause]:
         """Those of the misreadings that bring the probe near its values, wherever they do."""
         for misreading in misreadings:
             for part, total in self._best_places(misreading):
-                key = total.tobytes()
-                if key not in self._seen:  # Several rules can read the same elements.
-                    self._seen.add(key)
+                if total.tobytes() != self._total.tobytes() and self._is_new(misreading, part):
                     yield self._cause(misreading, part)
+
+    def _is_new(self, misreading: Misreading, part: Part | None) -> bool:
+        """Several rules can read the same elements, and more agree on the probe alone."""
+        evidence, labels = self._evidence, self._scene.holders if misreading.by_holder else None
+        grid = Grid(
+            *(
+                np.union1d(spread(x, 8), y)
+                for x, y in zip(evidence.review, evidence.probe, strict=True)
+            )
+        )
+        crops = self._scene.crops(evidence.output(grid), labels)
+        totals = (partials_of(misreading.applied(crop, part)).sum(axis=0) for _, crop, _ in crops)
+        key = np.concatenate(list(totals)).astype(np.float32).tobytes()
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
 
     def _misses(self, totals: np.ndarray) -> np.ndarray:
         """How far each of (..., rows, columns) totals is off, but for its worst few elements."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.targets.rows import Step
+from ascendjax._src.verification.chunks import FAIL, FAR, NEAR, Output
 from ascendjax._src.verification.diagnosis import casts
 from ascendjax._src.verification.diagnosis.casts import HALVES, Function
 from ascendjax._src.verification.diagnosis.cause import Cause
@@ -18,7 +19,6 @@ from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import in_turn
 from ascendjax._src.verification.floats import finite_part, precision
 from ascendjax._src.verification.hypothesis import Detour
-from ascendjax._src.verification.judge import FAIL, FAR, FITS, Output
 from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue
 
 _Steps = tuple[Step, ...]
@@ -32,6 +32,9 @@ _ROUNDINGS = Step.FLOAT16, Step.ROUND
 def causes(evidence: Evidence) -> Iterator[Cause]:
     """The variations of the operator's own arithmetic, the smallest change first."""
     scene = evidence.scene
+    overflows = not np.isfinite(evidence.review.of(evidence.floats)).all()
+    if overflows:
+        yield from _limits(scene)
     if scene.plan.output_dtype != np.int32 and has_small_errors(evidence):
         yield from _other_orders(scene)
         yield from _other_weights(scene)
@@ -39,7 +42,8 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         yield from _extra_roundings(scene)
         yield from _narrow_rank_sums(scene)
     yield from _narrow_scale_product(scene)
-    yield from _limits(scene)
+    if not overflows:
+        yield from _limits(scene)
 
 
 def has_small_errors(evidence: Evidence) -> bool:
@@ -84,8 +88,11 @@ def _narrow_scale_product(scene: Scene) -> Iterator[Cause]:
         return
     for steps in (x for x in _orders(scene) if Step.SCALES_19_BITS in x):
         for how, function in casts.narrowings().items():
-            fields = {"plan": scene.plan._replace(steps=steps), "detour": Detour((), function)}
-            cause = _cause(scene, f"the product x1_scale * x2_scale is {how}", **fields)
+            what, plan = (
+                f"the product x1_scale * x2_scale is {how}",
+                scene.plan._replace(steps=steps),
+            )
+            cause = _cause(scene, what, plan=plan, detour=Detour((), function))
             yield cause._replace(is_subtle=not how.endswith(" float16"))  # That can underflow.
 
 
@@ -184,7 +191,7 @@ def _limits(scene: Scene) -> Iterator[Cause]:
     integers |= {f"wraps around at {bits} bits": casts.wrapped(bits) for bits in (8, 16, 24)}
     integers |= {"is rounded to float32": lambda x: x.astype(np.float32).astype(x.dtype)}
     integers |= {"is rounded to bfloat16": casts.nearest("bfloat16")}
-    advice = "Check the width of the accumulator, and of each buffer that it passes through"
+    advice = "It overflows or underflows there; check the width of each buffer that it goes through"
     for place in range(len(steps) + 1):
         functions = floats | (integers if scene.hypothesis.integer and place <= 1 else {})
         for how, function in functions.items():
@@ -227,14 +234,16 @@ def any_rounding(evidence: Evidence) -> Iterator[Cause]:
     smaller = np.mean((np.abs(grid.of(evidence.floats)) < np.abs(grid.of(evidence.golden)))[wrong])
     lean = ""
     if abs(smaller - 0.5) > 0.3:
-        lean = f", and lean {'toward' if smaller > 0.5 else 'away from'} zero"
+        lean = f", leaning {'toward' if smaller > 0.5 else 'away from'} zero"
     name = "bfloat16" if size > 2.0**-9 or dtype.name == "bfloat16" else "float16"
     is_few = size < 1.5 * 2.0 ** -precision(storage_dtype(name))
     how_many = "one or two more" if is_few else "many"
-    what = f"the errors have no pattern, are of the size of {how_many} roundings to {name}{lean}"
+    what = (
+        f"the errors have no pattern, and are of the size of {how_many} roundings to {name}{lean}"
+    )
     advice = "Look for a 16-bit buffer or accumulator; inputs of small integers would show where"
     theory = functools.partial(_within, evidence, _SPREAD * size)
-    yield Cause("rounding", what, advice, theory, is_fitted=True, is_subtle=True)
+    yield Cause("rounding", what, advice, theory, is_fitted=True, is_subtle=True, is_evident=True)
 
 
 def _within(evidence: Evidence, share: float, output: Output) -> np.ndarray:
@@ -244,4 +253,4 @@ def _within(evidence: Evidence, share: float, output: Output) -> np.ndarray:
     typical = sizes.mean(axis=0) * (sizes.mean(axis=1, keepdims=True) / sizes.mean())
     is_near = np.abs(output.values - golden) <= share * (sizes + 2 * typical)
     is_near |= ~evidence.grid(output).of(evidence.wrong)
-    return np.where(is_near, np.uint8(FITS), np.uint8(FAR))
+    return np.where(is_near, np.uint8(NEAR), np.uint8(FAR))

@@ -9,11 +9,11 @@ import numpy as np
 from ascendjax._src.ops.steps import apply_steps
 from ascendjax._src.verification import accumulators
 from ascendjax._src.verification.accumulators import OperandTile, Sums
+from ascendjax._src.verification.chunks import Chunk, Output
 from ascendjax._src.verification.diagnosis.scene import Crop
 from ascendjax._src.verification.envelope import center_of
 from ascendjax._src.verification.floats import UNBIASED, finite_part, precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
-from ascendjax._src.verification.judge import Chunk, Output
 
 # A residual is a stray's if it is this many times the size that nine in ten stay below.
 _STRAY = 10

@@ -12,6 +12,7 @@ import numpy as np
 from ascendjax._src.verification.diagnosis.arrays import Array, IndexMap, Where
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
+from ascendjax._src.verification.diagnosis.groups import subject
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import listed
@@ -34,9 +35,16 @@ def _misreadings(scene: Scene, sides: tuple[str, ...]) -> Iterator[Misreading]:
     shown = listed([scale.name for scale in scales])
     if all(scale.grid[1] == 1 for scale in scales):
         advice = "A scale multiplies the whole sum over k, once"
-        for power, how in ((-1, "is left out"), (1, "is applied twice")):
+        for power, how in ((-1, "left out"), (1, "applied twice")):
             reader = functools.partial(_times_scale, power)
-            yield Misreading("line_factor", f"{shown} {how}", advice, sides, reader, by_tile=True)
+            yield Misreading(
+                "line_factor",
+                f"{subject(tuple(scales))} {how}",
+                advice,
+                sides,
+                reader,
+                by_tile=True,
+            )
     if any(scale.grid[1] == 1 or scale.block[1] != scales[0].block[1] for scale in scales):
         return
     width, count = scales[0].block[1], scales[0].grid[1]

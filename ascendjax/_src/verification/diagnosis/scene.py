@@ -10,9 +10,9 @@ import numpy as np
 
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.verification.accumulators import OperandTile, Sums, accumulate, as_lines
-from ascendjax._src.verification.diagnosis.arrays import Array, Where, arrays_of
+from ascendjax._src.verification.chunks import Chunk, Output, chunks
+from ascendjax._src.verification.diagnosis.arrays import Array, Where, arrays_of, times
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import Chunk, Output, chunks
 from ascendjax._src.verification.pieces import Piece
 
 # A supposed fault. It grades any rows and columns of the output: FITS, NEAR or FAR.
@@ -90,7 +90,8 @@ class Crop:
             where = self.where(array, slice(start, start + step))
             shape = len(where.entry), where.line.size, where.k.size
             batches.append(np.broadcast_to(reader(array, where, self), shape))
-        return np.concatenate(batches, axis=1)
+        values, counts = np.concatenate(batches, axis=1), self.scene.counts.get(array.name)
+        return values if counts is None else values * counts
 
 
 class Scene:
@@ -100,6 +101,7 @@ class Scene:
         hypothesis: the user's, for one of the pieces.
         piece_numbers: for each row, its piece, or -1 past the last group.
         holders: for each row, the rank that holds it, or -1.
+        counts: a fault that is already supposed: (ranks, 1, depth) factors on some arrays.
     """
 
     def __init__(
@@ -107,7 +109,7 @@ class Scene:
     ) -> None:
         self.hypothesis, self.stored, self.pieces = hypothesis, stored, pieces
         self._samples: dict[tuple[bytes, bytes], Crop] = {}
-        self._prior: Change | None = None
+        self.counts: dict[str, np.ndarray] = {}
         self.plan = plan = hypothesis.plan
         rows = np.arange(plan.ranks * plan.output_rows)
         self.piece_numbers = np.full(len(rows), -1)
@@ -149,13 +151,14 @@ class Scene:
             None if bias is None else bias[:, across],
             None if residual is None else residual[:, down][:, :, across],
         )
-        crop = Crop(self, piece, rows, columns, self.hypothesis._replace(inputs=inputs))
-        return dataclasses.replace(crop, hypothesis=self._prior(crop)) if self._prior else crop
+        hypothesis = self.hypothesis._replace(inputs=inputs)
+        for name, counts in self.counts.items():
+            hypothesis = times(hypothesis, name, counts)
+        return Crop(self, piece, rows, columns, hypothesis)
 
-    def given(self, change: Change) -> "Scene":
-        """The scene in which every crop has a change made, before any other."""
+    def with_counts(self, counts: dict[str, np.ndarray]) -> "Scene":
         scene = copy.copy(self)
-        scene._prior, scene._samples = change, {}
+        scene.counts, scene._samples = counts, {}
         return scene
 
     def crops(

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.verification.chunks import FAR, FITS, NEAR
 from ascendjax._src.verification.diagnosis.cause import Cause, Family
 from ascendjax._src.verification.diagnosis.claim import FEW, Claim, claim_of
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
-from ascendjax._src.verification.judge import FAR, FITS, NEAR
 
 # Work is counted in multiply-adds. Reading an operand's element and judging a partial cost:
 _READING, _JUDGING = 100, 300
@@ -31,15 +31,26 @@ class Found(NamedTuple):
     claim: Claim
 
     @property
-    def order(self) -> tuple[float, bool, bool, bool]:
+    def order(self) -> tuple[float, bool, bool, bool, bool]:
         """The more it explains, and the less it has to assume, the earlier."""
         claim = self.claim
         share = 1.0 if claim.share >= _NEARLY_ALL else round(claim.share - 0.05, 1)
-        return -share, claim.is_loose, not claim.is_whole, self.cause.is_fitted
+        return (
+            -share,
+            claim.is_loose,
+            not claim.is_whole,
+            self.cause.is_fitted,
+            claim.exceptions > 0,
+        )
 
     @property
     def is_best_possible(self) -> bool:
-        return self.order == (-1.0, False, False, False)
+        return self.order == (-1.0, False, False, False, False)
+
+    def is_as_good_as(self, other: "Found") -> bool:
+        ours, theirs = self.claim, other.claim
+        is_as_tight = ours.exceptions <= theirs.exceptions and self.order[:3] <= other.order[:3]
+        return ours.share >= theirs.share and is_as_tight
 
 
 class Budget:
@@ -65,30 +76,46 @@ class Search:
 
     def __init__(self, evidence: Evidence, budget: Budget) -> None:
         self._evidence, self._budget = evidence, budget
+        self._leads: list[tuple[Found, Family]] = []
 
     def best(self, families: Sequence[Family], fallbacks: Sequence[Family]) -> list[Found]:
         """Asks the families in turn, and the fallbacks if those leave much unexplained."""
-        leads: list[Found] = []
-        for group in (families, fallbacks):
-            for family in group:
-                causes = filter(self._fits_probe, family(self._evidence))
-                for cause in itertools.islice(causes, self._budget.reviews_a_family):
-                    lead = self._reviewed(cause)
-                    if lead and lead.is_best_possible and (found := self._checked(cause)):
-                        if found.claim.share >= _NEARLY_ALL:
-                            rivals = [x.cause for x in leads if x.claim.is_whole]
-                            return [found, *self._ties(found, itertools.chain(causes, rivals))]
-                        leads.append(found)
-                    elif lead and not lead.is_best_possible:
-                        leads.append(lead)
-            leads.sort(key=lambda lead: lead.order)
-            while leads and (group is fallbacks or leads[0].claim.share >= _NEARLY_ALL):
-                lead = leads.pop(0)
-                found = lead if lead.grid is self._evidence.whole else self._checked(lead.cause)
-                if found:
-                    rivals = [x.cause for x in leads if x.order[:3] == lead.order[:3]]
-                    return [found, *self._ties(found, rivals)]
+        for family in families:
+            if found := self._ask(family):
+                return found
+        if found := self._best_lead(_NEARLY_ALL):
+            return found
+        for family in fallbacks:
+            self._ask(family)
+        return self._best_lead(0)
+
+    def _ask(self, family: Family) -> list[Found]:
+        """A cause that none can beat, with its ties. Any other is kept as a lead."""
+        causes = filter(self._fits_probe, family(self._evidence))
+        for cause in itertools.islice(causes, self._budget.reviews_a_family):
+            lead = self._reviewed(cause)
+            is_best = lead is not None and lead.is_best_possible
+            if lead and is_best:
+                lead = self._checked(lead.cause)
+            if is_best and lead and lead.claim.share >= _NEARLY_ALL:
+                rivals = (x.cause for x in self._rivals(family) if x.claim.is_whole)
+                return [lead, *self._ties(lead, itertools.chain(causes, rivals))]
+            if lead:
+                self._leads.append((lead, family))
         return []
+
+    def _best_lead(self, least_share: float) -> list[Found]:
+        self._leads.sort(key=lambda pair: pair[0].order)
+        while self._leads and self._leads[0][0].claim.share >= least_share:
+            lead, family = self._leads.pop(0)
+            if found := lead if lead.grid is self._evidence.whole else self._checked(lead.cause):
+                rivals = (x.cause for x in self._rivals(family) if x.order[:3] == lead.order[:3])
+                return [found, *self._ties(found, rivals)]
+        return []
+
+    def _rivals(self, family: Family) -> list[Found]:
+        """The leads that may tie. Another family's is the same fault in a more roundabout form."""
+        return [lead for lead, source in self._leads if source is family]
 
     def _fits_probe(self, cause: Cause) -> bool:
         evidence, probe = self._evidence, self._evidence.probe
@@ -145,25 +172,25 @@ class Search:
         if cause.refit is None or (claim and not claim.is_loose and claim.share >= _NEARLY_ALL):
             return None
         wrong = grid.of(self._evidence.telling)
-        missed = (grades == NEAR) & wrong.any(axis=0) & wrong.any(axis=1)[:, None]
+        missed = (grades == NEAR) & wrong.any(axis=0) & wrong.any(axis=1, keepdims=True)
         if not missed.any():
             missed = grades == NEAR
         rows, columns = np.divmod(spread(np.flatnonzero(missed), 32), len(grid.columns))
         return cause.refit(Grid(grid.rows[rows], grid.columns[columns])) if rows.size else None
 
     def _ties(self, first: Found, rivals: Iterable[Cause]) -> list[Found]:
-        ties = []
-        for cause in rivals:
-            if cause.kind == first.cause.kind and cause.kind in _SAID_ONCE:
+        ties, said = [], {first.cause.what}
+        for cause in itertools.islice(rivals, _MOST_CHECKS):
+            if cause.what in said or (cause.kind == first.cause.kind and cause.kind in _SAID_ONCE):
+                continue
+            lead = self._reviewed(cause)
+            if lead is None or lead.order[:3] > first.order[:3]:
                 continue
             if self._budget.checks <= 1:  # One is kept for what the first cause leaves.
                 self._budget.exceeded = True
                 break
-            found = self._checked(cause)
-            if (
-                found
-                and found.claim.share == first.claim.share
-                and found.order[1] <= first.order[1]
-            ):
+            found = self._checked(lead.cause)
+            if found and found.is_as_good_as(first):
                 ties.append(found)
+                said.add(cause.what)
         return sorted(ties, key=lambda found: found.order)

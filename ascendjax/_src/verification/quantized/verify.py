@@ -12,8 +12,8 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
 from ascendjax._src.quantization.dynamic import check_chip_has
 from ascendjax._src.targets.chips import get_target
+from ascendjax._src.verification.chunks import FAIL
 from ascendjax._src.verification.error_size import ErrorSize
-from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.quantized.code_causes import bounds, code_cause
 from ascendjax._src.verification.quantized.legal_codes import (
     Rule,
