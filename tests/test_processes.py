@@ -77,6 +77,7 @@ print(jax.device_count(), "terminate_timeout" in os.environ["XLA_FLAGS"])
     assert python("-c", code, XLA_FLAGS=str(tmp_path / "flags")) == "3 True\n"
 
 
+@pytest.mark.slow
 def test_four_processes_give_the_bits_of_one():
     assert python(SCRIPTS / "distributed.py", "--ranks", "4").count("same bits") == 12
 

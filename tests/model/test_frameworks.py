@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import P, lax
 from jax.sharding import Mesh, NamedSharding
 
 import ascendjax as aj
 from tests.model.support import assert_same, assert_twins, normal, slow
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # As for the fixture of that name.
 
 X = normal(2, 3, 8)
 DOT_GENERAL = aj.dot_general_with("int8")
