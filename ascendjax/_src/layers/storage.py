@@ -54,6 +54,8 @@ def plan_product(
         except AscendError as error:
             refusals.append(error)
     names = "In a layer, x1 is x with its batch axes merged, x2 is w, and output_dtype is x's."
+    if output_dtype == np.float32 and "output_dtype" in str(refusals[0]):
+        names += " So cast x, or a model's activations, to bfloat16 or float16."
     raise AscendError(f"{refusals[0]} {names}", refusals[0].status)
 
 

@@ -102,7 +102,7 @@ def check_model(fn: object) -> None:
         raise AscendError(f"fn is a {type(fn).__name__}; pass a function fn(params, *args).")
     if not isinstance(fn, jax.tree_util.Partial) and _named_arrays(fn):
         raise AscendError(
-            f"fn is a {type(fn).__name__} that holds weights of its own. Pass "
+            f"fn, of type {type(fn).__name__}, holds weights of its own. Pass "
             "`lambda model, x: model(x)` as fn, and the module as its first argument."
         )
 

@@ -207,6 +207,8 @@ def check_types(
             complaint = f"{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}"
             if call.target:
                 complaint = f"On {call.target}, {complaint}, or take another target"
+                if given == "float32" and name in ("x1", "x2"):
+                    complaint += ". If it was saved widened, cast it back or set dtype in case.toml"
             raise AscendError(f"{complaint}.", INVALID_ARGUMENT)
 
 

@@ -77,7 +77,7 @@ def describe_scales(signatures: list[Signature]) -> str:
         axes = one_of(f"{count}-D" for count in scale.axes)
         return f"{one_of(kinds)} ({axes} {one_of(scale.types)}) on {name}"
 
-    ways = [f"{describe('x1', s.x1_scale)} with {describe('x2', s.x2_scale)}" for s in signatures]
+    ways = [f"{describe('x1', s.x1_scale)}, and {describe('x2', s.x2_scale)}" for s in signatures]
     return f"They need {'; or '.join(dict.fromkeys(ways))}."
 
 

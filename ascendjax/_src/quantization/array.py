@@ -107,7 +107,9 @@ class QuantizedArray:
         """Wraps codes and scales from a checkpoint or a device, checking that they fit.
 
         Args:
-            codes: in the format's dtype, or uint8 with one code a byte.
+            codes: in the format's dtype, or uint8 with the bits of one code in each byte. Integer
+                codes are signed, so the int4 byte 15 is -1. If a checkpoint's codes run from 0 to
+                15, take 8 from them and from their zero points, and cast the codes to int4.
             scale: laid out as `scale` is. A per-tensor scale may be a scalar, a per-channel one
                 may lack the contracted axis, and MX scales may be unpaired. With any granularity,
                 float8_e8m0fnu and uint8 scales are E8M0 codes, which stand for `2**(code - 127)`.
@@ -128,7 +130,8 @@ class QuantizedArray:
         if given.dtype not in (format.dtype, np.uint8):
             raise AscendError(
                 f"codes is {given.dtype}, but the quantizer's format is {format.name}. Pass codes "
-                "of that format or their uint8 bytes; to make codes from values, use quantize."
+                "of that format or their uint8 bytes. Codes that are held in a wider dtype need "
+                "astype; to make codes from values, use quantize."
             )
         check_unpacked(given, format.name, "codes")
         k_axis = blocks.axis_from_end(axis, given.ndim)

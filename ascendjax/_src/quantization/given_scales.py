@@ -51,11 +51,13 @@ def stored_scale(scale: Array, quantizer: Quantizer, shape: Shape, axis: int) ->
             return jnp.array(scale, jnp.float32).reshape(expected)
         if tiling.per_tensor and is_stack_of_scales(scale.shape, shape):
             return jnp.array(scale, jnp.float32)
-    raise bad_argument(
-        "scale",
+    complaint = (
         f"has shape {scale.shape}, but {granularity!r} scales for shape {shape} with "
-        f"contracted axis {axis} are {expected}. A ragged last block has a scale too; check axis.",
+        f"contracted axis {axis} are {expected}. A ragged last block has a scale too; check axis."
     )
+    if isinstance(granularity, tuple) and granularity[0] != granularity[1]:
+        complaint += " A block's second size is the one along k, however the matrix is stored."
+    raise bad_argument("scale", complaint)
 
 
 def is_stack_of_scales(scale: Shape, shape: Shape) -> bool:
