@@ -168,3 +168,8 @@ def test_arguments_and_results_survive_serialization(quantizer, rng):
     same, values = restored.call(q)
     assert jax.tree.structure(same) == jax.tree.structure(q)
     np.testing.assert_array_equal(values, function(q)[1])
+
+
+def test_a_module_is_refused_with_a_way_to_its_weights(tmp_path):
+    with pytest.raises(aj.AscendError, match=r"tree\['f'\] is a function; pass its weights"):
+        aj.files.save_quantized(tmp_path / "model.safetensors", {"f": lambda x: x})

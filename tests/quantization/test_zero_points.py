@@ -1,6 +1,7 @@
 """int4, and quantizers with symmetric=False."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -134,3 +135,17 @@ def test_a_dynamic_quantizer_clips_nothing():
 def test_refusals(call, message):
     with pytest.raises(aj.AscendError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("format", "middle"), [("int4", 8), ("int8", 128)])
+def test_codes_that_look_unsigned_warn(format, middle):
+    def wrap(zero_point):
+        quantizer = aj.Quantizer(format, "tensor", symmetric=False)
+        return aj.QuantizedArray.from_codes(
+            np.uint8([[15, 0]]), 1.0, quantizer, zero_point=zero_point
+        )
+
+    with pytest.warns(aj.AscendWarning, match=f"take {middle} from both"):
+        wrap(middle)
+    with warnings.catch_warnings(action="error"):
+        wrap(middle - 1)

@@ -128,6 +128,11 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
         leaves = {name: _describe(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
         check_intact(x, where)
         return {"kind": "quantized"} | statics.to_json((x.quantizer, x.axis, x.k, x.kept)) | leaves
+    if callable(x):
+        raise AscendError(
+            f"{where} is a {type(x).__name__}; pass its weights as a dict, such as "
+            "nnx.to_pure_dict(nnx.state(model)), or as a list from jax.tree.leaves."
+        )
     array = host_array(x, where)
     type_name = dtype_name(array.dtype, f"The dtype of {where}")
     name = _unused_name(keys, tensors)

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import Array, as_array, scale_array
-from ascendjax._src.errors import AscendError, renaming
+from ascendjax._src.arguments import Array, as_array, is_known, scale_array
+from ascendjax._src.errors import AscendError, renaming, warn
 from ascendjax._src.formats.decode import (
     check_unpacked,
     codes_from_bytes,
@@ -17,7 +17,7 @@ from ascendjax._src.formats.decode import (
     packed_by_mistake,
     plain_codes,
 )
-from ascendjax._src.formats.table import E8M0, FORMATS
+from ascendjax._src.formats.table import E8M0, FORMATS, Format
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks, statics
 from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
@@ -143,6 +143,8 @@ class QuantizedArray:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
         typed = codes_from_bytes(exact.opaque(jnp.array(given)), format)
         zeros = read_zero_point(zero_point, "zero_point", quantizer)
+        if given.dtype == np.uint8:
+            _warn_if_unsigned(zero_point, format)
         q = whole_array(typed, stored, quantizer, marked(k_axis, axis, given.shape))
         return q if zeros is None else _with_zero_point(q, zeros)
 
@@ -165,6 +167,19 @@ jax.export.register_pytree_node_serialization(
     serialize_auxdata=statics.serialize,
     deserialize_auxdata=statics.deserialize,
 )
+
+
+def _warn_if_unsigned(zero_point: object, format: Format) -> None:
+    """Bytes cannot show whether they are signed, but a zero point past the largest code can."""
+    if zero_point is None:
+        return
+    zeros = as_array(zero_point, "zero_point")
+    if is_known(zeros) and (np.asarray(zeros, np.float64) > format.max).any():
+        warn(
+            f"codes is uint8 and a zero point is above {format.max:.0f}, as in a checkpoint of "
+            f"unsigned codes, but {format.name} is signed. If they are unsigned, take "
+            f"{-format.min:.0f} from both, and cast the codes to {format.name}."
+        )
 
 
 def whole_array(
