@@ -10,7 +10,7 @@ import pytest
 import ascendjax as aj
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
-from ascendjax._src.verification import accumulators, chunks
+from ascendjax._src.verification import accumulators, chunks, floats
 from ascendjax._src.verification.golden import golden
 from ascendjax._src.verification.rank_sums import USUAL
 from tests.campaign.device import Device

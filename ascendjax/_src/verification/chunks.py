@@ -182,7 +182,8 @@ class Chunk:
         """The ends of each element's nearest interval, and its distance from that in ulps."""
         values = self._values[rows, columns]
         summer = self._expected.only(rows[:, None], columns[:, None])
-        totals = [x for sum_ in self._hypothesis.allowed.sums for x in summer.totals(sum_)]
+        sums = self._hypothesis.allowed.sums[: 1 if self._hypothesis.ranks <= 2 else None]
+        totals = [total for rank_sum in sums for total in summer.totals(rank_sum)]
         lows, highs = (np.stack([x.ends[end, :, 0] for x in totals]) for end in (0, -1))
         distances = np.maximum(lows - values, values - highs)
         best = np.where(np.isnan(distances), np.inf, distances).argmin(axis=0), range(len(rows))

@@ -94,6 +94,9 @@ def _miscounted(evidence: Evidence) -> list[tuple[Finding, Term, float]]:
     """The terms with a wrong whole count, and that count. The one that explains most is first."""
     sample, found = evidence.sample, []
     total, residual = sample.partials.sum(axis=0), sample.residual * sample.usable
+    right, held = (finite_part(x) * sample.usable for x in (total, sample.output.values))
+    if (right * held).sum() < _ALIKE / 2 * np.linalg.norm(right) * np.linalg.norm(held):
+        return []  # Every term seems to be missing from an output that is like none of them.
     for term in _terms(evidence):
         # The sample's weights go by the wrong values, which would bias a fit that leaves much.
         without = term.counted(0, evidence.scene).crop(sample.crop.rows, sample.crop.columns)
