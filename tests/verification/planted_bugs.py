@@ -557,6 +557,7 @@ BUGS = {
         "rounding",
         "overflows",
     ),
+    "one weight is wrong": (ONE, inputs(x2=put(_[0, 5, 7], 9)), "k_element", "single value of x2"),
     "x @ w + b": (
         ONE,
         lambda c: c.run(c.but(bias=None).partials() + c.bias.astype(F32)),

@@ -241,7 +241,7 @@ def any_rounding(evidence: Evidence) -> Iterator[Cause]:
     what = (
         f"the errors have no pattern, and are of the size of {how_many} roundings to {name}{lean}"
     )
-    advice = "Look for a 16-bit buffer or accumulator; inputs of small integers would show where"
+    advice = "Look for a narrow buffer or accumulator; inputs of small integers would show where"
     theory = functools.partial(_within, evidence, _SPREAD * size)
     yield Cause("rounding", what, advice, theory, is_fitted=True, is_subtle=True, is_evident=True)
 
