@@ -160,6 +160,11 @@ def shortfalls(records: Sequence[Record]) -> list[str]:
     caught = [x for x in known if x["verdict"] != "pass"]
     goals = {
         "no correct output fails": not any(map(_is("fail"), correct + unusual)),
+        "no correct output is given a cause": all(
+            kind in ("unexplained", "arithmetic")
+            for x in correct + unusual
+            for kind, *_ in x["found"]
+        ),
         "at most 1% are suspect": sum(map(_is("suspect"), correct)) <= 0.01 * len(correct),
         "98% of faults do not pass": len(caught) >= 0.98 * len(known),
         "95% of those get the right cause": sum(x["right"] for x in caught) >= 0.95 * len(caught),

@@ -127,6 +127,12 @@ def test_a_suspect_output_is_diagnosed(rng):
     assert "unusual order" in report.findings[0].message
 
 
+def test_an_unusual_sum_of_exact_partials_gets_no_cause(rng):
+    job = draw_job(rng, Setup(None, None, "channel", ("int8",) * 2, "float32", (8, 16, 2048, 32)))
+    report = aj.verify(Device("tiled", "random_tree", False).run(job), **keywords(job))
+    assert (report.verdict, kinds(report)) == ("suspect", ["unexplained"])
+
+
 def test_a_golden_with_unrounded_partials(rng):
     job = draw_job(rng, PLAIN)
     (finding,) = aj.verify(unrounded(job).astype(job.x1.dtype), **keywords(job)).findings

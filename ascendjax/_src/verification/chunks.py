@@ -118,19 +118,34 @@ class Chunk:
         return fit
 
     def _fits_among(self, chosen: np.ndarray, summer: Summer) -> np.ndarray:
-        """Those of the chosen elements that fit an allowed sum. A few are summed on their own."""
-        sums, count = self._hypothesis.allowed.sums, np.count_nonzero(chosen)
-        if 3 * count > chosen.size:
-            return chosen & self._fits(sums, summer, _EVERYWHERE)
-        fit = np.zeros(chosen.shape, bool)
-        if count:
-            rows, columns = (x[:, None] for x in np.nonzero(chosen))
-            fit[rows, columns] = self._fits(sums, summer.only(rows, columns), (rows, columns))
-        return fit
+        """Those of the chosen elements that fit an allowed sum. The last few are summed alone."""
+        left, own, size = chosen.copy(), summer, chosen.size
+        where: _Where = _EVERYWHERE
+        for rank_sum in self._likeliest_first:
+            count = int(np.count_nonzero(left))
+            if not count:
+                break
+            if 3 * count < size:
+                rows, columns = (x[:, None] for x in np.nonzero(left))
+                where, own, size = (rows, columns), summer.only(rows, columns), count
+            left[where] &= ~self._fits([rank_sum], own, where)
+        return chosen & ~left
+
+    @functools.cached_property
+    def _likeliest_first(self) -> list[RankSum]:
+        """The allowed sums: the plan's own, and last those in float32, which hardly differ."""
+        own = self._hypothesis.plan.rank_sum
+        return sorted(
+            self._hypothesis.allowed.sums,
+            key=lambda x: (
+                (x.order, x.accumulate) != (own.order, own.accumulate),
+                x.accumulate == "float32" and x.order != "ascending",
+            ),
+        )
 
     @functools.cached_property
     def _first_total(self) -> Interval:
-        return next(self._expected.totals(self._hypothesis.allowed.sums[0]))
+        return next(self._expected.totals(self._likeliest_first[0]))
 
     @functools.cached_property
     def bounds(self) -> Interval:

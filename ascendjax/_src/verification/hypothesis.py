@@ -50,6 +50,7 @@ class Hypothesis(NamedTuple):
         part, factor: a supposed fault, in which these products count `factor` times.
         detour: a supposed fault between the steps.
         epilogue: a supposed fault that follows the sum over ranks.
+        has_fractions: whether a supposed fault has made integer codes other than whole numbers.
     """
 
     plan: Plan
@@ -60,6 +61,7 @@ class Hypothesis(NamedTuple):
     factor: float = 1.0
     detour: Detour | None = None
     epilogue: Epilogue | None = None
+    has_fractions: bool = False
 
     @property
     def ranks(self) -> int:
@@ -80,7 +82,8 @@ class Hypothesis(NamedTuple):
     @property
     def integer(self) -> bool:
         """Whether the accumulator is an int32."""
-        return self.inputs.x1.is_integer and self.inputs.x2.is_integer and not self.scales_in_sum
+        has_integers = self.plan.x1.is_integer and self.plan.x2.is_integer
+        return has_integers and not self.scales_in_sum and not self.has_fractions
 
     @property
     def bias_in_sum(self) -> bool:

@@ -172,6 +172,8 @@ def with_values(hypothesis: Hypothesis, name: str, values: np.ndarray) -> Hypoth
     side: Side = "x1" if name.startswith("x1") else "x2"
     values = values if side == "x1" else values.swapaxes(1, 2)
     if name == side:
+        if hypothesis.integer and (values - np.rint(values) != 0).any():
+            hypothesis = hypothesis._replace(has_fractions=True)
         return hypothesis.with_operand(side, codes=values, element_type="float32")
     if name.endswith("offset"):
         return hypothesis.with_operand(side, zero_point=values)

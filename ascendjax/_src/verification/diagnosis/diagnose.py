@@ -62,8 +62,8 @@ _FAMILIES: tuple[Family, ...] = (
 )
 # These say what kind of fault it is, but not by which rule.
 _FALLBACKS: tuple[Family, ...] = (line_fits.causes, elementwise.any_function, rounding.any_rounding)
-# Uniform inputs hide every wrong index, and let any of the other families fit by chance.
-_FOR_UNIFORM = arithmetic.causes, added_terms.causes, factors.causes, input_formats.causes
+# With uniform inputs, or only a few suspect elements, the other families could fit by chance.
+_FOR_LITTLE_EVIDENCE = arithmetic.causes, added_terms.causes, factors.causes, input_formats.causes
 _MOST_CAUSES = 3
 
 
@@ -98,8 +98,8 @@ def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
 
 
 def _best(evidence: Evidence, budget: Budget) -> list[Found]:
-    if evidence.is_uniform:
-        return Search(evidence, budget).best(_FOR_UNIFORM, ())
+    if evidence.says_little:
+        return Search(evidence, budget).best(_FOR_LITTLE_EVIDENCE, ())
     return Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
 
 
@@ -107,7 +107,7 @@ def _overlapping(
     evidence: Evidence, budget: Budget
 ) -> tuple[Finding, Evidence, list[Found]] | None:
     """A first fault, the evidence once that is supposed, and a second fault that explains it."""
-    faults = () if evidence.is_uniform else overlaps.first_faults(evidence)
+    faults = () if evidence.says_little else overlaps.first_faults(evidence)
     for finding, rest in itertools.islice(faults, 1 + budget.is_small):
         found = Search(rest, budget).best(_FAMILIES, ()) if rest.wrong.any() else []
         if found and found[0].claim.share > 0.99:

@@ -53,9 +53,14 @@ def known_functions(evidence: Evidence) -> Iterator[Cause]:
     wrong = grid.of(evidence.wrong)
     values, golden = (grid.of(x)[wrong].astype(float) for x in (evidence.floats, evidence.golden))
     fitted = dict(_fitted_functions(evidence, values, golden)) if evidence.is_gross else {}
-    for name, function in (_FUNCTIONS | fitted).items():
+    # These are held to the intervals of any order of the rank sum, which may explain it alone.
+    unchanged = _grades(evidence, lambda x: x, evidence.output(grid))[wrong]
+    functions = _FUNCTIONS | fitted if np.mean(unchanged == FITS) < 0.5 else {}
+    for name, function in functions.items():
         result = function(golden)
-        if np.mean(np.abs(result - values) <= evidence.noise * (abs(result) + abs(golden))) > 0.4:
+        errors = np.abs(result - values)
+        is_nearer = 2 * errors < np.abs(golden - values)
+        if np.mean(is_nearer & (errors <= evidence.noise * (abs(result) + abs(golden)))) > 0.4:
             theory = functools.partial(_grades, evidence, function)
             what = f"{name} is applied to the result"
             kind = "rounding" if "clamp" in name and _is_a_types_limit(values) else "elementwise"

@@ -8,13 +8,14 @@ import numpy as np
 
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.verification.accumulators import as_lines
-from ascendjax._src.verification.chunks import FAR, Output
+from ascendjax._src.verification.chunks import FAIL, FAR, Output
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import runs
 from ascendjax._src.verification.floats import precision
 
 _FOCUS, _UNIFORM_FOCUS, _PROBE = (32, 128), (4, 4), 4
+_FEW_SUSPECTS = 12
 _REVIEWED_WRONG, _REVIEWED_ANY = (12, 40), (6, 12)
 
 
@@ -184,6 +185,12 @@ class Evidence:
     def is_uniform(self) -> bool:
         """Whether all right values are the same, so that little can be told apart."""
         return self.golden.size > 1 and bool((self.golden == self.golden[0, 0]).all())
+
+    @functools.cached_property
+    def says_little(self) -> bool:
+        """Whether the output is uniform, or has no more than a few suspect elements."""
+        is_faint = np.count_nonzero(self.wrong) < _FEW_SUSPECTS and self.status.max() < FAIL
+        return self.is_uniform or bool(is_faint)
 
     @property
     def noise(self) -> float:

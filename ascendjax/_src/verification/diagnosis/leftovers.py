@@ -181,6 +181,8 @@ def _missing_ranks(evidence: Evidence) -> list[str]:
 def _ruled_out(evidence: Evidence) -> str:
     scene = evidence.scene
     parts = "the sum, a rank or a range of k" if scene.hypothesis.ranks > 1 else "a range of k"
+    if evidence.says_little:
+        return f"another rank sum or chip's steps; a factor on {parts}; another format"
     questions = [
         f"a factor on {parts}, or on each row or column",
         "right values in the wrong places",

@@ -35,7 +35,7 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
     scene, k = evidence.scene, evidence.scene.plan.k
     if scene.plan.output_dtype == np.int32 or not has_small_errors(evidence):
         return
-    yield from _rounded_factors(scene)
+    yield from (x for x in _rounded_factors(scene) if _tells_apart(evidence, x.theory))
     splits = [-(-k // parts) for parts in (2, 3, 4, 8)]
     widths = [*splits, scene.plan.k_block, *_WIDTHS, *[1] * (k <= _LONGEST_K_BY_ELEMENT)]
     has_scales = not scene.hypothesis.scales_in_sum and len(scene.arrays.keys() - {"bias"}) > 2
