@@ -187,3 +187,23 @@ def test_refusals(call, message):
 def test_traced_packed_fp4_is_nan_and_not_a_wrong_number():
     result = jax.jit(lambda c: aj.decode(c, "float4_e2m1fn"))(np.uint8([0x21, 0x01]))
     assert_same(result, np.float32([np.nan, 0.5]))
+
+
+@pytest.mark.parametrize(
+    ("format", "saturate", "integers", "expected"),
+    [
+        ("int8", True, [2**32 + 5, 2**31, -(2**33)], [127, 127, -128]),
+        ("int8", False, [2**32 + 5, 2**24 + 1, -(2**24) - 3], [5, 1, -3]),
+        ("int4", False, [2**32 + 5, 2**24 + 9, -(2**24) - 3], [5, -7, -3]),
+        ("float8_e4m3fn", True, [2**32 + 5, 2**31, -(2**33)], [448, 448, -448]),
+        (E8M0, True, [2**40, 2**25 - 1, 2**63 - 1], [2**40, 2**24, 2**62]),
+    ],
+)
+def test_wide_integers_are_neither_cut_nor_rounded_twice(format, saturate, integers, expected):
+    codes = aj.encode(np.int64(integers), format, saturate=saturate)
+    assert aj.decode(codes).tolist() == expected
+
+
+def test_traced_integers_are_rounded_once():
+    encode = jax.jit(lambda x: aj.encode(x, E8M0, saturate=True))
+    assert aj.decode(encode(np.int32([2**25 - 1, 2**31 - 1, 3]))).tolist() == [2**24, 2**30, 2]

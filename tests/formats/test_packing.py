@@ -91,3 +91,9 @@ def test_int4_packing_refuses_what_does_not_fit():
         aj.aclnn.pack_int4(np.arange(1, 9))
     with pytest.raises(aj.AscendError, match="multiple of 8"):
         aj.aclnn.pack_int4(np.arange(4))
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.float4_e2m1fn])
+def test_fractal_nz_refuses_elements_that_fill_no_byte(dtype):
+    with pytest.raises(aj.AscendError, match="8- to 32-bit"):
+        aclnn.pack_fractal_nz(np.ones((16, 64), dtype))

@@ -203,6 +203,7 @@ F, Q = T.reinterpret("float32"), T.reinterpret("int64")
         (lambda: UnifiedBuffer(jnp.zeros((2, 2048), jnp.uint16)).read(T), "jax.vmap"),
         (lambda: LocalTensor(2, "float32", 1), "multiple of 4"),
         (lambda: LocalTensor(0, "float4_e2m1fn", 1), "does not fill a byte"),
+        (lambda: LocalTensor(0, "int4", 1), "does not fill a byte"),
         (lambda: T[1024], "index is 1024"),
         (lambda: T[:1025], "is 1025"),
         (lambda: T[::2], "a view is contiguous"),

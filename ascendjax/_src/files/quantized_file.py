@@ -19,7 +19,7 @@ from ascendjax._src.files.limits import brief, check_fits
 from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming
 from ascendjax._src.files.write import write_bytes
 from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.formats.table import FOUR_BIT
 from ascendjax._src.host_arrays import host_array
 from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 
@@ -29,7 +29,6 @@ MAX_DEPTH = 64
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "ascendjax.version", "ascendjax.tree", "ascendjax.crc32"
 _LEAVES = ("codes", "scale", "zero_point")
 _SEQUENCES = {"list": list, "tuple": tuple}
-_FOUR_BIT = [name for name, format in FORMATS.items() if format.bits == 4]
 
 # The JSON that describes one node of the tree.
 _Node = dict[str, Any]
@@ -136,7 +135,7 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
     array = host_array(x, where)
     type_name = dtype_name(array.dtype, f"The dtype of {where}")
     name = _unused_name(keys, tensors)
-    tensors[name] = _packed(array) if type_name in _FOUR_BIT else array
+    tensors[name] = _packed(array) if type_name in FOUR_BIT else array
     return {"kind": "array", "tensor": name, "dtype": type_name, "shape": array.shape}
 
 
@@ -203,7 +202,7 @@ def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
         return q
     flat, shape = tensors.pop(node["tensor"]), header_shape(node["shape"])
     dtype, size = storage_dtype(dtype_name(node["dtype"])), math.prod(shape)
-    if dtype.name in _FOUR_BIT:
+    if dtype.name in FOUR_BIT:
         check_size(-(-size // 2), flat.nbytes)
         flat = unpack_nibbles(flat.view(np.uint8), dtype)[:size]
     if flat.dtype != dtype:

@@ -15,6 +15,7 @@ from ascendjax._src.formats.rounding import look_up
 from ascendjax._src.formats.table import (
     E8M0_NAN,
     FORMATS,
+    FOUR_BIT,
     Format,
     element_type,
     get_format,
@@ -114,7 +115,7 @@ def bytes_from_codes(x: jax.Array) -> jax.Array:
     Move codes as bytes: XLA on CPU converts FP8 even to select, pad or join it, and so rewrites
     E5M2's NaN code 0x7D as 0x7F (JAX 0.10) or 0x7E (JAX 0.12).
     """
-    if x.dtype in (jnp.float4_e2m1fn, jnp.int4):
+    if x.dtype.name in FOUR_BIT:
         return x.view(jnp.uint4).astype(jnp.uint8)
     return x.view(jnp.uint8) if x.dtype.name.startswith("float8") else x
 

@@ -59,6 +59,9 @@ def encode(
         raise bad_argument("x", f"is {values.dtype}; pass real numbers.")
     if values.dtype == np.float64:
         values = _round_to_odd(values)
+    elif values.dtype.kind in "iu" and values.dtype.itemsize >= 4:
+        wraps = spec.kind == "int" and not saturate
+        values = values.astype(np.int8) if wraps else _integers_as_float32(values)
     return _encode(values, spec, saturate, mode, key)
 
 
@@ -71,6 +74,20 @@ def _round_to_odd(x: Array) -> Array:
     inexact = xp.isfinite(x) & (error != 0)
     toward_zero = near.view(np.int32) - (error > 0).astype(np.int32)
     return xp.where(inexact, (toward_zero | 1).view(np.float32), near)
+
+
+def _integers_as_float32(x: Array) -> Array:
+    """The leading 24 bits or fewer of each, the last of them set if any that follows was.
+
+    So a later rounding gives what it would give the integer. NumPy input stays on the host, as JAX
+    would cut int64 to its low half.
+    """
+    xp = x.__array_namespace__()
+    _, length = xp.frexp(x.astype(np.float32))
+    dropped = xp.maximum(length - 24, 0).astype(x.dtype)
+    kept = x >> dropped
+    is_inexact = kept << dropped != x
+    return ((kept | is_inexact.astype(x.dtype)) << dropped).astype(np.float32)
 
 
 @on_any_mesh()

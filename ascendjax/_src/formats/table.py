@@ -94,6 +94,7 @@ FORMATS = {
         Format(E8M0, "exponent", 8, 2.0**127, -127, 0, "floor", E8M0_NAN, E8M0_NAN),
     )
 }
+FOUR_BIT = tuple(name for name, row in FORMATS.items() if row.bits == 4)
 
 
 @functools.cache

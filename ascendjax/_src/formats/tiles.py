@@ -1,9 +1,9 @@
 """The tiles of FRACTAL_NZ. Imports no JAX, so that files are read without it."""
 
-import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.table import FOUR_BIT
 from ascendjax._src.nibbles import SameKind
 
 _FRACTAL_ROWS = 16
@@ -18,7 +18,7 @@ def fractal_nz_shape(
     A tile's row is 32 bytes. With `square`, 32-bit elements are in the 16 x 16 tiles in which the
     matrix unit leaves its results.
     """
-    if len(shape) < 2 or dtype.itemsize > 4 or dtype == ml_dtypes.float4_e2m1fn:
+    if len(shape) < 2 or dtype.itemsize > 4 or dtype.name in FOUR_BIT:
         raise AscendError(
             f"FRACTAL_NZ is defined for matrices of 8- to 32-bit elements, not {dtype}"
             f"{list(shape)}. Keep other arrays in plain row-major order."

@@ -5,7 +5,7 @@ import numpy as np
 
 from ascendjax._src.errors import bad_argument
 from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.formats.table import FORMATS, FOUR_BIT
 
 
 def is_float(type_name: str) -> bool:
@@ -42,7 +42,7 @@ def ulp(magnitude: np.ndarray, type_name: str) -> np.ndarray:
 
 def may_be_packed(dtype: np.dtype, type_name: str) -> bool:
     """Whether this is a 4-bit format given as bytes, each of which could hold two codes."""
-    return dtype == np.uint8 and type_name in FORMATS and FORMATS[type_name].bits == 4
+    return dtype == np.uint8 and type_name in FOUR_BIT
 
 
 def refuse_packed(codes: np.ndarray, type_name: str, argument: str) -> None:

@@ -13,7 +13,7 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.formats.decode import bytes_from_codes, element_values
-from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.formats.table import FORMATS, FOUR_BIT
 from ascendjax._src.kernels import host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
 from ascendjax._src.quantization.blocks import ceil_div
@@ -179,7 +179,7 @@ def _strip(x2: Matrix, top: jax.Array | int, height: int) -> Matrix:
 def _strip_of_codes(x2: Matrix, top: jax.Array | int, height: int) -> Matrix:
     """x2 with some stored rows of its codes, one in each byte."""
     width = x2.codes.shape[1]
-    if x2.codes.dtype not in (jnp.int4, jnp.float4_e2m1fn) or width % 2:
+    if x2.codes.dtype.name not in FOUR_BIT or width % 2:
         codes = lax.dynamic_slice_in_dim(x2.as_bytes().codes, top, height)
         return dataclasses.replace(x2, codes=codes)
     byte = jnp.int8 if x2.is_integer else jnp.uint8

@@ -13,6 +13,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import Array, TargetName
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.names import dtype_name, storage_dtype
+from ascendjax._src.formats.table import FOUR_BIT
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
@@ -232,6 +233,6 @@ def regroup(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 def _element_type(dtype: DTypeLike) -> np.dtype:
     name = dtype_name(dtype)
-    if name in ("bool", "float4_e2m1fn"):
+    if name in ("bool", *FOUR_BIT):
         raise AscendError(f"dtype is {name}, which does not fill a byte; view it as uint8.")
     return storage_dtype(name)
