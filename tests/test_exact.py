@@ -112,6 +112,15 @@ def test_opaque_keeps_an_addition_of_zeros():
     canary(lambda opaque, x: opaque(zeros) + x, exact.opaque, identity, -zeros, expected=zeros)
 
 
+def test_add_keeps_a_constant_zero_even_where_opaque_does_not():
+    zeros = np.zeros((1, 1), np.float32)
+
+    def plus_a_row(add, y):
+        return add(y, exact.opaque(np.zeros(1, np.float32))[None, :])
+
+    canary(plus_a_row, exact.add, jnp.add, -zeros, expected=zeros)
+
+
 def test_to_unsigned_moves_nans_unchanged():
     codes = np.arange(256, dtype=np.uint8)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ascendjax._src.errors import bad_argument
-from ascendjax._src.host_arrays import host_array
+from ascendjax._src.host_arrays import FLOAT_DTYPES, host_array
 
 # An array on a device or on the host. Readers keep NumPy arrays on the host, because JAX would
 # cut their 64-bit elements to 32 bits.
@@ -18,8 +18,6 @@ CommModeName = Literal["aiv", "ai_cpu", "aicpu", "ccu"]
 Rounding = Literal["ties_even", "ties_away", "floor", "stochastic", "hybrid"]
 Granularity = Literal["tensor", "channel", "mx"] | tuple[int, int]
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-
 
 def as_array(x: object, argument: str) -> Array:
     """Leaves JAX arrays alone and makes anything else a NumPy array, so no bit is lost yet."""
@@ -29,7 +27,7 @@ def as_array(x: object, argument: str) -> Array:
 def float_array(x: object, argument: str) -> Array:
     """An array of 16-bit or wider floats."""
     array = as_array(x, argument)
-    if array.dtype.name not in _FLOATS:
+    if array.dtype.name not in FLOAT_DTYPES:
         raise bad_argument(
             argument,
             f"is {array.dtype}; pass float16, bfloat16 or float32 values. For codes that exist "

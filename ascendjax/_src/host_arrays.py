@@ -15,6 +15,8 @@ from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 _Other = TypeVar("_Other")
 _Tensor = Any  # torch is optional, and so are its types.
 
+# What a user may give values in. The operators have no float64, and round it to float32.
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 TORCH_FP4 = "torch.float4_e2m1fn_x2"
 
 

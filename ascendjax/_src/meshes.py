@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 # For each axis of an array, the mesh axes that split it.
 Splits = list[tuple[str, ...]]
 # From a call's arguments, by name, to the splits that its result should have.
-Rule = Callable[[Mapping[str, Any]], Splits]
+SplitRule = Callable[[Mapping[str, Any]], Splits]
 
 
 def splits_of(x: object) -> Splits:
@@ -42,7 +42,7 @@ def like_first_array(arguments: Mapping[str, Any]) -> Splits:
 
 
 def on_any_mesh(
-    rule: Rule = like_first_array,
+    rule: SplitRule = like_first_array,
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """A decorator. It changes nothing unless a mesh with explicit axes is set or holds an argument.
 

@@ -2,6 +2,7 @@
 
 import io
 
+from ascendjax._src.cli.error_map import PLOT_SUFFIXES
 from ascendjax._src.errors import check_choice, import_extra
 from ascendjax._src.vector.addressing import Layout, Sweep, runs_of
 
@@ -11,7 +12,7 @@ _MOST_BLOCK_LINES = 96
 
 def draw(sweep: Sweep, layouts: tuple[Layout, ...], dtype: str, shown: int, suffix: str) -> bytes:
     """The picture of the first `shown` repeats, in the format of this file suffix."""
-    check_choice("--plot's suffix", suffix.lower(), (".png", ".svg", ".pdf"))
+    check_choice("--plot's suffix", suffix.lower(), PLOT_SUFFIXES)
     figures = import_extra("matplotlib.figure", "plot")
     ticker = import_extra("matplotlib.ticker", "plot")
     figure = figures.Figure((9, min(2.6 + 0.4 * shown, 10)), layout="constrained")

@@ -148,8 +148,8 @@ def _figure(
 
     from ascendjax._src.cli.error_map import draw
     from ascendjax._src.formats.values import is_float
-    from ascendjax._src.metrics.compare import BLOCK_BYTES, REPEAT_BYTES
     from ascendjax._src.metrics.differences import ulp_errors
+    from ascendjax._src.vector.addressing import BLOCK_BYTES, REPEAT_BYTES
 
     errors = ulp_errors(actual, golden)
     unit = "absolute error"

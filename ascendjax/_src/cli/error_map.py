@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-_FORMATS = (".png", ".svg", ".pdf")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Few enough that a cell is several pixels wide, and a grid line does not hide it.
 _MAX_CELLS = 128
 _MAX_LINES = 64
@@ -25,8 +25,8 @@ _STRAY_COLOUR = "#0072b2"
 
 def check_plot(path: Path, *, force: bool) -> None:
     """Refuses a plot that could not be saved, before the work that leads to it."""
-    if path.suffix.lower() not in _FORMATS:
-        raise AscendError(f"--plot is {str(path)!r}; end its name with {one_of(_FORMATS)}.")
+    if path.suffix.lower() not in PLOT_SUFFIXES:
+        raise AscendError(f"--plot is {str(path)!r}; end its name with {one_of(PLOT_SUFFIXES)}.")
     check_writable(path, force=force)
     import_extra("matplotlib.figure", "plot")
 

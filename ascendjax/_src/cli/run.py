@@ -90,7 +90,7 @@ def _read_weights(path: Path, tensor: str | None, transposed: bool) -> "np.ndarr
 
     from ascendjax._src.files.read import read_tensor
     from ascendjax._src.files.stored import ReadError
-    from ascendjax._src.formats.table import WIDE_FLOATS
+    from ascendjax._src.host_arrays import FLOAT_DTYPES
 
     try:
         w = read_tensor(path, name=tensor)
@@ -98,7 +98,7 @@ def _read_weights(path: Path, tensor: str | None, transposed: bool) -> "np.ndarr
         if error.option != "name":
             raise
         raise AscendError(f"{error} For the name, give --tensor.") from None
-    if w.ndim != 2 or w.size == 0 or w.dtype.name not in (*WIDE_FLOATS, "float64"):
+    if w.ndim != 2 or w.size == 0 or w.dtype.name not in FLOAT_DTYPES:
         raise AscendError(
             f"{tensor or path} is {w.dtype} of shape {w.shape}; choose an unquantized float matrix."
         )

@@ -15,7 +15,8 @@ from ascendjax._src.files import log_prefix, narrow
 from ascendjax._src.files.limits import MAX_AXES
 from ascendjax._src.files.stored import Contents, Stored
 from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.values import values_of
+from ascendjax._src.formats.table import E8M0
+from ascendjax._src.formats.values import is_float, values_of
 
 _HEADER = re.compile(r"DumpTensor\s*:\s*(desc\s*=.*)", re.IGNORECASE)
 _FIELD = re.compile(r"(\w+)\s*=\s*([^\s,;\[]+)")
@@ -31,7 +32,6 @@ _LIST_START = re.compile(
 _NOTICE = re.compile(r"shape[^\n\[]{0,20}\[([0-9, ]+)\]", re.IGNORECASE)
 _MISSING = "-"
 _CAVEAT = "DumpTensor prints 6 decimals, so its floats can be off by 5e-7 and a rounding."
-_E8M0 = "float8_e8m0fnu"
 _E8M0_CAVEAT = "DumpTensor prints E8M0 codes 0 to 106 alike, as 0.000000; they are read as code 0."
 
 
@@ -130,9 +130,9 @@ def _stored(log: str, header: re.Match[str]) -> Stored:
 
 
 def _caveat(values: np.ndarray, type_name: str) -> str | None:
-    if type_name == _E8M0:
+    if type_name == E8M0:
         return _E8M0_CAVEAT if (values.view(np.uint8) == 0).any() else None
-    return _CAVEAT if "float" in type_name else None
+    return _CAVEAT if is_float(type_name) else None
 
 
 def _line(text: str, position: int) -> int:
@@ -187,10 +187,12 @@ def _parse_list(text: str, start: int, end: int) -> tuple[list[re.Match[str]], t
 
 def _values(text: str, tokens: list[re.Match[str]], type_name: str) -> np.ndarray:
     dtype = storage_dtype(type_name)
-    is_float = "float" in type_name
-    pattern = _FLOAT if is_float else "[01]|true|false" if dtype == np.bool_ else _INTEGER
-    if is_float and dtype.itemsize == 1:  # Bare integers could be codes or values.
+    if not is_float(type_name):
+        pattern = "[01]|true|false" if dtype == np.bool_ else _INTEGER
+    elif dtype.itemsize == 1:  # Bare integers could be codes or values.
         pattern = rf"(?![-+]?[0-9]+\Z){_FLOAT}"
+    else:
+        pattern = _FLOAT
     grammar = re.compile(pattern, re.IGNORECASE)
     for token in tokens:
         if not grammar.fullmatch(token[0]):
@@ -198,7 +200,7 @@ def _values(text: str, tokens: list[re.Match[str]], type_name: str) -> np.ndarra
     words = [token[0].lower() for token in tokens]
     if dtype == np.bool_:
         return np.array([word in ("1", "true") for word in words], dtype)
-    if is_float:
+    if is_float(type_name):
         values, wrong = _nearest(np.array([float(word) for word in words]), type_name)
     else:
         limits, numbers = ml_dtypes.iinfo(dtype), [int(word) for word in words]
@@ -213,7 +215,7 @@ def _nearest(printed: np.ndarray, type_name: str) -> tuple[np.ndarray, np.ndarra
     """The elements that were printed as these numbers, and where there is no such element."""
     with np.errstate(all="ignore"):
         # E8M0 has no zero: what prints as 0.000000 is taken as its least value, code 0.
-        meant = np.where(printed == 0, 2.0**-127, printed) if type_name == _E8M0 else printed
+        meant = np.where(printed == 0, 2.0**-127, printed) if type_name == E8M0 else printed
         elements = narrow.nearest(meant, type_name)
         values = values_of(elements, type_name)
         wrong = (np.isnan(values) != np.isnan(printed)) | (np.isinf(values) != np.isinf(printed))

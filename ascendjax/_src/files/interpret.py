@@ -17,11 +17,11 @@ from ascendjax._src.formats.values import is_float
 from ascendjax._src.nibbles import unpack_nibbles
 
 FP4 = "float4_e2m1fn"
-_BYTE_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", FP4)
+_NARROW_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", FP4)
 # Types that some tools lack travel as their bit patterns, in an integer of their width.
 _CARRIED = {
-    "uint8": (*_BYTE_FLOATS, "int4"),
-    "int8": _BYTE_FLOATS,
+    "uint8": (*_NARROW_FLOATS, "int4"),
+    "int8": _NARROW_FLOATS,
     "uint16": ("bfloat16", "float16"),
     "int16": ("bfloat16", "float16"),
 }
@@ -161,7 +161,7 @@ def _element_type(stored: Stored, options: ReadOptions) -> str:
             )
         raise ReadError(
             "NumPy saved its elements as bare bytes, without their type; "
-            f"give a dtype, such as {one_of(_BYTE_FLOATS)}.",
+            f"give a dtype, such as {one_of(_NARROW_FLOATS)}.",
             option="dtype",
         )
     if asked is None:
@@ -170,7 +170,7 @@ def _element_type(stored: Stored, options: ReadOptions) -> str:
     if own is None and stored.itemsize not in (None, storage_dtype(asked).itemsize):
         raise ReadError(
             f"dtype is {asked}, but its elements are {stored.itemsize} byte wide; "
-            f"use {one_of(_BYTE_FLOATS)}.",
+            f"use {one_of(_NARROW_FLOATS)}.",
             option="dtype",
         )
     if not takes_label(stored, asked):

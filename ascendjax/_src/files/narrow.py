@@ -9,8 +9,8 @@ from ascendjax._src.files.stored import ReadError, Stored
 from ascendjax._src.formats.names import storage_dtype
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.formats.values import is_float, values_of
+from ascendjax._src.host_arrays import FLOAT_DTYPES
 
-_WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _SIGNED_INTEGERS = ("int8", "int16", "int32", "int64")
 
 
@@ -19,8 +19,8 @@ def is_widened(own: str | None, asked: str) -> bool:
     if own is None or _bits(asked) >= _bits(own):
         return False
     if asked in FORMATS and FORMATS[asked].kind == "int":
-        return own in (*_WIDE_FLOATS, *_SIGNED_INTEGERS)
-    return is_float(asked) and own in _WIDE_FLOATS
+        return own in (*FLOAT_DTYPES, *_SIGNED_INTEGERS)
+    return is_float(asked) and own in FLOAT_DTYPES
 
 
 def narrowed(stored: Stored, asked: str) -> Stored:

@@ -17,52 +17,54 @@ from ascendjax._src.formats.table import FORMATS, FOUR_BIT
 from ascendjax._src.kernels import host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
 from ascendjax._src.quantization.blocks import ceil_div
-from ascendjax._src.quantization.operand import Operand
-
-Matrix = Operand[jax.Array]
+from ascendjax._src.quantization.operand import JaxOperand
 
 MOST_ROWS = 16
 LEAST_WEIGHTS = 2**20
 STRIP_ELEMENTS = 2**17  # Half a megabyte of float32.
 
 
-def applies(x1: Matrix, x2: Matrix) -> bool:
+def applies(x1: JaxOperand, x2: JaxOperand) -> bool:
     """Whether strips are faster than one dot."""
     is_large = x2.element_type in FORMATS and x2.codes.size >= LEAST_WEIGHTS
     return is_large and x1.lines <= MOST_ROWS and host.is_cpu()
 
 
-def product(left: jax.Array, x2: Matrix, values_of: Callable[[Matrix], jax.Array]) -> jax.Array:
+def product(
+    left: jax.Array, x2: JaxOperand, values_of: Callable[[JaxOperand], jax.Array]
+) -> jax.Array:
     """`left @ x2` in float32, where `values_of` gives the float32 values of a strip of x2."""
     if x2.k_axis == -1:
-        return _by_lines(lambda strip: _strip_times(values_of(strip), left), left, x2, jnp.float32)
+        return _over_strips_of_lines(
+            lambda strip: _strip_times(values_of(strip), left), left, x2, jnp.float32
+        )
 
-    def add(total: jax.Array, top: jax.Array | int, strip: Matrix) -> jax.Array:
+    def add(total: jax.Array, top: jax.Array | int, strip: JaxOperand) -> jax.Array:
         return total + _times_strip(left, top, values_of(strip))
 
     return _over_strips(add, _zeros((len(left), x2.lines), left, x2), x2, _height(x2))
 
 
-def integer_product(x1: Matrix, x2: Matrix) -> jax.Array:
+def integer_product(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
     """`x1 @ x2` of integer codes in int32, from float32 dots that are short enough to be exact."""
     left = code_values(x1)
 
-    def lines(strip: Matrix) -> jax.Array:
+    def lines(strip: JaxOperand) -> jax.Array:
         right = code_values(strip)
         runs = [slice(top, top + EXACT_INT8_TERMS) for top in range(0, x1.k, EXACT_INT8_TERMS)]
         sums = [_strip_times(right[:, run], left[:, run]).astype(jnp.int32) for run in runs]
         return sum(sums[1:], sums[0])
 
-    def add(total: jax.Array, top: jax.Array | int, strip: Matrix) -> jax.Array:
+    def add(total: jax.Array, top: jax.Array | int, strip: JaxOperand) -> jax.Array:
         return total + _times_strip(left, top, code_values(strip)).astype(jnp.int32)
 
     if x2.k_axis == -1:
-        return _by_lines(lines, left, x2, jnp.int32)
+        return _over_strips_of_lines(lines, left, x2, jnp.int32)
     start = _zeros((x1.lines, x2.lines), left, x2).astype(jnp.int32)
     return _over_strips(add, start, x2, min(_height(x2), EXACT_INT8_TERMS))
 
 
-def per_block_product(x1: Matrix, x2: Matrix, width: int) -> jax.Array:
+def per_block_product(x1: JaxOperand, x2: JaxOperand, width: int) -> jax.Array:
     """The per-block sum over ascending k-blocks of this width. Each operation rounds by itself."""
     left, count = code_values(x1), ceil_div(x1.k, width)
     row_scales = jnp.ones((x1.lines, count), jnp.float32) if x1.scale is None else x1.scale
@@ -71,7 +73,7 @@ def per_block_product(x1: Matrix, x2: Matrix, width: int) -> jax.Array:
         scale = row_scale if column_scale is None else exact.pin(row_scale * column_scale)
         return exact.pin(product * scale)
 
-    def add(total: jax.Array, top: jax.Array | int, strip: Matrix) -> jax.Array:
+    def add(total: jax.Array, top: jax.Array | int, strip: JaxOperand) -> jax.Array:
         product = _times_strip(left, top, code_values(strip))
         row_scale = lax.dynamic_slice_in_dim(row_scales, top // width, 1, axis=1)
         return total + term(product, row_scale, strip.scale)
@@ -84,17 +86,19 @@ def per_block_product(x1: Matrix, x2: Matrix, width: int) -> jax.Array:
         """From (lines, k) to (k-blocks, lines, width)."""
         return jnp.pad(x, ((0, 0), (0, -x1.k % width))).reshape(len(x), count, width).swapaxes(0, 1)
 
-    def products_of(strip: Matrix) -> jax.Array:
+    def products_of(strip: JaxOperand) -> jax.Array:
         right = element_values(in_blocks(strip.codes), strip.element_type)
         return jax.vmap(_strip_times)(right, in_blocks(left)).swapaxes(0, 1)
 
     # With few rows, the products of all k-blocks are small beside the weight.
-    products = _by_lines(products_of, left, x2, jnp.float32, (count, x1.lines)).swapaxes(0, 1)
+    products = _over_strips_of_lines(
+        products_of, left, x2, jnp.float32, (count, x1.lines)
+    ).swapaxes(0, 1)
     scales = row_scales.T[:, :, None], None if x2.scale is None else x2.scale.T[:, None, :]
     return lax.scan(lambda total, x: (total + term(*x), None), start, (products, *scales))[0]
 
 
-def code_values(x: Matrix) -> jax.Array:
+def code_values(x: JaxOperand) -> jax.Array:
     """The float32 values of the codes, before any scale."""
     return element_values(x.codes, x.element_type)
 
@@ -115,30 +119,30 @@ def _at_least_two_rows(left: jax.Array) -> jax.Array:
     return jnp.pad(left, ((0, 1), (0, 0))) if len(left) == 1 else left
 
 
-def _by_lines(
-    multiply: Callable[[Matrix], jax.Array],
+def _over_strips_of_lines(
+    multiply: Callable[[JaxOperand], jax.Array],
     left: jax.Array,
-    x2: Matrix,
+    x2: JaxOperand,
     dtype: type,
     shape_of_line: tuple[int, ...] | None = None,
 ) -> jax.Array:
     """For x2 stored (n, k). `multiply` gives a strip's lines first; the result has them last."""
 
-    def write(output: jax.Array, top: jax.Array | int, strip: Matrix) -> jax.Array:
+    def write(output: jax.Array, top: jax.Array | int, strip: JaxOperand) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(output, multiply(strip), top, 0)
 
     start = _zeros((x2.lines, *(shape_of_line or (len(left),))), left, x2).astype(dtype)
     return _over_strips(write, start, x2, _height(x2)).T
 
 
-def _height(x2: Matrix) -> int:
+def _height(x2: JaxOperand) -> int:
     """How many stored rows make a strip. Along k, they are whole blocks."""
     height = max(STRIP_ELEMENTS // x2.codes.shape[1], 1)
     block = _rows_per_scale(x2) or 1
     return ceil_div(height, block) * block
 
 
-def _rows_per_scale(x2: Matrix) -> int | None:
+def _rows_per_scale(x2: JaxOperand) -> int | None:
     """How many stored rows share a row of scales; None if all do."""
     if x2.k_axis == -1:
         return 1
@@ -146,9 +150,9 @@ def _rows_per_scale(x2: Matrix) -> int | None:
 
 
 def _over_strips(
-    step: Callable[[jax.Array, jax.Array | int, Matrix], jax.Array],
+    step: Callable[[jax.Array, jax.Array | int, JaxOperand], jax.Array],
     start: jax.Array,
-    x2: Matrix,
+    x2: JaxOperand,
     height: int,
 ) -> jax.Array:
     """Folds `step(so far, a strip's first stored row, the strip)` over x2, from the top."""
@@ -165,7 +169,7 @@ def _over_strips(
     return step(state, top, _strip(x2, top, rest)) if rest else state
 
 
-def _strip(x2: Matrix, top: jax.Array | int, height: int) -> Matrix:
+def _strip(x2: JaxOperand, top: jax.Array | int, height: int) -> JaxOperand:
     strip, rows = _strip_of_codes(x2, top, height), _rows_per_scale(x2)
     if rows is None:
         return strip
@@ -176,7 +180,7 @@ def _strip(x2: Matrix, top: jax.Array | int, height: int) -> Matrix:
     return dataclasses.replace(strip, scale=scale, zero_point=zero_point)
 
 
-def _strip_of_codes(x2: Matrix, top: jax.Array | int, height: int) -> Matrix:
+def _strip_of_codes(x2: JaxOperand, top: jax.Array | int, height: int) -> JaxOperand:
     """x2 with some stored rows of its codes, one in each byte."""
     width = x2.codes.shape[1]
     if x2.codes.dtype.name not in FOUR_BIT or width % 2:
@@ -198,5 +202,5 @@ def _strip_of_codes(x2: Matrix, top: jax.Array | int, height: int) -> Matrix:
     return dataclasses.replace(x2, codes=codes, element_type=element_type)
 
 
-def _zeros(shape: tuple[int, ...], *operands: jax.Array | Matrix) -> jax.Array:
+def _zeros(shape: tuple[int, ...], *operands: jax.Array | JaxOperand) -> jax.Array:
     return zeros_like_result(shape, *jax.tree.leaves(operands))

@@ -12,12 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName, as_array, prng_key
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.layers.factors import keys_for
 from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.layers.simulated_ranks import product_on_simulated_ranks
-from ascendjax._src.layers.stacks import Axes, as_stack, quantized_stack
+from ascendjax._src.layers.stacks import Axes, as_stack, weight_stack
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.given_scales import Static
 
@@ -100,7 +100,7 @@ def layer_dot(
         )
     except (TypeError, ValueError) as error:
         raise AscendError(f"lhs is {lhs.shape} and rhs is {rhs.shape}: {error}") from None
-    if like.dtype.name not in (*WIDE_FLOATS, "float64") or any(map(jnp.iscomplexobj, (lhs, rhs))):
+    if like.dtype.name not in FLOAT_DTYPES or any(map(jnp.iscomplexobj, (lhs, rhs))):
         raise AscendError(
             f"lhs is {lhs.dtype}, rhs is {rhs.dtype} and their product would be {like.dtype}; "
             "pass real operands and a float16, bfloat16 or float32 preferred_element_type."
@@ -127,8 +127,7 @@ def _batched_product(
     in_weights_order = np.argsort(rhs_k)
     lhs_k, rhs_k = (tuple(axes[i] for i in in_weights_order) for axes in (lhs_k, rhs_k))
     x = as_stack(lhs, lhs_batch, _others(lhs.shape, lhs_batch + lhs_k), lhs_k)
-    groups = rhs_batch, rhs_k, _others(rhs.shape, rhs_batch + rhs_k)
-    w = quantized_stack(rhs, *groups) if isinstance(rhs, QuantizedArray) else as_stack(rhs, *groups)
+    w = weight_stack(rhs, rhs_batch, rhs_k, _others(rhs.shape, rhs_batch + rhs_k))
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
     multiply = product if layer.simulated_ranks is None else product_on_simulated_ranks
 

@@ -6,7 +6,7 @@ import numpy as np
 from ascendjax._src import exact
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.layers import backward
-from ascendjax._src.layers.factors import Factor, Stored, factor, keys_for
+from ascendjax._src.layers.factors import Factor, MaybeQuantized, factor, keys_for
 from ascendjax._src.layers.groups import without_spare_rows
 from ascendjax._src.layers.product import Layer, noise_keys
 from ascendjax._src.layers.storage import plan_product
@@ -19,7 +19,7 @@ from ascendjax._src.quantization.given_scales import Static
 def grouped_product(
     layer: Layer,
     x: jax.Array,
-    w: Stored,
+    w: MaybeQuantized,
     groups: jax.Array,
     output_dtype: np.dtype,
     key: jax.Array | None,
@@ -32,7 +32,7 @@ def grouped_product(
     rows = without_spare_rows(x, groups)
     left = factor("x", rows, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
 
-    def expert(w: Stored, key: jax.Array | None) -> Factor:
+    def expert(w: MaybeQuantized, key: jax.Array | None) -> Factor:
         return factor("w", w, recipe.w, -2, key, None, recipe.zero_saturated)
 
     right = jax.vmap(expert)(w, keys_for(groups, w_key))

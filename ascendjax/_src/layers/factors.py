@@ -12,7 +12,7 @@ from ascendjax._src.quantization.fake import round_trip
 from ascendjax._src.quantization.given_scales import Static
 from ascendjax._src.quantization.quantizer import Quantizer
 
-Stored = jax.Array | QuantizedArray
+MaybeQuantized = jax.Array | QuantizedArray
 
 
 class Factor(NamedTuple):
@@ -24,14 +24,14 @@ class Factor(NamedTuple):
         original: the floats before quantization, for the backward products.
     """
 
-    stored: Stored
+    stored: MaybeQuantized
     values: jax.Array
     original: jax.Array
 
 
 def factor(
     name: str,
-    x: Stored,
+    x: MaybeQuantized,
     quantizer: Quantizer | None,
     axis: int,
     key: jax.Array | None,

@@ -286,7 +286,7 @@ def _weights(
         raise AscendError(f"w has shape {shape}; pass one (k, n) matrix, or vmap over a stack.")
     k_axis, fix = -2, "w is (k, n), so transpose one that is stored (n, k)"
     if isinstance(weights, QuantizedArray):
-        weights = settled_weights(weights, quantizer, x_shape[-1])
+        weights = _settled_weights(weights, quantizer, x_shape[-1])
         k_axis, fix = weights.axis, "Quantize w along its k: axis=0 if it is stored (k, n)"
     if shape[k_axis] != x_shape[-1]:
         raise AscendError(
@@ -296,7 +296,7 @@ def _weights(
     return weights, shape[other_axis(k_axis)]
 
 
-def settled_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
+def _settled_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
     """Checks quantized weights against a recipe's, and gives them their true contracted axis."""
     check_fits_recipe(w, wanted, "w")
     axis = weight_axis("w", w, k)

@@ -17,13 +17,14 @@ from ascendjax._src.layers.factors import Factor, factor
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.layers.storage import plan_product
 from ascendjax._src.ops import collectives
-from ascendjax._src.ops.admission import Violation, refusal
+from ascendjax._src.ops.admission import refusal
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, Operator
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
 from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.signatures import Violation
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.given_scales import Static
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target

@@ -13,12 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName, as_array, is_known, prng_key
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.layers.dot_general import OutSharding
 from ascendjax._src.layers.experts import grouped_product
 from ascendjax._src.layers.product import Layer, make_layer
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
-from ascendjax._src.layers.stacks import as_stack, quantized_stack
+from ascendjax._src.layers.stacks import as_stack, weight_stack
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.ops.group_list import read_groups
 from ascendjax._src.quantization.array import QuantizedArray
@@ -99,7 +99,7 @@ def layer_ragged_dot(
         check_fits_recipe(w, layer.recipe.w, "w")
     floats = [x] if isinstance(w, QuantizedArray) else [x, w]
     result = jnp.result_type(*(floats if dtype is None else [dtype]))
-    if result.name not in (*WIDE_FLOATS, "float64") or any(map(jnp.iscomplexobj, floats)):
+    if result.name not in FLOAT_DTYPES or any(map(jnp.iscomplexobj, floats)):
         raise AscendError(
             f"x is {x.dtype} and the product would be {result}; pass real operands and a float16, "
             "bfloat16 or float32 preferred_element_type."
@@ -126,8 +126,7 @@ def _ragged_dot(
     key: jax.Array | None,
     x_static: Static | None,
 ) -> jax.Array:
-    axes = (0,), (1,), (2,)
-    stack = quantized_stack(w, *axes) if isinstance(w, QuantizedArray) else as_stack(w, *axes)
+    stack = weight_stack(w, (0,), (1,), (2,))
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
     rows = as_stack(x, (0,), (1,))
     return grouped_product(layer, rows, stack, groups, output_dtype, key, x_static).astype(dtype)

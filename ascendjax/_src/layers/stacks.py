@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.layers.factors import MaybeQuantized
 from ascendjax._src.quantization.array import QuantizedArray, whole_array
 from ascendjax._src.quantization.tiling import tiling_of
 
@@ -18,7 +19,14 @@ def as_stack(x: jax.Array, *groups: Axes) -> jax.Array:
     return _merge(x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32), groups)
 
 
-def quantized_stack(w: QuantizedArray, batch: Axes, k: Axes, n: Axes) -> QuantizedArray:
+def weight_stack(w: MaybeQuantized, batch: Axes, k: Axes, n: Axes) -> MaybeQuantized:
+    """Weights, quantized or not, as `(batch, k, n)`."""
+    if isinstance(w, QuantizedArray):
+        return _quantized_stack(w, batch, k, n)
+    return as_stack(w, batch, k, n)
+
+
+def _quantized_stack(w: QuantizedArray, batch: Axes, k: Axes, n: Axes) -> QuantizedArray:
     """The same values as `(batch, k, n)`, where every matrix then has w's granularity."""
     tiling, ndim = tiling_of(w.quantizer.granularity), len(w.shape)
     _check_blocks_survive(w, k, n)

@@ -12,7 +12,7 @@ from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.decode import element_values
 from ascendjax._src.formats.table import FORMATS
-from ascendjax._src.layers.factors import Stored
+from ascendjax._src.layers.factors import MaybeQuantized
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
@@ -25,15 +25,15 @@ class _Way(NamedTuple):
     """One spelling of the product, as an operator's arguments."""
 
     operator: Operator
-    x1: Stored
-    x2: Stored
+    x1: MaybeQuantized
+    x2: MaybeQuantized
     keywords: Keywords
 
 
 def plan_product(
     operator: Operator,
-    x: Stored,
-    w: Stored,
+    x: MaybeQuantized,
+    w: MaybeQuantized,
     output_dtype: np.dtype,
     ranks: int | None,
     options: Keywords,
@@ -59,7 +59,7 @@ def plan_product(
     raise AscendError(f"{refusals[0]} {names}", refusals[0].status)
 
 
-def _published_way(operator: Operator, x: Stored, w: Stored) -> _Way:
+def _published_way(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Way:
     """With no chip to follow, every recipe has a way."""
     if operator.takes_checkpoints:
         if isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray) and _can_fold(x, w):
@@ -79,7 +79,7 @@ def _published_way(operator: Operator, x: Stored, w: Stored) -> _Way:
 
 
 def _chips_ways(
-    operator: Operator, x: Stored, w: Stored, output_dtype: np.dtype, target: str
+    operator: Operator, x: MaybeQuantized, w: MaybeQuantized, output_dtype: np.dtype, target: str
 ) -> Iterator[_Way]:
     """The ways to try, those that lose nothing first."""
     if isinstance(x, QuantizedArray) and _has_zero_point(x):
@@ -96,15 +96,15 @@ def _chips_ways(
         if _tiling(w).powers_of_two:
             yield _as_they_are(operator, x, w.T)
         elif not _tiling(w).varies_along_k and not _has_zero_point(w):
-            by_lines = _as_they_are(operator, _by_lines(x), _by_lines(w))
-            yield by_lines
+            per_line = _as_they_are(operator, _per_line(x), _per_line(w))
+            yield per_line
             if output_dtype == jnp.bfloat16:
-                yield _spelled_out(operator, by_lines.x1, _by_lines(w), output_dtype)
+                yield _spelled_out(operator, per_line.x1, _per_line(w), output_dtype)
     if operator is MATMUL:
         yield _as_they_are(RANK_PARTIAL, x, w)  # What only the fused operator's kernels take.
 
 
-def _as_they_are(operator: Operator, x: Stored, w: Stored) -> _Way:
+def _as_they_are(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Way:
     return _Way(operator, x, w, {"transpose_x2": isinstance(w, QuantizedArray) and w.axis == -1})
 
 
@@ -112,7 +112,9 @@ def _with(way: _Way, **keywords: Unpack[Keywords]) -> _Way:
     return way._replace(keywords={**way.keywords, **keywords})
 
 
-def _spelled_out(operator: Operator, x: Stored, w: QuantizedArray, scale_dtype: np.dtype) -> _Way:
+def _spelled_out(
+    operator: Operator, x: MaybeQuantized, w: QuantizedArray, scale_dtype: np.dtype
+) -> _Way:
     """w as its codes, with its scale and its offset rounded to `scale_dtype`."""
     scale, offset = w.scale, None if w.zero_point is None else -w.zero_point
     if _tiling(w) == PER_LINE:
@@ -128,11 +130,11 @@ def _weight_only(operator: Operator, x: jax.Array, w: QuantizedArray) -> _Way:
     if FORMATS[w.quantizer.format].kind != "int" or kept not in (None, 1):
         return _as_they_are(operator, x, w)
     if group is None or group >= w.shape[w.axis]:
-        return _spelled_out(operator, x, _by_lines(w), x.dtype)
+        return _spelled_out(operator, x, _per_line(w), x.dtype)
     return _with(_spelled_out(operator, x, w, x.dtype), group_size=group)
 
 
-def _by_lines(q: QuantizedArray) -> QuantizedArray:
+def _per_line(q: QuantizedArray) -> QuantizedArray:
     """The same values with a scale for each line, if no scale of `q` varies along k."""
     tiling, shape = _tiling(q), PER_LINE.grid_shape(q.shape, q.axis)
     if tiling.block[0] not in (None, 1) or tiling.grid_shape(q.shape, q.axis)[q.axis] > 1:
@@ -160,7 +162,7 @@ def _folded(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Way:
     whole = jnp.rint(zero_point)
     fraction = jnp.rint((zero_point - whole) * sums.astype(jnp.float32))
     bias = -(whole.astype(jnp.int32) * sums + fraction.astype(jnp.int32))
-    scale = exact.pin(_by_lines(w).scale.squeeze(w.axis) * x.scale.reshape(()))
+    scale = exact.pin(_per_line(w).scale.squeeze(w.axis) * x.scale.reshape(()))
     # A zero point that is NaN, or so far out that the int32 sum could wrap, shows as NaN.
     largest_sum = jnp.abs(zero_point) * jnp.abs(sums.astype(jnp.float32)) + 128.0**2 * x.k
     scale = jnp.where(largest_sum < 2.0**31, scale, exact.NAN)
@@ -188,7 +190,7 @@ def _cannot_fold(operator: Operator, target: str) -> AscendError:
     )
 
 
-def _has_zero_point(x: Stored) -> bool:
+def _has_zero_point(x: MaybeQuantized) -> bool:
     return isinstance(x, QuantizedArray) and x.zero_point is not None
 
 

@@ -14,9 +14,7 @@ from ascendjax._src.formats.values import is_float
 from ascendjax._src.metrics.comparison import Comparison, Mismatch
 from ascendjax._src.metrics.differences import Typed, chunks, differences, typed
 from ascendjax._src.metrics.standards import STANDARDS, Scorer, StandardName, choose_standard
-
-BLOCK_BYTES = 32
-REPEAT_BYTES = 256
+from ascendjax._src.vector.addressing import BLOCK_BYTES, REPEAT_BYTES
 
 
 def compare(

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.layers.dot_general import Numbers, layer_dot
+from ascendjax._src.layers.factors import keys_for
 from ascendjax._src.layers.product import Layer, make_layer
 from ascendjax._src.layers.ragged_dot import layer_ragged_dot
 from ascendjax._src.model import equations
@@ -105,8 +106,7 @@ def _ragged_dot(
     def run(x: jax.Array, w: jax.Array, sizes: jax.Array, key: jax.Array | None) -> jax.Array:
         if x.ndim == 2:
             return layer_ragged_dot(layer, result.dtype, x, w, sizes, key, static)
-        keys = None if key is None else jax.random.split(key, len(x))
-        return jax.vmap(run)(x, w, sizes, keys)
+        return jax.vmap(run)(x, w, sizes, keys_for(x, key))
 
     y = run(x, w, jnp.broadcast_to(sizes, w.shape[:-2]), key)
     return jax.sharding.reshard(y, result.sharding) if _states_sharding(product, operands) else y

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.model import equations
 from ascendjax._src.model.equations import Body, Position, shape_of
 from ascendjax._src.model.tracing import Traced
@@ -225,7 +225,7 @@ def _reason(eqn: JaxprEqn, left: _Origin, right: _Origin) -> Reason | None:
         return Reason.TWO_WEIGHTS
     dtypes = [atom.aval.dtype for atom in (*eqn.invars[:2], *eqn.outvars)]  # type: ignore[attr-defined]
     is_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
-    if is_complex or dtypes[-1].name not in (*WIDE_FLOATS, "float64"):
+    if is_complex or dtypes[-1].name not in FLOAT_DTYPES:
         return Reason.NOT_FLOAT
     return None
 

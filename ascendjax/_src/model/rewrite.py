@@ -71,7 +71,7 @@ def rewrite(
                     return bind(eqn, operands)
                 runs = [runner(b, (*here, i)) for i, b in enumerate(equations.bodies_of(eqn))]
                 rebuild = _REBUILDERS[equations.kind_of(eqn)]
-                outputs, state = rebuild(_Call(eqn, here, runs), operands, context, state)
+                outputs, state = rebuild(_Enclosure(eqn, here, runs), operands, context, state)
                 return outputs
 
             return _evaluate(body, inputs, step), state
@@ -115,7 +115,7 @@ def _variables(atoms: Iterable[Var | Literal]) -> set[Var]:
     return {atom for atom in atoms if isinstance(atom, Var)}
 
 
-class _Call(NamedTuple):
+class _Enclosure(NamedTuple):
     """An equation that holds a replaced product, with a function that runs each of its bodies."""
 
     eqn: JaxprEqn
@@ -123,7 +123,7 @@ class _Call(NamedTuple):
     runs: list[_Run]
 
 
-def _jit(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _jit(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
     def constrained(arrays: Values, shardings: Iterable[object]) -> Values:
         return [
             lax.with_sharding_constraint(x, sharding) if isinstance(sharding, Sharding) else x
@@ -138,7 +138,9 @@ def _jit(call: _Call, inputs: Values, context: Context, state: State) -> tuple[V
     return jax.jit(body)(inputs, context, state)
 
 
-def _remat(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _remat(
+    call: _Enclosure, inputs: Values, context: Context, state: State
+) -> tuple[Values, State]:
     prevent_cse, policy = call.eqn.params["prevent_cse"], call.eqn.params["policy"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = any(prevent_cse)
@@ -146,7 +148,9 @@ def _remat(call: _Call, inputs: Values, context: Context, state: State) -> tuple
     return body(inputs, context, state)
 
 
-def _shard_map(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _shard_map(
+    call: _Enclosure, inputs: Values, context: Context, state: State
+) -> tuple[Values, State]:
     params = call.eqn.params
 
     def body(inputs: Values, context: Context, state: State) -> tuple[Values, State]:
@@ -166,7 +170,9 @@ def _shard_map(call: _Call, inputs: Values, context: Context, state: State) -> t
     )(inputs, context, state)
 
 
-def _custom(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _custom(
+    call: _Enclosure, inputs: Values, context: Context, state: State
+) -> tuple[Values, State]:
     """The new values, with the derivatives that the model's own rule gives the old ones."""
     values, state = call.runs[0](*lax.stop_gradient((inputs, context)), state)
     outputs = [
@@ -176,7 +182,7 @@ def _custom(call: _Call, inputs: Values, context: Context, state: State) -> tupl
     return outputs, state
 
 
-def _scan(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _scan(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
     consts, first, xs = equations.split_scan(call.eqn, inputs)
     options = {name: call.eqn.params[name] for name in ("length", "reverse", "unroll")}
 
@@ -191,7 +197,9 @@ def _scan(call: _Call, inputs: Values, context: Context, state: State) -> tuple[
     return last + ys, state
 
 
-def _while(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _while(
+    call: _Enclosure, inputs: Values, context: Context, state: State
+) -> tuple[Values, State]:
     for_test, consts, first = equations.split_while(call.eqn, inputs)
     test, advance = call.runs
 
@@ -216,11 +224,13 @@ def _where_rows(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(mask, a.shape, range(mask.ndim)), a, b)
 
 
-def _cond(call: _Call, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _cond(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
     return lax.switch(inputs[0], call.runs, inputs[1:], context, state)
 
 
-_REBUILDERS: dict[str | None, Callable[[_Call, Values, Context, State], tuple[Values, State]]] = {
+_REBUILDERS: dict[
+    str | None, Callable[[_Enclosure, Values, Context, State], tuple[Values, State]]
+] = {
     "jit": _jit,
     "remat": _remat,
     "shard_map": _shard_map,

@@ -14,6 +14,7 @@ from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.signatures import Violation
 from ascendjax._src.ops.splits import operator_splits
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED, Target
@@ -147,7 +148,7 @@ def _output_quantization_refusals(
 
 
 def _refusal(chip: Target, rule: str, message: str) -> AscendError:
-    return admission.refusal(chip.name, REDUCE_SCATTER.name, admission.Violation(rule, message))
+    return admission.refusal(chip.name, REDUCE_SCATTER.name, Violation(rule, message))
 
 
 @on_any_mesh(operator_splits)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ascendjax._src.errors import check_choice
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.rows import BIAS_FIRST, BIAS_LAST, Step
 
 CollectiveOperatorName = Literal["matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce"]
 OperatorName = Literal[CollectiveOperatorName, "quant_matmul", "matmul", "grouped_matmul"]
@@ -83,20 +83,20 @@ ALL_REDUCE = Operator(
     after=Collective.SUM_TO_ALL,
     extra_inputs=("x2_offset", "residual"),
     takes_checkpoints=True,
-    published_steps=(Step.BIAS, Step.X2_SCALE, Step.X1_SCALE),
+    published_steps=BIAS_FIRST,
 )
 MATMUL = Operator(
     "matmul",
     extra_inputs=("x2_offset",),
     takes_checkpoints=True,
     has_batch_axes=True,
-    published_steps=(Step.X2_SCALE, Step.X1_SCALE, Step.BIAS),
+    published_steps=BIAS_LAST,
 )
 GROUPED = Operator(
     "grouped_matmul",
     extra_inputs=("x2_offset", "group_list", "group_list_type"),
     takes_checkpoints=True,
-    published_steps=MATMUL.published_steps,
+    published_steps=BIAS_LAST,
 )
 
 OPERATORS: dict[str, Operator] = {

@@ -11,8 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
+from ascendjax._src.arguments import as_array
 from ascendjax._src.errors import AscendError, check_choice, one_of
-from ascendjax._src.formats.decode import as_array
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.meshes import on_any_mesh

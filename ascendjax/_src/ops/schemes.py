@@ -13,12 +13,11 @@ from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels import dot, mx, per_block
 from ascendjax._src.kernels.floats import float_dot
-from ascendjax._src.quantization.operand import Operand
+from ascendjax._src.quantization.operand import JaxOperand
 from ascendjax._src.quantization.tiling import MX, Tiling
 from ascendjax._src.targets.rows import SchemeName, Step
 
-Matrix = Operand[jax.Array]
-Kernel = Callable[[Matrix, Matrix, jax.Array | None, dot.Finish], jax.Array]
+Kernel = Callable[[JaxOperand, JaxOperand, jax.Array | None, dot.Finish], jax.Array]
 
 
 class Scheme(NamedTuple):
@@ -35,11 +34,11 @@ class Scheme(NamedTuple):
     name: SchemeName
     published_steps: tuple[Step, ...]
     scales_in_sum: bool
-    formula: Callable[[Matrix, Matrix], jax.Array]
+    formula: Callable[[JaxOperand, JaxOperand], jax.Array]
     kernel: Kernel | None = None
 
 
-def _sum_of_codes(x1: Matrix, x2: Matrix) -> jax.Array:
+def _sum_of_codes(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
     """`x1 @ x2`, before any scale. The fast dot gives the value, which scale gradients need too."""
     a, b = (element_values(x.codes, x.element_type) for x in (x1, x2.k_first()))
     plain = float_dot(a, b)
@@ -48,15 +47,15 @@ def _sum_of_codes(x1: Matrix, x2: Matrix) -> jax.Array:
     return straight_through(dot.product(*lax.stop_gradient((x1, x2))), plain)
 
 
-def _sum_of_values(x1: Matrix, x2: Matrix) -> jax.Array:
+def _sum_of_values(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
     return float_dot(x1.values(), x2.k_first().values())
 
 
-def _sum_of_mx_values(x1: Matrix, x2: Matrix) -> jax.Array:
+def _sum_of_mx_values(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
     return float_dot(_mx_values(x1), _mx_values(x2.k_first()))
 
 
-def _mx_values(x: Matrix) -> jax.Array:
+def _mx_values(x: JaxOperand) -> jax.Array:
     """As `Operand.values`, but by multiplication, so that a float matrix has a gradient."""
     values = element_values(x.codes, x.element_type)
     if x.scale is None:

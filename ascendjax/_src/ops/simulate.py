@@ -96,10 +96,10 @@ def simulate(
     )
     check_sum_is_made(plan, order, accumulate)
     plan = plan._replace(rank_sum=plan.rank_sum.overridden(order, accumulate))
-    return run_ranks(plan, stacked, driver)
+    return _run_ranks(plan, stacked, driver)
 
 
-def run_ranks(plan: Plan, stacked: Inputs[jax.Array], driver: Driver | None) -> jax.Array:
+def _run_ranks(plan: Plan, stacked: Inputs[jax.Array], driver: Driver | None) -> jax.Array:
     """Runs a planned call, whose arrays have a leading rank axis."""
     ranks, available = plan.ranks, jax.local_device_count()
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(stacked))

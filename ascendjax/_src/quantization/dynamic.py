@@ -16,7 +16,7 @@ from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import get_target
 
 _ONE = np.float32(1)
-_LEAST_RECIPROCAL_SCALE = np.float32(1e-12)
+LEAST_RECIPROCAL_SCALE = np.float32(1e-12)
 
 
 class Scaling(NamedTuple):
@@ -75,7 +75,7 @@ def scaling_of(
     format = FORMATS[quantizer.format]
     steps = np.float32(format.max - format.min)
     if by_reciprocal:
-        scale = jnp.maximum(exact.divide(high - low, steps), _LEAST_RECIPROCAL_SCALE)
+        scale = jnp.maximum(exact.divide(high - low, steps), LEAST_RECIPROCAL_SCALE)
     else:
         scale = exact.pin((high - low) * (_ONE / steps))
     zero_point = format.max - exact.pin(exact.divide(high, scale))

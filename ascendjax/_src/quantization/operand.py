@@ -26,7 +26,7 @@ from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
 from ascendjax._src.quantization.default_axis import DefaultAxis, DefaultAxisOfSquare, is_square
 from ascendjax._src.quantization.dequantize import dequantize
-from ascendjax._src.quantization.tiling import WHOLE, Tiling, other_axis, tiling_of
+from ascendjax._src.quantization.tiling import PER_TENSOR, Tiling, other_axis, tiling_of
 
 
 class Spec(NamedTuple):
@@ -102,7 +102,7 @@ class Operand(Generic[Leaf]):
     @property
     def block(self) -> tuple[int, int]:
         """The (kept, contracted) elements that share a scale, within this matrix."""
-        return (self.tiling or Tiling((WHOLE, WHOLE))).clipped(self.lines, self.k)
+        return (self.tiling or PER_TENSOR).clipped(self.lines, self.k)
 
     def transposed(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
         """The same values, with k on the other axis."""
@@ -159,6 +159,9 @@ class Operand(Generic[Leaf]):
 
         scale, zero_point = jax.tree.map(refined, (scale, self.zero_point))
         return dataclasses.replace(self, scale=scale, zero_point=zero_point, tiling=fine)
+
+
+JaxOperand = Operand[jax.Array]
 
 
 def common_k_block(x1: Operand[Leaf], x2: Operand[Leaf]) -> int:

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from ascendjax._src import exact
 from ascendjax._src.arguments import Granularity, Rounding, flag, float_array, is_known, scale_array
 from ascendjax._src.errors import AscendError, check_choice, one_of, static_int
-from ascendjax._src.formats.table import E8M0, get_format
+from ascendjax._src.formats.table import E8M0, FORMATS, get_format
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization.scales import scale_and_zero_point_of, scale_of
 
-_MX_FORMATS = ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
+_MX_FORMATS = [name for name, format in FORMATS.items() if format.kind == "minifloat"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,7 @@ import dataclasses
 
 from ascendjax._src.targets.one_card import (
     ANY_K,
-    BIAS_FIRST,
-    BYTE_FLOATS,
+    FLOAT32_SCALES,
     FP8_WITH_WORDS,
     WEIGHT_ONLY_ON_950,
     WEIGHT_ONLY_ON_A2,
@@ -15,12 +14,15 @@ from ascendjax._src.targets.one_card import (
 )
 from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8, PER_BLOCK, UNKNOWN_SUM
 from ascendjax._src.targets.rows import (
+    BIAS_FIRST,
+    BYTE_FLOATS,
     FLOATS,
     INVALID_ARGUMENT,
     LINE_SCALES,
     NO_SCALE,
     NULL_ARGUMENT,
     TENSOR_SCALE,
+    TRUNCATED,
     CommMode,
     Signature,
     Step,
@@ -29,10 +31,10 @@ from ascendjax._src.targets.rows import (
     sixteen_bit,
 )
 
-_FLOAT32_SCALES, _BFLOAT16_SCALES = channel_or_tensor("float32"), channel_or_tensor("bfloat16")
+_BFLOAT16_SCALES = channel_or_tensor("bfloat16")
 _INT8 = (
     int8(NO_SCALE, WORDS, ("int32",), ("float16",), BIAS_FIRST),
-    int8(LINE_SCALES, _FLOAT32_SCALES, ("int32",), ("float16",), BIAS_FIRST),
+    int8(LINE_SCALES, FLOAT32_SCALES, ("int32",), ("float16",), BIAS_FIRST),
     int8(
         LINE_SCALES._replace(optional=True), _BFLOAT16_SCALES, ("int32",), ("bfloat16",), BIAS_FIRST
     ),
@@ -49,15 +51,14 @@ _ROUNDS_BEFORE_BIAS = tuple(
     for s in sixteen_bit(("output",))
 )
 _ONE_BFLOAT16_SCALE = TENSOR_SCALE._replace(types=("bfloat16",))
-_TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
 _ON_950 = (
     *_ROUNDS_BEFORE_BIAS,
     Signature(
-        "tensor", (("int8",),), NO_SCALE, _ONE_BFLOAT16_SCALE, ("int32",), ("bfloat16",), _TRUNCATED
+        "tensor", (("int8",),), NO_SCALE, _ONE_BFLOAT16_SCALE, ("int32",), ("bfloat16",), TRUNCATED
     ),
     *_INT8,
     Signature(
-        "channel", BYTE_FLOATS, LINE_SCALES, _FLOAT32_SCALES, ("float32",), FLOATS, BIAS_FIRST
+        "channel", BYTE_FLOATS, LINE_SCALES, FLOAT32_SCALES, ("float32",), FLOATS, BIAS_FIRST
     ),
     FP8_WITH_WORDS,
     PER_BLOCK,

@@ -3,9 +3,6 @@
 import dataclasses
 
 from ascendjax._src.targets.one_card import (
-    BIAS_FIRST,
-    BIAS_LAST,
-    BYTE_FLOATS,
     WEIGHT_ONLY_ON_950,
     WEIGHT_ONLY_ON_A2,
     int8,
@@ -13,6 +10,9 @@ from ascendjax._src.targets.one_card import (
 )
 from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8
 from ascendjax._src.targets.rows import (
+    BIAS_FIRST,
+    BIAS_LAST,
+    BYTE_FLOATS,
     FLOATS,
     HALVES,
     LINE_SCALES,
@@ -23,7 +23,7 @@ from ascendjax._src.targets.rows import (
 )
 
 _PER_TOKEN = LINE_SCALES._replace(optional=True)
-_BFLOAT16_SCALES = LINE_SCALES._replace(types=("bfloat16",))
+_BFLOAT16_LINE_SCALES = LINE_SCALES._replace(types=("bfloat16",))
 _TO_INT32 = int8(NO_SCALE, NO_SCALE, ("int32",), ("int32",), (Step.BIAS,))
 
 
@@ -54,7 +54,7 @@ _FLOAT16, _BFLOAT16 = sixteen_bit(("output",))
 _ON_A2 = (
     _FLOAT16,
     dataclasses.replace(_BFLOAT16, bias=("float32",)),
-    int8(_PER_TOKEN, _BFLOAT16_SCALES, ("int32",), ("bfloat16",), BIAS_FIRST),
+    int8(_PER_TOKEN, _BFLOAT16_LINE_SCALES, ("int32",), ("bfloat16",), BIAS_FIRST),
     int8(_PER_TOKEN, LINE_SCALES, ("int32",), ("float16",), BIAS_FIRST),
     _TO_INT32,
     *_weight_only(WEIGHT_ONLY_ON_A2, digit_kernel_rows=64, zero_group_offsets=True),
@@ -63,7 +63,7 @@ _ON_950 = (
     *sixteen_bit(("output", "float32")),
     *(
         int8(_PER_TOKEN, scales, bias, outputs, steps)
-        for scales, outputs in ((_BFLOAT16_SCALES, ("bfloat16",)), (LINE_SCALES, HALVES))
+        for scales, outputs in ((_BFLOAT16_LINE_SCALES, ("bfloat16",)), (LINE_SCALES, HALVES))
         for bias, steps in ((("int32",), BIAS_FIRST), (("float32", "output"), BIAS_LAST))
     ),
     _TO_INT32,

@@ -5,15 +5,18 @@ import functools
 
 from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8, PER_BLOCK
 from ascendjax._src.targets.rows import (
+    BIAS_FIRST,
+    BIAS_LAST,
+    BYTE_FLOATS,
     E2M1,
     FLOATS,
-    FP8,
     HALVES,
     INVALID_ARGUMENT,
     LINE_SCALES,
     NO_SCALE,
     NULL_ARGUMENT,
     TENSOR_SCALE,
+    TRUNCATED,
     CommMode,
     Scale,
     Signature,
@@ -23,9 +26,6 @@ from ascendjax._src.targets.rows import (
 )
 
 ANY_K = 0, 2**31 - 1
-BYTE_FLOATS = (FP8, ("hifloat8",))
-BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
-BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS
 _LONGEST_AXIS_ON_A2 = 65535
 
 
@@ -35,6 +35,7 @@ def channel_or_tensor(*types: str) -> Scale:
 
 
 WORDS = channel_or_tensor("int64")
+FLOAT32_SCALES = channel_or_tensor("float32")
 int8 = functools.partial(Signature, "channel", (("int8",),))
 
 
@@ -115,17 +116,15 @@ FP8_WITH_WORDS = Signature(
     "channel", BYTE_FLOATS, NO_SCALE, WORDS, ("float32",), FLOATS, BIAS_FIRST
 )
 _ONE_SCALE = TENSOR_SCALE._replace(types=_STATIC.types)
-_TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
-_FLOAT32_SCALES = channel_or_tensor("float32")
 _ON_950 = (
     *_SIXTEEN_BIT,
     int8(NO_SCALE, WORDS, ("int32",), HALVES, BIAS_FIRST),
-    Signature("tensor", (("int8",),), NO_SCALE, _ONE_SCALE, ("int32",), ("bfloat16",), _TRUNCATED),
+    Signature("tensor", (("int8",),), NO_SCALE, _ONE_SCALE, ("int32",), ("bfloat16",), TRUNCATED),
     *_STATIC_INT8,
     *_per_token_int8(either_order=False),
-    Signature("tensor", BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, (), FLOATS, _TRUNCATED),
+    Signature("tensor", BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, (), FLOATS, TRUNCATED),
     Signature(
-        "channel", BYTE_FLOATS, _FLOAT32_SCALES, _FLOAT32_SCALES, ("float32",), FLOATS, BIAS_LAST
+        "channel", BYTE_FLOATS, FLOAT32_SCALES, FLOAT32_SCALES, ("float32",), FLOATS, BIAS_LAST
     ),
     FP8_WITH_WORDS,
     PER_BLOCK,

@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable
 
 from ascendjax._src.targets.rows import (
+    BIAS_LAST,
     BLOCK_SCALES,
+    BYTE_FLOATS,
     E2M1,
     FLOATS,
     FP8,
@@ -15,6 +17,7 @@ from ascendjax._src.targets.rows import (
     MX_SCALES,
     NO_SCALE,
     TENSOR_SCALE,
+    TRUNCATED,
     CommMode,
     Scale,
     Signature,
@@ -53,7 +56,7 @@ def _a2_family(*sums: SumRule) -> Support:
     through_float16 = Step.X2_SCALE, Step.FLOAT16, Step.X1_SCALE, Step.BIAS
     signatures = (
         *sixteen_bit(_ANY_BIAS, scale_type=None),
-        _int8(optional, LINE_SCALES, HALVES, Step.X2_SCALE, Step.X1_SCALE, Step.BIAS),
+        _int8(optional, LINE_SCALES, HALVES, *BIAS_LAST),
         _int8(LINE_SCALES, _WORDS, ("float16",), *through_float16),
         _int8(NO_SCALE, _WORDS, ("float16",), Step.X2_SCALE),  # The kernel never adds this bias.
     )
@@ -71,12 +74,9 @@ def _a2_family(*sums: SumRule) -> Support:
 
 
 _scaled = functools.partial(Signature, bias=("float32",), outputs=FLOATS, ignores_block_size=True)
-_BYTE_FLOATS = (FP8, ("hifloat8",))
-_PER_TENSOR = _scaled(
-    "tensor", _BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, steps=(Step.BIAS, Step.SCALES_19_BITS)
-)
+_PER_TENSOR = _scaled("tensor", BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, steps=TRUNCATED)
 PER_BLOCK = _scaled(
-    "block", _BYTE_FLOATS, BLOCK_SCALES, BLOCK_SCALES, bias=(), steps=(), group_size=(128,) * 3
+    "block", BYTE_FLOATS, BLOCK_SCALES, BLOCK_SCALES, bias=(), steps=(), group_size=(128,) * 3
 )
 MX_FP8 = _scaled("mx", (FP8,), MX_SCALES, MX_SCALES, steps=(Step.BIAS,), group_size=(1, 1, 32))
 MX_FP4 = dataclasses.replace(

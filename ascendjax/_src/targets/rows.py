@@ -77,7 +77,12 @@ class Scale(NamedTuple):
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+BYTE_FLOATS = (FP8, ("hifloat8",))
 E2M1 = "float4_e2m1fn"
+
+BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
+BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS
+TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
 
 NO_SCALE = Scale((), (), (), optional=True)
 TENSOR_SCALE = Scale(("float32",), ((None, None),), (1,))

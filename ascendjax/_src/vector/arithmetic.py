@@ -27,14 +27,14 @@ class Mode:
     round_en: bool = False
 
 
-def is_float(dtype: np.dtype) -> bool:
+def is_float_dtype(dtype: np.dtype) -> bool:
     """Whether this is a floating-point type, bfloat16 included."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
     """a + b."""
-    if is_float(mode.dtype):
+    if is_float_dtype(mode.dtype):
         return _in_float32(floats.add, mode, a, b)
     if not mode.saturate:
         return a + b
@@ -45,7 +45,7 @@ def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def multiply(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
     """a * b."""
-    if is_float(mode.dtype):
+    if is_float_dtype(mode.dtype):
         return _in_float32(floats.multiply, mode, a, b)
     if not mode.saturate:
         return a * b

@@ -18,7 +18,7 @@ from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.targets.chips import get_target
-from ascendjax._src.vector.arithmetic import is_float
+from ascendjax._src.vector.arithmetic import is_float_dtype
 from ascendjax._src.vector.movement import splice
 from ascendjax._src.vector.params import check_type
 
@@ -216,7 +216,7 @@ def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=2)
 def write_elements(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
     """The words with `values` in place from byte `offset`."""
-    if is_float(values.dtype):
+    if is_float_dtype(values.dtype):
         values = refuse_gradient(values, NO_GRADIENT)
     values = exact.opaque(values)
     if values.dtype.itemsize == 1:

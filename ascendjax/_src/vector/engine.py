@@ -16,7 +16,7 @@ from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector import buffer
 from ascendjax._src.vector.addressing import Sweep
-from ascendjax._src.vector.arithmetic import is_float
+from ascendjax._src.vector.arithmetic import is_float_dtype
 from ascendjax._src.vector.buffer import WORD, LocalTensor, UnifiedBuffer, lacks_x64
 from ascendjax._src.vector.movement import Compute, run_in_order, run_sweep
 from ascendjax._src.vector.plan import VectorCall, VectorPlan, plan_instruction
@@ -54,7 +54,7 @@ def _on_arrays(
     (dst, *sources), bits = jax.tree.map(exact.to_unsigned, operands)
     new = run_sweep(_lanes(plan, bits), plan.sweep, plan.layouts, dst, sources)
     value = lax.bitcast_convert_type(new, dtype)
-    if formula is None or not is_float(dtype):
+    if formula is None or not is_float_dtype(dtype):
         return value
     # In float32, so that a cotangent summed over many lanes is rounded once.
     (dst, *sources), wide = jax.tree.map(lambda x: x.astype(jnp.float32), (tensors, element))
@@ -66,7 +66,7 @@ def _on_arrays(
 @functools.partial(jax.jit, static_argnums=0)
 def _in_buffer(plan: VectorPlan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
     sweep = plan.sweep
-    if scalar is not None and is_float(scalar.dtype):
+    if scalar is not None and is_float_dtype(scalar.dtype):
         scalar = refuse_gradient(scalar, buffer.NO_GRADIENT)
     if not sweep.repeats:
         return words

@@ -13,7 +13,7 @@ from ascendjax._src.arguments import Array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.host_arrays import from_torch
-from ascendjax._src.vector.arithmetic import is_float
+from ascendjax._src.vector.arithmetic import is_float_dtype
 
 # A number, or a 0-d array.
 Scalar = int | float | np.number | Array
@@ -48,14 +48,14 @@ def checked_scalar(argument: str, value: Scalar, dtype: np.dtype, shifts: bool) 
         check_same_dtype(argument, value.dtype, dtype)
         return value if isinstance(value, jax.Array) else value.astype(dtype)
     came = np.dtype(value.dtype if hasattr(value, "dtype") else type(value))
-    if not (came.kind in "iu" or (is_float(dtype) and is_float(came))):
-        wanted = "a real number" if is_float(dtype) else "an integer"
+    if not (came.kind in "iu" or (is_float_dtype(dtype) and is_float_dtype(came))):
+        wanted = "a real number" if is_float_dtype(dtype) else "an integer"
         raise AscendError(f"{argument} is {value!r}; a scalar for {dtype} must be {wanted}.")
     if isinstance(value, jax.core.Tracer):
         return value
     if shifts:
         return _shift(argument, int(value), dtype)
-    if is_float(dtype):
+    if is_float_dtype(dtype):
         return _real(argument, value, dtype)
     return _integer(argument, int(value), dtype)
 
@@ -65,7 +65,7 @@ def to_element(scalar: jax.Array, dtype: np.dtype, shifts: bool) -> jax.Array:
     if shifts:
         width = 8 * dtype.itemsize
         scalar = jnp.where((scalar < 0) | (scalar > width), width, scalar)
-    if is_float(dtype) and scalar.dtype != dtype:
+    if is_float_dtype(dtype) and scalar.dtype != dtype:
         scalar = _to_float32(scalar)
     return lax.convert_element_type(scalar, dtype)
 

@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.vector import arithmetic
 from ascendjax._src.vector.movement import Compute
 
@@ -45,9 +46,8 @@ class Instruction:
 
 
 _8, _16, _32, _64 = ((f"int{bits}", f"uint{bits}") for bits in (8, 16, 32, 64))
-_FLOATS = ("float16", "bfloat16", "float32")
-_SIGNED = ("int16", "int32", *_FLOATS)
-_ALL = _16 + _32 + _FLOATS
+_SIGNED = ("int16", "int32", *WIDE_FLOATS)
+_ALL = _16 + _32 + WIDE_FLOATS
 
 ANDS = Instruction("ands", _16, _64, lambda mode, x, s: x & s, bitwise=True)
 ORS = Instruction("ors", _16, _64, lambda mode, x, s: x | s, bitwise=True)

@@ -10,7 +10,7 @@ import numpy as np
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.verification.quantized.legal_codes import (
-    Rule,
+    CodeRule,
     all_follow,
     legal_codes,
     quotients,
@@ -35,7 +35,7 @@ _ROUNDINGS = {
 _ENOUGH_CODES = 8
 
 
-def code_cause(sample: Sample, rule: Rule, wrong: np.ndarray) -> Finding | None:
+def code_cause(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Finding | None:
     """The first cause that fits. `wrong` holds the positions of the codes that break the rule."""
     causes = itertools.chain(
         _special_values(sample, rule, wrong),
@@ -50,7 +50,7 @@ def code_cause(sample: Sample, rule: Rule, wrong: np.ndarray) -> Finding | None:
     return next(causes, None)
 
 
-def _special_values(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _special_values(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
     if np.isnan(quotients(sample, rule, wrong)[0]).all():
         yield Finding(
             "rounding",
@@ -59,18 +59,18 @@ def _special_values(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[F
         )
 
 
-def _other_roundings(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _other_roundings(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
     for mode in [mode for mode in _ROUNDINGS if mode not in ("stochastic", "hybrid")]:
         if all_follow(sample, rule._replace(rounding=mode), wrong):
             yield _rounded(mode, rule)
 
 
-def _rounded(mode: str, rule: Rule) -> Finding:
+def _rounded(mode: str, rule: CodeRule) -> Finding:
     found, wanted = _ROUNDINGS[mode], _ROUNDINGS[rule.rounding]
     return Finding("rounding", f"The codes are rounded {found}, and must be rounded {wanted}.")
 
 
-def _limits(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _limits(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
     """Faults at the ends of the format's range."""
     format, given = sample.format, sample.values(wrong)
     low, high = quotients(sample, rule, wrong)
@@ -96,7 +96,7 @@ def _limits(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
         yield Finding("rounding", f"The subnormals of {format.name} are flushed to zero.")
 
 
-def _narrow_quotients(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _narrow_quotients(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
     """Codes that are at most a little further from their quotients than they may be."""
     if len(wrong) < _ENOUGH_CODES:
         return
@@ -112,7 +112,7 @@ def _narrow_quotients(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator
         yield _rounded("stochastic", rule)
 
 
-def _other_bytes(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _other_bytes(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
     """The right codes in another order or another format."""
     for finding, other in _readings(sample):
         if all_follow(other, rule, wrong):
@@ -152,7 +152,7 @@ def _readings(sample: Sample) -> Iterator[tuple[Finding, Sample]]:
             yield Finding("format", words), dataclasses.replace(sample, quantizer=quantizer)
 
 
-def _other_factors(sample: Sample, rule: Rule, wrong: np.ndarray) -> Iterator[Finding]:
+def _other_factors(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
     """Codes that were made with another scale or zero point than the one beside them."""
     grid = rule.scales[0].reshape(sample.grid)
     divisors = {"are not scaled at all": grid**0, "are multiplied by the scale": 1 / grid}

@@ -11,7 +11,7 @@ from ascendjax._src.verification.quantized.sample import Sample, Where
 _SAMPLED = 256
 
 
-class Rule(NamedTuple):
+class CodeRule(NamedTuple):
     """How a kernel gets from values to codes.
 
     Attributes:
@@ -28,7 +28,7 @@ class Rule(NamedTuple):
     slack: float
 
 
-def quotients(sample: Sample, rule: Rule, where: Where) -> tuple[np.ndarray, np.ndarray]:
+def quotients(sample: Sample, rule: CodeRule, where: Where) -> tuple[np.ndarray, np.ndarray]:
     """The interval in which each element lies before it is rounded."""
     x, block = sample.x[where].astype(np.float64), sample.block_of[where]
     scales = [scale[block] for scale in rule.scales]
@@ -53,7 +53,7 @@ def quotients(sample: Sample, rule: Rule, where: Where) -> tuple[np.ndarray, np.
     return np.where(no_range, -np.inf, low), np.where(no_range, np.inf, high)
 
 
-def legal_codes(sample: Sample, rule: Rule, where: Where) -> tuple[np.ndarray, np.ndarray]:
+def legal_codes(sample: Sample, rule: CodeRule, where: Where) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value that each element's code may have."""
     low, high = quotients(sample, rule, where)
     points = points_of(sample.format)
@@ -69,14 +69,14 @@ def legal_codes(sample: Sample, rule: Rule, where: Where) -> tuple[np.ndarray, n
     )
 
 
-def follows(sample: Sample, rule: Rule, where: Where) -> np.ndarray:
+def follows(sample: Sample, rule: CodeRule, where: Where) -> np.ndarray:
     """Which of these elements have a code that the rule allows."""
     low, high = legal_codes(sample, rule, where)
     values = sample.values(where)
     return (low <= values) & (values <= high)
 
 
-def all_follow(sample: Sample, rule: Rule, suspects: np.ndarray) -> bool:
+def all_follow(sample: Sample, rule: CodeRule, suspects: np.ndarray) -> bool:
     """Whether every code follows the rule. A few of the `suspects` rule most guesses out."""
     parts: list[Where] = [suspects[:: max(len(suspects) // _SAMPLED, 1)], *sample.chunks()]
     return all(follows(sample, rule, where).all() for where in parts)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ascendjax._src.formats.table import E8M0
 from ascendjax._src.formats.values import values_of
+from ascendjax._src.quantization.dynamic import LEAST_RECIPROCAL_SCALE
 from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.quantized.sample import Sample
@@ -14,7 +15,6 @@ from ascendjax._src.verification.quantized.sample import Sample
 # rounded one, as the chip's may be, and two multiplications.
 SLACK = 2.5 * 2.0**-23
 LEAST_NORMAL = 2.0**-126
-_LEAST_RECIPROCAL_SCALE = float(np.float32(1e-12))
 
 
 class Legal(NamedTuple):
@@ -73,7 +73,7 @@ def legal_scales(
         cap = 1 / float(np.float32(sample.quantizer.min_scale))
         legal = np.minimum(legal, cap * np.array([[1 - SLACK], [1], [1 + SLACK]]))
     if target and get_target(target).quantizes_by_reciprocal and not sample.quantizer.symmetric:
-        legal = np.maximum(legal, _LEAST_RECIPROCAL_SCALE)
+        legal = np.maximum(legal, float(LEAST_RECIPROCAL_SCALE))
     return Legal(*np.where(np.isnan(exact), np.nan, legal))
 
 

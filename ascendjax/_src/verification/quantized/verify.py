@@ -16,7 +16,7 @@ from ascendjax._src.verification.chunks import FAIL
 from ascendjax._src.verification.error_size import ErrorSize
 from ascendjax._src.verification.quantized.code_causes import bounds, code_cause
 from ascendjax._src.verification.quantized.legal_codes import (
-    Rule,
+    CodeRule,
     all_follow,
     legal_codes,
     points_of,
@@ -123,7 +123,7 @@ def _read_input(actual: object, x: object) -> np.ndarray:
 
 def _judge(sample: Sample, target: str | None, static: bool) -> Report:
     slack, rounding = 0 if sample.is_mx else SLACK, str(sample.quantizer.rounding)
-    own = right = Rule((sample.scale,), sample.zero_point, rounding, slack)
+    own = right = CodeRule((sample.scale,), sample.zero_point, rounding, slack)
     wrong_blocks = np.zeros(sample.scale.size, bool)
     findings: list[Finding] = []
     if not static:
@@ -162,8 +162,8 @@ def _judge(sample: Sample, target: str | None, static: bool) -> Report:
 
 
 def _judge_scales(
-    sample: Sample, own: Rule, target: str | None
-) -> tuple[Rule, np.ndarray, list[Finding]]:
+    sample: Sample, own: CodeRule, target: str | None
+) -> tuple[CodeRule, np.ndarray, list[Finding]]:
     """The rule for the codes, the blocks whose scale or zero point is wrong, and the cause.
 
     The rule has the device's scale and zero point where those pass, and elsewhere the right ones.
@@ -203,7 +203,7 @@ def _with_example(
     return dataclasses.replace(cause, message=f"{cause.message} {seen}")
 
 
-def _judge_codes(sample: Sample, rule: Rule) -> tuple[np.ndarray, int, ErrorSize]:
+def _judge_codes(sample: Sample, rule: CodeRule) -> tuple[np.ndarray, int, ErrorSize]:
     """Which codes are wrong, how many elements allow several, and the size of the error."""
     is_wrong, undecided, size = np.zeros(sample.x.size, bool), 0, ErrorSize()
     points = points_of(sample.format)
@@ -225,7 +225,7 @@ def _judge_codes(sample: Sample, rule: Rule) -> tuple[np.ndarray, int, ErrorSize
 
 
 def _code_findings(
-    sample: Sample, right: Rule, own: Rule | None, is_wrong: np.ndarray
+    sample: Sample, right: CodeRule, own: CodeRule | None, is_wrong: np.ndarray
 ) -> list[Finding]:
     """The cause in the codes, unless they merely follow the device's `own` wrong scales."""
     wrong = np.flatnonzero(is_wrong)
