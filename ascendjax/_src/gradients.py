@@ -88,7 +88,7 @@ ad.primitive_jvps[_reverse_only_p] = lambda arrays, tangents, message: (
 )
 
 # The identity on tangents. Reverse mode transposes it away, and only forward mode runs it.
-_transpose_only_p = Primitive("transpose_only")
+_transpose_only_p: Primitive = Primitive("transpose_only")
 _transpose_only_p.multiple_results = True
 _transpose_only_p.def_abstract_eval(lambda *tangents, message: tangents)
 ad.primitive_transposes[_transpose_only_p] = lambda cotangents, *tangents, message: [
