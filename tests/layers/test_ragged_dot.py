@@ -95,6 +95,13 @@ def test_a_chip_gets_its_own_kind_of_scale(rng):
     assert_same(ragged_dot(x, w, SIZES, preferred_element_type=x.dtype), expected)
 
 
+@pytest.mark.parametrize("dtypes", [("float32", "float16"), ("float16", "bfloat16")])
+def test_mixed_operands_give_the_dtype_that_lax_gives(dtypes):
+    x, w = jnp.ones((4, 32), dtypes[0]), jnp.ones((2, 32, 3), dtypes[1])
+    sizes = np.int32([1, 2])
+    assert_same(aj.ragged_dot_with("mxfp8")(x, w, sizes), lax.ragged_dot(x, w, sizes))
+
+
 def test_wrong_sizes_are_refused_or_nan():
     ragged_dot, x, w = aj.ragged_dot_with("int8"), np.ones((4, 2), "f"), np.ones((2, 2, 3), "f")
     for sizes in ([3, 2], [-1, 2]):

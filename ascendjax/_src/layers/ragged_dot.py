@@ -98,7 +98,7 @@ def layer_ragged_dot(
     if isinstance(w, QuantizedArray):
         check_fits_recipe(w, layer.recipe.w, "w")
     floats = [x] if isinstance(w, QuantizedArray) else [x, w]
-    result = jnp.result_type(*(floats if dtype is None else [dtype]))
+    result = _lax_result_type(x.dtype, floats[-1].dtype, dtype)
     if result.name not in FLOAT_DTYPES or any(map(jnp.iscomplexobj, floats)):
         raise AscendError(
             f"x is {x.dtype} and the product would be {result}; pass real operands and a float16, "
@@ -114,6 +114,17 @@ def layer_ragged_dot(
             error.status,
         ) from None
     return _ragged_dot(layer, result, x, w, groups, prng_key(key), x_static)
+
+
+def _lax_result_type(x: np.dtype, w: np.dtype, preferred: DTypeLike | None) -> np.dtype:
+    """lax has its own rule for mixed operands: float16 by bfloat16 is bfloat16."""
+    shape = jax.ShapeDtypeStruct
+    ragged_dot = functools.partial(lax.ragged_dot, preferred_element_type=preferred)
+    try:
+        y = jax.eval_shape(ragged_dot, shape((1, 1), x), shape((1, 1, 1), w), shape((1,), "int32"))
+    except (TypeError, ValueError) as error:
+        raise AscendError(f"x is {x} and w is {w}: {error}") from None
+    return y.dtype
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
