@@ -73,6 +73,12 @@ def test_a_flat_scale_that_fits_either_axis_warns(use):
         jax.eval_shape(use, np.ones((3, 2), np.float32), np.ones(3, np.float32))
 
 
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_flat_scale_that_fits_neither_axis_is_only_refused(use):
+    with warnings.catch_warnings(action="error"), pytest.raises(aj.AscendError, match="shape"):
+        jax.eval_shape(use, X, np.ones(3, np.float32))
+
+
 def test_a_python_int_is_a_scale_traced_or_not():
     def codes(scale):
         return aj.quantize(np.float32([4, 6]), TENSOR, scale=scale).codes.tolist

@@ -130,7 +130,8 @@ def static_grids(
 
 def _read_scale(scale: object, argument: str, x: Array, quantizer: Quantizer, axis: int) -> Array:
     array, tiling = scale_array(scale, argument), tiling_of(quantizer.granularity)
-    if tiling == PER_LINE and axis == -1 and is_square(x.shape) and array.ndim == 1 < array.size:
+    fits_either_axis = is_square(x.shape) and array.size > 1 and array.shape == x.shape[-1:]
+    if tiling == PER_LINE and axis == -1 and fits_either_axis:
         warn(
             f"{argument} has shape {array.shape}, which fits either axis of a square matrix. It is "
             "read as one scale for each row, since a 'channel' scale cannot vary along k. "
