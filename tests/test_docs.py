@@ -72,7 +72,13 @@ def run_page(text):
             run_commands(block)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.parent == ROOT else pytest.mark.thorough)
+        for page in PAGES
+    ],
+)
 def test_page(page, as_a_user):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
@@ -100,6 +106,7 @@ def test_the_api_reference_lists_every_public_name():
     assert {objects[name] for name in listed} == set(objects.values())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", public_objects())
 def test_docstring_example(name, as_a_user):
     if name == "to_torch":

@@ -13,6 +13,7 @@ def checkpoint(tmp_path, rng):
     save_file(tensors, tmp_path / "model.safetensors")
 
 
+@pytest.mark.thorough
 def test_every_scheme_on_a_checkpoints_matrix(cli, checkpoint):
     line = "run --weights model.safetensors --tensor [b]w --shape 8 --ranks 2"
     result = json.loads(cli(f"{line} --json"))

@@ -11,6 +11,8 @@ import pytest
 import ascendjax as aj
 from tests.oracles.numbers import DTYPES, assert_same
 
+pytestmark = pytest.mark.sampled
+
 FOLDER = Path(os.environ.get("ASCENDJAX_CONFORMANCE_DIR", "absent"))
 LISTING = FOLDER / "sibling_vectors.json"
 OPERATORS = {

@@ -9,6 +9,8 @@ import ascendjax as aj
 from ascendjax._src.formats.names import storage_dtype
 from tests.oracles.numbers import DTYPES, assert_same, raw
 
+pytestmark = pytest.mark.sampled
+
 INT8 = aj.Quantizer("int8", "channel")
 ROUNDINGS = {"rint": "ties_even", "round": "ties_away", "floor": "floor"}
 

@@ -22,6 +22,8 @@ from tests.layers.support import (
 )
 from tests.oracles.numbers import assert_same
 
+pytestmark = pytest.mark.sampled
+
 R = 4
 INT8, FP8, MXFP8 = map(aj.Recipe.preset, ("int8", "fp8", "mxfp8"))
 RECIPES = {

@@ -23,6 +23,8 @@ from tests.layers.support import (
 )
 from tests.oracles.numbers import assert_same
 
+pytestmark = pytest.mark.sampled
+
 SIZES = np.int32([35, 0, 1, 9])  # Of 48 rows. The second expert is idle, and 3 rows are spare.
 INT8, FP8, MXFP8 = map(aj.Recipe.preset, ("int8", "fp8", "mxfp8"))
 SHIFTED = aj.Quantizer("int8", "channel", symmetric=False)

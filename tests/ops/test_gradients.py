@@ -11,6 +11,8 @@ import ascendjax as aj
 from tests.mapping import AXIS, MAPS
 from tests.oracles.numbers import DTYPES
 
+pytestmark = pytest.mark.sampled
+
 RANKS, M, K, N = 4, 4, 40, 6
 f32 = np.float32
 

@@ -22,6 +22,8 @@ from tests.oracles.layer_operators import (
 )
 from tests.oracles.numbers import assert_same
 
+pytestmark = pytest.mark.sampled
+
 CHIPS = ("A2", "950")
 SIZES = (50, 70)
 PAIRS = tuple(enumerate(SIZES))

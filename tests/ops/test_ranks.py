@@ -13,6 +13,8 @@ from tests.mapping import AXIS, MAPS
 from tests.oracles.matmul import Case, rank_sum
 from tests.oracles.numbers import DTYPES, assert_same
 
+pytestmark = pytest.mark.sampled
+
 E4M3, F16, BF16, F32 = "float8_e4m3fn", "float16", "bfloat16", "float32"
 SMALL = (8, 258, 6)
 INT8 = Case("int8", "int8", "channel", "channel", F32, F16, shape=SMALL)

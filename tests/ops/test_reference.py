@@ -17,6 +17,8 @@ from ascendjax import reference
 from tests.mapping import AXIS, MAPS
 from tests.oracles.numbers import assert_same
 
+pytestmark = pytest.mark.sampled
+
 E4M3, E5M2, E2M1 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
 DRAWS = 20
 

@@ -8,7 +8,7 @@ import ascendjax as aj
 from tests.oracles.matmul import Case
 from tests.oracles.numbers import DTYPES, assert_same
 
-pytestmark = pytest.mark.usefixtures("either_carrier")
+pytestmark = [pytest.mark.usefixtures("either_carrier"), pytest.mark.sampled]
 E4M3, E5M2, HIF8, E2M1 = "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn"
 F16, BF16, F32 = "float16", "bfloat16", "float32"
 BLOCK = (128, 128)

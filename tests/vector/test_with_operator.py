@@ -10,6 +10,8 @@ from ascendjax import vector
 from tests.mapping import AXIS
 from tests.oracles.numbers import assert_same
 
+pytestmark = pytest.mark.sampled
+
 LOW_HALVES = [0x5555555555555555] * 2
 M, K, N = 8, 256, 6
 

@@ -21,6 +21,7 @@ def kinds(report):
     return [finding.kind for finding in report.findings]
 
 
+@pytest.mark.thorough
 def test_a_quick_campaign():
     counts = {"correct": 24, "unusual": 3, "faulty": len(FAULTS)}
     records = [run_case(0, group, i, 512) for group in counts for i in range(counts[group])]

@@ -6,6 +6,8 @@ import pytest
 
 import ascendjax as aj
 
+pytestmark = pytest.mark.sampled
+
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 RANKED = "matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce"
 SHAPES = (1, 1, 1), (6, 70, 1), (1, 130, 33), (34, 200, 50)

@@ -25,6 +25,8 @@ from tests.verification.planted_bugs import (
     roll,
 )
 
+pytestmark = pytest.mark.sampled
+
 _ = np.s_
 
 

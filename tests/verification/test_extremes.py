@@ -66,6 +66,7 @@ def check_flushed(seed):
     assert aj.verify(output, **keywords(job)).verdict == "pass", seed
 
 
+@pytest.mark.thorough
 def test_a_device_that_keeps_subnormals_never_fails():
     for seed in range(60):
         check_kept(seed)
