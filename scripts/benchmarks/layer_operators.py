@@ -64,6 +64,14 @@ def _over_floor(work: str, ours: Any, floor: peers.Contenders, goal: Goal) -> Co
     return Comparison(work, {OURS: ours} | floor, [goal], tolerances, _ROUNDS)
 
 
+def _weight_only_on_950(x1: jax.Array, x2: Any) -> jax.Array:
+    """A chip rounds the weights to x1's dtype, where the ideal operator keeps them in float32."""
+    scale = x2.scale.astype(x1.dtype)
+    if len(scale) == 1:
+        return aj.matmul(x1, x2.codes, x2_scale=scale[0], target="950")
+    return aj.matmul(x1, x2.codes, x2_scale=scale, group_size=K // len(scale), target="950")
+
+
 def _dense() -> Iterator[Comparison]:
     x1, x2 = workloads.gaussian(RANKS, M, K), workloads.gaussian(RANKS, K, N)
     one_card = _floor(_on_one_card, _dot, x1[0], x2[0])
@@ -75,6 +83,9 @@ def _dense() -> Iterator[Comparison]:
         yield _over_floor(f"matmul, {scheme}", ours, one_card, goal)
         ours = workloads.on_ranks(all_reduce, *operands)
         yield _over_floor(f"matmul_all_reduce, {scheme}", ours, summed, goal)
+        if scheme in _WEIGHT_ONLY:
+            ours = _on_one_card(_weight_only_on_950, *_first(operands))
+            yield _over_floor(f"matmul, {scheme}, on the 950", ours, one_card, goal)
 
 
 def _grouped(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:

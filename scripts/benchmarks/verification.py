@@ -104,4 +104,4 @@ def uniform_comparisons(k: int = 4096) -> Iterator[Comparison]:
 def suite() -> Iterator[Comparison]:
     yield from uniform_comparisons()
     for name in CALLS:
-        yield from comparisons(name, M if name == "bfloat16" else M // 4)
+        yield from comparisons(name, M // 4 if name == "int8" else M)
