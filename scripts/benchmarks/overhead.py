@@ -19,7 +19,7 @@ def suite() -> Iterator[Comparison]:
     """Eager against jitted calls, at a size where a call's cost shows, and imports."""
     x = jax.numpy.asarray(workloads.gaussian(512, 512))
     for scheme in ("int8", "MXFP8"):
-        q = aj.quantize(x, workloads.SCHEMES[scheme])
+        q = aj.quantize(x, workloads.SCHEMES[scheme], axis=-1)
         for name, function, arguments in (
             ("quantize", functools.partial(aj.quantize, quantizer=q.quantizer), (x,)),
             ("quant_matmul", aj.quant_matmul, (q, q)),
