@@ -22,10 +22,10 @@ SUITES = sorted(
 WARM = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592:glibc.malloc.arena_max=1"
 # What --quick runs, with the default allocator: for each suite, the names of its headline rows.
 QUICK = {
-    "matmul": ["operator, int8", "operator, MXFP8", "operator, per-block"],
-    "vector": ["ands, full mask", "ands, masked and strided"],
+    "matmul": ["operator, int8", "operator, MXFP8"],
+    "vector": ["ands, masked and strided"],
     "layer_operators": ["grouped_matmul, int8, 32 experts"],
-    "few_rows": ["m = 1, stored (k, n), int8", "m = 1, stored (k, n), mxfp8"],
+    "few_rows": ["m = 1, stored (k, n), mxfp8"],
     "first_call": ["mxfp8"],
 }
 QUICK_ROUNDS = 3

@@ -46,6 +46,8 @@ def suite() -> Iterator[Comparison]:
         dict.fromkeys(floor, _NOISE),
     )
 
+    yield _extreme_scales()
+
     for scheme in ("bfloat16", "per-tensor FP8", "int8", "per-block FP8", "MXFP8"):
         x1, x2 = workloads.operands(scheme, M, K, N)
         stored = workloads.stack(workloads.gaussian(4, K, N).mT.copy(), scheme, -1)
@@ -76,3 +78,19 @@ def suite() -> Iterator[Comparison]:
             [Goal(tuple(rivals), 1.0)],
             dict.fromkeys(rivals, _ROUNDING),
         )
+
+
+def _extreme_scales() -> Comparison:
+    """One k-block is tiny in x1 and huge in x2, so the product goes block by block."""
+    x1, x2 = workloads.gaussian(4, M, K).copy(), workloads.gaussian(4, K, N).copy()
+    floor = peers.floor(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
+    # Below 2^-118 the quantizer would zero the block.
+    x1[:, :, :32] *= 2.0**-115
+    x2[:, :32] *= 2.0**115
+    ours = workloads.ours(workloads.stack(x1, "MXFP8", -1), workloads.stack(x2, "MXFP8", -2))
+    return Comparison(
+        "MXFP8 with extreme scales",
+        {OURS: ours} | floor,
+        [Goal(peers.FLOOR)],
+        dict.fromkeys(floor, _NOISE),
+    )
