@@ -17,12 +17,17 @@ MAX_ELEMENTS = 2**59
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+class _BriefRepr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Past 4300 digits, Python raises an error or prints an address, depending on its version.
+        if abs(x) >= 10**2000:
+            return "thousands of digits long"
+        return super().repr_int(x, level)
+
+
 def brief(value: object) -> str:
     """A user's value for a message, cut short if it is long."""
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python will not print an int of over 4300 digits.
-        return "thousands of digits long"
+    return _BriefRepr().repr(value)
 
 
 def shape_is_within_limits(sizes: Sequence[int]) -> bool:

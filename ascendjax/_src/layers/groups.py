@@ -28,7 +28,8 @@ def round_trip_in_groups(
 ) -> jax.Array:
     """The values of each group of rows, quantized by itself along the rows."""
     sizes = jnp.maximum(groups[:, 1], 0)
-    sizes = jnp.append(sizes, len(x) - sizes.sum())  # The spare rows are one more group.
+    spare = len(x) - sizes.sum(dtype=sizes.dtype)
+    sizes = jnp.append(sizes, spare)  # The spare rows are one more group.
     group = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(x))
     block = tiling_of(quantizer.granularity).block[1]
     if block is None:
@@ -37,7 +38,7 @@ def round_trip_in_groups(
         return round_trip(x, each_by_itself, -2, key, static)[1]
     # Zero rows change no scale. Enough of them go between the groups that each starts a block.
     gaps = -sizes % block
-    place = jnp.arange(len(x)) + (jnp.cumsum(gaps) - gaps)[group]
+    place = jnp.arange(len(x), dtype=gaps.dtype) + (jnp.cumsum(gaps) - gaps)[group]
     height = len(x) + len(groups) * (block - 1)
     spread_out = jnp.zeros_like(x, shape=(height, x.shape[1])).at[place].set(x)
     return round_trip(spread_out, quantizer, -2, key)[1][place]
