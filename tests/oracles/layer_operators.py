@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from tests.oracles.matmul import Case, ceil, t19
+from tests.oracles.matmul import Case, ceil, saturated, t19
 from tests.oracles.numbers import DTYPES, codes_of, values
 
 f32 = np.float32
@@ -154,17 +154,20 @@ class Call:
         def plus_bias(y):
             return y if bias is None else y + bias
 
+        def output_stage(y):
+            return saturated(y, self.out) if self.x1 == "int8" else y
+
         if s2 is None:
             twice = (self.operator, self.target, self.family) == (ALL_REDUCE, "950", "plain")
             return plus_bias(self.rounded(y) if twice else y)
         if self.s2_dtype == WORD:
-            return plus_bias(y) * t19(s2.astype(np.uint32).view(f32))
+            return output_stage(plus_bias(y) * t19(s2.astype(np.uint32).view(f32)))
         s1, s2 = f32(1) if s1 is None else s1[:, None], s2.astype(f32)
         if self.operator == ALL_REDUCE:
             return plus_bias(y) * s2 * s1
         one_scale = self.s2 == "tensor" and self.s1 != "channel"
         if (self.operator, self.target) == (MATMUL, "950") and one_scale and bias is None:
-            return y * t19(s1 * s2)
+            return output_stage(y * t19(s1 * s2))
         return plus_bias(y * s2 * s1)
 
     def partials(self, arrays):

@@ -12,6 +12,11 @@ from tests.oracles.numbers import DTYPES, WIDE, codes_of, values
 f32 = np.float32
 
 
+def saturated(y, dtype):
+    largest = f32({"float16": 65504, "bfloat16": 255 * 2.0**120}[dtype])
+    return np.minimum(np.maximum(y, -largest), largest)
+
+
 def t19(x):
     return (np.asarray(x, f32).view(np.uint32) & np.uint32(0xFFFFE000)).view(f32)
 
@@ -98,7 +103,7 @@ class Case:
             return _plus(y, bias) * t19(s1 * s2)
         if self.s2 != "word":
             return _plus(y * s2 * s1, bias)
-        half = (y * s2).astype(np.float16).astype(f32)
+        half = saturated(y * s2, "float16").astype(np.float16).astype(f32)
         return half if self.s1 is None else _plus(half * s1, bias)
 
     def partials(self, arrays):

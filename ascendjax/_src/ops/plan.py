@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import jax
+import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
@@ -40,6 +41,7 @@ class Plan(NamedTuple):
         output_dtype: of the partial and the result.
         weight_steps: for weight-only calls, from x2's codes to the weights that are multiplied.
         other_steps: those of the chip's other kernels, which are as legal as `steps`.
+        saturates_at: the magnitude to which the product with x2's scale is clamped, if it is.
         may_use_digits: whether the chip may run a digit kernel, which `verify` can only bound.
         rank_sum: how the partials are added, if they are.
         sum_on_chip: how the chip's own sum relates to that, as in `SumRule.on_chip`.
@@ -57,6 +59,7 @@ class Plan(NamedTuple):
     output_dtype: np.dtype
     weight_steps: tuple[Step, ...] = ()
     other_steps: tuple[tuple[Step, ...], ...] = ()
+    saturates_at: float | None = None
     may_use_digits: bool = False
     rank_sum: RankSum = RankSum()
     sum_on_chip: OnChip = "unknown"
@@ -235,15 +238,17 @@ def _chip_plan(call: Call) -> Plan:
     rule = admission.sum_rule_of(call, admitted)
     # The chip chooses one kernel for all groups, by their mean size.
     has_few_rows = call.m <= signature.digit_kernel_rows * max(call.experts, 1)
+    output_dtype = storage_dtype(call.output_type)
     return Plan(
         call,
         inputs.x1,
         inputs.x2,
         SCHEMES[signature.scheme],
         signature.steps,
-        storage_dtype(call.output_type),
+        output_dtype,
         weight_steps=signature.weight_steps,
         other_steps=signature.other_steps,
+        saturates_at=float(ml_dtypes.finfo(output_dtype).max) if signature.saturates else None,
         may_use_digits=has_few_rows and (call.experts > 0 or call.k % 32 == call.n % 32 == 0),
         rank_sum=RankSum(rule.order, rule.accumulate, rule.from_zero),
         sum_on_chip=rule.on_chip,

@@ -4,7 +4,7 @@ The steps serve JAX arrays in the operators, and NumPy arrays in `verify`.
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import chex
 import jax
@@ -24,6 +24,8 @@ from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.targets.rows import Step
+
+_X2_SCALINGS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
 
 
 class Terms(NamedTuple, Generic[AnyArray]):
@@ -128,6 +130,8 @@ def apply_steps(
     """Takes an accumulator through the plan's steps, the rounding, and any residual."""
     for step in plan.steps:
         y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
+        if plan.saturates_at is not None and step in _X2_SCALINGS:
+            y = _saturate(y, _present(terms.x2_scale), plan.saturates_at)
     return _plus_residual(
         plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic
     )
@@ -176,6 +180,12 @@ def _apply(
             return arithmetic.round_to(y, np.float16)
         case Step.ROUND:
             return arithmetic.round_to(y, dtype)
+
+
+def _saturate(y: AnyArray, scale: AnyArray, largest: float) -> AnyArray:
+    """Clamps a scaled accumulator. The Inf that comes from an infinite scale stays."""
+    xp = y.__array_namespace__()
+    return cast(AnyArray, xp.where(xp.isfinite(scale), xp.clip(y, -largest, largest), y))
 
 
 def _both_scales(terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]) -> AnyArray:

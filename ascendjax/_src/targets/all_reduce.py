@@ -6,9 +6,10 @@ from ascendjax._src.targets.one_card import (
     ANY_K,
     FLOAT32_SCALES,
     FP8_WITH_WORDS,
+    INT8_PER_TENSOR,
+    INT8_WITH_WORDS,
     WEIGHT_ONLY_ON_950,
     WEIGHT_ONLY_ON_A2,
-    WORDS,
     channel_or_tensor,
     int8,
 )
@@ -19,10 +20,8 @@ from ascendjax._src.targets.rows import (
     FLOATS,
     INVALID_ARGUMENT,
     LINE_SCALES,
-    NO_SCALE,
     NULL_ARGUMENT,
     TENSOR_SCALE,
-    TRUNCATED,
     CommMode,
     Signature,
     Step,
@@ -33,7 +32,7 @@ from ascendjax._src.targets.rows import (
 
 _BFLOAT16_SCALES = channel_or_tensor("bfloat16")
 _INT8 = (
-    int8(NO_SCALE, WORDS, ("int32",), ("float16",), BIAS_FIRST),
+    INT8_WITH_WORDS,
     int8(LINE_SCALES, FLOAT32_SCALES, ("int32",), ("float16",), BIAS_FIRST),
     int8(
         LINE_SCALES._replace(optional=True), _BFLOAT16_SCALES, ("int32",), ("bfloat16",), BIAS_FIRST
@@ -53,9 +52,7 @@ _ROUNDS_BEFORE_BIAS = tuple(
 _ONE_BFLOAT16_SCALE = TENSOR_SCALE._replace(types=("bfloat16",))
 _ON_950 = (
     *_ROUNDS_BEFORE_BIAS,
-    Signature(
-        "tensor", (("int8",),), NO_SCALE, _ONE_BFLOAT16_SCALE, ("int32",), ("bfloat16",), TRUNCATED
-    ),
+    dataclasses.replace(INT8_PER_TENSOR, x2_scale=_ONE_BFLOAT16_SCALE),
     *_INT8,
     Signature(
         "channel", BYTE_FLOATS, LINE_SCALES, FLOAT32_SCALES, ("float32",), FLOATS, BIAS_FIRST

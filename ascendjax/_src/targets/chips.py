@@ -24,13 +24,20 @@ def _operators_of(chip: str) -> dict[str, Support]:
     return {name: chips[chip] for name, chips in _OPERATORS.items() if chip in chips}
 
 
+def _a2_family(chip: str) -> Target:
+    return Target(
+        chip,
+        _operators_of(chip),
+        192 * 1024,
+        empty_amax_out=True,
+        quantizes_by_reciprocal=True,
+        saturation_is_assumed=True,
+    )
+
+
 TARGETS = {
-    "A2": Target(
-        "A2", _operators_of("A2"), 192 * 1024, empty_amax_out=True, quantizes_by_reciprocal=True
-    ),
-    "A3": Target(
-        "A3", _operators_of("A3"), 192 * 1024, empty_amax_out=True, quantizes_by_reciprocal=True
-    ),
+    "A2": _a2_family("A2"),
+    "A3": _a2_family("A3"),
     "950": Target("950", _operators_of("950"), 248 * 1024),
 }
 # The vendor's names for each chip and its models, such as 910B3, 910_9391 and 950PR, in upper case

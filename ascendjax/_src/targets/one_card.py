@@ -37,6 +37,7 @@ def channel_or_tensor(*types: str) -> Scale:
 WORDS = channel_or_tensor("int64")
 FLOAT32_SCALES = channel_or_tensor("float32")
 int8 = functools.partial(Signature, "channel", (("int8",),))
+INT8_WITH_WORDS = int8(NO_SCALE, WORDS, ("int32",), ("float16",), BIAS_FIRST, saturates=True)
 
 
 def weight_only(
@@ -99,7 +100,7 @@ def _per_token_int8(*, either_order: bool) -> tuple[Signature, ...]:
 
 _SIXTEEN_BIT = sixteen_bit(("output", "float32"))
 _QUANTIZED_ON_A2 = (
-    int8(NO_SCALE, WORDS, ("int32",), ("float16",), BIAS_FIRST),
+    INT8_WITH_WORDS,
     *_STATIC_INT8,
     *_per_token_int8(either_order=True),
 )
@@ -116,10 +117,13 @@ FP8_WITH_WORDS = Signature(
     "channel", BYTE_FLOATS, NO_SCALE, WORDS, ("float32",), FLOATS, BIAS_FIRST
 )
 _ONE_SCALE = TENSOR_SCALE._replace(types=_STATIC.types)
+INT8_PER_TENSOR = dataclasses.replace(
+    INT8_WITH_WORDS, scheme="tensor", x2_scale=_ONE_SCALE, outputs=("bfloat16",), steps=TRUNCATED
+)
 _ON_950 = (
     *_SIXTEEN_BIT,
-    int8(NO_SCALE, WORDS, ("int32",), HALVES, BIAS_FIRST),
-    Signature("tensor", (("int8",),), NO_SCALE, _ONE_SCALE, ("int32",), ("bfloat16",), TRUNCATED),
+    dataclasses.replace(INT8_WITH_WORDS, outputs=HALVES),
+    INT8_PER_TENSOR,
     *_STATIC_INT8,
     *_per_token_int8(either_order=False),
     Signature("tensor", BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, (), FLOATS, TRUNCATED),

@@ -48,7 +48,8 @@ _CCU_SUM = SumRule("ascending", "float32", from_zero=True, ranks=(4, 8))
 
 
 def _int8(x1_scale: Scale, x2_scale: Scale, outputs: tuple[str, ...], *steps: Step) -> Signature:
-    return Signature("channel", (("int8",),), x1_scale, x2_scale, _ANY_BIAS, outputs, steps)
+    signature = Signature("channel", (("int8",),), x1_scale, x2_scale, _ANY_BIAS, outputs, steps)
+    return dataclasses.replace(signature, saturates=x2_scale is _WORDS)
 
 
 def _a2_family(*sums: SumRule) -> Support:

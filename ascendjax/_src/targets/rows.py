@@ -105,6 +105,8 @@ class Signature:
         group_size: the only (M, N, K) that it takes, where the scheme has one.
         x2_types: x2's types, where they are not x1's. `inputs` then holds x1's alone.
         other_steps: the steps of the chip's other kernels for this call, which are legal too.
+        saturates: whether the product with x2's scale is clamped to the output dtype's finite
+            range. The matrix unit does that where it scales an int32 accumulator itself.
         weight_steps: for weight-only calls, from x2's codes to the weights that are multiplied.
         digit_kernel_rows: up to this m, the chip may use a kernel that is not modelled, which
             splits x1 into integer digits. `verify` bounds it.
@@ -130,6 +132,7 @@ class Signature:
     group_size: tuple[int, int, int] | None = None
     x2_types: tuple[str, ...] | None = None
     other_steps: tuple[tuple[Step, ...], ...] = ()
+    saturates: bool = False
     weight_steps: tuple[Step, ...] = ()
     digit_kernel_rows: int = 0
     zero_offset_only: bool = False
@@ -213,6 +216,7 @@ class Target:
         unified_buffer_bytes: the vector unit's memory.
         empty_amax_out: whether aclnn's `amax_out` may be an empty tensor.
         quantizes_by_reciprocal: whether its dynamic quantizers multiply, where others divide.
+        saturation_is_assumed: whether Inf is legal too, in the calls whose signature saturates.
     """
 
     name: str
@@ -220,3 +224,4 @@ class Target:
     unified_buffer_bytes: int
     empty_amax_out: bool = False
     quantizes_by_reciprocal: bool = False
+    saturation_is_assumed: bool = False

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.ops.rank_sum import RankSum
+from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.chunks import Output, chunks
 from ascendjax._src.verification.error_size import ErrorSize
 from ascendjax._src.verification.hypothesis import Hypothesis
@@ -66,8 +67,12 @@ def _median_magnitude(values: np.ndarray) -> float:
 
 def with_fitting_steps(hypothesis: Hypothesis, output: Output) -> Hypothesis:
     """The hypothesis with the steps of another of the chip's kernels, if those fit the output."""
-    for steps in hypothesis.plan.other_steps:
-        other = hypothesis.with_plan(steps=steps)
+    plan = hypothesis.plan
+    others = [hypothesis.with_plan(steps=steps) for steps in plan.other_steps]
+    may_overflow = plan.saturates_at is not None and get_target(plan.target).saturation_is_assumed
+    if may_overflow and not np.isfinite(output.values).all():
+        others.append(hypothesis.with_plan(saturates_at=None))
+    for other in others:
         if all(chunk.passing().all() for _, _, chunk in chunks(other, output)):
             return other
     return hypothesis

@@ -36,6 +36,10 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         theory = scene.with_fields(allowed=Allowed(fitting))
         yield Cause("arithmetic", what + name_sums(tuple(map(str, fitting))), advice, theory)
         return
+    if plan.saturates_at is not None and not np.isfinite(evidence.values).all():
+        advice = f"The chip clamps a scaled int32 accumulator to ±{plan.saturates_at:g}"
+        theory = scene.with_fields(plan=plan._replace(saturates_at=None))
+        yield Cause("arithmetic", "an overflow gives Inf", advice, theory)
     any_usual = Allowed(USUAL)
     # With one scale and no bias, these are the same single multiplication.
     alike = {(Step.SCALES,), (Step.X2_SCALE,)} if hypothesis.inputs.x1.scale is None else set()
