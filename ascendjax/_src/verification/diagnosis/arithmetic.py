@@ -36,10 +36,7 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         theory = scene.with_fields(allowed=Allowed(fitting))
         yield Cause("arithmetic", what + name_sums(tuple(map(str, fitting))), advice, theory)
         return
-    if plan.saturates_at is not None and not np.isfinite(evidence.values).all():
-        advice = f"The chip clamps a scaled int32 accumulator to ±{plan.saturates_at:g}"
-        theory = scene.with_fields(plan=plan._replace(saturates_at=None))
-        yield Cause("arithmetic", "an overflow gives Inf", advice, theory)
+    yield from overflow(evidence)
     any_usual = Allowed(USUAL)
     # With one scale and no bias, these are the same single multiplication.
     alike = {(Step.SCALES,), (Step.X2_SCALE,)} if hypothesis.inputs.x1.scale is None else set()
@@ -61,6 +58,17 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
             scene.with_fields(plan=unrounded, allowed=any_usual, epilogue=Epilogue(dtype)),
             is_subtle=True,
         )
+
+
+def overflow(evidence: Evidence) -> Iterator[Cause]:
+    """Inf where the chip saturates."""
+    scene, plan = evidence.scene, evidence.scene.plan
+    if plan.saturates_at is not None and not np.isfinite(evidence.values).all():
+        advice = (
+            f"The chip clamps a scaled int32 accumulator to a magnitude of {plan.saturates_at:g}"
+        )
+        theory = scene.with_fields(plan=plan._replace(saturates_at=None))
+        yield Cause("arithmetic", "an overflow gives Inf", advice, theory)
 
 
 def _moves_bias(steps: tuple[Step, ...], other: tuple[Step, ...]) -> bool:

@@ -117,13 +117,16 @@ def _overlapping(
 
 
 def _unwritten(evidence: Evidence, budget: Budget) -> tuple[Finding, ...]:
-    """The finding for blank tiles. Codes read in another format can fill an output with NaN too."""
+    """The finding for blank tiles. A wrong format or an overflow can leave NaN or Inf there too."""
     plain = leftovers.findings(evidence, is_all=True)
-    if not np.isnan(evidence.floats).all():
+    families: list[Family] = [arithmetic.overflow]
+    if np.isnan(evidence.floats).all():
+        families = [input_formats.byte_formats]
+    elif evidence.scene.plan.saturates_at is None:
         return tuple(plain)
-    found = Search(evidence, budget).best([input_formats.byte_formats], [])
-    formats = [_finding(evidence, x, tie=x is not found[0]) for x in found]
-    return *formats, *(dataclasses.replace(x, tie=bool(found)) for x in plain)
+    found = Search(evidence, budget).best(families, [])
+    causes = [_finding(evidence, x, tie=x is not found[0]) for x in found]
+    return *causes, *(dataclasses.replace(x, tie=bool(found)) for x in plain)
 
 
 def _finding(evidence: Evidence, found: Found, tie: bool, is_first: bool = True) -> Finding:
