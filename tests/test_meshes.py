@@ -348,8 +348,8 @@ def test_a_product_with_no_rows_can_be_read():
 def test_a_constant_on_no_mesh_is_still_checked():
     zero = jnp.zeros(())
     mesh = make_mesh()
-    with jax.set_mesh(mesh), pytest.warns(aj.AscendWarning, match="scale"):
-        jax.jit(lambda x: aj.quantize(x, INT8, scale=zero))(*place(mesh, [X]))
+    with jax.set_mesh(mesh), pytest.raises(aj.AscendError, match="scale holds 0"):
+        jax.jit(lambda: aj.quantize(X.array, INT8, scale=zero))()
 
 
 def test_every_public_function_is_tried():

@@ -24,6 +24,7 @@ INFINITY = np.int32(0x7F800000)
 FRACTION = np.int32(0x007FFFFF)
 IMPLICIT_ONE = np.int32(0x00800000)
 NAN = np.float32("nan")
+LEAST_NORMAL = 2.0**-126
 
 
 def opaque(arrays: Tree) -> Tree:

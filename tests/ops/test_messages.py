@@ -52,15 +52,18 @@ def test_the_published_pages_mixfp8_shapes(target):
     assert jax.eval_shape(lambda: call(x2, n_first.swapaxes(0, 1))).shape == (2, 6)
 
 
-def test_plain_integers_as_words_warn_where_known_and_are_nan_where_traced():
+def test_plain_integers_as_words_are_refused_where_known_and_are_nan_where_traced():
     words = np.int32([[2, 3]])
-    with pytest.warns(aj.AscendWarning, match="packed words"):
+    with pytest.raises(aj.AscendError, match="packed words"):
         aj.aclnn.matmul_reduce_scatter_v2_get_workspace_size(
             *CODES, x2_scale=words, world_size=2, target="A2"
         )
-    with pytest.warns(aj.AscendWarning, match="packed words"):
+    with pytest.raises(aj.AscendError, match="packed words"):
         zeros = np.zeros((2, 2), np.float16)
         aj.verify(zeros, *CODES, x2_scale=words, target=None, operator="quant_matmul")
+    for plain in ([2, 3], [-2, -3]):
+        with pytest.raises(aj.AscendError, match="packed words"):
+            aj.quant_matmul(*CODES, x2_scale=plain)
     traced = jax.jit(lambda words: aj.quant_matmul(*CODES, x2_scale=words))
     assert np.isnan(traced(words)).all()
     assert traced(np.int32([[0x40000000, 0]]))[0].tolist() == [512, 0]

@@ -1,7 +1,5 @@
 """Scales that users bring or ask for."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,26 +54,35 @@ def test_e2m1s_ceil_rule_sees_amax_in_bfloat16(amax, dtype, code):
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_zero_scale_warns_where_it_may_meet_data(use):
-    with pytest.warns(aj.AscendWarning, match="scale holds 0"):
-        jax.eval_shape(lambda: use(X, np.float32([[0], [1]])))
-    with pytest.warns(aj.AscendWarning, match="scale holds 0"):
-        jax.eval_shape(lambda x: use(x, 0.0), X)
-    with warnings.catch_warnings(action="error"):  # What quantize itself gives a row of zeros.
-        jax.eval_shape(lambda: use(X, np.float32([[1], [0]])))
+def test_a_zero_scale_on_data_is_refused_or_nan_and_on_zeros_is_zero(use):
+    def values(x, scale):
+        y = use(x, scale)
+        return y.dequantize() if isinstance(y, aj.QuantizedArray) else y
+
+    for scale in (0, 1e-40, np.float32([[0], [1]])):
+        with pytest.raises(aj.AscendError, match="scale holds 0"):
+            use(X, scale)
+    for y in (jax.jit(values)(X, 0.0), jax.jit(lambda x: values(x, 0.0))(X)):
+        np.testing.assert_array_equal(y, [[np.nan, np.nan], [0, 0]])
+    np.testing.assert_allclose(values(X, np.float32([[1], [0]])), X, rtol=1e-6)
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_flat_scale_that_fits_either_axis_warns(use):
-    with pytest.warns(aj.AscendWarning, match=r"either axis.*\(2, 1\)"):
+def test_a_flat_scale_that_fits_either_axis_is_refused(use):
+    with pytest.raises(aj.AscendError, match=r"either axis.*\(2, 1\)"):
         jax.eval_shape(use, X, np.ones(2, np.float32))
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(use, np.ones((3, 2), np.float32), np.ones(3, np.float32))
+    jax.eval_shape(use, np.ones((3, 2), np.float32), np.ones(3, np.float32))
+
+
+def test_a_stated_axis_settles_a_flat_scale():
+    x, scale = np.full((2, 2), 6, np.float32), np.float32([2, 3])
+    assert aj.quantize(x, CHANNEL, axis=-1, scale=scale).codes.tolist() == [[3, 3], [2, 2]]
+    assert aj.quantize(x, CHANNEL, axis=0, scale=scale).codes.tolist() == [[3, 2], [3, 2]]
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_a_flat_scale_that_fits_neither_axis_is_only_refused(use):
-    with warnings.catch_warnings(action="error"), pytest.raises(aj.AscendError, match="shape"):
+    with pytest.raises(aj.AscendError, match="shape"):
         jax.eval_shape(use, X, np.ones(3, np.float32))
 
 

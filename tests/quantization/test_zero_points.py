@@ -1,7 +1,6 @@
 """int4, and quantizers with symmetric=False."""
 
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -138,14 +137,17 @@ def test_refusals(call, message):
 
 
 @pytest.mark.parametrize(("format", "middle"), [("int4", 8), ("int8", 128)])
-def test_codes_that_look_unsigned_warn(format, middle):
-    def wrap(zero_point):
-        quantizer = aj.Quantizer(format, "tensor", symmetric=False)
-        return aj.QuantizedArray.from_codes(
-            np.uint8([[15, 0]]), 1.0, quantizer, zero_point=zero_point
-        )
-
-    with pytest.warns(aj.AscendWarning, match=f"take {middle} from both"):
-        wrap(middle)
-    with warnings.catch_warnings(action="error"):
-        wrap(middle - 1)
+def test_uint8_codes_are_refused_and_both_conversions_work(format, middle):
+    codes, quantizer = np.uint8([[2 * middle - 1, 0]]), aj.Quantizer(format, "tensor")
+    both = f"- {middle}.*bits of signed codes"
+    with pytest.raises(aj.AscendError, match=both):
+        aj.QuantizedArray.from_codes(codes, 1.0, quantizer)
+    with pytest.raises(aj.AscendError, match=both):
+        aj.matmul(np.ones((1, 1), np.float32), codes, x2_scale=1.0, x2_dtype=format)
+    dtype = getattr(jnp, format)
+    for held in (codes, jnp.asarray(codes)):
+        unsigned = (held.astype(jnp.int16) - middle).astype(dtype)
+        bits = held.view(dtype) if format == "int8" else held.astype(dtype)
+        for signed, expected in ((unsigned, [middle - 1, -middle]), (bits, [-1, 0])):
+            q = aj.QuantizedArray.from_codes(signed, 1.0, quantizer)
+            assert q.dequantize().tolist() == [expected]

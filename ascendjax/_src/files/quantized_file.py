@@ -126,7 +126,8 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
     if isinstance(x, QuantizedArray):
         leaves = {name: _describe(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
         check_intact(x, where)
-        return {"kind": "quantized"} | statics.to_json((x.quantizer, x.axis, x.k, x.kept)) | leaves
+        fields = statics.to_json((x.quantizer, x.axis, x.k, x.kept, x.axis_source))
+        return {"kind": "quantized"} | fields | leaves
     if callable(x):
         raise AscendError(
             f"{where} is a {type(x).__name__}; pass its weights as a dict, such as "
@@ -197,7 +198,8 @@ def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
         return _SEQUENCES[kind](_build(item, depth + 1, tensors) for item in node["items"])
     if kind == "quantized":
         codes, scale, zero_point = (_build(node[name], depth + 1, tensors) for name in _LEAVES)
-        q = QuantizedArray(codes, scale, *statics.from_json(node), zero_point)  # type: ignore[arg-type]
+        quantizer, axis, k, kept, source = statics.from_json(node)
+        q = QuantizedArray(codes, scale, quantizer, axis, k, kept, zero_point, source)  # type: ignore[arg-type]
         check_intact(q, "A QuantizedArray")
         return q
     flat, shape = tensors.pop(node["tensor"]), header_shape(node["shape"])

@@ -162,14 +162,14 @@ def _call(
     w_scale: ArrayLike | None,
     x_zero_point: ArrayLike | None,
 ) -> jax.Array:
-    """Reads the arguments. This stays outside jit, where values can be seen and warned of."""
+    """Reads the arguments. This stays outside jit, where values can be seen and refused."""
     rows = float_array(x, "x")
     axis = _row_axis(layer, axis, rows.shape)
     weights, n = _weights(w, layer.recipe.w, rows.shape)
     bias = None if b is None else float_array(b, "b")
     if bias is not None and bias.shape != (n,):
         raise AscendError(f"b has shape {bias.shape}; give one value per column of this w, ({n},).")
-    x_static = _static("x", x_scale, x_zero_point, rows, layer.recipe.x, -1)
+    x_static = _static("x", x_scale, x_zero_point, rows, layer.recipe.x, None)
     w_static = _static("w", w_scale, None, weights, layer.recipe.w, -2)
     return _linear(layer, axis, rows, weights, bias, prng_key(key), x_static, w_static)
 
@@ -180,7 +180,7 @@ def _static(
     zero_point: object,
     x: Array | QuantizedArray,
     quantizer: Quantizer | None,
-    axis: int,
+    axis: int | None,
 ) -> Static | None:
     if scale is None and zero_point is None:
         return None
@@ -300,4 +300,4 @@ def _settled_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> Qua
     """Checks quantized weights against a recipe's, and gives them their true contracted axis."""
     check_fits_recipe(w, wanted, "w")
     axis = weight_axis("w", w, k)
-    return dataclasses.replace(w, axis=axis, k=w.k if axis == w.axis else k)
+    return dataclasses.replace(w, axis=axis, k=w.k if axis == w.axis else k, axis_source="stated")

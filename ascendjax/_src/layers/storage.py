@@ -10,7 +10,7 @@ import numpy as np
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.decode import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.layers.factors import MaybeQuantized
 from ascendjax._src.ops.call import Inputs, Keywords
@@ -121,7 +121,8 @@ def _spelled_out(
         scale, offset = jax.tree.map(lambda leaf: leaf.squeeze(w.axis), (scale, offset))
     scale, offset = jax.tree.map(lambda leaf: leaf.astype(scale_dtype), (scale, offset))
     keywords: Keywords = {"x2_scale": scale, "x2_offset": offset, "x2_dtype": w.quantizer.format}
-    return _Way(operator, x, w.codes, {**keywords, "transpose_x2": w.axis == -1})
+    codes = codes_from_bytes(w.codes, FORMATS[w.quantizer.format])
+    return _Way(operator, x, codes, {**keywords, "transpose_x2": w.axis == -1})
 
 
 def _weight_only(operator: Operator, x: jax.Array, w: QuantizedArray) -> _Way:

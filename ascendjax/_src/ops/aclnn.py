@@ -58,7 +58,7 @@ def matmul_reduce_scatter_v2_get_workspace_size(
     x1_scale: ArrayLike | jax.ShapeDtypeStruct | None = None,
     x2_scale: ArrayLike | jax.ShapeDtypeStruct | None = None,
     group_size: GroupSizeLike | None = None,
-    transpose_x2: bool = False,
+    transpose_x2: bool | None = None,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,

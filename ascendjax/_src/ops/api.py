@@ -23,7 +23,7 @@ def quant_matmul(
     x1_scale: ArrayLike | None = None,
     x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
-    transpose_x2: bool = False,
+    transpose_x2: bool | None = None,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
@@ -51,7 +51,8 @@ def quant_matmul(
             int64 words `(1, n)`.
         group_size: the block `(M, N, K)`, or the vendor's packed integer. None is 128 each for
             float grids and `(1, 1, 32)` for MX.
-        transpose_x2: x2 is stored `(n, k)`, and its block or MX scale n-first.
+        transpose_x2: x2 is stored `(n, k)`, and its block or MX scale n-first. By default an array
+            is `(k, n)`, and a QuantizedArray goes by its axis, which a stated value must match.
         x1_dtype: the format of uint8 codes, such as "hifloat8".
         x2_dtype: the same for x2.
         output_dtype: float16, bfloat16 or float32. The default is x1's dtype where it is one of
@@ -95,7 +96,7 @@ def matmul_reduce_scatter(
     x1_scale: ArrayLike | None = None,
     x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
-    transpose_x2: bool = False,
+    transpose_x2: bool | None = None,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,
@@ -149,7 +150,7 @@ def all_gather_matmul(
     x1_scale: ArrayLike | None = None,
     x2_scale: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
-    transpose_x2: bool = False,
+    transpose_x2: bool | None = None,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,

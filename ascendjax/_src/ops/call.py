@@ -48,7 +48,7 @@ class Keywords(TypedDict, total=False):
     group_list: object
     group_list_type: object
     group_size: GroupSizeLike | None
-    transpose_x2: bool
+    transpose_x2: bool | None
     x1_dtype: DTypeLike | None
     x2_dtype: DTypeLike | None
     output_dtype: DTypeLike | None
@@ -213,7 +213,8 @@ def check_types(
 
 
 def _read_inputs(x1: object, x2: object, keywords: Keywords) -> Inputs[jax.Array]:
-    transposed = flag(keywords.get("transpose_x2", False), "transpose_x2")
+    stated = keywords.get("transpose_x2")
+    transposed = None if stated is None else flag(stated, "transpose_x2")
     left = Operand.of("x1", x1, keywords.get("x1_scale"), keywords.get("x1_dtype"), -1)
     if isinstance(x1, QuantizedArray) and x1.axis != -1:
         raise AscendError("x1 was not quantized along its last axis, k. Quantize it with axis=-1.")

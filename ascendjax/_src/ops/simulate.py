@@ -42,7 +42,7 @@ def simulate(
     x2_offset: ArrayLike | None = None,
     residual: ArrayLike | None = None,
     group_size: GroupSizeLike | None = None,
-    transpose_x2: bool = False,
+    transpose_x2: bool | None = None,
     x1_dtype: DTypeLike | None = None,
     x2_dtype: DTypeLike | None = None,
     output_dtype: DTypeLike | None = None,

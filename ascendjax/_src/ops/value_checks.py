@@ -54,12 +54,17 @@ def _zeros_only(x: jax.Array, refusal: str) -> jax.Array:
 
 def _checked_words(words: jax.Array) -> jax.Array:
     """Catches plain integers, such as 2, given as scales. As words they are subnormal: zero."""
-    if isinstance(words, jax.core.Tracer):
-        is_plain = (words > 0) & (words < exact.IMPLICIT_ONE.astype(words.dtype))
+    if not (is_known(words) or isinstance(words, jax.core.Tracer)):
+        return words
+    values = np.asarray(words) if is_known(words) else words
+    is_plain = (values != 0) & (values < exact.IMPLICIT_ONE.astype(values.dtype))
+    if values.dtype.kind == "i":
+        is_plain &= values > -exact.IMPLICIT_ONE
+    if not is_known(words):
         return jnp.where(is_plain, exact.NAN.view(np.int32).astype(words.dtype), words)
-    if is_known(words) and np.any((np.asarray(words) > 0) & (np.asarray(words) < 2**23)):
-        warn(
-            "x2_scale holds small integers, which are read as packed words and so mean 0. "
-            "Pass float32 scales, or words from aclnn.pack_scale."
+    if is_plain.any():
+        raise AscendError(
+            "x2_scale holds small integers, but integer scales are read as packed words, and "
+            "these would mean 0 or NaN. Pass float32 scales, or words from aclnn.pack_scale."
         )
     return words

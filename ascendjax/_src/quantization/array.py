@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import Array, as_array, is_known, scale_array
-from ascendjax._src.errors import AscendError, renaming, warn
+from ascendjax._src.arguments import Array, as_array, scale_array
+from ascendjax._src.errors import AscendError, renaming
 from ascendjax._src.formats.decode import (
     check_unpacked,
     codes_from_bytes,
@@ -17,13 +17,15 @@ from ascendjax._src.formats.decode import (
     packed_by_mistake,
     plain_codes,
 )
-from ascendjax._src.formats.table import E8M0, FORMATS, Format
+from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization import blocks, statics
-from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
+from ascendjax._src.quantization import statics
+from ascendjax._src.quantization.default_axis import AxisSource, read_axis
 from ascendjax._src.quantization.dequantize import dequantize
 from ascendjax._src.quantization.given_scales import (
     E8M0_DTYPES,
+    Static,
+    check_fits_one_axis,
     is_stack_of_scales,
     read_zero_point,
     stored_scale,
@@ -53,6 +55,8 @@ class QuantizedArray:
         kept: static; the same for the other axis of a 2-D block, and otherwise None.
         zero_point: float32, laid out as `scale`; None if the quantizer is symmetric. A value is
             `(code - zero_point) * scale`.
+        axis_source: static; "stated", or else "default" or "default of a square". A weight whose
+            shape cannot show which axis is k is refused unless its axis was stated.
 
     Examples:
         >>> q = aj.quantize(jnp.ones((4, 96)), aj.Quantizer("float8_e4m3fn", "mx"))
@@ -67,6 +71,7 @@ class QuantizedArray:
     k: int = dataclasses.field(metadata={"static": True})
     kept: int | None = dataclasses.field(default=None, metadata={"static": True})
     zero_point: jax.Array | None = None
+    axis_source: AxisSource = dataclasses.field(default="stated", metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,20 +106,20 @@ class QuantizedArray:
         scale: ArrayLike,
         quantizer: Quantizer,
         *,
-        axis: int = DEFAULT_AXIS,
+        axis: int | None = None,
         zero_point: ArrayLike | None = None,
     ) -> "QuantizedArray":
         """Wraps codes and scales from a checkpoint or a device, checking that they fit.
 
         Args:
-            codes: in the format's dtype, or uint8 with the bits of one code in each byte. Integer
-                codes are signed, so the int4 byte 15 is -1. If a checkpoint's codes run from 0 to
-                15, take 8 from them and from their zero points, and cast the codes to int4.
+            codes: in the format's dtype. A float format's may be uint8, with the bits of one code
+                in each byte. Integer codes are signed: if a checkpoint's run from 0 to 15, take 8
+                from them and from their zero points, and cast the codes to int4.
             scale: laid out as `scale` is. A per-tensor scale may be a scalar, a per-channel one
                 may lack the contracted axis, and MX scales may be unpaired. With any granularity,
                 float8_e8m0fnu and uint8 scales are E8M0 codes, which stand for `2**(code - 127)`.
             quantizer: says the format and the block, which is never guessed from shapes.
-            axis: the contracted axis. State it for a square weight.
+            axis: the contracted axis, by default the last. A square weight must state it.
             zero_point: for a quantizer with `symmetric=False`: signed integers or floats, laid
                 out as `scale`, or one for all. It is minus the vendor's weight offset.
 
@@ -134,18 +139,19 @@ class QuantizedArray:
                 "astype; to make codes from values, use quantize."
             )
         check_unpacked(given, format.name, "codes")
-        k_axis = blocks.axis_from_end(axis, given.ndim)
+        check_signed(given.dtype, format.name, "codes")
+        k_axis, source = read_axis(axis, given.shape)
         scales = scale_array(scale, "scale")
+        zeros = read_zero_point(zero_point, "zero_point", quantizer)
+        if axis is None:
+            check_fits_one_axis(Static(scales, zeros), "", quantizer, given.shape)
         if scales.dtype.name in E8M0_DTYPES and not tiling_of(quantizer.granularity).powers_of_two:
             scales = element_values(exact.opaque(jnp.array(scales)), E8M0)
         stored = stored_scale(scales, quantizer, given.shape, k_axis)
         if (packed := packed_by_mistake(given, format.name)) is not False:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
         typed = codes_from_bytes(exact.opaque(jnp.array(given)), format)
-        zeros = read_zero_point(zero_point, "zero_point", quantizer)
-        if given.dtype == np.uint8:
-            _warn_if_unsigned(zero_point, format)
-        q = whole_array(typed, stored, quantizer, marked(k_axis, axis, given.shape))
+        q = dataclasses.replace(whole_array(typed, stored, quantizer, k_axis), axis_source=source)
         return q if zeros is None else _with_zero_point(q, zeros)
 
     def dequantize(self) -> jax.Array:
@@ -169,16 +175,16 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def _warn_if_unsigned(zero_point: object, format: Format) -> None:
-    """Bytes cannot show whether they are signed, but a zero point past the largest code can."""
-    if zero_point is None:
-        return
-    zeros = as_array(zero_point, "zero_point")
-    if is_known(zeros) and (np.asarray(zeros, np.float64) > format.max).any():
-        warn(
-            f"codes is uint8 and a zero point is above {format.max:.0f}, as in a checkpoint of "
-            f"unsigned codes, but {format.name} is signed. If they are unsigned, take "
-            f"{-format.min:.0f} from both, and cast the codes to {format.name}."
+def check_signed(dtype: np.dtype, format: str, argument: str) -> None:
+    """Refuses uint8 for an integer format: it may hold unsigned codes, or signed codes' bits."""
+    if dtype == np.uint8 and format in FORMATS and FORMATS[format].kind == "int":
+        middle = -int(FORMATS[format].min)
+        raise AscendError(
+            f"{argument} is uint8, but {format} is signed, so it can be read two ways. For "
+            f"unsigned codes from 0 to {2 * middle - 1}, as GPTQ and AWQ store them, pass "
+            f"({argument}.astype(jnp.int16) - {middle}).astype(jnp.{format}), and take {middle} "
+            f"from their zero points too. For the bits of signed codes, pass "
+            f"{argument}.{'view' if format == 'int8' else 'astype'}(jnp.{format})."
         )
 
 

@@ -1,21 +1,15 @@
-"""The default `axis=-1`, which remembers that nobody chose it.
+"""Whether a user stated the contracted axis, or left it at its default, the last one.
 
-A square (k, n) weight that is quantized with the default is read as (n, k), and no shape shows
-the mistake. The marks here equal -1, so they change no pytree's structure.
+A square (k, n) weight that is quantized with the default would be read as (n, k), and no shape
+shows the mistake. So a QuantizedArray records the fact in its tree structure.
 """
 
-from ascendjax._src.quantization.blocks import Shape
+from typing import Literal
 
+from ascendjax._src.quantization.blocks import Shape, axis_from_end
 
-class DefaultAxis(int):
-    """An axis that was left at its default."""
-
-
-class DefaultAxisOfSquare(DefaultAxis):
-    """The same for a square matrix, whose shards stay in doubt though they are not square."""
-
-
-DEFAULT_AXIS = DefaultAxis(-1)
+# The shards of a square matrix stay in doubt, though they are not square.
+AxisSource = Literal["stated", "default", "default of a square"]
 
 
 def is_square(shape: Shape) -> bool:
@@ -23,8 +17,8 @@ def is_square(shape: Shape) -> bool:
     return len(shape) > 1 and shape[-1] == shape[-2] > 1
 
 
-def marked(axis: int, given: int, shape: Shape) -> int:
-    """The checked `axis` of an array of `shape`, marked if the user's `given` is the default."""
-    if not isinstance(given, DefaultAxis):
-        return axis
-    return DefaultAxisOfSquare(axis) if is_square(shape) else given
+def read_axis(axis: int | None, shape: Shape) -> tuple[int, AxisSource]:
+    """A user's contracted axis, counted from the end, and where it came from."""
+    if axis is not None:
+        return axis_from_end(axis, len(shape)), "stated"
+    return axis_from_end(-1, len(shape)), "default of a square" if is_square(shape) else "default"

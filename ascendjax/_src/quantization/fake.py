@@ -14,8 +14,8 @@ from ascendjax._src.formats.decode import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
 from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.default_axis import read_axis
 from ascendjax._src.quantization.given_scales import Static, read_static, static_grid
 from ascendjax._src.quantization.quantize import key_for, quantize_checked
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
@@ -31,7 +31,7 @@ def fake_quantize(
     x: ArrayLike,
     quantizer: Quantizer,
     *,
-    axis: int = -1,
+    axis: int | None = None,
     key: jax.Array | None = None,
     scale: ArrayLike | None = None,
     zero_saturated: bool = False,
@@ -48,7 +48,7 @@ def fake_quantize(
     Args:
         x: float16, bfloat16 or float32, of any shape. float64 is computed in float32.
         quantizer: the format and the granularity.
-        axis: the axis that a matmul will contract.
+        axis: the axis that a matmul will contract, by default the last.
         key: a PRNG key, for stochastic rounding.
         scale: a static or learned scale, as for `quantize`.
         zero_saturated: whether the derivative in x is 0 where the cast clipped.
@@ -64,9 +64,9 @@ def fake_quantize(
     check_quantizer(quantizer)
     zero_saturated = flag(zero_saturated, "zero_saturated")
     values = float_array(x, "x")
-    axis = blocks.axis_from_end(axis, values.ndim)
+    k_axis, _ = read_axis(axis, values.shape)
     static = read_static(scale, zero_point, "", values, quantizer, axis)
-    return _fake_quantize(values, prng_key(key), static, quantizer, axis, zero_saturated)
+    return _fake_quantize(values, prng_key(key), static, quantizer, k_axis, zero_saturated)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))

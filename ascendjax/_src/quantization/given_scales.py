@@ -9,11 +9,11 @@ import numpy as np
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, is_known, scale_array
-from ascendjax._src.errors import bad_argument, renaming, warn
+from ascendjax._src.errors import bad_argument, renaming
 from ascendjax._src.formats.decode import codes_from_bytes
 from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.quantization.blocks import Shape
-from ascendjax._src.quantization.default_axis import is_square
+from ascendjax._src.quantization.default_axis import is_square, read_axis
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import PER_LINE, tiling_of
 
@@ -102,11 +102,11 @@ def read_zero_point(zero_point: object, argument: str, quantizer: Quantizer) -> 
 
 
 def read_static(
-    scale: object, zero_point: object, prefix: str, x: Array, quantizer: Quantizer, axis: int
+    scale: object, zero_point: object, prefix: str, x: Array, quantizer: Quantizer, axis: int | None
 ) -> Static | None:
     """The arguments `<prefix>scale` and `<prefix>zero_point`, if they are given.
 
-    Call it outside jit, where values can be seen.
+    Call it outside jit, where values can be seen. `axis` is None where the user stated none.
     """
     if scale is None and zero_point is None:
         return None
@@ -114,7 +114,16 @@ def read_static(
     if scale is None:
         complaint = f"is given without {prefix}scale; give both, or neither for dynamic ones."
         raise bad_argument(f"{prefix}zero_point", complaint)
-    return Static(_read_scale(scale, f"{prefix}scale", x, quantizer, axis), zeros)
+    static = Static(scale_array(scale, f"{prefix}scale"), zeros)
+    if axis is None:
+        check_fits_one_axis(static, prefix, quantizer, x.shape)
+    if _zero_scale_meets_data(static.scale, x, quantizer, read_axis(axis, x.shape)[0]):
+        raise bad_argument(
+            f"{prefix}scale",
+            "holds 0, which would turn every value under it into 0. Give a positive scale, such "
+            "as quantizer.scale_for(amax) for an amax above 0.",
+        )
+    return static
 
 
 def static_grids(
@@ -128,33 +137,31 @@ def static_grids(
         return scales, static_grid(static.zero_point, quantizer, shape, axis)
 
 
-def _read_scale(scale: object, argument: str, x: Array, quantizer: Quantizer, axis: int) -> Array:
-    array, tiling = scale_array(scale, argument), tiling_of(quantizer.granularity)
-    fits_either_axis = is_square(x.shape) and array.size > 1 and array.shape == x.shape[-1:]
-    if tiling == PER_LINE and axis == -1 and fits_either_axis:
-        warn(
-            f"{argument} has shape {array.shape}, which fits either axis of a square matrix. It is "
-            "read as one scale for each row, since a 'channel' scale cannot vary along k. "
-            f"Pass shape {(*x.shape[:-1], 1)} to say that you mean rows."
-        )
-    if not tiling.powers_of_two and _zero_scale_meets_data(array, x, quantizer, axis):
-        warn(
-            f"{argument} holds 0, which turns every value under it into 0. Give a positive scale, "
-            "such as quantizer.scale_for(amax) for an amax above 0."
-        )
-    return array
+def check_fits_one_axis(given: Static, prefix: str, quantizer: Quantizer, shape: Shape) -> None:
+    """Refuses flat per-channel scales or zero points for a square matrix of no stated axis."""
+    if tiling_of(quantizer.granularity) != PER_LINE or not is_square(shape):
+        return
+    for name, array in given._asdict().items():
+        if array is not None and array.shape == shape[:-1]:
+            columns = "pass axis=-2"
+            if prefix:
+                columns = "divide x by them first: a 'channel' scale cannot vary along k"
+            raise bad_argument(
+                prefix + name,
+                f"has shape {array.shape}, which fits either axis of a square matrix. If there is "
+                f"one for each row, pass shape {(*shape[:-1], 1)}. If one for each column, "
+                f"{columns}.",
+            )
 
 
 def _zero_scale_meets_data(scale: Array, x: Array, quantizer: Quantizer, axis: int) -> bool:
-    """Whether a scale is known to be 0 on a block that is not known to hold only zeros."""
-    if not is_known(scale):
+    """Whether a scale is known to be 0 on a block that is known to hold more than zeros."""
+    tiling = tiling_of(quantizer.granularity)
+    if tiling.powers_of_two or not (is_known(scale) and is_known(x)):
         return False
-    is_zero = np.asarray(scale).astype(np.float32) == 0
+    is_zero = np.abs(np.asarray(scale).astype(np.float32)) < exact.LEAST_NORMAL
     if not is_zero.any():
         return False
-    if not is_known(x):
-        return True
-    tiling = tiling_of(quantizer.granularity)
     grid = tiling.grid_shape(x.shape, axis)
     if is_zero.size not in (1, math.prod(grid)):
         return False  # Reading it as a grid will refuse it.

@@ -10,7 +10,7 @@ import numpy as np
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray, as_array, float_array, scale_array
-from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.decode import (
     bytes_from_codes,
     check_unpacked,
@@ -23,8 +23,8 @@ from ascendjax._src.formats.scale_words import unpack_scale
 from ascendjax._src.formats.table import FORMATS, element_type
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization import blocks
-from ascendjax._src.quantization.array import QuantizedArray, check_intact
-from ascendjax._src.quantization.default_axis import DefaultAxis, DefaultAxisOfSquare, is_square
+from ascendjax._src.quantization.array import QuantizedArray, check_intact, check_signed
+from ascendjax._src.quantization.default_axis import is_square
 from ascendjax._src.quantization.dequantize import dequantize
 from ascendjax._src.quantization.tiling import PER_TENSOR, Tiling, other_axis, tiling_of
 
@@ -81,6 +81,8 @@ class Operand(Generic[Leaf]):
         codes = array_or_shape(matrix, name)
         elements = element_type(dtype_in_jax(codes), label, name, f"{name}_dtype")
         check_unpacked(codes, elements, name)
+        if tiling is None:
+            check_signed(codes.dtype, elements, name)
         if scale is not None and not isinstance(scale, jax.ShapeDtypeStruct):
             scale = scale_array(scale, f"{name}_scale", may_be_words=True)
         if offset is not None:
@@ -170,34 +172,31 @@ def common_k_block(x1: Operand[Leaf], x2: Operand[Leaf]) -> int:
     return math.gcd(*widths) or max(x1.k, 1)
 
 
-def weight_axis(name: str, w: QuantizedArray, k: int, *, transposed: bool = False) -> int:
+def weight_axis(name: str, w: QuantizedArray, k: int, *, transposed: bool | None = None) -> int:
     """The contracted axis of a quantized weight that multiplies rows of length `k`.
 
-    `transposed` says that the user has stated that the weight is stored (n, k).
+    `transposed` is the user's `transpose_x2`: whether the weight is stored (n, k), if stated.
     """
-    if w.axis < -2 or (transposed and w.axis != -1):
+    is_matrix, by_default = len(w.shape) > 1, w.axis_source != "stated"
+    if w.axis == -1 and is_matrix and not transposed and w.quantizer.granularity == "tensor":
+        # One scale fits either way, so the shapes or the user's word can decide.
+        only_this_way_fits = w.shape[-2] == k and not is_square(w.shape)
+        if only_this_way_fits or (transposed is False and by_default):
+            return -2
+    if w.axis < -2 or (is_matrix and transposed is not None and transposed != (w.axis == -1)):
         raise AscendError(
-            f"{name} was quantized along axis {w.axis}, but with transpose_x2={transposed} "
-            f"its k is axis {-1 if transposed else -2}. Quantize it along that axis."
+            f"{name} was quantized along axis {w.axis}, but with transpose_x2={bool(transposed)} "
+            f"its k is axis {-1 if transposed else -2}. Quantize it along that axis"
+            + ("." if w.axis < -2 else ", or leave transpose_x2 out to go by its own.")
         )
-    if transposed or w.axis == -2 or len(w.shape) < 2:
-        return int(w.axis)
-    square_by_default = is_square(w.shape) and isinstance(w.axis, DefaultAxis)
-    fix = "If it is stored (k, n), quantize it with axis=-2; if (n, k), say so with axis=-1."
-    if tiling_of(w.quantizer.granularity).per_tensor and w.shape[-2] == k:
-        if square_by_default:
-            raise AscendError(
-                f"{name} is square and was quantized per tensor with axis left at its default, "
-                f"so its k is unclear. {fix}"
-            )
-        if not is_square(w.shape):
-            return -2  # One scale fits either way, and only this way do the shapes fit.
-    if square_by_default or isinstance(w.axis, DefaultAxisOfSquare):
-        warn(
+    was_square = is_square(w.shape) or w.axis_source == "default of a square"
+    if w.axis == -1 and is_matrix and transposed is None and by_default and was_square:
+        raise AscendError(
             f"{name} is a square matrix, or a shard of one, and was quantized with axis left at "
-            f"its default. So it is read as (n, k), and multiplied transposed. {fix}"
+            "its default, so its k is unclear. If it is stored (k, n), quantize it with axis=-2; "
+            "if (n, k), say so with axis=-1."
         )
-    return -1
+    return w.axis
 
 
 def array_or_shape(x: object, argument: str) -> jax.Array:

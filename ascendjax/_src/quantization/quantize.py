@@ -18,7 +18,7 @@ from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, whole_array
-from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, marked
+from ascendjax._src.quantization.default_axis import read_axis
 from ascendjax._src.quantization.dynamic import Scaling, check_chip_has, scaling_of
 from ascendjax._src.quantization.given_scales import Static, read_static, static_grids
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
@@ -38,7 +38,7 @@ def quantize(
     x: ArrayLike,
     quantizer: Quantizer,
     *,
-    axis: int = DEFAULT_AXIS,
+    axis: int | None = None,
     key: jax.Array | None = None,
     scale: ArrayLike | None = None,
     zero_point: ArrayLike | None = None,
@@ -58,12 +58,12 @@ def quantize(
     Args:
         x: float16, bfloat16 or float32, of any shape. float64 is rounded to float32 first.
         quantizer: the format and the granularity.
-        axis: the axis that a matmul will contract: -1 for x1, 0 for an x2 stored `(k, n)`.
-            State it for a square weight, whose shape cannot show a mistake.
+        axis: the axis that a matmul will contract: -1 for x1, 0 for an x2 stored `(k, n)`. By
+            default the last, but a square weight must state it: its shape cannot show a mistake.
         key: a PRNG key, for stochastic rounding.
         scale: a static scale to use instead, laid out as for `QuantizedArray.from_codes`, or one
             scalar for every block. Blocks with NaN or Inf still get a NaN scale. A scale of 0
-            turns its block into zeros, with a warning where the scale is not traced.
+            is for a block of zeros: on any other it is refused, or gives NaN if either is traced.
         zero_point: goes with `scale` where the quantizer has `symmetric=False`; laid out alike.
         target: follows that chip's dynamic quantizer. "A2" and "A3" multiply by `MAX / amax`, which
             can break a tie the other way, and have integer formats only. Every chip takes a zero
@@ -76,14 +76,13 @@ def quantize(
     """
     check_quantizer(quantizer)
     values = float_array(x, "x")
-    k_axis = blocks.axis_from_end(axis, values.ndim)
-    static = read_static(scale, zero_point, "", values, quantizer, k_axis)
+    k_axis, source = read_axis(axis, values.shape)
+    static = read_static(scale, zero_point, "", values, quantizer, axis)
     chip = None if target is None else get_target(target).name
     if chip is not None and static is None:
         check_chip_has(quantizer, chip)
     q = quantize_checked(values, quantizer, k_axis, key_for(quantizer, key), static, chip)
-    # Outside jit, whose cache takes the marked axis for a plain -1.
-    return dataclasses.replace(q, axis=marked(k_axis, axis, values.shape))
+    return dataclasses.replace(q, axis_source=source)
 
 
 def key_for(quantizer: Quantizer, key: object) -> jax.Array | None:
@@ -107,14 +106,18 @@ def quantize_checked(
     tiling = tiling_of(quantizer.granularity)
     tiles = blocks.to_blocks(x, tiling.block_in(x.shape, axis))
     amax = _largest_magnitude(tiles)
+    format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     if static is None:
         scaling = scaling_of(tiles, amax, quantizer, target)
     else:
         static = jax.tree.map(lambda given: refuse_gradient(given, _NO_GRADIENT), static)
         grid, zeros = static_grids(static, quantizer, x.shape, axis)
         nan = np.uint8(E8M0_NAN) if tiling.powers_of_two else exact.NAN
-        scaling = Scaling(jnp.where(jnp.isfinite(amax), grid, nan), zeros)
-    format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
+        usable = jnp.isfinite(amax)
+        if not tiling.powers_of_two:
+            # A block this small has a dynamic scale of 0 too, which layers pass on as a static one.
+            usable &= (grid != 0) | (amax < exact.LEAST_NORMAL * (format.max - format.min))
+        scaling = Scaling(jnp.where(usable, grid, nan), zeros)
     cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
     grids = scaling.scale, scaling.zero_point
     if tiling.powers_of_two:

@@ -14,7 +14,7 @@ from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
-from ascendjax._src.quantization.default_axis import DEFAULT_AXIS, DefaultAxis, DefaultAxisOfSquare
+from ascendjax._src.quantization.default_axis import read_axis
 from ascendjax._src.quantization.tiling import tiling_of
 
 
@@ -25,17 +25,18 @@ def _ranks_first(arguments: Mapping[str, Any]) -> Splits:
     if not splits:
         return []
     axis = x.axis if isinstance(x, QuantizedArray) else arguments["axis"]
+    axis = -1 if axis is None else axis
     of_k, splits[axis] = splits[axis], ()
     return [of_k, *splits]
 
 
 @overload
-def split_k(x: QuantizedArray, ranks: int, *, axis: int = ...) -> QuantizedArray: ...
+def split_k(x: QuantizedArray, ranks: int, *, axis: int | None = ...) -> QuantizedArray: ...
 @overload
-def split_k(x: AnyArray, ranks: int, *, axis: int = ...) -> AnyArray: ...
+def split_k(x: AnyArray, ranks: int, *, axis: int | None = ...) -> AnyArray: ...
 @on_any_mesh(_ranks_first)
 def split_k(
-    x: Array | QuantizedArray, ranks: int, *, axis: int = DEFAULT_AXIS
+    x: Array | QuantizedArray, ranks: int, *, axis: int | None = None
 ) -> Array | QuantizedArray:
     """Cuts the contracted axis into equal shards and stacks them on a new leading rank axis.
 
@@ -46,7 +47,7 @@ def split_k(
     Args:
         x: an array or a QuantizedArray.
         ranks: the number of shards, which must divide k.
-        axis: the contracted axis. A QuantizedArray knows its own, so the default serves.
+        axis: the contracted axis. By default a QuantizedArray's own, and otherwise the last.
 
     Examples:
         >>> aj.split_k(jnp.ones((256, 16)), 4, axis=0).shape
@@ -55,8 +56,8 @@ def split_k(
     ranks = static_int("ranks", ranks, 1)
     if not isinstance(x, QuantizedArray):
         array = as_array(x, "x")
-        return _split(array, ranks, blocks.axis_from_end(axis, array.ndim))  # type: ignore[type-var]
-    if axis != -1 and blocks.axis_from_end(axis, len(x.shape)) != x.axis:
+        return _split(array, ranks, read_axis(axis, array.shape)[0])  # type: ignore[type-var]
+    if axis not in (None, -1) and read_axis(axis, x.shape)[0] != x.axis:
         raise AscendError(
             f"axis is {axis}, but x was quantized with contracted axis {x.axis + len(x.shape)}. "
             "Leave axis out, or quantize along the axis that the matmul contracts."
@@ -64,13 +65,13 @@ def split_k(
     check_intact(x, "x")
     codes = _split(x.codes, ranks, x.axis)
     # Shards of a matrix that is not square say which axis is k, and so does a stated axis.
-    in_doubt = isinstance(x.axis, DefaultAxisOfSquare) and isinstance(axis, DefaultAxis)
+    in_doubt = x.axis_source == "default of a square" and axis is None
     return dataclasses.replace(
         x,
         codes=codes,
         scale=_split_scale(x, x.scale, ranks),
         zero_point=None if x.zero_point is None else _split_scale(x, x.zero_point, ranks),
-        axis=x.axis if in_doubt else int(x.axis),
+        axis_source=x.axis_source if in_doubt else "stated",
         k=codes.shape[x.axis],
     )
 

@@ -3,32 +3,31 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
-from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.quantization.default_axis import DefaultAxis, DefaultAxisOfSquare
+from ascendjax._src.errors import AscendError, check_choice, static_int
+from ascendjax._src.quantization.default_axis import AxisSource
 from ascendjax._src.quantization.quantizer import Quantizer
 
-# quantizer, axis, k and kept.
-Statics = tuple[Quantizer, int, int, int | None]
+# quantizer, axis, k, kept and axis_source.
+Statics = tuple[Quantizer, int, int, int | None, AxisSource]
 
 _EXPORT_VERSION = 1
-_AXIS_MARKS = {"stated": int, "default": DefaultAxis, "default of a square": DefaultAxisOfSquare}
 
 
 def to_json(statics: Statics) -> dict[str, object]:
     """The fields as plain values."""
-    quantizer, axis, k, kept = statics
-    mark = next((name for name, kind in _AXIS_MARKS.items() if type(axis) is kind), "stated")
+    quantizer, axis, k, kept, source = statics
     sizes = {"k": int(k), "kept": None if kept is None else int(kept)}
-    return {"quantizer": dataclasses.asdict(quantizer), "axis": int(axis), "axis_is": mark} | sizes
+    return {"quantizer": dataclasses.asdict(quantizer), "axis": axis, "axis_is": source} | sizes
 
 
 def from_json(fields: Mapping[str, Any]) -> Statics:
     """The inverse of `to_json`."""
-    axis = _AXIS_MARKS[fields["axis_is"]](static_int("axis", fields["axis"], high=-1))
+    axis, source = static_int("axis", fields["axis"], high=-1), fields["axis_is"]
+    check_choice("axis_is", source, get_args(AxisSource))
     kept = None if fields["kept"] is None else static_int("kept", fields["kept"], 0)
-    return Quantizer(**fields["quantizer"]), axis, static_int("k", fields["k"], 0), kept
+    return Quantizer(**fields["quantizer"]), axis, static_int("k", fields["k"], 0), kept, source
 
 
 def serialize(statics: Statics) -> bytes:
