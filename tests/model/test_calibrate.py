@@ -58,13 +58,33 @@ def test_scales_apply_and_learn_as_those_of_linear(recipe):
 
 
 @pytest.mark.parametrize("recipe", [PER_TENSOR, ASYMMETRIC], ids=["symmetric", "asymmetric"])
-def test_a_jitted_model_may_close_over_its_scales(recipe):
-    scales = {"head": {"x_scale": jnp.float32(0)}}
-    if recipe is ASYMMETRIC:
-        scales["head"]["x_zero_point"] = jnp.float32(3)
-    twin = aj.quantize_model(model, {"head": recipe}, scales=scales)
-    with pytest.warns(aj.AscendWarning, match="not above 0"):
-        assert jax.jit(twin).eval_shape(PARAMS, *BATCHES[0]).shape == (4, 2)
+def test_a_scale_of_zero_is_refused_or_gives_nan(recipe):
+    def twin(scale):
+        entry = {"x_scale": scale} | ({"x_zero_point": 3.0} if recipe is ASYMMETRIC else {})
+        return aj.quantize_model(model, {"head": recipe}, scales={"head": entry})
+
+    with pytest.raises(aj.AscendError, match="not above 0"):
+        jax.jit(twin(jnp.float32(0))).eval_shape(PARAMS, *BATCHES[0])
+    traced = jax.jit(lambda scale: twin(scale)(PARAMS, *BATCHES[0]))
+    assert np.isnan(traced(0.0)).all() and np.isnan(traced(-1.0)).all()
+    assert np.isfinite(traced(1.0)).all()
+
+
+def test_scales_remember_their_format(tmp_path):
+    def fn(p, x):
+        return x @ p["head"]
+
+    (x,), fp8 = BATCHES[0], aj.Recipe(aj.Quantizer("float8_e4m3fn", "tensor"), None)
+    scales = aj.calibrate(fn, fp8, PARAMS, [(x,)])
+    aj.files.save_quantized(tmp_path / "scales.safetensors", scales)
+    loaded = aj.files.load_quantized(tmp_path / "scales.safetensors")
+    for same in (scales, loaded, jax.tree.map(jnp.abs, scales)):
+        assert_same(same, scales)
+        with pytest.raises(aj.AscendError, match=r"calibrated for float8_e4m3fn, but .* int8"):
+            jax.jit(lambda s: aj.quantize_model(fn, "int8", scales=s)(PARAMS, x))(same)
+    expected = aj.linear(x, PARAMS["head"], recipe=fp8, **scales["head"])
+    for same in (loaded, {"head": dict(scales["head"])}):
+        assert_same(aj.quantize_model(fn, fp8, scales=same)(PARAMS, x), expected)
 
 
 def test_ranges_come_out_of_every_construct():
@@ -93,7 +113,7 @@ def test_what_never_ran_gets_no_scale_of_zero():
     params = {"never": normal(2, 2), "stack": normal(2, 2, 2)}
     with pytest.warns(aj.AscendWarning, match="'never' never ran"):
         scales = aj.calibrate(fn, "int8", params, [(jnp.float32([1, 127]),)])
-    assert_same(scales, {"stack": {"x_scale": np.float32([2, 2])}})
+    assert jax.tree.map(np.ndarray.tolist, jax.device_get(scales)) == {"stack": {"x_scale": [2, 2]}}
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,15 @@ def test_a_model_with_a_key_of_its_own_gets_it():
     assert_same(seen, jax.random.key_data(key))
 
 
+def test_a_model_that_fails_on_its_key_does_not_run_without_it():
+    def model(w, x, key=None):
+        return x @ w if key is None else len(None)
+
+    twin = aj.quantize_model(lambda *args, **kwargs: model(*args, **kwargs), "int8")
+    with pytest.raises(TypeError, match="has no len"):
+        twin(PARAMS["w"], X, key=jax.random.key(3))
+
+
 def test_a_checkpoint_stays_one():
     jaxpr = str(jax.make_jaxpr(aj.quantize_model(plain(scanned), "int8"))(PARAMS, X))
     assert jaxpr.count("prevent_cse=True") == 1

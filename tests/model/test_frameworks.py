@@ -190,26 +190,26 @@ def test_the_paths_of_each_framework():
     ],
     ids=["call", "jit", "remat", "vmap", "cond", "scan", "while"],
 )
-def test_only_a_real_change_in_place_warns(transformed):
-    def describe(fn, deterministic):
+def test_only_a_real_change_in_place_is_refused(transformed):
+    def trace(fn, deterministic):
         def make():
             dropout = nnx.Dropout(0.5, deterministic=deterministic, rngs=nnx.Rngs(0))
             return nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), dropout)
 
-        return aj.describe_model(fn, "int8", nnx.eval_shape(make), X)
+        return jax.eval_shape(aj.quantize_model(fn, "int8"), nnx.eval_shape(make), X)
 
-    describe(transformed, deterministic=True)
-    describe(lambda model, x: (transformed(model, x), model), deterministic=False)
-    with pytest.warns(aj.AscendWarning, match="in place, at 'params/layers/1/rngs/count/value'"):
-        describe(transformed, deterministic=False)
+    trace(transformed, deterministic=True)
+    trace(lambda model, x: (transformed(model, x), model), deterministic=False)
+    with pytest.raises(aj.AscendError, match="in place, at 'params/layers/1/rngs/count/value'"):
+        trace(transformed, deterministic=False)
 
 
-def test_random_streams_that_are_an_argument_warn_too():
+def test_random_streams_that_are_an_argument_are_refused_too():
     def fn(w, x, rngs):
         return nnx.Dropout(0.5)(x @ w, rngs=rngs)
 
-    with pytest.warns(aj.AscendWarning, match="in place, at 'args/1/default/count/value'"):
-        aj.describe_model(fn, "int8", normal(8, 8), X, nnx.Rngs(0))
+    with pytest.raises(aj.AscendError, match="in place, at 'args/1/default/count/value'"):
+        aj.quantize_model(fn, "int8")(normal(8, 8), X, nnx.Rngs(0))
 
 
 def test_a_module_is_not_mistaken_for_a_function_of_its_weights():
@@ -217,5 +217,34 @@ def test_a_module_is_not_mistaken_for_a_function_of_its_weights():
     for module in (layer, with_random_floats(lambda: eqx.nn.Linear(8, 8, key=jax.random.key(0)))):
         with pytest.raises(aj.AscendError, match="holds weights of its own"):
             aj.quantize_model(module, "w8a16")
-    with pytest.warns(aj.AscendWarning, match="taken for a weight"):
+    with pytest.raises(aj.AscendError, match="closes over its input or its weights"):
         jax.eval_shape(aj.quantize_model(lambda x: layer(x), "w8a16"), X)
+
+
+def test_a_key_reaches_a_linen_module_that_takes_one():
+    class Dropping(linen.Module):
+        @linen.compact
+        def __call__(self, x, key=None):
+            x = linen.Dropout(0.5, deterministic=key is None)(x, rng=key)
+            return linen.Dense(8, use_bias=False)(x)
+
+    key, w = jax.random.key(1), normal(8, 8)
+    params = {"params": {"Dense_0": {"kernel": w}}}
+    dropped = linen.Dropout(0.5, deterministic=False).apply({}, X, rng=key)
+    twin = aj.quantize_model(Dropping().apply, "int8")
+    assert_same(twin(params, X, key=key), aj.linear(dropped, w, recipe="int8"))
+    exact = Dropping().apply(params, X, key=key)
+    error = np.linalg.norm(twin(params, X, key=key) - exact) / np.linalg.norm(exact)
+    (row,) = aj.sensitivity(Dropping().apply, "int8", params, X, key=key)
+    assert row.error == pytest.approx(error, rel=1e-3)
+    without_key = aj.quantize_model(linen.Dense(8, use_bias=False).apply, "int8")
+    actual = without_key({"params": {"kernel": w}}, X, key=key)
+    assert_same(actual, aj.linear(X, w, recipe="int8"))
+
+
+@pytest.mark.parametrize("operator", ["Fp8DotGeneral", "Fp8DirectDotGeneralOp"])
+def test_an_fp8_layer_of_flax_needs_a_rule_of_its_own(operator):
+    layer = linen.Dense(8, dot_general_cls=getattr(linen.fp8_ops, operator))
+    params = jax.eval_shape(layer.init, jax.random.key(0), X)
+    with pytest.raises(aj.AscendError, match="'params/kernel': fn has already quantized"):
+        jax.eval_shape(aj.quantize_model(layer.apply, "int8"), params, X)

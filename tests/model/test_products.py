@@ -52,13 +52,6 @@ def test_a_tied_embedding_is_quantized_in_the_head_alone():
     )
 
 
-def test_a_closed_over_input_is_an_activation_throughout():
-    x, params = normal(4, 8), [normal(8, 8), normal(8, 8, seed=1)]
-    hidden = aj.linear(x, params[0], recipe="int8")
-    actual = aj.quantize_model(lambda p: x @ p[0] @ p[1], "int8")(params)
-    assert_same(actual, aj.linear(hidden, params[1], recipe="int8"))
-
-
 def test_the_result_has_the_products_dtype():
     x, w = normal(4, 8, dtype=jnp.bfloat16), normal(8, 8, dtype=jnp.bfloat16)
     twin = aj.quantize_model(lambda w, x: lax.dot(x, w, preferred_element_type="f4"), "int8")

@@ -1,4 +1,4 @@
-"""Nothing is skipped silently: the table, the refusals and the warnings."""
+"""Nothing is skipped silently: the table and the refusals."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import ascendjax as aj
-from tests.model.support import NOISY, PER_TENSOR, assert_same, normal
+from tests.model.support import NOISY, assert_same, normal
 
 PARAMS = {"mlp": {"up": normal(8, 6), "down": normal(6, 8)}, "head": [normal(8, 3)]}
 X = normal(2, 5, 8)
@@ -62,7 +62,7 @@ def test_every_product_is_listed_with_its_reason():
         ("a", 8, 2, 8, None, "both operands come from params alone; also made from b"),
         ("w", 4, 8, 8, "int8", "also made from a, b"),
         ("", 4, 8, 4, None, "no operand comes from params alone"),
-        ("", 4, 8, 2, None, "an operand is a constant; pass it in params if it is a weight"),
+        ("<constant>", 4, 8, 2, None, "an activation by a constant matrix"),
         ("codes", 4, 8, 2, None, "not a product of real floats"),
         ("gain", 4, 1, 1, None, "it sums nothing"),
         ("kernel", 6, 12, 5, None, "a convolution"),
@@ -85,6 +85,8 @@ def test_a_carry_that_meets_the_input_is_no_weight():
         ({"*donw*": "int8"}, {}, r"'\*donw\*' fits no product.*nearest are 'mlp/down'"),
         ({"head": None, "*": "int8"}, {}, "whole path; the nearest are 'head/0'"),
         ({"*up": "int7"}, {}, r"rule for '\*up': recipe is 'int7'"),
+        ({"*": "int8", "head/*": None}, {}, "decides nothing.*narrower pattern first"),
+        ({"*": None, "head/*": "int8"}, {}, "decides nothing"),
         ({0: "int8"}, {}, "has the key 0"),
         ({}, {}, "pass a recipe"),
         (None, {}, "pass a recipe"),
@@ -139,10 +141,48 @@ def test_a_primitive_that_cannot_be_rebuilt_is_refused_by_name():
     assert trace(fn, {"a": None, "*": "int8"}, params).shape == (2, 5, 2)
 
 
-def test_warnings():
-    with pytest.warns(aj.AscendWarning, match="decides nothing"):
-        trace(model, {"*": PER_TENSOR, "head/*": None})
-    with pytest.warns(aj.AscendWarning, match="takes a gradient itself"):
-        trace(jax.grad(lambda p, x: model(p, x).sum()), PER_TENSOR)
-    with pytest.warns(aj.AscendWarning, match="'mlp/up' stays unquantized"):
-        trace(lambda p, x: (x @ p["head"][0], p["head"][0].T @ p["mlp"]["up"]), PER_TENSOR)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+def test_a_derivative_inside_fn_is_refused(wrap):
+    def gradient(p, x):
+        return jax.grad(lambda x: wrap(model)(p, x).sum())(x)
+
+    def tangent(p, x):
+        return jax.jvp(lambda x: wrap(model)(p, x), (x,), (x,))[1]
+
+    for fn in (gradient, tangent):
+        with pytest.raises(aj.AscendError, match="takes a derivative"):
+            trace(fn, "int8")
+
+
+def test_a_derivative_away_from_the_layers_is_taken():
+    def fn(w, x):
+        return jax.grad(lambda x: (x * x).sum())(x) @ w
+
+    w = normal(8, 3)
+    assert_same(aj.quantize_model(fn, "int8")(w, X), aj.linear(2 * X, w, recipe="int8"))
+
+
+def test_rules_and_scales_may_name_what_a_call_does_not_reach():
+    def up(p, x):
+        return x @ p["mlp"]["up"]
+
+    scales = {"mlp/up": {"x_scale": 0.5}, "mlp/down": {"x_scale": 2.0}}
+    twin = aj.quantize_model(up, {"head/0": None, "*down": "fp8", "*": "int8"}, scales=scales)
+    assert_same(twin(PARAMS, X), aj.linear(X, PARAMS["mlp"]["up"], recipe="int8", x_scale=0.5))
+    for rules in ({"*down": "int8"}, {"mlp/up": None, "mlp/*": "int8"}):
+        assert_same(aj.quantize_model(up, rules)(PARAMS, X), up(PARAMS, X))
+
+
+def test_a_rule_for_a_part_of_a_weight_is_refused():
+    def fn(p, x):
+        return x @ jnp.concatenate([p["mlp"]["up"], p["head"][0]], 1)
+
+    with pytest.raises(aj.AscendError, match="part of a weight whose path is 'mlp/up'"):
+        trace(fn, {"head/0": None, "*": "int8"})
+
+
+def test_each_path_may_have_a_rule_of_its_own():
+    params = {f"w{i}": normal(8, 8) for i in range(400)}
+    rules = {path: "int8" if path == "w7" else None for path in params}
+    rows = aj.describe_model(lambda p, x: [x @ w for w in p.values()], rules, params, X)
+    assert {row.path: row.recipe for row in rows} == rules

@@ -17,6 +17,7 @@ from ascendjax._src.model.rewrite import Context, State, Values, bind, rewrite
 from ascendjax._src.model.rules import Rules, RuleTable, read_rules
 from ascendjax._src.model.scales import Scales, layer_index
 from ascendjax._src.model.tracing import Model, Skeleton, split_arrays, trace
+from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
 
 
@@ -37,7 +38,7 @@ def calibrate(
     Returns:
         `quantize_model`'s `scales`: a dict from each path to `{"x_scale": ...}`, with
         `"x_zero_point"` for an asymmetric quantizer. Each is float32: one number, or one for each
-        layer of a scan.
+        layer of a scan. An entry remembers its format, and is refused under another.
 
     Examples:
         >>> fn, params = lambda params, x: x @ params["w"], {"w": jnp.ones((2, 1))}
@@ -123,6 +124,8 @@ def _entry(path: str, reach: np.ndarray, quantizer: Quantizer) -> dict[str, jax.
     # A layer that saw nothing takes the range of all the others, as a scale of 0 would erase it.
     reach = np.where(reach.any(-1, keepdims=True), reach, reach.reshape(-1, 2).max(0))
     if quantizer.symmetric:
-        return {"x_scale": quantizer.scale_for(reach.max(-1))}
-    scale, zero_point = quantizer.scale_and_zero_point_for(-reach[..., 0], reach[..., 1])
-    return {"x_scale": scale, "x_zero_point": zero_point}
+        entry = {"x_scale": quantizer.scale_for(reach.max(-1))}
+    else:
+        scale, zero_point = quantizer.scale_and_zero_point_for(-reach[..., 0], reach[..., 1])
+        entry = {"x_scale": scale, "x_zero_point": zero_point}
+    return Calibrated(range_name(quantizer), entry.items())

@@ -11,19 +11,17 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.layers.recipe import PRESETS
 from ascendjax._src.model import equations
 from ascendjax._src.model.multiply import layer_for, multiply
-from ascendjax._src.model.products import Product, find_products
+from ascendjax._src.model.products import Product
 from ascendjax._src.model.quantize import check_chip
 from ascendjax._src.model.rows import Rows
 from ascendjax._src.model.rules import (
+    Decision,
     RowParallel,
     Rule,
     Rules,
-    RuleTable,
-    check_patterns,
-    deciding_pattern,
+    decide,
     read_rules,
     recipe_of,
-    rule_for,
 )
 from ascendjax._src.model.tracing import Model, trace
 from ascendjax._src.quantization.quantizer import Quantizer
@@ -34,7 +32,7 @@ class ProductRow:
     """One product, `(m, k) @ (k, n)` for each entry of its batch axes.
 
     Attributes:
-        path: its weight's, or "" if it has none.
+        path: its weight's, "<constant>" for an activation by a constant matrix, or else "".
         m, k, n: its sizes, with the weight as `(k, n)`.
         recipe: as the rules give it, or None if the product is left alone.
         note: why it is left alone or would be refused, or what else is special; often "".
@@ -81,19 +79,18 @@ def describe_model(
     """
     table = read_rules(rules)
     check_chip(target, comm_mode)
-    products = find_products(trace(fn, params, args, {})).values()
-    check_patterns(table, products)
-    return Rows(_row(product, table, target, comm_mode) for product in products)
+    decisions, _ = decide(table, trace(fn, params, args, {}))
+    return Rows(_row(decision, target, comm_mode) for decision in decisions.values())
 
 
-def _row(
-    product: Product, rules: RuleTable, target: str | None, comm_mode: str | None
-) -> ProductRow:
+def _row(decision: Decision, target: str | None, comm_mode: str | None) -> ProductRow:
+    product, pattern, rule, refusal = decision
     m, k, n = equations.matrix_sizes(product.eqn)
     if product.weight_is_left:
         m, n = n, m
-    rule, pattern = rule_for(rules, product), deciding_pattern(rules, product)
-    if product.reason:
+    if refusal:
+        notes = [f"refused. {refusal}"]
+    elif product.reason:
         notes = [str(product.reason)]
     elif rule is None:
         notes = ["no pattern fits" if pattern is None else f"the rule for {pattern!r} is None"]

@@ -1,6 +1,7 @@
 """Reading a jaxpr's equations. All that differs between JAX versions is here."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -74,6 +75,18 @@ def shape_of(variable: Any) -> tuple[int, ...]:
     return variable.aval.shape
 
 
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether a shape has two or more axes that are longer than 1."""
+    return sum(size > 1 for size in shape) >= 2
+
+
+def free_shape(eqn: JaxprEqn, side: int) -> tuple[int, ...]:
+    """The axes of a dot's left (0) or right (1) operand that are neither summed nor batch axes."""
+    summed, batch = dimension_numbers(eqn)
+    shape = shape_of(eqn.invars[side])
+    return tuple(size for axis, size in enumerate(shape) if axis not in summed[side] + batch[side])
+
+
 def dimension_numbers(eqn: JaxprEqn) -> Numbers:
     """The contracted axes and the batch axes of a dot or a ragged dot."""
     if eqn.primitive.name == RAGGED_DOT:
@@ -139,6 +152,6 @@ def is_own_function(eqn: JaxprEqn) -> bool:
     return file.is_relative_to(_MODEL_FOLDER.parent) and not file.is_relative_to(_MODEL_FOLDER)
 
 
-def is_backward(eqn: JaxprEqn) -> bool:
-    """Whether a `grad` or a `vjp` inside the model made this equation."""
-    return "transpose(" in str(eqn.source_info.name_stack)
+def is_differentiated(eqn: JaxprEqn) -> bool:
+    """Whether a `grad`, a `vjp` or a `jvp` inside the model made this equation."""
+    return re.search(r"\b(jvp|transpose)\(", str(eqn.source_info.name_stack)) is not None

@@ -1,9 +1,8 @@
 """Finds a model's products, and each one's weight, by following its parameters through a jaxpr."""
 
 import enum
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,21 +11,49 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.model import equations
-from ascendjax._src.model.equations import Body, Position, shape_of
+from ascendjax._src.model.equations import Body, Position, is_matrix, shape_of
+from ascendjax._src.model.origins import Origin, Role, computed_from, join, result_of
 from ascendjax._src.model.tracing import Traced
+
+CONSTANT_PATH = "<constant>"  # The path of a product of an activation by a constant matrix.
 
 
 class Reason(enum.StrEnum):
-    """Why no recipe can apply to a product."""
+    """Why a product is no layer, so that no recipe can apply to it."""
 
     NO_WEIGHT = "no operand comes from params alone"
-    CONSTANT = "an operand is a constant; pass it in params if it is a weight"
+    CONSTANT = "an activation by a constant matrix"
+    WEIGHT_BY_CONSTANT = "a weight by a constant"
     TWO_WEIGHTS = "both operands come from params alone"
+    LOOKUP = "a lookup"
     OWN = "already computed by ascendjax"
-    BACKWARD = "part of a backward pass"
     CONVOLUTION = "a convolution"
     NOT_FLOAT = "not a product of real floats"
     NO_SUM = "it sums nothing"
+
+
+class Doubt(enum.Enum):
+    """Why a product can be read in two ways. Each value says so, with the fix for each reading."""
+
+    CLOSED_OVER_WEIGHT = (
+        "It multiplies an activation by a constant matrix. If that is a weight that fn closes "
+        "over, pass it in params. If it is a fixed transform, put {path!r}: None first in the "
+        "rules."
+    )
+    CLOSED_OVER_INPUT = (
+        "It multiplies an array of params by a constant, and the result meets no activation. If "
+        "fn closes over its input or its weights, write fn(params, x) and pass both. Otherwise "
+        "put {path!r}: None first in the rules."
+    )
+    CHANGED_MATRIX = (
+        "An argument changes this matrix of params elementwise, so it may be a weight or an "
+        "activation. Put {path!r} first in the rules: with a recipe if it is the weight, or with "
+        "None if it is not."
+    )
+    QUANTIZED = (
+        "fn has already quantized an operand. Put {path!r} first in the rules: with None to keep "
+        "the product as it is, or with a recipe to quantize it again."
+    )
 
 
 class Product(NamedTuple):
@@ -34,13 +61,16 @@ class Product(NamedTuple):
 
     Attributes:
         eqn: its equation.
-        paths: the leaves of params that its weight is made from, the largest first.
+        paths: the leaves of params that its weight is made from, the largest matrix first.
         weight_is_left: whether the weight is the equation's first operand.
         layers: the scans that give it a new weight at each step, outermost first, with their
             lengths.
         reason: why it is left alone whatever the rules say, or None.
         barrier: the primitive around it, if that is one that cannot be rebuilt.
         in_custom_derivative: whether the model has its own derivative for it.
+        is_differentiated: whether the model itself takes a derivative of it.
+        doubt: why only a rule that names it can decide, or None.
+        other_reading: where both operands are changed matrices, this with the other as the weight.
     """
 
     eqn: JaxprEqn
@@ -50,6 +80,9 @@ class Product(NamedTuple):
     reason: Reason | None = None
     barrier: str | None = None
     in_custom_derivative: bool = False
+    is_differentiated: bool = False
+    doubt: Doubt | None = None
+    other_reading: "Product | None" = None
 
     @property
     def path(self) -> str:
@@ -62,57 +95,29 @@ class Product(NamedTuple):
         return tuple(length for _, length in self.layers)
 
 
-class _Origin(NamedTuple):
-    """What a value depends on. With no leaves and no input, it is a constant.
-
-    Attributes:
-        leaves: indices of arrays of params.
-        is_input: whether it depends on the model's other arguments.
-        scans: those in which it changes from step to step, with their lengths.
-    """
-
-    leaves: frozenset[int] = frozenset()
-    is_input: bool = False
-    scans: frozenset[tuple[Position, int]] = frozenset()
-
-    @property
-    def is_weight(self) -> bool:
-        return bool(self.leaves) and not self.is_input
-
-
-_CONSTANT, _INPUT = _Origin(), _Origin(is_input=True)
-
-
-def _join(origins: Iterable[_Origin]) -> _Origin:
-    def both(a: _Origin, b: _Origin) -> _Origin:
-        scans = a.scans | b.scans
-        if a.is_input or b.is_input:
-            return _INPUT._replace(scans=scans)
-        return _Origin(a.leaves | b.leaves, False, scans)
-
-    return functools.reduce(both, origins, _CONSTANT)
-
-
 class _Scope(NamedTuple):
     """What encloses an equation."""
 
     position: Position = ()
-    backward: bool = False
+    is_differentiated: bool = False
     in_custom_derivative: bool = False
 
     def at(self, index: int) -> "_Scope":
         return self._replace(position=(*self.position, index))
 
 
-def find_products(traced: Traced) -> dict[Position, Product]:
-    """Every product of a model, in the order in which it runs."""
-    origins = [_INPUT] * len(traced.arrays)
+def find_products(traced: Traced) -> tuple[dict[Position, Product], set[str]]:
+    """Every product of a model, in running order, and the paths that this call does not read."""
+    origins = [Origin(Role.INPUT)] * len(traced.arrays)
     for index, array in enumerate(traced.arrays[: len(traced.paths)]):
         is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        origins[index] = _CONSTANT if is_key else _Origin(frozenset({index}))
+        origins[index] = Origin() if is_key else Origin(Role.WEIGHT, frozenset({index}))
     finder = _Finder(traced)
     finder.follow(traced.body, origins, _Scope())
-    return finder.found
+    for position, product in finder.found.items():
+        if product.reason is Reason.WEIGHT_BY_CONSTANT and position not in finder.met:
+            finder.found[position] = product._replace(doubt=Doubt.CLOSED_OVER_INPUT)
+    return finder.found, {path for leaf, path in enumerate(traced.paths) if leaf not in finder.read}
 
 
 class _Finder:
@@ -121,29 +126,33 @@ class _Finder:
     def __init__(self, traced: Traced) -> None:
         self.paths = traced.paths
         self.sizes = [math.prod(array.shape) for array in traced.arrays]
+        self.matrices = frozenset(i for i, x in enumerate(traced.arrays) if is_matrix(x.shape))
         # A loop's body is visited until its origins settle, and the last visit's findings stay.
         self.found: dict[Position, Product] = {}
+        self.read: set[int] = set()  # The leaves that some equation computes with.
+        self.met: set[Position] = set()  # The transforms whose result meets an activation.
 
-    def follow(self, body: Body, inputs: list[_Origin], scope: _Scope) -> list[_Origin]:
+    def follow(self, body: Body, inputs: list[Origin], scope: _Scope) -> list[Origin]:
         known = dict(zip(body.jaxpr.invars, inputs, strict=True))
 
-        def read(atom: Var | Literal) -> _Origin:
-            return _CONSTANT if isinstance(atom, Literal) else known.get(atom, _CONSTANT)
+        def read(atom: Var | Literal) -> Origin:
+            return Origin() if isinstance(atom, Literal) else known.get(atom, Origin())
 
         for index, eqn in enumerate(body.jaxpr.eqns):
-            here = scope.at(index)._replace(backward=scope.backward or equations.is_backward(eqn))
+            is_differentiated = scope.is_differentiated or equations.is_differentiated(eqn)
+            here = scope.at(index)._replace(is_differentiated=is_differentiated)
             outputs = self._equation(eqn, list(map(read, eqn.invars)), here)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, body.jaxpr.outvars))
 
-    def _equation(self, eqn: JaxprEqn, inputs: list[_Origin], scope: _Scope) -> list[_Origin]:
-        if eqn.primitive.name in equations.PRODUCTS:
-            return [self._product(eqn, inputs, scope)]
-        if _picks_whole_matrices(eqn) and inputs[0].is_weight:
-            return [inputs[0]._replace(scans=_join(inputs).scans)]
+    def _equation(self, eqn: JaxprEqn, inputs: list[Origin], scope: _Scope) -> list[Origin]:
         kind = equations.kind_of(eqn)
         if kind is None or equations.is_own_function(eqn):
-            return [self._closed_box(eqn, inputs, scope)] * len(eqn.outvars)
+            self.read.update(*(origin.leaves for origin in inputs))
+            if any(origin.is_activation for origin in inputs):
+                self.met.update(*(origin.transforms for origin in inputs))
+            step = self._product if eqn.primitive.name in equations.PRODUCTS else self._closed_box
+            return [step(eqn, inputs, scope)] * len(eqn.outvars)
         bodies = equations.bodies_of(eqn)
         if kind == "scan":
             return self._scan(eqn, bodies[0], inputs, scope)
@@ -154,86 +163,123 @@ class _Finder:
             return carry
         if kind == "cond":
             branches = [self.follow(b, inputs[1:], scope.at(i)) for i, b in enumerate(bodies)]
-            return list(map(_join, zip(*branches, strict=True)))
+            return list(map(join, zip(*branches, strict=True)))
         if kind == "custom":
             scope = scope._replace(in_custom_derivative=True)
         return self.follow(bodies[0], inputs, scope.at(0))
 
-    def _scan(
-        self, eqn: JaxprEqn, body: Body, inputs: list[_Origin], scope: _Scope
-    ) -> list[_Origin]:
+    def _scan(self, eqn: JaxprEqn, body: Body, inputs: list[Origin], scope: _Scope) -> list[Origin]:
         consts, carry, xs = equations.split_scan(eqn, inputs)
-        stepping = _Origin(scans=frozenset({(scope.position, eqn.params["length"])}))
-        carry, xs = ([_join((origin, stepping)) for origin in part] for part in (carry, xs))
+        this = {(scope.position, eqn.params["length"])}
+        carry, xs = ([x._replace(scans=x.scans | this) for x in part] for part in (carry, xs))
         outputs = _settle(lambda c: self.follow(body, consts + c + xs, scope.at(0)), carry)
-        return [origin._replace(scans=origin.scans - stepping.scans) for origin in outputs]
+        return [origin._replace(scans=origin.scans - this) for origin in outputs]
 
-    def _product(self, eqn: JaxprEqn, inputs: list[_Origin], scope: _Scope) -> _Origin:
-        left, right = inputs[:2]
-        weight = _join(origin for origin in (left, right) if origin.is_weight)
-        reason = Reason.BACKWARD if scope.backward else _reason(eqn, left, right)
-        self.found[scope.position] = Product(
+    def _product(self, eqn: JaxprEqn, inputs: list[Origin], scope: _Scope) -> Origin:
+        operands = inputs[:2]
+        reason = _reason(eqn, *operands)
+        product = Product(
             eqn,
-            self._paths_of(weight),
-            weight_is_left=left.is_weight and not right.is_weight,
-            layers=tuple(sorted(weight.scans)),
+            (),
             reason=reason,
             in_custom_derivative=scope.in_custom_derivative,
+            is_differentiated=scope.is_differentiated,
         )
-        # A layer's output is an activation, even if the model closes over the layer's input.
-        is_layer = reason in (None, Reason.CONVOLUTION) and left.is_weight != right.is_weight
-        return _INPUT if is_layer else _join(inputs)
 
-    def _closed_box(self, eqn: JaxprEqn, inputs: list[_Origin], scope: _Scope) -> _Origin:
+        def with_weight(*sides: int) -> Product:
+            weight = join(operands[side] for side in sides)
+            paths, layers = self._paths_of(weight), tuple(sorted(weight.scans))
+            return product._replace(paths=paths, weight_is_left=sides == (0,), layers=layers)
+
+        weights = [side for side in (0, 1) if operands[side].is_weight]
+        if reason is Reason.CONSTANT:
+            product = product._replace(paths=(CONSTANT_PATH,), doubt=Doubt.CLOSED_OVER_WEIGHT)
+        elif reason or weights:
+            if not reason and join(operands).is_quantized:
+                product = product._replace(doubt=Doubt.QUANTIZED)
+            product = with_weight(*weights)
+        else:
+            product = product._replace(doubt=Doubt.CHANGED_MATRIX)
+            first, *others = (with_weight(i) for i in (1, 0) if operands[i].is_changed_matrix)
+            product = first._replace(other_reading=others[0] if others else None)
+        self.found[scope.position] = product
+        return self._product_result(product, inputs, scope)
+
+    def _product_result(self, product: Product, inputs: list[Origin], scope: _Scope) -> Origin:
+        eqn, result, roles = product.eqn, computed_from(inputs), {x.role for x in inputs[:2]}
+        if product.reason is Reason.NO_SUM:
+            return result_of(eqn, inputs, self.matrices)
+        if product.reason is Reason.WEIGHT_BY_CONSTANT:
+            return result._replace(transforms=result.transforms | {scope.position})
+        if product.reason is Reason.LOOKUP:
+            side = int(inputs[0].is_one_hot)
+            if inputs[side].leaves and is_matrix(equations.free_shape(eqn, side)):
+                return inputs[side]._replace(scans=result.scans)  # It picks from a stack.
+        # The second of these keeps `w + s * a @ b` a changed matrix.
+        if Role.CONSTANT in roles or roles == {Role.SCALED_MATRIX, Role.WEIGHT}:
+            return result
+        is_hidden = result.is_activation and any(origin.leaves for origin in inputs[:2])
+        return computed_from(inputs, Role.HIDDEN) if is_hidden else result
+
+    def _closed_box(self, eqn: JaxprEqn, inputs: list[Origin], scope: _Scope) -> Origin:
         """Any other equation. Products that it holds are put down to the weights that enter it."""
-        inner = list(equations.products_inside(eqn))
-        if not inner:
-            return _join(inputs)
-        paths = self._paths_of(_join(origin for origin in inputs if origin.is_weight))
-        if equations.is_own_function(eqn):
+        inner, is_own = list(equations.products_inside(eqn)), equations.is_own_function(eqn)
+        if not inner:  # A function of this library without a product quantizes or dequantizes.
+            result = result_of(eqn, inputs, self.matrices)
+            return result._replace(is_quantized=True) if is_own else result
+        paths = self._paths_of(join(origin for origin in inputs if origin.is_weight))
+        if is_own:
             # Of the routes that a layer holds, the last is its plain (m, k) @ (k, n).
             self.found[scope.position] = Product(inner[-1], paths, reason=Reason.OWN)
-            return _INPUT
-        reason = Reason.BACKWARD if scope.backward else None if paths else Reason.NO_WEIGHT
-        product = Product(inner[0], paths, reason=reason, barrier=eqn.primitive.name)
+            return computed_from(inputs, Role.HIDDEN)
+        result = computed_from(inputs)
+        paths = paths or self._paths_of(result)
+        product = Product(inner[0], paths, barrier=eqn.primitive.name)
+        shapes = [shape_of(v) for x, v in zip(inputs, eqn.invars, strict=True) if x == Origin()]
+        if not paths and result.is_activation and any(map(is_matrix, shapes)):
+            doubt = Doubt.CLOSED_OVER_WEIGHT
+            product = product._replace(paths=(CONSTANT_PATH,), reason=Reason.CONSTANT, doubt=doubt)
+        elif not paths:
+            product = product._replace(reason=Reason.NO_WEIGHT)
         self.found[scope.position] = product
-        return _join(inputs)
+        return computed_from(inputs, Role.HIDDEN) if result.is_activation else result
 
-    def _paths_of(self, origin: _Origin) -> tuple[str, ...]:
-        largest_first = sorted(origin.leaves, key=lambda leaf: (-self.sizes[leaf], leaf))
-        return tuple(self.paths[leaf] for leaf in largest_first)
+    def _paths_of(self, origin: Origin) -> tuple[str, ...]:
+        def order(leaf: int) -> tuple[bool, int, int]:
+            return leaf not in self.matrices, -self.sizes[leaf], leaf
+
+        return tuple(self.paths[leaf] for leaf in sorted(origin.leaves, key=order))
 
 
-def _settle(step: Callable[[list[_Origin]], list[_Origin]], carry: list[_Origin]) -> list[_Origin]:
+def _settle(step: Callable[[list[Origin]], list[Origin]], carry: list[Origin]) -> list[Origin]:
     """A loop's carry after any number of steps, followed by the other outputs of its body."""
     while True:
         outputs = step(carry)
-        joined = list(map(_join, zip(carry, outputs, strict=False)))
+        joined = list(map(join, zip(carry, outputs, strict=False)))
         if joined == carry:
             return carry + outputs[len(carry) :]
         carry = joined
 
 
-def _reason(eqn: JaxprEqn, left: _Origin, right: _Origin) -> Reason | None:
+def _reason(eqn: JaxprEqn, left: Origin, right: Origin) -> Reason | None:
+    """Why a product is no layer. It is None for one that may be a layer, too."""
     if eqn.primitive.name == equations.CONVOLUTION:
         return Reason.CONVOLUTION
-    if not equations.dimension_numbers(eqn)[0][0] or 0 in equations.matrix_sizes(eqn):
+    m, k, n = equations.matrix_sizes(eqn)
+    if k <= 1 or 0 in (m, n):
         return Reason.NO_SUM
-    if not (left.is_weight or right.is_weight):
-        return Reason.NO_WEIGHT if left.is_input and right.is_input else Reason.CONSTANT
+    if left.is_one_hot or right.is_one_hot:
+        return Reason.LOOKUP
     if left.is_weight and right.is_weight:
         return Reason.TWO_WEIGHTS
     dtypes = [atom.aval.dtype for atom in (*eqn.invars[:2], *eqn.outvars)]  # type: ignore[attr-defined]
     is_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
     if is_complex or dtypes[-1].name not in FLOAT_DTYPES:
         return Reason.NOT_FLOAT
-    return None
-
-
-def _picks_whole_matrices(eqn: JaxprEqn) -> bool:
-    """Whether this is `stack[i]`, as when a router picks an expert. An embedding picks rows."""
-    if eqn.primitive.name not in ("gather", "dynamic_slice"):
-        return False
-    axes = list(zip(eqn.params["slice_sizes"], shape_of(eqn.invars[0]), strict=True))
-    whole = sum(taken == size > 1 for taken, size in axes)
-    return whole >= 2 and all(taken in (1, size) for taken, size in axes)
+    for side, (this, other) in enumerate([(left, right), (right, left)]):
+        if this.role is Role.CONSTANT:
+            if other.is_weight:
+                return Reason.WEIGHT_BY_CONSTANT
+            is_constant_matrix = other.is_activation and equations.free_shape(eqn, side)
+            return Reason.CONSTANT if is_constant_matrix else Reason.NO_WEIGHT
+    return None if left.leaves or right.leaves else Reason.NO_WEIGHT

@@ -4,10 +4,13 @@ import dataclasses
 import difflib
 import fnmatch
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from ascendjax._src.errors import AscendError, static_int, warn
+from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.layers.recipe import Recipe, as_recipe
-from ascendjax._src.model.products import Product, Reason
+from ascendjax._src.model.equations import Position
+from ascendjax._src.model.products import CONSTANT_PATH, Product, Reason, find_products
+from ascendjax._src.model.tracing import Traced
 
 EVERYTHING = "*"
 _MOST_RANKS = 64
@@ -69,41 +72,109 @@ def read_rules(rules: Rules) -> RuleTable:
     return table
 
 
-def deciding_pattern(rules: RuleTable, product: Product) -> str | None:
-    """The first pattern that fits a product's path."""
-    return next((pattern for pattern in rules if _fits(pattern, product)), None)
+class Decision(NamedTuple):
+    """What the rules do with a product.
+
+    Attributes:
+        product: with the weight that the rules choose, where either operand could be it.
+        pattern: the first that fits its path, if any does.
+        rule: what it is computed with, or None if it stays as it is.
+        refusal: why the model cannot run under these rules, or None.
+    """
+
+    product: Product
+    pattern: str | None
+    rule: Rule | None
+    refusal: str | None = None
 
 
-def rule_for(rules: RuleTable, product: Product) -> Rule | None:
-    """What a product is computed with, or None if it stays as it is."""
-    pattern = deciding_pattern(rules, product)
-    return None if pattern is None or product.reason else rules[pattern]
+def decide(rules: RuleTable, traced: Traced) -> tuple[dict[Position, Decision], set[str]]:
+    """A decision for each product, and the patterns for leaves that this call does not read."""
+    products, unread = find_products(traced)
+    paths = dict.fromkeys([*traced.paths, CONSTANT_PATH])
+    fitting = {pattern: _fitting(pattern, paths) for pattern in rules}
+    deciders = {path: pattern for pattern in reversed(rules) for path in fitting[pattern]}
+    decisions = {at: _decision(rules, deciders, product) for at, product in products.items()}
+    readings = [r for p in products.values() for r in (p, p.other_reading) if r and r.paths]
+    _check_patterns(rules, fitting, deciders, readings, unread)
+    return decisions, {deciders[path] for path in unread if path in deciders}
 
 
-def _fits(pattern: str, product: Product) -> bool:
-    return bool(product.paths) and fnmatch.fnmatchcase(product.path, pattern)
+def _is_catch_all(pattern: str) -> bool:
+    return set(pattern) == {EVERYTHING}
 
 
-def check_patterns(rules: RuleTable, products: Collection[Product]) -> None:
-    """Refuses a pattern that fits no product, and warns of one that an earlier one hides."""
-    for pattern in rules:
-        if pattern == EVERYTHING:
-            continue
-        fitting = [product for product in products if _fits(pattern, product)]
-        if not fitting:
+def _fitting(pattern: str, paths: Collection[str]) -> list[str]:
+    """The paths that a pattern fits. Only its own name and a catch-all fit the constant's."""
+    if not set(pattern) & set("*?["):
+        return [pattern] if pattern in paths else []
+    named = (path for path in paths if path != CONSTANT_PATH or _is_catch_all(pattern))
+    return [path for path in named if fnmatch.fnmatchcase(path, pattern)]
+
+
+def _decision(rules: RuleTable, deciders: dict[str, str], product: Product) -> Decision:
+    pattern = deciders.get(product.path) if product.paths else None
+    if pattern is None or rules[pattern] is None or (product.reason and not product.doubt):
+        decision = Decision(product, pattern, None)
+    elif product.is_differentiated:
+        refusal = (
+            "fn itself takes a derivative of it, with grad, vjp or jvp, which would not be the "
+            "layer's derivative. Quantize the forward function, and differentiate the result."
+        )
+        decision = Decision(product, pattern, None, refusal)
+    elif product.doubt and (product.reason or _is_catch_all(pattern)):
+        decision = Decision(product, pattern, None, product.doubt.value.format(path=product.path))
+    else:
+        decision = Decision(product, pattern, rules[pattern])
+    if product.other_reading is None:
+        return decision
+    other = _decision(rules, deciders, product.other_reading)
+    if decision.rule and other.rule:
+        refusal = (
+            f"Its other operand is {other.product.path!r}. An argument changes both, and both have "
+            "a recipe. Give None to the one that is not the weight."
+        )
+        return Decision(product, pattern, None, refusal)
+    return max(decision, other, key=lambda d: (d.rule is not None, d.refusal is not None))
+
+
+def _check_patterns(
+    rules: RuleTable,
+    fitting: dict[str, list[str]],
+    deciders: dict[str, str],
+    products: Collection[Product],
+    unread: set[str],
+) -> None:
+    """Refuses a pattern that fits nothing, and one that another rule silently overrides."""
+    named = unread | {product.path for product in products}
+    wholes = {part: p.path for p in products if not p.reason for part in p.paths[1:]}
+
+    def differs(pattern: str, other: str | None) -> bool:
+        return rules[pattern] != (None if other is None else rules[other])
+
+    for pattern, paths in fitting.items():
+        if not paths:
             raise AscendError(
-                f"The pattern {pattern!r} fits no product. {_hint(pattern, products)}"
+                f"The pattern {pattern!r} fits no product, and no leaf of params. "
+                + _hint(pattern, products)
             )
-        deciders = [deciding_pattern(rules, product) for product in fitting]
-        if pattern not in deciders:
-            warn(
-                f"The pattern {pattern!r} decides nothing, since the first that fits decides and "
-                f"{deciders[0]!r} comes before it. Put the narrower pattern first."
-            )
+        if _is_catch_all(pattern) or any(deciders[p] == pattern for p in paths if p in named):
+            continue
+        for path in paths:
+            if path in named and differs(pattern, deciders[path]):
+                raise AscendError(
+                    f"The pattern {pattern!r} decides nothing, since the first that fits decides "
+                    f"and {deciders[path]!r} comes before it. Put the narrower pattern first."
+                )
+            if path in wholes and differs(pattern, deciders.get(wholes[path])):
+                raise AscendError(
+                    f"The pattern {pattern!r} decides nothing, since {path!r} is part of a weight "
+                    f"whose path is {wholes[path]!r}. Give the rule to that path."
+                )
 
 
 def _hint(pattern: str, products: Collection[Product]) -> str:
-    paths = list(dict.fromkeys(product.path for product in products if product.paths))
+    paths = list(dict.fromkeys(product.path for product in products))
     if not paths:
         return "No product of fn has an operand that comes from params alone."
     core = pattern.strip("*")
@@ -116,36 +187,30 @@ def _hint(pattern: str, products: Collection[Product]) -> str:
     return f"It must fit a whole path; the nearest are {nearest}. describe_model lists them all."
 
 
-def check_recipes_apply(rules: RuleTable, products: Collection[Product]) -> None:
-    """Refuses rules whose recipes would all be lost, and warns where a weight may be missed."""
-    if any(product.reason is Reason.BACKWARD for product in products):
-        warn(
-            "fn takes a gradient itself, and its backward products stay unquantized. Transform the "
-            "forward function, and take the gradient of the result."
-        )
-    with_recipe = {pattern for pattern, rule in rules.items() if rule is not None}
-    wanted = [product for product in products if deciding_pattern(rules, product) in with_recipe]
-    used = [p for p in wanted if p.reason in (None, Reason.OWN)]
-    for pattern in rules:
-        decided = [p for p in wanted if deciding_pattern(rules, p) == pattern]
-        if pattern == EVERYTHING:  # It may be left with nothing, if another recipe applies.
-            is_lost = pattern in with_recipe and not used
-        else:
-            is_lost = bool(decided) and all(p.reason not in (None, Reason.OWN) for p in decided)
-        if is_lost:
-            raise AscendError(_nothing_to_quantize(pattern, decided or products))
-    in_a_weight = {path for product in products if not product.reason for path in product.paths}
-    for product in wanted:
-        if product.reason is Reason.TWO_WEIGHTS and not in_a_weight.issuperset(product.paths):
-            warn(
-                f"A product of {product.path!r} stays unquantized: {product.reason}. If fn closes "
-                "over its input, make that an argument; otherwise give this path the rule None."
-            )
-            break
+def check_decisions(rules: RuleTable, decisions: Collection[Decision], spare: set[str]) -> None:
+    """Raises the first refusal, and refuses recipes that are lost. `spare` is as `decide` gives."""
+    decided: dict[str | None, list[Product]] = {}
+    for product, pattern, _, refusal in decisions:
+        if refusal:
+            raise AscendError(f"The product of {product.path!r}: {refusal}")
+        decided.setdefault(pattern, []).append(product)
+
+    def has_layer(pattern: str | None) -> bool:
+        return any(p.reason in (None, Reason.OWN) for p in decided.get(pattern, []))
+
+    with_recipe = [pattern for pattern, rule in rules.items() if rule is not None]
+    named = [pattern for pattern in with_recipe if not _is_catch_all(pattern)]
+    for pattern in named:
+        if pattern in decided and pattern not in spare and not has_layer(pattern):
+            raise AscendError(_nothing_to_quantize(pattern, decided[pattern]))
+    # Nothing is quantized on purpose, where the rules before a catch-all give every layer None.
+    patterns = with_recipe if named == with_recipe else list(rules)
+    if with_recipe and not any(map(has_layer, patterns)) and spare.isdisjoint(named):
+        raise AscendError(_nothing_to_quantize(with_recipe[0], [d.product for d in decisions]))
 
 
 def _nothing_to_quantize(pattern: str, products: Collection[Product]) -> str:
-    reasons = dict.fromkeys(str(product.reason or "its rule is None") for product in products)
+    reasons = dict.fromkeys(str(product.reason or "it has no recipe") for product in products)
     found = f"Left alone: {'; '.join(reasons)}." if reasons else "fn has no dot_general."
     return (
         f"The pattern {pattern!r} fits no product that can be quantized. {found} fn must take its "

@@ -18,7 +18,7 @@ from ascendjax._src.model.rewrite import Context, State, Values, bind, rewrite
 from ascendjax._src.model.rows import Rows
 from ascendjax._src.model.rules import Rules, read_rules
 from ascendjax._src.model.scales import ScalesLike
-from ascendjax._src.model.tracing import Model, trace
+from ascendjax._src.model.tracing import Model, trace_with_key
 
 _NO_PATH = -1
 
@@ -77,7 +77,7 @@ def sensitivity(
     check_chip(target, comm_mode)
     if progress is not None and not callable(progress):
         raise AscendError(f"progress is {progress!r}; pass a function of (done, total).")
-    traced = trace(fn, params, args, {})
+    traced = trace_with_key(fn, params, args, {}, key)
     chosen = choose(traced, table, target, comm_mode)
     paths = list(dict.fromkeys(choice.product.path for choice in chosen.values()))
 
@@ -100,7 +100,7 @@ def sensitivity(
     arrays, noise, static = (
         jax.device_put(traced.arrays),
         noise_key(key),
-        scales_for(chosen, scales),
+        scales_for(traced, chosen, scales),
     )
 
     def run(selected: int) -> list[np.ndarray]:

@@ -1,13 +1,15 @@
 """From a user's function and pytrees to a jaxpr on flat arrays, and back."""
 
 import dataclasses
+import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.errors import AscendError
 from ascendjax._src.model.equations import Body, as_body, passed_through
 
 Model = Callable[..., Any]
@@ -52,12 +54,14 @@ class Traced(NamedTuple):
         arrays: those of `params`, and then those of the other arguments.
         paths: the path of each array of `params`.
         result: what turns the jaxpr's outputs into the model's result.
+        lost_change: the path of an array that fn changes in place and does not return, or None.
     """
 
     body: Body
     arrays: list[Any]
     paths: list[str]
     result: Skeleton
+    lost_change: str | None
 
 
 def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str, Any]) -> Traced:
@@ -70,11 +74,6 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
             "the weights first: a pytree of arrays, or an NNX or Equinox module."
         )
     arrays, arguments = split_arrays((params, args, kwargs))
-    if paths == [""] and len(arrays) == 1:
-        warn(
-            "fn's only array is its first argument, so that is taken for a weight. If it is the "
-            "input, write fn(params, x) and pass the weights too. Otherwise put it in a dict."
-        )
     results: list[Skeleton] = []
     assigned: list[str] = []  # Where fn gave an argument a new array, and did not return it.
 
@@ -89,11 +88,37 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
 
     jaxpr, consts = as_body(jax.make_jaxpr(on_arrays)(*arrays))
     count = len(jaxpr.outvars) - len(assigned)
+    lost = None
     if assigned:
+        # An NNX module updates its dropout counters and batch statistics in place, but on a copy.
+        # NNX's transforms assign every array anew; one that is still its own input has not changed.
         names = [name for name, _ in _named_arguments(params, args, kwargs)]
-        _warn_of_lost_changes(assigned, passed_through(jaxpr)[count:], names)
+        sources = zip(assigned, passed_through(jaxpr)[count:], strict=True)
+        lost = next((name for name, i in sources if i is None or names[i] != name), None)
     body = Body(jaxpr.replace(outvars=jaxpr.outvars[:count]), consts)
-    return Traced(body, arrays, paths, results[0])
+    return Traced(body, arrays, paths, results[0], lost)
+
+
+def trace_with_key(
+    fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str, Any], key: object
+) -> Traced:
+    """As `trace`, and fn gets `key=` if it takes that, by name or through `**kwargs`."""
+    check_model(fn)
+    parameters = [] if key is None else list(inspect.signature(fn).parameters.values())
+    for index, parameter in enumerate(parameters):
+        if parameter.name == "key":
+            is_free = parameter.kind is parameter.KEYWORD_ONLY or index > len(args)
+            return trace(fn, params, args, {**kwargs, "key": key} if is_free else kwargs)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        try:
+            return trace(fn, params, args, {**kwargs, "key": key})
+        except TypeError as error:
+            # fn may pass its keywords on to a function without `key`, as Linen's `apply` does.
+            # If the error comes from one that did take the key, it is the model's own.
+            _, *frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            if any(isinstance(frame.f_locals.get("key"), jax.Array) for frame in frames):
+                raise
+    return trace(fn, params, args, kwargs)
 
 
 def check_model(fn: object) -> None:
@@ -118,18 +143,3 @@ def _named_arrays(params: object) -> list[tuple[str, object]]:
 def _named_arguments(params: object, args: object, kwargs: object) -> list[tuple[str, object]]:
     parts = {"params": params, "args": args, "kwargs": kwargs}
     return [named for name, part in parts.items() for named in _named_arrays({name: part})]
-
-
-def _warn_of_lost_changes(assigned: list[str], sources: list[int | None], names: list[str]) -> None:
-    """An NNX module updates its dropout counters and batch statistics in place, but on a copy.
-
-    NNX's transforms assign every array anew, so one that is still its own input has not changed.
-    """
-    for name, source in zip(assigned, sources, strict=True):
-        if source is None or names[source] != name:
-            warn(
-                f"fn changes an argument in place, at {name!r}. As under jax.jit, it works on a "
-                "copy, so the change is lost. Return the changed object from fn, or put the module "
-                "in eval mode."
-            )
-            return
