@@ -106,6 +106,7 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
     """The JSON for a tree, whose arrays are added to `tensors`."""
     from ascendjax._src.quantization import statics
     from ascendjax._src.quantization.array import QuantizedArray, check_intact
+    from ascendjax._src.quantization.calibrated import Calibrated
 
     where = "tree" + "".join(f"[{key!r}]" for key in keys)
     if isinstance(x, Mapping | list | tuple) and len(keys) >= MAX_DEPTH:
@@ -117,7 +118,8 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
             if not isinstance(key, str | int):
                 raise AscendError(f"{where} has the key {brief(key)}; use strings or integers.")
         items = [[key, _describe(x[key], (*keys, key), tensors)] for key in x]
-        return {"kind": "dict", "items": items}
+        made_for = {"made_for": x.made_for} if isinstance(x, Calibrated) else {}
+        return {"kind": "dict", "items": items} | made_for
     if isinstance(x, list | tuple):
         if type(x) not in _SEQUENCES.values():
             raise AscendError(f"{where} is a {type(x).__name__}; convert it to a dict.")
@@ -186,6 +188,7 @@ def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
 
     from ascendjax._src.quantization import statics
     from ascendjax._src.quantization.array import QuantizedArray, check_intact
+    from ascendjax._src.quantization.calibrated import Calibrated
 
     kind = node["kind"]
     if kind in ("dict", *_SEQUENCES) and depth >= MAX_DEPTH:
@@ -193,7 +196,8 @@ def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
     if kind == "none":
         return None
     if kind == "dict":
-        return {key: _build(item, depth + 1, tensors) for key, item in node["items"]}
+        items = [(key, _build(item, depth + 1, tensors)) for key, item in node["items"]]
+        return Calibrated(str(node["made_for"]), items) if "made_for" in node else dict(items)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](_build(item, depth + 1, tensors) for item in node["items"])
     if kind == "quantized":
