@@ -61,6 +61,11 @@ def test_a_one_hot_picks_an_expert():
     assert_same(run(fn, "int8", np.int32(2)), linear(X, PARAMS["stack"][2]))
 
 
+def test_a_part_of_an_expert_is_a_weight():
+    actual = run(lambda p, x, i: x @ p["stack"][i, :, :4], "int8", np.int32(2))
+    assert_same(actual, linear(X, PARAMS["stack"][2, :, :4]))
+
+
 def test_integers_and_masked_inputs_are_activations():
     assert layers(lambda p, _, i: i.astype("f4") @ p["w"], "int8", np.ones((4, 8), "u1")) == ["w"]
     assert layers(lambda p, x: (x * (x == 1).astype("f4")) @ p["w"], "int8") == ["w"]

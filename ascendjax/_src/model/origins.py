@@ -94,7 +94,7 @@ def result_of(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]
     name = eqn.primitive.name
     if name in _ELEMENTWISE or name == equations.DOT:
         result = _elementwise(eqn, inputs, matrix_leaves)
-    elif _picks_whole_matrices(eqn) and inputs[0].leaves:
+    elif _picks_matrices(eqn) and inputs[0].leaves:
         result = inputs[0]._replace(scans=join(inputs).scans)
     else:
         # An embedding is hidden. So is a softmax, though a learned bias went into it.
@@ -130,13 +130,13 @@ def _elementwise(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[i
     return join((x for x, _ in matrices), max(role, *(x.role for x, _ in matrices)))
 
 
-def _picks_whole_matrices(eqn: JaxprEqn) -> bool:
+def _picks_matrices(eqn: JaxprEqn) -> bool:
     """Whether this is `stack[i]`, as when a router picks an expert. An embedding picks rows."""
     if eqn.primitive.name not in ("gather", "dynamic_slice"):
         return False
-    axes = list(zip(eqn.params["slice_sizes"], shape_of(eqn.invars[0]), strict=True))
-    whole = sum(taken == size > 1 for taken, size in axes)
-    return whole >= 2 and all(taken in (1, size) for taken, size in axes)
+    taken, stack = tuple(eqn.params["slice_sizes"]), shape_of(eqn.invars[0])
+    picks_one = any(part == 1 < size for part, size in zip(taken, stack, strict=True))
+    return is_matrix(taken) and (picks_one or taken == stack)
 
 
 def _narrows(eqn: JaxprEqn) -> bool:

@@ -72,7 +72,7 @@ def _read_entry(entry: object, product: Product, quantizer: Quantizer) -> dict[s
     scale = arrays["x_scale"]
     is_factor = quantizer.granularity != "mx"  # An MX scale may be given as its exponent's code.
     if is_factor and not is_known(scale) and jnp.issubdtype(scale.dtype, jnp.floating):
-        arrays["x_scale"] = jnp.where(scale > 0, scale, jnp.nan)
+        arrays["x_scale"] = jnp.where(scale < 0, jnp.nan, scale)  # The layer gives NaN for 0.
     if is_factor and is_known(scale) and not (np.asarray(scale) > 0).all():
         raise AscendError(
             f"{where} has an x_scale that is not above 0. Calibrate it, or take the entry out."
