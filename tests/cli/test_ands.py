@@ -70,6 +70,15 @@ def test_64_bit_golden_is_whole():
     assert_array_equal(np.fromfile("g.bin", np.int64), np.fromfile("x.bin", np.int64) & -65536)
 
 
+def test_text_is_never_taken_for_raw_input(folder):
+    line = "--dtype int16 --count 4 --scalar 6 --golden g.bin --input"
+    np.savetxt("in.dat", np.arange(4))
+    assert "text or raw" in run(f"{line} in.dat", code=2)
+    np.savetxt("in.out", np.arange(4), encoding="utf-8-sig")
+    run(f"{line} in.out")
+    assert np.fromfile("g.bin", np.int16).tolist() == [0, 0, 2, 2]
+
+
 def test_plot_is_drawn(folder):
     pytest.importorskip("matplotlib")
     run("--dtype int16 --mask 64 --repeat-time 2 --plot p.svg")

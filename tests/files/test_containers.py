@@ -249,6 +249,25 @@ class TestTorch:
             with pytest.raises(AscendError, match=message):
                 read_tensor(path)
 
+    def test_a_flipped_bit_is_refused(self, torch, path):
+        tensors = {"first": torch.from_numpy(X)[1:], "other": torch.ones(2), "none": torch.ones(0)}
+        data = saved(lambda file: torch.save(tensors, file))
+        for part in (b"first", X[2].tobytes()):
+            at = data.index(part)
+            path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+            with pytest.raises(AscendError, match="damaged"):
+                read_tensor(path, name="first")
+        assert read_tensor(path, name="other").tolist() == [1, 1]
+        assert read_tensor(path, name="none").tolist() == []
+
+    def test_saved_without_checksums(self, torch, path):
+        torch.serialization.set_crc32_options(False)
+        try:
+            torch.save(torch.from_numpy(X), path)
+        finally:
+            torch.serialization.set_crc32_options(True)
+        assert_same_bits(read_tensor(path), X)
+
     def test_truncated_or_compressed(self, torch, path):
         data = saved(lambda file: torch.save(torch.ones(64), file))
         path.write_bytes(data[:-100])

@@ -7,7 +7,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 
 import ascendjax as aj
 from ascendjax.files import load_quantized, read_tensor, save_quantized
@@ -112,6 +112,38 @@ def test_a_refused_or_failed_save_keeps_the_old_file(path, monkeypatch):
         save_quantized(path, {})
     assert list(path.parent.iterdir()) == [path]
     assert_same_tree(load_quantized(path), nested(64))
+
+
+def test_only_our_own_files_are_replaced_unasked(tmp_path):
+    path, tree = tmp_path / "model.safetensors", {"w": np.int8([1])}
+    checkpoint = safetensors.numpy.save({"w": np.float32([2])}, {"format": "pt"})
+    for theirs in (checkpoint, b"notes"):
+        path.write_bytes(theirs)
+        with pytest.raises(aj.AscendError, match=r"did not write it.*force=True"):
+            save_quantized(path, tree)
+        assert path.read_bytes() == theirs
+    save_quantized(path, {}, force=True)
+    released = Path(__file__).parents[1] / "released" / "quantized_v1.safetensors"
+    for ours in (path.read_bytes(), released.read_bytes()[:-9], b""):
+        path.write_bytes(ours)
+        save_quantized(path, tree)
+        assert_same_tree(load_quantized(path), tree)
+    path.chmod(0o444)
+    with pytest.raises(aj.AscendError, match="read-only"):
+        save_quantized(path, {})
+
+
+@pytest.mark.parametrize("load", [lambda path: load_quantized(path)["w"], read_tensor])
+def test_a_load_during_a_save_gets_the_old_file_whole(path, monkeypatch, load):
+    save_quantized(path, {"w": np.int8([1, 2])})
+    safe_open = safetensors.safe_open
+
+    def save_and_open(*args):
+        save_quantized(path, {"other": np.int8([7, 8, 9])})
+        return safe_open(*args)
+
+    monkeypatch.setattr(safetensors, "safe_open", save_and_open)
+    assert load(path).tolist() == [1, 2]
 
 
 def test_any_cut_or_changed_byte_is_refused(path, rng):

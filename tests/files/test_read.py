@@ -132,6 +132,7 @@ def test_atb_dump(raw, newline):
     "header",
     [
         b"dtype=1\ndims=4,6\n$End=1\n",
+        b"dtype=1\ndims=4,6\n$END=1\n",
         b"dims=4,6\r\nformat=2\r\ndtype=1\r\n$End=1\r\n",
         b"$Object.Length=48\n$Version=1.0\ndtype=1\ndims=4,6\n$End=1\n",
         b"name=fc.weight\ndtype=1\ndims=4,6\n$End=1\n",
@@ -141,6 +142,24 @@ def test_an_atb_header_needs_no_version_first(raw, header):
     for dtype in (None, "float16"):
         array = read_tensor(raw(header + X.tobytes()), dtype=dtype)
         np.testing.assert_array_equal(array, X, strict=True)
+
+
+def test_an_atb_dump_that_refers_to_another(raw):
+    def referring(name, dims="4,6"):
+        return raw(atb(dims).replace(b"$End", f"data={name}\n$End".encode()))
+
+    other = raw(atb() + X.tobytes(), "输入.bin")
+    for name in (other, other.name):
+        np.testing.assert_array_equal(read_tensor(referring(name)), X, strict=True)
+    for name, dims, message in [
+        ("gone.bin", "4,6", "'gone.bin', which is not there"),
+        (other.name, "6,4", "not a dump with data"),
+        ("x.bin", "4,6", "not a dump with data"),
+    ]:
+        with pytest.raises(AscendError, match=message):
+            read_tensor(referring(name, dims))
+    with pytest.raises(AscendError, match="header and no data"):
+        read_tensor(raw(atb()))
 
 
 def test_raw_data_that_starts_like_one_header_line_stays_raw(raw):

@@ -5,6 +5,7 @@ import pytest
 
 from ascendjax import AscendError
 from ascendjax._src.files.write import write_bytes
+from ascendjax._src.files.write_set import write_set
 
 
 def fail(*args):
@@ -29,6 +30,18 @@ def test_permissions_are_ordinary(tmp_path):
     write_bytes(tmp_path / "a", b"", force=False)
     (tmp_path / "b").write_bytes(b"")
     assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_mode(tmp_path, mode):
+    path = tmp_path / "a"
+    path.touch()
+    path.chmod(mode)
+    write_bytes(path, b"one", force=True)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"one", mode)
+    write_set(tmp_path, [("a", b"two")], remove=[], force=True)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"two", mode)
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

@@ -1,11 +1,22 @@
 """ATB's tensor dumps: `key=value` lines up to `$End`, then the data."""
 
+import contextlib
 import math
+import os
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, header_shape, span
+from ascendjax._src.files.stored import (
+    Contents,
+    Stored,
+    check_size,
+    damaged,
+    header_shape,
+    size_of,
+    span,
+)
 from ascendjax._src.formats.names import storage_dtype
 
 # The keys come in any order, and msit writes no $Version. A header that is cut before its $End
@@ -13,7 +24,7 @@ from ascendjax._src.formats.names import storage_dtype
 _HEADER = re.compile(
     rb"\$(Version|Object\.\w+)="
     rb"|((format|dtype|dims)=[0-9, ]*\r?\n){2}"
-    rb"|([\w$.]+ *=[^\n\0]*\n)+\$End\b"
+    rb"|([\w$.]+ *=[^\n\0]*\n)+\$E(nd|ND)\b"
 )
 _MAX_HEADER_BYTES = 2**16
 # The values of aclDataType and aclFormat.
@@ -37,6 +48,7 @@ _TYPES = {
     "37": "float8_e8m0fnu",
 }
 _FRACTAL_NZ = "29"
+_DESCRIPTION = ("dtype", "dims", "format")
 
 
 def is_dump(head: bytes) -> bool:
@@ -44,15 +56,45 @@ def is_dump(head: bytes) -> bool:
     return _HEADER.match(head) is not None
 
 
-def contents(path: Path) -> Contents:
-    """Lists the dump's one tensor."""
-    with path.open("rb") as file:
-        head = file.read(_MAX_HEADER_BYTES)
-    end = re.search(rb"^\$End\b.*\n", head, re.MULTILINE)
+def contents(file: BinaryIO, opened: contextlib.ExitStack) -> Contents:
+    """Lists the dump's one tensor, whose data may be in the dump that a `data=` line names."""
+    fields, start = _header(file)
+    if "data" in fields and start == size_of(file):
+        file, start = _referred_dump(Path(file.name).parent, fields, opened)
+    stored = _stored(file, fields, start)
+    return {None: lambda: stored}
+
+
+def _header(file: BinaryIO) -> tuple[dict[str, str], int]:
+    """The fields, and where the data starts."""
+    file.seek(0)
+    head = file.read(_MAX_HEADER_BYTES)
+    end = re.search(rb"^\$E(nd|ND)\b.*\n", head, re.MULTILINE)
     if end is None:
         raise damaged("its ATB header has no $End line")
-    lines = head[: end.start()].decode("latin-1").splitlines()
+    lines = os.fsdecode(head[: end.start()]).split("\n")
     fields = {key.strip(): value.strip() for key, _, value in (x.partition("=") for x in lines)}
+    return fields, end.end()
+
+
+def _referred_dump(
+    folder: Path, fields: dict[str, str], opened: contextlib.ExitStack
+) -> tuple[BinaryIO, int]:
+    path = folder / fields["data"]
+    where = f"its ATB header says that the data is in {fields['data']!r:.300}"
+    if not path.is_file():
+        raise AscendError(f"{where}, which is not there. Fetch that file, and name it instead.")
+    file = opened.enter_context(path.open("rb"))
+    other, start = _header(file) if is_dump(file.read(_MAX_HEADER_BYTES)) else ({}, 0)
+    if "data" in other or any(other.get(key) != fields.get(key) for key in _DESCRIPTION):
+        raise AscendError(
+            f"{where}, which is not a dump with data of this dtype, dims and format. "
+            "If it is the right file, name it instead."
+        )
+    return file, start
+
+
+def _stored(file: BinaryIO, fields: dict[str, str], start: int) -> Stored:
     if fields.get("dtype") not in _TYPES:
         raise AscendError(
             f"its ATB header gives dtype={fields.get('dtype')!r:.40}; the known codes are "
@@ -63,16 +105,19 @@ def contents(path: Path) -> Contents:
     if dims is None or not re.fullmatch(r"( *[0-9]{1,18} *(,|$))*", dims):
         raise damaged(f"its ATB header gives dims={dims!r:.80}")
     shape = header_shape([int(size) for size in dims.split(",") if size])
-    nbytes = path.stat().st_size - end.end()
+    nbytes = size_of(file) - start
+    if not nbytes and math.prod(shape):
+        raise AscendError(
+            "it has an ATB header and no data. Dump it again, without --only-save-desc."
+        )
     is_nz = fields.get("format") == _FRACTAL_NZ
     # With FRACTAL_NZ, dims may be those of the matrix or of its tiles, so the caller gives them.
     if not is_nz:
         check_size(math.prod(shape) * storage_dtype(type_name).itemsize, nbytes)
-    stored = Stored(
+    return Stored(
         nbytes=nbytes,
-        read_data=span(path, end.end(), nbytes),
+        read_data=span(file, start, nbytes),
         type=type_name,
         shape=None if is_nz else shape,
         layout="fractal_nz" if is_nz else None,
     )
-    return {None: lambda: stored}

@@ -9,13 +9,20 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, TypedDict
+from typing import IO, BinaryIO, TypedDict
 
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, header_shape, span
+from ascendjax._src.files.stored import (
+    Contents,
+    Stored,
+    check_size,
+    damaged,
+    header_shape,
+    size_of,
+    span,
+)
 from ascendjax._src.formats.names import dtype_name
 
 MAGIC = b"\x93NUMPY"
@@ -34,55 +41,54 @@ class _Header(TypedDict):
     shape: object
 
 
-def contents(path: Path) -> Contents:
+def contents(file: BinaryIO) -> Contents:
     """Lists the one tensor of an .npy file."""
-    with path.open("rb") as file:
-        stored = _stored(file, path.stat().st_size, functools.partial(span, path))
+    file.seek(0)
+    stored = _stored(file, size_of(file), functools.partial(span, file))
     return {None: lambda: stored}
 
 
 @contextlib.contextmanager
-def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_zip(file: BinaryIO) -> Iterator[zipfile.ZipFile]:
     """Opens an archive, and refuses it if it turns out damaged while open."""
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                yield archive
-        except AscendError:
-            raise
-        except (zipfile.error, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
-            raise damaged(f"it cannot be read as a zip archive ({error})") from None
+    try:
+        with zipfile.ZipFile(file) as archive:
+            yield archive
+    except AscendError:
+        raise
+    except (zipfile.error, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
+        raise damaged(f"it cannot be read as a zip archive ({error})") from None
 
 
-def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
+def archive_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents:
     """Lists the tensors of an .npz file."""
     return {
-        member.filename.removesuffix(".npy"): functools.partial(_member, path, member)
+        member.filename.removesuffix(".npy"): functools.partial(_member, file, member)
         for member in members
         if member.filename.endswith(".npy")
     }
 
 
-def _member(path: Path, member: zipfile.ZipInfo) -> Stored:
+def _member(file: BinaryIO, member: zipfile.ZipInfo) -> Stored:
     ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATE_RATIO}
     if member.compress_type not in ratio:
         raise AscendError("it is compressed in a way that NumPy never uses; unzip it first.")
-    room = min(member.compress_size, path.stat().st_size)
+    room = min(member.compress_size, size_of(file))
     if member.file_size > room * ratio[member.compress_type]:
         raise damaged(f"the archive claims {member.file_size} bytes, which {room} cannot hold")
 
     def member_span(offset: int, nbytes: int) -> Callable[[], np.ndarray]:
-        return functools.partial(_unzip, path, member, offset, nbytes)
+        return functools.partial(_unzip, file, member, offset, nbytes)
 
-    with open_zip(path) as archive, archive.open(member) as file:
-        return _stored(file, member.file_size, member_span, room)
+    with open_zip(file) as archive, archive.open(member) as inner:
+        return _stored(inner, member.file_size, member_span, room)
 
 
-def _unzip(path: Path, member: zipfile.ZipInfo, offset: int, nbytes: int) -> np.ndarray:
+def _unzip(file: BinaryIO, member: zipfile.ZipInfo, offset: int, nbytes: int) -> np.ndarray:
     data = bytearray()  # Grows with what arrives, not with what the archive claims.
-    with open_zip(path) as archive, archive.open(member) as file:
-        file.read(offset)
-        while piece := file.read(_READ_BYTES):
+    with open_zip(file) as archive, archive.open(member) as inner:
+        inner.read(offset)
+        while piece := inner.read(_READ_BYTES):
             data += piece
     check_size(nbytes, len(data))
     return np.frombuffer(data, np.uint8)

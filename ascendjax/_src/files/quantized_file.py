@@ -6,6 +6,7 @@
 import json
 import math
 import os
+import stat
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files import safetensors_file
 from ascendjax._src.files.limits import brief, check_fits
-from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming
+from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming, size_of
 from ascendjax._src.files.write import write_bytes
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.formats.table import FOUR_BIT
@@ -34,21 +35,22 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 _Node = dict[str, Any]
 
 
-def save_quantized(path: str | os.PathLike[str], tree: object) -> None:
+def save_quantized(path: str | os.PathLike[str], tree: object, *, force: bool = False) -> None:
     """Saves arrays and QuantizedArrays in one safetensors file, bit for bit.
 
     4-bit codes are packed two to a byte. The write is atomic: an existing file is replaced only
-    once the new one is whole.
+    once the new one is whole, and keeps its mode.
 
     Args:
         path: the file. Its folder is made if need be.
         tree: dicts, lists and tuples, nested up to 64 deep, of arrays, QuantizedArrays and None.
             A key is any string or integer.
+        force: also replace a file that `save_quantized` did not write, or a read-only one.
 
     Examples:
         >>> w = aj.quantize(jnp.ones((64, 8)), aj.Quantizer("int4", (1, 32)), axis=0)
-        >>> aj.files.save_quantized("model.safetensors", {"layer": {"w": w, "b": jnp.zeros(8)}})
-        >>> aj.files.read_tensor("model.safetensors", name="layer/w/codes").shape
+        >>> aj.files.save_quantized("quantized.safetensors", {"layer": {"w": w, "b": jnp.zeros(8)}})
+        >>> aj.files.read_tensor("quantized.safetensors", name="layer/w/codes").shape
         (64, 4)
     """
     _check_path(path)
@@ -56,9 +58,12 @@ def save_quantized(path: str | os.PathLike[str], tree: object) -> None:
     description = json.dumps(_describe(tree, (), tensors))
     checksum = _checksum(description, tensors)
     metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: description, _CHECKSUM_KEY: checksum}
-    write_bytes(
-        os.path.expanduser(path), *safetensors_file.serialize(tensors, metadata), force=True
-    )
+    parts = safetensors_file.serialize(tensors, metadata)
+    target = Path(os.path.expanduser(path))
+    with naming(path):
+        if not force and target.is_file():
+            _check_replaceable(target)
+    write_bytes(target, *parts, force=True)
 
 
 def load_quantized(path: str | os.PathLike[str]) -> Any:
@@ -73,19 +78,20 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
 
     Examples:
         >>> q = aj.quantize(jnp.ones((4, 64)), aj.Quantizer("float8_e4m3fn", "mx"))
-        >>> aj.files.save_quantized("model.safetensors", {"w": q})
-        >>> aj.files.load_quantized("model.safetensors")["w"].quantizer == q.quantizer
+        >>> aj.files.save_quantized("quantized.safetensors", {"w": q})
+        >>> aj.files.load_quantized("quantized.safetensors")["w"].quantizer == q.quantizer
         True
     """
     _check_path(path)
     with naming(path):
-        file = Path(os.path.expanduser(path))
-        if not file.is_file():
+        source = Path(os.path.expanduser(path))
+        if not source.is_file():
             raise AscendError("there is no such file; check the path.")
-        metadata, found = safetensors_file.read_header(file)
-        _check_version(metadata.get(_VERSION_KEY))
-        check_fits(file.stat().st_size)
-        tensors = {str(name): _read(stored) for name, stored in found.items()}
+        with source.open("rb") as file:  # Opened once, since a save may replace it meanwhile.
+            metadata, found = safetensors_file.read_header(file)
+            _check_version(metadata.get(_VERSION_KEY))
+            check_fits(size_of(file))
+            tensors = {str(name): _read(stored) for name, stored in found.items()}
         description = metadata.get(_TREE_KEY, "")
         is_intact = metadata.get(_CHECKSUM_KEY) == _checksum(description, tensors)
         try:
@@ -100,6 +106,18 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
 def _check_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path first.")
+
+
+def _check_replaceable(path: Path) -> None:
+    """Passes an empty file, and one that starts as ours do, even if its end is damaged."""
+    ours = json.dumps({safetensors_file.METADATA: {_VERSION_KEY: ""}}).encode().rstrip(b'"}')
+    with path.open("rb") as file:
+        start = file.read(8 + len(ours))
+    fix = "Choose another name, or pass force=True to replace it."
+    if start and start[8:] != ours:
+        raise AscendError(f"it exists, and save_quantized did not write it. {fix}")
+    if not path.stat().st_mode & stat.S_IWUSR:
+        raise AscendError(f"it is read-only. {fix}")
 
 
 def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:

@@ -1,5 +1,6 @@
 """Reads one tensor from any of the files that people hold."""
 
+import contextlib
 import difflib
 import os
 from collections.abc import Sequence
@@ -106,9 +107,9 @@ def read_file_tensor(
     assumed = options
     if options.type is None and default_dtype is not None:
         assumed = _read_options(default_dtype, shape, layout)
-    with naming(path):
+    with naming(path), contextlib.ExitStack() as opened:
         file = Path(os.path.expanduser(path))
-        found = detect.contents(file, assumed)
+        found = detect.contents(file, assumed, opened)
         named = None not in found
         wanted = str(name) if name is not None else default_name if named else None
         try:
@@ -117,7 +118,7 @@ def read_file_tensor(
             if assumed is options or error.option != "dtype":
                 raise
             # Text with values that the default cannot hold, such as a golden in float32.
-            stored = _pick(detect.contents(file, options), wanted)
+            stored = _pick(detect.contents(file, options, opened), wanted)
         if takes_label(stored, assumed.type):
             options = assumed
         return FileTensor(*interpret(stored, options), stored.caveat, named)

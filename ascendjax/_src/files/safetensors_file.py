@@ -3,14 +3,21 @@
 import functools
 import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TypedDict
+from typing import BinaryIO, TypedDict
 
 import numpy as np
 import safetensors
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files.stored import Contents, Stored, check_size, damaged, header_shape, span
+from ascendjax._src.files.stored import (
+    Contents,
+    Stored,
+    check_size,
+    damaged,
+    header_shape,
+    size_of,
+    span,
+)
 from ascendjax._src.formats.names import dtype_name
 
 MAX_HEADER_BYTES = 100_000_000
@@ -31,19 +38,19 @@ class _Entry(TypedDict):
     data_offsets: list[int]
 
 
-def contents(path: Path) -> Contents:
+def contents(file: BinaryIO) -> Contents:
     """Lists the tensors."""
-    return read_header(path)[1]
+    return read_header(file)[1]
 
 
-def read_header(path: Path) -> tuple[dict[str, str], Contents]:
+def read_header(file: BinaryIO) -> tuple[dict[str, str], Contents]:
     """The metadata and the tensors. The library checks them, but cannot load FP8 into NumPy."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > min(size, MAX_HEADER_BYTES):
-            raise damaged(f"it claims a header of {start} bytes, and holds {size} in all")
-        text = file.read(start - 8)
+    size = size_of(file)
+    file.seek(0)
+    start = 8 + int.from_bytes(file.read(8), "little")
+    if start > min(size, MAX_HEADER_BYTES):
+        raise damaged(f"it claims a header of {start} bytes, and holds {size} in all")
+    text = file.read(start - 8)
     try:
         header = json.loads(text)
         metadata = header.pop(METADATA, None) or {}
@@ -52,12 +59,12 @@ def read_header(path: Path) -> tuple[dict[str, str], Contents]:
         raise damaged("its safetensors header is not a JSON table of tensors") from None
     check_size(end, size - start)
     try:
-        with safetensors.safe_open(path, "numpy"):
+        with safetensors.safe_open(file.name, "numpy"):
             pass
     except safetensors.SafetensorError as error:
         raise damaged(f"safetensors refuses it ({error})") from None
     return metadata, {
-        name: functools.partial(_stored, path, start, entry) for name, entry in header.items()
+        name: functools.partial(_stored, file, start, entry) for name, entry in header.items()
     }
 
 
@@ -88,12 +95,12 @@ def bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _stored(path: Path, start: int, entry: _Entry) -> Stored:
+def _stored(file: BinaryIO, start: int, entry: _Entry) -> Stored:
     first, last = entry["data_offsets"]
     type_name = dtype_name(entry["dtype"], "its dtype")
     return Stored(
         nbytes=last - first,
-        read_data=span(path, start + first, last - first),
+        read_data=span(file, start + first, last - first),
         type=type_name,
         shape=header_shape(entry["shape"]),
         layout="packed_fp4" if type_name == "float4_e2m1fn" else None,

@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 
@@ -90,12 +89,18 @@ def check_size(claimed: int, held: int) -> None:
         raise damaged(f"its header claims {claimed} bytes of data, but it holds {held}")
 
 
-def span(path: Path, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
+def size_of(file: BinaryIO) -> int:
+    """The bytes of an open file. Its path may name another file by now."""
+    return os.fstat(file.fileno()).st_size
+
+
+def span(file: BinaryIO, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
     """A function that reads this run of bytes, for `Stored.read_data`."""
-    return functools.partial(_read_span, path, offset, nbytes)
+    return functools.partial(_read_span, file, offset, nbytes)
 
 
-def _read_span(path: Path, offset: int, nbytes: int) -> np.ndarray:
-    data = np.fromfile(path, np.uint8, count=nbytes, offset=offset)
+def _read_span(file: BinaryIO, offset: int, nbytes: int) -> np.ndarray:
+    file.seek(offset)
+    data = np.fromfile(file, np.uint8, count=nbytes)
     check_size(nbytes, data.size)
     return data

@@ -1,6 +1,8 @@
 """Numbers in rows, as np.savetxt and spreadsheets write them. NumPy's reader parses them."""
 
+import contextlib
 import decimal
+import math
 import re
 
 import numpy as np
@@ -8,35 +10,37 @@ from numpy.typing import DTypeLike
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files import narrow
-from ascendjax._src.files.stored import Contents, Stored
+from ascendjax._src.files.interpret import ReadOptions
+from ascendjax._src.files.stored import Contents, ReadError, Stored
+from ascendjax._src.files.table_rows import Table, find_table
 from ascendjax._src.formats.values import is_float, ulp, values_of
 
-# A spreadsheet's #N/A or #DIV/0! and an old printf's 1.#INF are cells, and must not hide a row.
-_COMMENT = re.compile(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*")
 _UNTYPED = "Text does not say its dtype and none was given, so it is read as float64."
 _FEW_DIGITS = (
     "The text has too few digits to tell all {0} values apart; each is read as the nearest."
 )
 
 
-def contents(text: str, type_name: str | None) -> Contents:
-    """Lists the one tensor, whose elements have this type, or else float64."""
-    # printf leaves a separator after each row, and a spreadsheet fills empty rows with them.
-    rows = [_COMMENT.sub("", line).rstrip(" \t,;") for line in text.split("\n")]
-    if not any(rows):
-        raise AscendError("it is text with no numbers; check the program that writes it.")
-    return {None: lambda: _stored(rows, type_name)}
+def contents(text: str, options: ReadOptions, *, is_csv: bool) -> Contents:
+    """Lists the one tensor, whose elements have the stated type, or else float64."""
+    is_integer = options.type is not None and not is_float(options.type)
+    count = None if options.shape is None else math.prod(options.shape)
+    if options.layout is not None:  # The shape does not count the numbers in the file.
+        count = None
+    table = find_table(text, count, is_integer=is_integer, is_csv=is_csv)
+    return {None: lambda: _stored(table, options.type)}
 
 
-def _stored(rows: list[str], type_name: str | None) -> Stored:
-    numbers = _load(rows, np.float64)
+def _stored(table: Table, type_name: str | None) -> Stored:
+    numbers = _load(table, np.float64)
     if type_name is None:
+        _check_not_rounded(table, numbers)
         elements, caveat = numbers, _UNTYPED
     elif type_name in ("int64", "uint64") and (np.abs(numbers) >= 2**53).any():
-        elements, caveat = _load(rows, type_name), None  # float64 has rounded some.
+        elements, caveat = _load(table, type_name), None  # float64 has rounded some.
     else:
         elements = narrow.nearest(numbers, type_name)
-        caveat = _check_digits(rows, numbers, elements, type_name)
+        caveat = _check_digits(table, numbers, elements, type_name)
     return Stored(
         nbytes=elements.nbytes,
         read_data=lambda: elements.reshape(-1).view(np.uint8),
@@ -46,39 +50,51 @@ def _stored(rows: list[str], type_name: str | None) -> Stored:
     )
 
 
-def _load(rows: list[str], dtype: DTypeLike) -> np.ndarray:
-    filled = [row for row in rows if row]
-    first = filled[0]
-    delimiter = next((mark for mark in ";," if mark in first), None)
-    try:
-        return np.loadtxt(filled, dtype, comments=None, delimiter=delimiter, quotechar='"', ndmin=1)
-    except ValueError:
-        raise _bad_row(rows, first, dtype, delimiter) from None
+def _load(table: Table, dtype: DTypeLike) -> np.ndarray:
+    def parse(*rows: str) -> np.ndarray:
+        # NumPy would split "1 234" at a no-break space, which only ever groups digits.
+        lines = (row.replace("\xa0", "?").replace("\u202f", "?") for row in rows)
+        return np.loadtxt(
+            lines, dtype, comments=None, delimiter=table.delimiter, quotechar='"', ndmin=1
+        )
 
-
-def _bad_row(rows: list[str], first: str, dtype: DTypeLike, delimiter: str | None) -> AscendError:
-    """Finds the line at fault. NumPy's own message counts only the lines that it has kept."""
-    for number, row in enumerate(rows, 1):
+    with contextlib.suppress(ValueError):
+        return parse(*table.rows.values())
+    # NumPy's own message counts only the lines that it was given.
+    first = next(iter(table.rows.values()))
+    for number, row in table.rows.items():
         try:
-            np.loadtxt([first, row], dtype, comments=None, delimiter=delimiter, quotechar='"')
+            parse(first, row)
         except ValueError:
-            return AscendError(
+            raise AscendError(
                 f"line {number} is {row[:60]!r}. Text must be rows of equally many "
-                f"{np.dtype(dtype)} numbers, with decimal points and no empty cells; put # before "
-                "a title or a header. In a log, keep the 'DumpTensor: desc=...' line above each "
-                "list. Give raw data the suffix .bin."
-            )
-    return AscendError("it is not a table of numbers; save it with np.savetxt.")
+                f"{np.dtype(dtype)} numbers, with no empty cells and no index column; put # "
+                "before a line that is no row. In a log, keep the 'DumpTensor: desc=...' line "
+                "above each list. Give raw data the suffix .raw."
+            ) from None
+    raise AscendError("it is not a table of numbers; save it with np.savetxt.")
+
+
+def _check_not_rounded(table: Table, numbers: np.ndarray) -> None:
+    """Refuses a long integer, such as a packed scale, that float64 has changed."""
+    if (is_long := np.isfinite(numbers) & (np.abs(numbers) >= 2**53)).any():
+        for word, number in zip(_load(table, str)[is_long], numbers[is_long], strict=True):
+            if re.fullmatch(r"\s*[-+]?[0-9]{1,20}\s*", word) and int(word) != int(number):
+                raise ReadError(
+                    f"it holds {word.strip()}, which float64 would round; give a dtype, such as "
+                    "int64 or uint64.",
+                    option="dtype",
+                )
 
 
 def _check_digits(
-    rows: list[str], numbers: np.ndarray, elements: np.ndarray, type_name: str
+    table: Table, numbers: np.ndarray, elements: np.ndarray, type_name: str
 ) -> str | None:
     """Refuses a number that no element prints as, and returns a caveat if several do."""
     places = np.flatnonzero(narrow.differs(elements, type_name, numbers))
     if not places.size:
         return None
-    words = _load(rows, str).reshape(-1)[places].tolist()
+    words = _load(table, str).reshape(-1)[places].tolist()
     last_digit = np.array([_last_digit(word) for word in words]) * is_float(type_name)
     printed, held = numbers.reshape(-1)[places], values_of(elements.reshape(-1)[places], type_name)
     with np.errstate(invalid="ignore"):

@@ -4,19 +4,20 @@ import functools
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ascendjax._src.errors import AscendError, import_extra
+from ascendjax._src.files.npy_file import open_zip
 from ascendjax._src.files.stored import Contents, Stored, damaged, header_shape
 from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.host_arrays import TORCH_FP4, check_dense, tensor_words
 
 
-def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
+def archive_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents:
     """Lists the tensors. Those in dicts and lists are named by their keys, joined with dots."""
     # torch maps the data in place, which would misread a compressed record.
     if any(member.compress_type != zipfile.ZIP_STORED for member in members):
@@ -24,9 +25,15 @@ def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
             "it is TorchScript, or was compressed after torch.save wrote it. "
             "Save the tensors with torch.save."
         )
+    # torch checks no CRC, and can be told to write zeros in their place.
+    checksums = {member.CRC for member in members if member.file_size} - {0}
+    with open_zip(file) as archive:
+        for member in members:
+            if member.CRC and member.filename.split("/")[-2:-1] != ["data"]:
+                archive.read(member)  # zipfile checks it. A tensor's data is checked when read.
     torch = import_extra("torch", "torch")
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        saved = torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         raise AscendError(
@@ -40,7 +47,7 @@ def archive_contents(path: Path, members: list[zipfile.ZipInfo]) -> Contents:
     for name, tensor in _tensors(saved, torch.Tensor):
         if name in found:
             raise AscendError(f"two of its tensors are both named {name!r}; rename one.")
-        found[name] = functools.partial(_stored, tensor)
+        found[name] = functools.partial(_stored, torch, tensor, checksums)
     return found
 
 
@@ -58,7 +65,8 @@ def _tensors(saved: object, tensor_type: type) -> Iterator[tuple[str | None, obj
             pending += [(f"{prefix}{key}", item) for key, item in reversed(items)]
 
 
-def _stored(tensor: Any) -> Stored:  # torch is optional, and so are its types.
+# torch is optional, and so are its types.
+def _stored(torch: Any, tensor: Any, checksums: set[int]) -> Stored:
     check_dense(tensor, "it")
     shape = header_shape(tuple(tensor.shape))
     packed = str(tensor.dtype) == TORCH_FP4
@@ -68,6 +76,9 @@ def _stored(tensor: Any) -> Stored:  # torch is optional, and so are its types.
         type_name, shape = "float4_e2m1fn", (*shape[:-1], 2 * shape[-1]) if shape else (2,)
 
     def read_data() -> np.ndarray:
+        record = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        if checksums and zlib.crc32(record) not in {0, *checksums}:
+            raise damaged("the tensor's data does not match its checksum")
         return np.array(tensor_words(tensor, "it"), order="C").reshape(-1).view(np.uint8)
 
     return Stored(

@@ -1,7 +1,9 @@
 """Writes files whole or not at all."""
 
+import contextlib
 import errno
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -17,14 +19,14 @@ def check_writable(path: str | os.PathLike[str], *, force: bool) -> None:
 
 
 def write_bytes(path: str | os.PathLike[str], *parts: bytes | memoryview, force: bool) -> None:
-    """Writes a file atomically, with ordinary permissions, making its folder if need be."""
+    """Writes a file atomically, making its folder if need be. A replaced file keeps its mode."""
     check_writable(path, force=force)
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            write_new(draft, *parts)
+            write_new(draft, *parts, replaces=target)
             _publish(draft, target, force)
         finally:
             draft.unlink(missing_ok=True)
@@ -32,9 +34,12 @@ def write_bytes(path: str | os.PathLike[str], *parts: bytes | memoryview, force:
         raise cannot_write(path, error) from None
 
 
-def write_new(path: Path, *parts: bytes | memoryview) -> None:
-    """Writes a file that does not exist yet, and waits for the disk to take it."""
+def write_new(path: Path, *parts: bytes | memoryview, replaces: Path) -> None:
+    """Writes a new file with the mode of any that it replaces, and waits for the disk."""
     with path.open("xb") as file:
+        # Some file systems have no modes, and refuse to set one.
+        with contextlib.suppress(OSError):
+            shutil.copymode(replaces, path)
         file.writelines(parts)
         file.flush()
         os.fsync(file.fileno())

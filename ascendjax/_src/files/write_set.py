@@ -53,7 +53,7 @@ def write_set(
             names = []
             for name, data in contents:
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
-                write_new(new / name, data)
+                write_new(new / name, data, replaces=folder / name)
                 names.append(name)
 
             check_set(folder, names, force=force)
