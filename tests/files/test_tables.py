@@ -102,6 +102,22 @@ def test_text_is_never_taken_for_raw_data(read, encoding):
             read(text, name, encoding, dtype="int16")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("form", ["%s", "%.9g", "%g", "%f", "%.4f", "%.2f", "%.3e"])
+def test_printed_floats_come_back_exactly_or_are_refused(read, rng, dtype, form):
+    values = (rng.standard_normal(200) * np.logspace(-4, 1, 200)).astype(dtype)
+    text = "\n".join(form % value for value in values)
+    if form in ("%s", "%.9g") or (form, dtype) == ("%g", "float16"):
+        assert read(text, dtype=dtype) == values.tolist()
+    else:
+        with pytest.raises(AscendError, match="too few digits"):
+            read(text, dtype=dtype)
+
+
+def test_typed_floats_are_the_nearest_values(read):
+    assert read("0.1 0.02 3", dtype="float32") == np.float32([0.1, 0.02, 3]).tolist()
+
+
 def test_text_of_the_size_of_raw_data(read):
     with pytest.raises(AscendError, match="could be text or raw"):
         read("1\n2\n", "y.out", dtype="int16", shape=2)

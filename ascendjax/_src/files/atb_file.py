@@ -106,7 +106,7 @@ def _stored(file: BinaryIO, fields: dict[str, str], start: int) -> Stored:
         raise damaged(f"its ATB header gives dims={dims!r:.80}")
     shape = header_shape([int(size) for size in dims.split(",") if size])
     nbytes = size_of(file) - start
-    if not nbytes and math.prod(shape):
+    if nbytes == 0 and 0 not in shape:
         raise AscendError(
             "it has an ATB header and no data. Dump it again, without --only-save-desc."
         )

@@ -90,7 +90,7 @@ def _check_not_rounded(table: Table, numbers: np.ndarray) -> None:
 def _check_digits(
     table: Table, numbers: np.ndarray, elements: np.ndarray, type_name: str
 ) -> str | None:
-    """Refuses a number that no element prints as, and returns a caveat if several do."""
+    """Refuses a number that no element prints as, or that has lost bits. Returns any caveat."""
     places = np.flatnonzero(narrow.differs(elements, type_name, numbers))
     if not places.size:
         return None
@@ -104,7 +104,30 @@ def _check_digits(
         first = int(prints_so.argmin())
         raise narrow.cannot_hold(type_name, words[first].strip(), places[first], numbers.shape)
     is_unsure = last_digit > ulp(np.abs(held), type_name)
-    return _FEW_DIGITS.format(type_name) if is_unsure.any() else None
+    if not is_unsure.any():
+        return None
+    if _is_cut(words, is_unsure):
+        raise ReadError(
+            f"its numbers, such as {words[is_unsure.argmax()].strip()}, have too few digits to "
+            f"tell {type_name} values apart. Print them in full, as np.savetxt does, or leave the "
+            "dtype out to read the printed values as float64.",
+            option="dtype",
+        )
+    return _FEW_DIGITS.format(type_name)
+
+
+def _is_cut(words: list[str], is_unsure: np.ndarray) -> bool:
+    """Whether numbers were printed to a fixed precision, as by %.4f or %g, which loses bits.
+
+    A typed 0.1, or the shortest text that Python and pandas print, means the nearest value.
+    """
+    mantissas = [word.strip().lower().partition("e")[0] for word in words]
+    decimals = [mantissa.partition(".")[2] for mantissa in mantissas]
+    is_padded = np.array([len(part) > 1 and part.endswith("0") for part in decimals])
+    is_even = len(words) > 1 and len(decimals[0]) > 2 and len(set(map(len, decimals))) == 1
+    digits = np.array([len(mantissa.replace(".", "").strip("+-0")) for mantissa in mantissas])
+    are_longest_unsure = digits.max() > 3 and is_unsure[digits == digits.max()].mean() > 0.5
+    return bool(is_padded.any() or is_even or are_longest_unsure)
 
 
 def _last_digit(word: str) -> float:
