@@ -215,7 +215,9 @@ def test_dual_benchmark_edge_cases():
 def test_dual_benchmark_small_value_limits(dtype, bound, error):
     def dual(count, actual, golden):
         a, b = (np.full(count, x).astype(getattr(jnp, dtype)) for x in (actual, golden))
-        return compare(a, np.full(count, golden), benchmark=b).verdict
+        return (
+            compare(a, np.full(count, golden), benchmark=b).standards["dual_benchmark_l1"].verdict
+        )
 
     assert (dual(1, 1, 0.75 * bound), dual(1, 1, bound)) == ("pass", "fail")
     assert (dual(3, error, 0.0), dual(3, 1.25 * error, 0.0)) == ("pass", "fail")
@@ -267,3 +269,24 @@ def test_large_outputs_are_not_widened_whole():
         assert tracemalloc.get_traced_memory()[1] < actual.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(ml_dtypes.bfloat16, 1e-3), (np.float16, 1e-4), (np.float32, 1e-30)]
+)
+def test_an_error_as_large_as_a_small_golden_fails_by_default(rng, dtype, size):
+    golden = (rng.normal(size=4096) * size).astype(np.float32)
+    right = golden.astype(dtype)
+    assert compare(right, golden).verdict == "pass"
+    one_tile = np.concatenate([0 * right[:16], right[16:]])
+    for wrong in (0 * right, -right / 4, right / 2, one_tile):
+        result = compare(wrong.astype(dtype), golden)
+        assert (result.verdict, result.standards["mixed_tolerance"].verdict) == ("fail", "pass")
+        assert "a quarter of the golden" in str(result)
+        assert compare(wrong.astype(dtype), golden, benchmark=right).verdict == "fail"
+        assert compare(wrong.astype(dtype), golden, standard="mixed_tolerance").verdict == "pass"
+
+
+def test_cancellation_and_underflow_are_no_gross_errors():
+    assert compare(np.float16([1e-3, 1e-5]), np.float32([1e-3, 0])).verdict == "pass"
+    assert compare(np.float16([0, 0]), np.float32([1e-9, 2e-9])).verdict == "pass"

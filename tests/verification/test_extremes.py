@@ -9,7 +9,6 @@ import pytest
 import ascendjax as aj
 from tests.campaign.jobs import draw_device, draw_job, draw_setup, keywords, order_is_known, pick
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
@@ -52,9 +51,14 @@ def extreme_job(seed):
     return job, draw_device(rng, job)
 
 
+def worst(report):
+    """The worst element's status. Many outputs here are suspect only for being undecided."""
+    return ("pass", "suspect", "fail")[report.status_map.max()]
+
+
 def check_kept(seed):
     job, device = extreme_job(seed)
-    assert aj.verify(device.run(job), **keywords(job)).verdict == "pass", seed
+    assert worst(aj.verify(device.run(job), **keywords(job))) == "pass", seed
     if not order_is_known(job):
         output = replace(device, order="random_tree").run(job)
         assert aj.verify(output, **keywords(job)).verdict != "fail", seed
@@ -63,7 +67,7 @@ def check_kept(seed):
 def check_flushed(seed):
     job, _ = extreme_job(seed)
     output = aj.simulate(**keywords(job), driver="serial")
-    assert aj.verify(output, **keywords(job)).verdict == "pass", seed
+    assert worst(aj.verify(output, **keywords(job))) == "pass", seed
 
 
 @pytest.mark.thorough
@@ -81,10 +85,10 @@ def test_many_devices_that_keep_or_flush_subnormals_never_fail():
 
 
 def verdicts(values, x1, x2, dtype=np.float32, **options):
-    """The verdict on an output that is each of the values everywhere."""
+    """The status of an output that is each of the values everywhere."""
     shape = x1.shape[1], x2.shape[2]
     options = {"target": None, "output_dtype": dtype} | options
-    return [aj.verify(np.full(shape, x, dtype), x1, x2, **options).verdict for x in values]
+    return [worst(aj.verify(np.full(shape, x, dtype), x1, x2, **options)) for x in values]
 
 
 def partials(values, dtype):
@@ -97,7 +101,7 @@ def partials(values, dtype):
 def test_subnormal_inputs_may_be_kept_or_flushed_but_no_more():
     x1, x2 = np.full((1, 1, 4), 2.0**-130, BF16), np.full((1, 4, 1), 2.0**100, BF16)
     assert verdicts([2.0**-28, 0, 2.0**-26], x1, x2) == ["pass", "pass", "fail"]
-    assert aj.verify(aj.simulate(x1, x2), x1, x2, target=None).verdict == "pass"
+    assert worst(aj.verify(aj.simulate(x1, x2), x1, x2, target=None)) == "pass"
 
 
 def test_float16_subnormals_must_be_kept():

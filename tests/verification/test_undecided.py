@@ -16,20 +16,21 @@ def output_of(x1, x2):
     return (x1.astype(float) @ x2.astype(float)).astype("f2").sum(axis=0)
 
 
-@pytest.mark.parametrize("check", [aj.verify, aj.assert_verifies])
-def test_zeros_that_pass_a_narrow_accumulator_are_warned_of(rng, check):
+@pytest.mark.parametrize("padding", [0, 6])
+def test_zeros_that_fit_a_narrow_accumulator_are_suspect(rng, padding):
     x1, x2 = draw(rng, 4096)
-    with pytest.warns(aj.AscendWarning, match="128 of 128 .* accumulator_bits than 12") as caught:
-        report = check(np.zeros((8, 16), "f2"), x1, x2, target="950", accumulator_bits=12)
-    assert caught[0].filename == __file__
-    assert (report.verdict, report.undecided, report.to_dict()["undecided"]) == ("pass", 128, 128)
-    assert "128 of 128 elements are undecided" in str(report)
+    x1[:, :padding] = 0
+    call, count = {"target": "950", "accumulator_bits": 12}, 16 * (8 - padding)
+    report = aj.verify(np.zeros((8, 16), "f2"), x1, x2, **call)
+    assert (report.verdict, report.to_dict()["undecided"], report.failing) == ("suspect", count, 0)
+    with pytest.raises(AssertionError, match=f"(?s)^suspect.*{count} of 128 elements are undec"):
+        aj.assert_verifies(np.zeros((8, 16), "f2"), x1, x2, **call)
 
 
 def test_a_right_output_is_as_undecided_as_a_wrong_one(rng):
     x1, x2 = draw(rng, 4096)
-    with pytest.warns(aj.AscendWarning, match="128 of 128"):
-        aj.verify(output_of(x1, x2), x1, x2, target="950", accumulator_bits=12)
+    report = aj.verify(output_of(x1, x2), x1, x2, target="950", accumulator_bits=12)
+    assert (report.verdict, report.undecided) == ("suspect", 128)
 
 
 def test_ordinary_data_and_exact_zeros_are_decided(rng):
@@ -42,10 +43,27 @@ def test_ordinary_data_and_exact_zeros_are_decided(rng):
         assert "undecided" not in str(report)
 
 
-def test_terms_that_cancel_or_overflow_are_counted_and_half_gives_no_warning():
+def test_terms_that_cancel_or_overflow_are_counted_and_half_still_passes():
     x1 = np.float32([[[1e9, 1.1, -1e9], [3e38, 3e38, -3e38], [1, 1.1, 1], [1, 2, 3]]])
     x2, output = np.ones((1, 3, 1), "f4"), np.float32([[0], [np.inf], [3.1], [6]])
     report = aj.verify(output, x1, x2, target=None)
     assert (report.verdict, report.undecided) == ("pass", 2)
-    with pytest.warns(aj.AscendWarning, match="2 of 3 .* Use a shorter k"):
-        aj.verify(output[:3], x1[:, :3], x2, target=None)
+    assert aj.verify(output[:3], x1[:, :3], x2, target=None).verdict == "suspect"
+
+
+def test_rows_past_the_last_group_are_counted_and_cannot_be_all():
+    x1, x2, output = np.ones((4, 8), "f2"), np.ones((2, 8, 3), "f2"), np.full((4, 3), 8, "f2")
+    call = {"operator": "grouped_matmul", "group_list_type": "sizes", "target": "950"}
+    report = aj.verify(output, x1, x2, group_list=np.int64([1, 0]), **call)
+    assert (report.verdict, report.elements, report.to_dict()["ignored_rows"]) == ("pass", 3, 3)
+    assert "ignored 3 of 4 rows" in str(report)
+    with pytest.raises(aj.AscendError, match="none of the 4 rows"):
+        aj.verify(output, x1, x2, group_list=np.int64([0, 0]), **call)
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(1e-37, "suspect"), (1, "fail"), (0, "pass")])
+def test_codes_of_zero_under_subnormal_scales_are_suspect(rng, size, verdict):
+    x = (rng.normal(size=(4, 64)) * size).astype("f4")
+    scale, int8 = np.abs(x).max(axis=1, keepdims=True) / 127, aj.Quantizer("int8", "channel")
+    actual = aj.QuantizedArray.from_codes(np.zeros(x.shape, np.int8), scale, int8)
+    assert aj.verify_quantized(actual, x, target="950").verdict == verdict

@@ -67,12 +67,13 @@ def test_int8_is_checked_bit_for_bit(rng, setup):
     assert aj.verify(next_up(output), **options).failing == output.size
 
 
-@pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
 def test_a_bias_off_the_grid_is_not_exact():
     x1, x2 = np.zeros((1, 1, 3), np.float32), np.ones((1, 3, 1), np.float32)
     x1[0, 0, :2], bias = (2.0**20, -(2.0**20)), np.float32([[0.01]])
     for output in (0.0, 0.01):  # The bias is added first, or last.
-        assert aj.verify(np.float32([[output]]), x1, x2, bias=bias, target=None).verdict == "pass"
+        assert not aj.verify(
+            np.float32([[output]]), x1, x2, bias=bias, target=None
+        ).status_map.any()
 
 
 def test_a_sum_just_past_the_exact_range_may_round():
@@ -94,14 +95,13 @@ def test_the_two_envelopes_have_the_documented_widths(rng):
         assert verdicts == ["pass", "suspect", "suspect", "fail"]
 
 
-@pytest.mark.filterwarnings("ignore:.*elements are undecided:ascendjax.AscendWarning")
 def test_a_short_sum_leaves_room_for_five_other_roundings(rng):
     half = rng.normal(size=8).astype("f4")
     x1, x2 = np.append(half, -half).reshape(1, 1, 16), np.full((1, 16, 1), 1.1, "f4")
     unit = 2.0**-24 * (np.abs(x1[0]) @ x2[0])
     # 16 + 5 roundings: 8 * sqrt(21) = 36.7 units are expected, and 2 * 21 guaranteed.
-    verdicts = [aj.verify(n * unit, x1, x2, target=None).verdict for n in (36.5, 37, 41.9, 42.1)]
-    assert verdicts == ["pass", "suspect", "suspect", "fail"]
+    reports = [aj.verify(n * unit, x1, x2, target=None) for n in (36.5, 37, 41.9, 42.1)]
+    assert [report.status_map.item() for report in reports] == [0, 1, 1, 2]
 
 
 def test_a_truncating_accumulator_is_at_worst_suspect_and_a_narrow_one_can_be_declared(rng):
@@ -207,6 +207,10 @@ def test_empty_axes(m, k, n):
     bias, options = np.ones((2, n), BF16), {"target": None}
     output = golden(*plan_call(REDUCE_SCATTER, x1, x2, bias=bias))
     assert output.tolist() == np.full((2, m // 2, n), 2).tolist()
+    if not output.size:
+        with pytest.raises(aj.AscendError, match="nothing to verify"):
+            aj.verify(output, x1, x2, bias=bias, **options)
+        return
     report = aj.verify(output, x1, x2, bias=bias, **options)
     assert (report.verdict, report.status_map.shape) == ("pass", (m, n))
     assert aj.verify(output * 0, x1, x2, bias=bias, **options).failing == m * n

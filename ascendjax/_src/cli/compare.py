@@ -58,7 +58,8 @@ def compare(
         str | None,
         typer.Option(
             help="The standard that sets the exit code, named as in the report. Default: "
-            "mixed_tolerance; dual_benchmark_l1 with --benchmark; exact for integers."
+            "mixed_tolerance; dual_benchmark_l1 with --benchmark; exact for integers. "
+            "The default also fails an error above a quarter of the golden's size."
         ),
     ] = None,
     worst: Annotated[int, typer.Option(min=0, help="How many mismatches to list.")] = 10,

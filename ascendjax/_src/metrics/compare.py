@@ -41,7 +41,9 @@ def compare(
         dtype: the format of the codes in those arrays that are uint8, such as "hifloat8".
             Without it they are integers.
         standard: the one that decides the verdict. By default "dual_benchmark_l1" given a
-            benchmark, else "mixed_tolerance", and "exact" for types that those leave out.
+            benchmark, else "mixed_tolerance", and "exact" for types that those leave out. Their
+            tolerances are partly absolute, so the default also fails an error above a quarter of
+            both its own golden value and the golden's root mean square.
         worst: how many mismatches to list.
 
     Returns:
@@ -105,17 +107,20 @@ def compare_typed(
         listed = _mismatches(actual, golden, places)
 
     totals, outcomes = scorer.totals, scorer.outcomes()
-    standard = choose_standard(standard, outcomes)
-    passed = outcomes[standard].verdict == "pass" and not totals.special_mismatches
+    chosen = choose_standard(standard, outcomes)
+    passed = outcomes[chosen].verdict == "pass" and not totals.special_mismatches
+    if standard is None and totals.has_gross_error:
+        passed = False
     return Comparison(
         verdict="pass" if passed else "fail",
-        standard=standard,
+        standard=chosen,
         standards=outcomes,
         shape=actual.array.shape,
         actual_dtype=actual.type,
         golden_dtype=golden.type,
         mismatches=totals.mismatches,
         nonfinite_mismatches=totals.special_mismatches,
+        has_gross_error=totals.has_gross_error,
         max_abs_error=totals.max_absolute,
         mean_abs_error=totals.mean(totals.sum_absolute),
         rmse=totals.rmse,

@@ -43,12 +43,15 @@ class Comparison:
     """How far a tensor is from its golden. Errors are taken where both values are finite.
 
     Attributes:
-        verdict: "pass" if `standard` passes and every NaN and Inf matches, else "fail".
+        verdict: "pass" if `standard` passes and every NaN and Inf matches, else "fail". Unless a
+            standard was named, a gross error fails too.
         standard: the name of the standard that decided.
         standards: each standard's `.verdict` and `.reason`, by name.
         shape, actual_dtype, golden_dtype: what was compared.
         mismatches: the number of elements that differ at all.
         nonfinite_mismatches: those of them with a NaN or Inf on either side.
+        has_gross_error: whether an error, beyond a correct rounding, is above a quarter of both
+            its own golden value and the golden's root mean square.
         max_abs_error, mean_abs_error, rmse: of |actual - golden|.
         max_rel_error, mean_rel_error: of that over |golden| + 1e-7; the vendor's MARE and MERE.
         max_ulp_error, mean_ulp_error: of that over the spacing of actual's type at golden.
@@ -70,6 +73,7 @@ class Comparison:
     golden_dtype: str
     mismatches: int
     nonfinite_mismatches: int
+    has_gross_error: bool
     max_abs_error: float
     mean_abs_error: float
     rmse: float
@@ -100,6 +104,11 @@ class Comparison:
             )
         if not is_float(self.actual_dtype):
             return "\n".join(lines + self._integer_lines())
+        if self.has_gross_error and self.standards[self.standard].verdict == "pass":
+            lines.append(
+                f"{self.standard} accepts an error above a quarter of the golden's size, "
+                "which fails unless you name the standard"
+            )
         errors = [
             ("error", "max", "mean"),
             ("absolute", f"{self.max_abs_error:.4g}", f"{self.mean_abs_error:.4g}"),

@@ -8,6 +8,7 @@ import numpy as np
 from ascendjax._src.metrics.differences import Differences
 
 _ZERO_NORM = 2.2e-16
+_GROSS_SHARE = 0.25
 
 
 @dataclasses.dataclass
@@ -21,6 +22,8 @@ class Totals:
     max_absolute: float = 0.0
     max_relative: float = 0.0
     max_ulp: float = 0.0
+    # The largest error that is a gross share of its own golden, and more than a rounding.
+    max_gross: float = 0.0
     sum_absolute: float = 0.0
     sum_relative: float = 0.0
     sum_ulp: float = 0.0
@@ -42,6 +45,8 @@ class Totals:
         self.max_absolute = float(part.absolute.max(initial=self.max_absolute))
         self.max_relative = float(part.relative.max(initial=self.max_relative))
         self.max_ulp = float(ulps.max(initial=self.max_ulp))
+        gross = (part.absolute > _GROSS_SHARE * part.magnitude) & (ulps > 0.5)
+        self.max_gross = float(part.absolute[gross].max(initial=self.max_gross))
         self.sum_absolute += float(part.absolute.sum())
         self.sum_relative += float(part.relative.sum())
         self.sum_ulp += float(ulps.sum())
@@ -58,6 +63,11 @@ class Totals:
     def rmse(self) -> float:
         """The root of the mean squared error."""
         return math.sqrt(self.mean(self.sum_squares))
+
+    @property
+    def has_gross_error(self) -> bool:
+        """Whether an error is a gross share of its own golden, and of the golden's typical size."""
+        return self.max_gross > _GROSS_SHARE * math.sqrt(self.mean(self.golden_squares))
 
     @property
     def cosine(self) -> float:

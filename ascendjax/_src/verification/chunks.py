@@ -72,9 +72,11 @@ class Chunk:
         return Summer(partials, owner_ranks, plan.output_dtype)
 
     def _after_sum(self, total: Interval, where: _Where = _EVERYWHERE) -> Interval:
-        if (epilogue := self._hypothesis.epilogue) is None:
-            return total
-        return epilogue._replace(bias=self._late_bias(where)).apply(total)
+        if (epilogue := self._hypothesis.epilogue) is not None:
+            total = epilogue._replace(bias=self._late_bias(where)).apply(total)
+        if uncertainty := self._hypothesis.output_uncertainty:
+            total = total.widened(np.array(uncertainty, np.float64))
+        return total
 
     def _late_bias(self, where: _Where) -> np.ndarray | None:
         epilogue, inputs = self._hypothesis.epilogue, self._hypothesis.inputs
@@ -186,7 +188,12 @@ class Chunk:
 
     def count_undecided(self, tolerable_width: float) -> int:
         """How many intervals tell nothing. The width hardly depends on which sum is taken."""
-        return int(np.count_nonzero(self._first_total.undecided(tolerable_width)))
+        undecided = self._after_sum(self._first_total).undecided(tolerable_width)
+        return int(np.count_nonzero(undecided & self._first_total.is_nonzero()))
+
+    def count_nonzero(self) -> int:
+        """How many elements may be other than zero."""
+        return int(np.count_nonzero(self._first_total.is_nonzero()))
 
     def golden(self) -> np.ndarray:
         """The elements in float64, with no rounding."""

@@ -47,6 +47,7 @@ class Hypothesis(NamedTuple):
         inputs: the piece's, as `pieces.Piece` describes them.
         allowed: the legal rank sums.
         accumulator_bits: the significant bits of a float accumulator.
+        output_uncertainty: how far the values read from a file may be from the device's.
         part, factor: a supposed fault, in which these products count `factor` times.
         detour: a supposed fault between the steps.
         epilogue: a supposed fault that follows the sum over ranks.
@@ -57,6 +58,7 @@ class Hypothesis(NamedTuple):
     inputs: Inputs[np.ndarray]
     allowed: Allowed
     accumulator_bits: int = 24
+    output_uncertainty: float = 0.0
     part: Part | None = None
     factor: float = 1.0
     detour: Detour | None = None

@@ -36,6 +36,10 @@ class Interval(NamedTuple):
         width = high - low
         return np.isinf(width) | ((low <= 0) & (high >= 0) & (width > tolerable_width))
 
+    def is_nonzero(self) -> np.ndarray:
+        """Where a value other than zero is possible."""
+        return (self.ends[0] != 0) | (self.ends[-1] != 0)
+
     def widened(self, margin: np.ndarray) -> "Interval":
         return self._replace(ends=np.stack([self.ends[0] - margin, self.ends[-1] + margin]))
 

@@ -26,12 +26,14 @@ class Judgement(NamedTuple):
         status: PASS, SUSPECT or FAIL for each element.
         fitting: the usual rank sums that fit every element.
         undecided: how many elements have an interval too wide to tell anything.
+        nonzero: how many may be other than zero.
         goldens: the float32 golden of each chunk that does not pass, with its position.
     """
 
     status: np.ndarray
     fitting: tuple[RankSum, ...]
     undecided: int
+    nonzero: int
     goldens: list[tuple[slice, slice, np.ndarray]]
 
 
@@ -41,7 +43,7 @@ def judge_output(
     """Judges every element of the piece that starts at row `top`, and adds its errors to `size`."""
     status = np.zeros(output.values.shape, np.uint8)
     tolerable_width = _TOLERABLE_SHARE * _median_magnitude(output.values)
-    fitting, undecided, done, goldens = USUAL, 0, 0, []
+    fitting, undecided, nonzero, done, goldens = USUAL, 0, 0, 0, []
     for rows, columns, chunk in chunks(hypothesis, output):
         fitting = chunk.fitting(fitting)
         if set(fitting).isdisjoint(hypothesis.allowed.sums):
@@ -51,10 +53,11 @@ def judge_output(
             goldens.append((rows, columns, golden.astype(np.float32)))
         chunk.measure(size, golden, status[rows, columns], top)
         undecided += chunk.count_undecided(tolerable_width)
+        nonzero += chunk.count_nonzero()
         done += status[rows, columns].size
         if progress:
             progress(done, status.size)
-    return Judgement(status, fitting, undecided, goldens)
+    return Judgement(status, fitting, undecided, nonzero, goldens)
 
 
 def _median_magnitude(values: np.ndarray) -> float:

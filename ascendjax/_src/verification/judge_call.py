@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ascendjax._src.errors import static_int, warn
+from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan, check_sum_is_made
 from ascendjax._src.verification.actual import check_dtype, equal_copies, locate
@@ -18,7 +18,7 @@ from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.judge import Judgement, Progress, judge_output, with_fitting_steps
 from ascendjax._src.verification.pieces import Piece, on_host, pieces_of
 from ascendjax._src.verification.rank_sums import USUAL, allowed_sums
-from ascendjax._src.verification.report import Finding, Report, Verdict, describe_undecided
+from ascendjax._src.verification.report import Finding, Report, Verdict, is_mostly_undecided
 
 _VERDICTS: tuple[Verdict, ...] = ("pass", "suspect", "fail")
 
@@ -41,8 +41,9 @@ def judge_call(
     accumulate: str | None,
     accumulator_bits: int,
     progress: Progress | None,
+    output_uncertainty: float = 0.0,
 ) -> Report:
-    """`verify`, for a call that has been planned."""
+    """`verify`, for a call that has been planned. `Hypothesis` describes `output_uncertainty`."""
     bits = static_int("accumulator_bits", accumulator_bits, 8, 24)
     check_dtype(actual, plan)
     check_sum_is_made(plan, order, accumulate)
@@ -50,6 +51,7 @@ def judge_call(
     values, top = locate(actual, plan, rank)
     stored = on_host(plan, inputs)
     pieces = pieces_of(plan, stored)
+    _check_not_empty(values, pieces)
     copies = equal_copies(values, plan) if rank is None else 0
     if copies:
         values, pieces = values[: plan.output_rows], [Piece(pieces[0].inputs)]
@@ -60,7 +62,7 @@ def judge_call(
         start, stop = max(piece.rows.start, top), min(piece.rows.stop, top + len(values))
         if start >= stop:
             continue
-        hypothesis = Hypothesis(plan, piece.inputs, allowed, bits)
+        hypothesis = Hypothesis(plan, piece.inputs, allowed, bits, output_uncertainty)
         here, rows = slice(start - top, stop - top), np.arange(start, stop) - piece.top
         output = Output(values[here], rows, np.arange(plan.n), rows // hypothesis.rows_per_owner)
         report_progress = _counting_from(here.start * plan.n, status.size, progress)
@@ -87,7 +89,8 @@ def judge_call(
         row, column = divmod(int(status.argmax()), plan.n)
         first = top + row, column
     undecided = copies * sum(x.judgement.undecided for x in judged)
-    _warn_if_undecided(undecided, elements, bits)
+    if is_mostly_undecided(undecided, copies * sum(x.judgement.nonzero for x in judged)):
+        worst = max(worst, SUSPECT)
     sums_ranks = plan.operator.sums_ranks
     return Report(
         verdict=_VERDICTS[worst],
@@ -97,6 +100,7 @@ def judge_call(
         failing=int(np.count_nonzero(status == FAIL)),
         suspect=int(np.count_nonzero(status == SUSPECT)),
         undecided=undecided,
+        ignored_rows=len(status) - elements // plan.n,
         first=first,
         status_map=status,
         rank_sums=tuple(map(str, fitting)) if sums_ranks else (),
@@ -115,6 +119,16 @@ def judge_call(
     )
 
 
+def _check_not_empty(values: np.ndarray, pieces: list[Piece]) -> None:
+    if not values.size:
+        raise AscendError(f"The output has shape {values.shape}, so there is nothing to verify.")
+    if not pieces:
+        raise AscendError(
+            f"group_list gives none of the {len(values)} rows to an expert, so there is nothing "
+            "to verify. Pass the list that the kernel read."
+        )
+
+
 def _counting_from(before: int, total: int, progress: Progress | None) -> Progress | None:
     """Turns a piece's progress into that of the whole call."""
     return progress and (lambda done, _: progress(before + done, total))
@@ -129,14 +143,3 @@ def _golden(values: np.ndarray, top: int, judged: list[_Judged]) -> np.ndarray:
             rows, columns, chunk = judgement.goldens.pop()
             own[rows, columns] = chunk
     return golden
-
-
-def _warn_if_undecided(undecided: int, elements: int, accumulator_bits: int) -> None:
-    if 2 * undecided <= elements:
-        return
-    wider = f"a larger accumulator_bits than {accumulator_bits}, " if accumulator_bits < 24 else ""
-    warn(
-        f"{describe_undecided(undecided, elements)}. A pass says little here. Use {wider}"
-        "a shorter k, small integers (whose sums are exact), or values that neither cancel "
-        "nor overflow."
-    )

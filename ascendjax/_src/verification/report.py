@@ -101,12 +101,15 @@ class Report:
     """A verdict on a device's output, and its causes.
 
     Attributes:
-        verdict: "pass", "suspect" or "fail".
-        findings: best first, and empty for a pass. Those marked `tie` are alternatives.
+        verdict: "pass", "suspect" or "fail". An output is also suspect, with no element at fault,
+            if more than half of the elements that can be nonzero are `undecided`.
+        findings: best first, and empty if no element is at fault. Those marked `tie` are
+            alternatives.
         more_ties: whether further causes might tie, which were too many to check.
         elements, failing, suspect: how many were judged, and how many have each status.
         undecided: how many have an interval too wide to tell anything: it is open on a side, or
             it holds zero and is wider than a tenth of the output's median magnitude.
+        ignored_rows: how many rows lie past the last group of experts, and were not judged.
         first: the (row, column) in the whole sum of the first element with the worst status.
         status_map: uint8 `(rows, n)` for the judged rows: 0 pass, 1 suspect, 2 fail.
         rank_sums: the usual rank sums that fit every element, as "order/accumulate", whether or
@@ -144,6 +147,7 @@ class Report:
     target: str | None
     comm_mode: str | None
     allowed: str
+    ignored_rows: int = 0
     worst: tuple[Element, ...] = ()
     max_abs_error: float = 0.0
     relative_error: float = 0.0
@@ -170,7 +174,15 @@ class Report:
             held += self.operator
         lines = [self._headline(), held, *self._error_lines()]
         if self.undecided:
-            lines.append(describe_undecided(self.undecided, self.elements))
+            lines.append(
+                f"{self.undecided} of {self.elements} elements are undecided: their intervals are "
+                "so wide that zero, or an overflow, would pass"
+            )
+        if self.verdict == "suspect" and self.first is None:
+            lines.append(
+                "Use a shorter k, small integers (whose sums are exact), values that neither "
+                "cancel, overflow nor print as zero, or more accumulator_bits if you lowered them."
+            )
         if 0 < len(self.rank_sums) < len(USUAL):
             lines.append(f"rank sums that fit every element: {name_sums(self.rank_sums)}")
         lines += self._finding_lines()
@@ -198,25 +210,29 @@ class Report:
             f"against the float64 golden: largest error {self.max_abs_error:.3g}, "
             f"relative error {self.relative_error:.3g}, cosine {self.cosine:.6f}"
         )
-        shown = self.worst[: 1 if self.verdict == "pass" else _ELEMENTS_SHOWN]
+        shown = self.worst[: 1 if self.first is None else _ELEMENTS_SHOWN]
         return [size, *(f"{'worst' if x is shown[0] else 'then'}: {x}" for x in shown)]
 
     def _headline(self) -> str:
         elements = f"{self.elements} elements" + f" of rank {self.rank}" * (self.rank is not None)
-        if self.first is None:
-            return f"pass: all {elements} verify"
-        return (
-            f"{self.verdict}: of {elements}, {self.failing} fail and {self.suspect} are suspect; "
-            f"the first is row {self.first[0]}, column {self.first[1]}"
-        )
+        if self.first is not None:
+            found = (
+                f"of {elements}, {self.failing} fail and {self.suspect} are suspect; "
+                f"the first is row {self.first[0]}, column {self.first[1]}"
+            )
+        elif self.verdict == "pass":
+            found = f"all {elements} verify"
+        else:
+            found = f"none of {elements} fails, but too many are undecided for a pass"
+        if self.ignored_rows:
+            rows = f"{self.ignored_rows} of {len(self.status_map)} rows"
+            found += f"; ignored {rows}, which lie past the last group"
+        return f"{self.verdict}: {found}"
 
 
-def describe_undecided(undecided: int, elements: int) -> str:
-    """The sentence that both the report and the warning use."""
-    return (
-        f"{undecided} of {elements} elements are undecided: their intervals are so wide that zero, "
-        "or an overflow, would pass"
-    )
+def is_mostly_undecided(undecided: int, nonzero: int) -> bool:
+    """Whether a pass would say too little. Zeros that are certain, as in padding, do not count."""
+    return 2 * undecided > nonzero
 
 
 def name_sums(names: tuple[str, ...]) -> str:

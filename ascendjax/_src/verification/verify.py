@@ -73,10 +73,11 @@ def verify(
         progress: called with the elements judged so far and their total.
 
     Returns:
-        A report with `verdict`, `findings` and a readable `str`. It has no truth value.
+        A report with `verdict`, `findings` and a readable `str`. It has no truth value. An output
+        whose elements are mostly `undecided` is "suspect" at best.
 
-    Warns:
-        AscendWarning: if most elements are `undecided`, so that a pass says little.
+    Raises:
+        AscendError: the call is invalid, or leaves no element to judge.
 
     Examples:
         >>> rng = np.random.default_rng(0)
@@ -161,7 +162,8 @@ def assert_verifies(
     The arguments, shapes and special values are those of `verify`.
 
     Args:
-        allow_suspect: accept "suspect" too: errors that are possible, but unusually large.
+        allow_suspect: accept "suspect" too: errors that are possible but unusually large, or
+            an output that is mostly undecided.
 
     Returns:
         The report.

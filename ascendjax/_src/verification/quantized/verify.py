@@ -30,7 +30,13 @@ from ascendjax._src.verification.quantized.legal_scales import (
 )
 from ascendjax._src.verification.quantized.sample import Sample, as_rows, read_sample
 from ascendjax._src.verification.quantized.scale_causes import scale_cause, zero_point_cause
-from ascendjax._src.verification.report import Element, Finding, Report
+from ascendjax._src.verification.report import (
+    Element,
+    Finding,
+    Report,
+    Verdict,
+    is_mostly_undecided,
+)
 
 _ELEMENTS_SHOWN = 3
 _SCHEMES = {"tensor": "per_tensor", "channel": "per_channel", "mx": "mx"}
@@ -51,6 +57,11 @@ class QuantizerReport(Report):
         ]
         if self.undecided:
             lines.append(f"{self.undecided} elements have more than one code that passes")
+        if self.verdict == "suspect":
+            lines.append(
+                "Most codes could be almost anything, because their values are subnormal or "
+                "their scales are not normal positive numbers. Test with other values."
+            )
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
 
@@ -74,10 +85,11 @@ def verify_quantized(
             codes are judged.
 
     Returns:
-        A report whose verdict is "pass" or "fail". An element fails if its code does, or its
-        block's scale or zero point. Scales and codes can each have a finding. `worst` lists codes,
-        with `ulps` counted in codes, `undecided` counts the elements for which several codes pass,
-        and the errors are those of the dequantized array against x.
+        A report. An element fails if its code does, or its block's scale or zero point. If none
+        fails, but more than two codes would pass for most nonzero values, the verdict is "suspect".
+        Scales and codes can each have a finding. `worst` lists codes, with `ulps` counted in codes,
+        `undecided` counts the elements for which several codes pass, and the errors are those of
+        the dequantized array against x.
 
     Examples:
         >>> x = np.random.default_rng(0).normal(size=(8, 256)).astype(np.float32)
@@ -128,15 +140,17 @@ def _judge(sample: Sample, target: str | None, static: bool) -> Report:
     findings: list[Finding] = []
     if not static:
         right, wrong_blocks, findings = _judge_scales(sample, own, target)
-    is_wrong, undecided, size = _judge_codes(sample, right)
+    is_wrong, undecided, wide, size = _judge_codes(sample, right)
     if is_wrong.any():
         findings += _code_findings(sample, right, own if findings else None, is_wrong)
 
     status = np.where(is_wrong | wrong_blocks[sample.block_of], np.uint8(FAIL), np.uint8(0))
     failing = int(np.count_nonzero(status))
     granularity = sample.quantizer.granularity
+    says_little = is_mostly_undecided(wide, int(np.count_nonzero(sample.x)))
+    verdict: Verdict = "fail" if failing else "suspect" if says_little else "pass"
     return QuantizerReport(
-        verdict="fail" if failing else "pass",
+        verdict=verdict,
         findings=tuple(findings),
         more_ties=False,
         elements=status.size,
@@ -203,15 +217,18 @@ def _with_example(
     return dataclasses.replace(cause, message=f"{cause.message} {seen}")
 
 
-def _judge_codes(sample: Sample, rule: CodeRule) -> tuple[np.ndarray, int, ErrorSize]:
-    """Which codes are wrong, how many elements allow several, and the size of the error."""
-    is_wrong, undecided, size = np.zeros(sample.x.size, bool), 0, ErrorSize()
+def _judge_codes(sample: Sample, rule: CodeRule) -> tuple[np.ndarray, int, int, ErrorSize]:
+    """The wrong codes, how many elements allow several, and more than two, and the error's size."""
+    is_wrong, undecided, wide, size = np.zeros(sample.x.size, bool), 0, 0, ErrorSize()
     points = points_of(sample.format)
     for where in sample.chunks():
         low, high = legal_codes(sample, rule, where)
         values, block = sample.values(where), sample.block_of[where]
         is_wrong[where] = ~((low <= values) & (values <= high))
-        undecided += int(np.count_nonzero(low != high))
+        several = np.flatnonzero(low != high)
+        undecided += several.size
+        gaps = np.searchsorted(points, high[several]) - np.searchsorted(points, low[several])
+        wide += int(np.count_nonzero((gaps > 1) & (sample.x[where][several] != 0)))
         dequantized = (values - sample.zero_point[block]) * sample.scale[block]
         errors, ulps = size.add(dequantized, sample.x[where].astype(np.float64)), None
         if is_wrong[where].any():
@@ -221,7 +238,7 @@ def _judge_codes(sample: Sample, rule: CodeRule) -> tuple[np.ndarray, int, Error
             numbers = values[i], low[i], high[i], 0 if ulps is None else ulps[i]
             index = divmod(where.start + i, sample.shape[-1])
             size.keep(Element(index, *map(float, numbers)), float(errors[i]))
-    return is_wrong, undecided, size
+    return is_wrong, undecided, wide, size
 
 
 def _code_findings(
