@@ -218,12 +218,6 @@ def test_a_large_checkpoint_counts_only_for_the_tensors_that_are_read(cli, own_d
     assert cli("verify .").startswith("pass")
 
 
-def test_rounded_text_is_mentioned(cli, own_dumps):
-    Path("y.bin").write_text(f"DumpTensor: desc=1, data_type=half\n{[768.0] * 6}")
-    Path("case.toml").write_text(OWN_CASE)
-    assert "warning: [output] DumpTensor prints 6 decimals" in cli("verify .")
-
-
 @pytest.mark.parametrize(
     ("operator", "ranks", "rows"), [("all_gather_matmul", "--ranks 2", 8), ("quant_matmul", "", 4)]
 )

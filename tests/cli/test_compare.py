@@ -71,13 +71,16 @@ def test_json_is_strict(run):
 def test_dump_text_says_that_it_is_lossy(run, tmp_path):
     (tmp_path / "log").write_text("DumpTensor: desc=1, data_type=float, dump_size=1\n[0.000000]")
     np.save("small.npy", np.float32([1e-7]))
-    assert "6 decimals" in run("log small.npy").stdout
+    result = run("log small.npy")
+    assert result.exit_code == 2 and "6 decimals" in result.stderr
+    np.save("small.npy", np.float32([1e-5]))
+    assert run("log small.npy").exit_code == 1
 
 
 def test_dump_text_says_which_e8m0_codes_it_lost(run, tmp_path):
     (tmp_path / "log").write_text("DumpTensor: desc=1, data_type=fp8_e8m0_t\n[0.000000]")
     np.uint8([100]).tofile("scale.bin")
-    assert "codes 0 to 106" in run("log scale.bin --dtype e8m0").stdout
+    assert "codes 0 to 106" in run("log scale.bin --dtype e8m0").stderr
 
 
 def test_a_flag_is_suggested_for_its_cause_and_not_for_a_word_in_the_file(run):

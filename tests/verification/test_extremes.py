@@ -9,7 +9,6 @@ import pytest
 import ascendjax as aj
 from tests.campaign.jobs import draw_device, draw_job, draw_setup, keywords, order_is_known, pick
 
-
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from ascendjax._src.cases.case import INPUTS, Case, Tensor
-from ascendjax._src.errors import AscendError, warn
+from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import check_fits
 from ascendjax._src.files.read import FileTensor, read_file_tensor
+from ascendjax._src.formats.values import values_of
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.operators import Operator, get_operator
 from ascendjax._src.ops.plan import Plan, plan_call
@@ -34,8 +35,9 @@ def check_case_fits(folder: Path, case: Case) -> None:
     check_fits(_COPIES * total)
 
 
-def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
-    """Reads a case's inputs, and plans its call."""
+def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array], dict[str, str]]:
+    """Reads a case's inputs and plans its call. Also gives, by input, what its text has lost."""
+    caveats = {}
     operator = get_operator(case.operator)
     operands: dict[str, Any] = {
         "target": case.target,
@@ -46,7 +48,11 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
         "output_dtype": case.tensors["output"].dtype,
     }
     for name in [name for name in INPUTS if name in case.tensors]:
-        stack, type_name = _read_stack(folder, name, case.tensors[name], range(case.ranks))
+        found = _read_stack(folder, name, case.tensors[name], range(case.ranks))
+        stack, type_name = found.array, found.type
+        if found.caveat:
+            caveats[name] = found.caveat
+            _check_not_vanished(name, found)
         operands[name] = stack if operator.has_ranks else stack[0]
         if name not in ("x1", "x2"):
             continue
@@ -56,7 +62,24 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array]]:
                 f'[{name}] holds uint8 codes; name their format, as in dtype = "hifloat8".'
             )
         operands[f"{name}_dtype"] = type_name
-    return plan_call(operator, as_held=True, **operands)
+    return *plan_call(operator, as_held=True, **operands), caveats
+
+
+def cannot_judge(caveats: Mapping[str, str], finding: str) -> AscendError:
+    """The refusal of a verdict that may come from what text files have lost."""
+    losses = " ".join(f"[{name}] {caveat}" for name, caveat in caveats.items())
+    return AscendError(
+        f"The output cannot be judged. {losses} {finding} Give the values as the device held "
+        "them: in a .bin or .npy file, or as text with all their digits and a dtype."
+    )
+
+
+def _check_not_vanished(name: str, found: FileTensor) -> None:
+    """Refuses factors that may only have been printed as zero: an output of zeros would pass."""
+    is_zero = np.abs(values_of(found.array, found.type)) <= 2.0**-127  # E8M0 has no zero.
+    is_scale, is_matrix = name in ("x1_scale", "x2_scale"), name in ("x1", "x2")
+    if found.uncertainty and ((is_scale and is_zero.any()) or (is_matrix and is_zero.all())):
+        raise cannot_judge({name: str(found.caveat)}, "Values that read as 0 may not be 0.")
 
 
 def _check_axes(operator: Operator, name: str, shape: tuple[int, ...]) -> None:
@@ -73,7 +96,7 @@ def _check_axes(operator: Operator, name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> np.ndarray:
+def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> FileTensor:
     """The ranks' results joined along the rows, or one rank's.
 
     A single file holds the whole, or for one rank it may hold just that rank's result. After
@@ -92,35 +115,33 @@ def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> n
     shard, whole = (dataclasses.replace(tensor, shape=[m, n]) for m in (share, ranks * share))
     if tensor.per_rank:
         wanted = range(ranks) if rank is None else [rank]
-        shards, _ = _read_stack(folder, "output", shard, wanted)
-        return shards.reshape(len(wanted) * share, n)
+        shards = _read_stack(folder, "output", shard, wanted)
+        return shards._replace(array=shards.array.reshape(len(wanted) * share, n))
     if rank is None and not plan.operator.sums_to_all:
         try:
-            return _read(folder, "output", whole).array
+            return _read(folder, "output", whole)
         except AscendError as error:
             if _read_if_it_fits(folder, shard) is None:
                 raise
             raise AscendError(f"{error} If it is one rank's, say whose with --rank.") from None
     try:
-        return _read(folder, "output", shard).array
+        return _read(folder, "output", shard)
     except AscendError:
         if (joined := _read_if_it_fits(folder, whole)) is None:
             raise
-        return joined if rank is None else joined[plan.rows_of(rank)]
+        return joined if rank is None else joined._replace(array=joined.array[plan.rows_of(rank)])
 
 
-def _read_if_it_fits(folder: Path, tensor: Tensor) -> np.ndarray | None:
+def _read_if_it_fits(folder: Path, tensor: Tensor) -> FileTensor | None:
     try:
-        return _read(folder, "output", tensor).array
+        return _read(folder, "output", tensor)
     except AscendError:
         return None
 
 
-def _read_stack(
-    folder: Path, name: str, tensor: Tensor, ranks: Sequence[int]
-) -> tuple[np.ndarray, str]:
-    """These ranks' tensors along a new first axis, and their element type."""
-    first = _read(folder, name, tensor.of_rank(ranks[0]))
+def _read_stack(folder: Path, name: str, tensor: Tensor, ranks: Sequence[int]) -> FileTensor:
+    """These ranks' tensors along a new first axis, with the caveat of the least certain one."""
+    first = least_certain = _read(folder, name, tensor.of_rank(ranks[0]))
     check_fits(_COPIES * len(ranks) * first.array.nbytes)
     stack = np.empty((len(ranks), *first.array.shape), first.array.dtype)
     for index, rank in enumerate(ranks):
@@ -133,12 +154,14 @@ def _read_stack(
                 f"{shard.array.shape} on rank {rank}."
             )
         stack[index] = shard.array
-    return stack, first.type
+        if shard.caveat and shard.uncertainty >= least_certain.uncertainty:
+            least_certain = shard
+    return least_certain._replace(array=stack)
 
 
 def _read(folder: Path, name: str, tensor: Tensor) -> FileTensor:
     try:
-        found = read_file_tensor(
+        return read_file_tensor(
             _path(folder, tensor),
             dtype=tensor.dtype,
             shape=tensor.shape,
@@ -147,9 +170,6 @@ def _read(folder: Path, name: str, tensor: Tensor) -> FileTensor:
         )
     except AscendError as error:
         raise AscendError(f"[{name}] {error}") from None
-    if found.caveat:
-        warn(f"[{name}] {found.caveat} That alone can make a correct output fail.")
-    return found
 
 
 def _path(folder: Path, tensor: Tensor) -> Path:

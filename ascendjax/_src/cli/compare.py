@@ -126,20 +126,37 @@ def compare(
         )
     tensors = [Typed(array, file.type) for array, file in zip(arrays, files, strict=True)]
 
+    judge = functools.partial(compare_typed, standard=cast("StandardName | None", standard))
     with progress("Comparing") as report:
-        result = compare_typed(
-            *tensors, standard=cast("StandardName | None", standard), worst=worst, progress=report
-        )
+        result = judge(*tensors, worst=worst, progress=report)
+    notes = list(dict.fromkeys(file.caveat for file in files if file.caveat and result.mismatches))
+    uncertainty = files[0].uncertainty + files[1].uncertainty
+    if uncertainty and result.verdict == "fail":
+        nearest = _nearest_golden(tensors[0], tensors[1], uncertainty)
+        if judge(tensors[0], nearest, *tensors[2:]).verdict == "pass":
+            raise AscendError(
+                f"The output cannot be judged: it fails only by errors of up to {uncertainty:g}, "
+                f"which printing can cause. {' '.join(notes)} Compare .bin or .npy files, or text "
+                "with all digits."
+            )
     if plot is not None:
         title = f"{actual.name} against {golden.name}: {result.verdict} ({result.standard})"
         error_map.save(_figure(tensors[0], tensors[1], title, ranks, tile), plot, force=force)
 
-    notes = list(dict.fromkeys(file.caveat for file in files if file.caveat and result.mismatches))
     if as_json:
         print_json(result.to_dict() | {"notes": notes})
     else:
         print_lines(*"\n\n".join([str(result), *notes]).splitlines())
     raise typer.Exit(Exit.PASS if result.verdict == "pass" else Exit.FAIL)
+
+
+def _nearest_golden(actual: "Typed", golden: "Typed", uncertainty: float) -> "Typed":
+    """The golden, with actual's own value wherever that is within `uncertainty` of it."""
+    import numpy as np
+
+    values, expected = actual.values(), golden.values()
+    is_near = np.isclose(values, expected, rtol=0, atol=uncertainty)
+    return golden._replace(array=np.where(is_near, values, expected), type="float64")
 
 
 def _figure(

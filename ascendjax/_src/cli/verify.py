@@ -1,6 +1,7 @@
 """`ascendjax verify`."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -54,6 +55,7 @@ def verify(
     from ascendjax._src.cases import read_folder
     from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
+    from ascendjax._src.files.dump_text import LAST_DECIMAL
     from ascendjax._src.verification.actual import read_values
     from ascendjax._src.verification.judge_call import judge_call
 
@@ -62,7 +64,7 @@ def verify(
     path = folder if folder.is_file() else folder / FILE_NAME
     case = read_case(path)
     read_folder.check_case_fits(path.parent, case)
-    plan, inputs = read_folder.read_inputs(path.parent, case)
+    plan, inputs, caveats = read_folder.read_inputs(path.parent, case)
     tensor = case.tensors["output"]
     if actual is not None:
         tensor = dataclasses.replace(tensor, file=actual, shape=None)
@@ -71,10 +73,11 @@ def verify(
             tensor = dataclasses.replace(tensor, file=str(Path(actual).absolute()))
     output = read_folder.read_output(path.parent, tensor, plan, rank)
     with progress("Verifying") as advance:
-        report = judge_call(
+        judge = functools.partial(
+            judge_call,
             plan,
             inputs,
-            read_values(output),
+            read_values(output.array),
             rank=rank,
             # verify refuses other names.
             order=cast("OrderName | None", order and order.lower()),
@@ -82,12 +85,22 @@ def verify(
             accumulator_bits=accumulator_bits,
             progress=advance,
         )
+        report = judge(output_uncertainty=output.uncertainty)
+        # A coarser allowance than DumpTensor's proves a fail, but could hide a fault in a pass.
+        if output.uncertainty > LAST_DECIMAL and report.verdict != "fail":
+            report, caveats = judge(), caveats | {"output": str(output.caveat)}
+    if caveats and report.first is not None:
+        finding = (
+            f"With the values as read, {report.failing + report.suspect} of {report.elements} "
+            f"elements do not verify, and the relative error is {report.relative_error:.3g}."
+        )
+        raise read_folder.cannot_judge(caveats, finding)
     if as_json:
         print_json(report.to_dict())
     else:
         print_lines(*str(report).splitlines())
     if plot is not None:
-        error_map.save(_figure(report, output, plan, inputs), plot, force=force)
+        error_map.save(_figure(report, output.array, plan, inputs), plot, force=force)
     raise typer.Exit(Exit[report.verdict.upper()])
 
 

@@ -16,7 +16,7 @@ from ascendjax._src.files.limits import MAX_AXES
 from ascendjax._src.files.stored import Contents, Stored
 from ascendjax._src.formats.names import dtype_name, storage_dtype
 from ascendjax._src.formats.table import E8M0
-from ascendjax._src.formats.values import is_float, values_of
+from ascendjax._src.formats.values import is_float, ulp, values_of
 
 _HEADER = re.compile(r"DumpTensor\s*:\s*(desc\s*=.*)", re.IGNORECASE)
 _FIELD = re.compile(r"(\w+)\s*=\s*([^\s,;\[]+)")
@@ -31,7 +31,9 @@ _LIST_START = re.compile(
 )
 _NOTICE = re.compile(r"shape[^\n\[]{0,20}\[([0-9, ]+)\]", re.IGNORECASE)
 _MISSING = "-"
-_CAVEAT = "DumpTensor prints 6 decimals, so its floats can be off by 5e-7 and a rounding."
+# Printing moves a value by up to half of this, and taking the nearest element does so again.
+LAST_DECIMAL = 1e-6
+_CAVEAT = "DumpTensor prints 6 decimals, which are too few to tell these values apart."
 _E8M0_CAVEAT = "DumpTensor prints E8M0 codes 0 to 106 alike, as 0.000000; they are read as code 0."
 
 
@@ -120,19 +122,24 @@ def _stored(log: str, header: re.Match[str]) -> Stored:
             f"{where} has dump_size={stated}, but lists {len(tokens)} values. "
             "Copy the whole dump from the log."
         )
+    caveat = _caveat(values, type_name)
     return Stored(
         nbytes=values.nbytes,
         read_data=lambda: values.view(np.uint8),
         type=type_name,
         shape=shape if len(tokens) == padded else (len(tokens),),
-        caveat=_caveat(values, type_name),
+        caveat=caveat,
+        uncertainty=LAST_DECIMAL if caveat else 0.0,
     )
 
 
 def _caveat(values: np.ndarray, type_name: str) -> str | None:
+    if not is_float(type_name):
+        return None
     if type_name == E8M0:
         return _E8M0_CAVEAT if (values.view(np.uint8) == 0).any() else None
-    return _CAVEAT if is_float(type_name) else None
+    sizes = np.abs(values_of(values, type_name))
+    return _CAVEAT if (ulp(sizes[np.isfinite(sizes)], type_name) < LAST_DECIMAL).any() else None
 
 
 def _line(text: str, position: int) -> int:
