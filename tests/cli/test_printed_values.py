@@ -18,7 +18,7 @@ output = {file = "y.OUTPUT", dtype = "float32"}
 
 def save(name, x):
     np.save(name, x)
-    np.savetxt(f"{name}.csv", x, fmt="%.3g", delimiter=",")
+    np.savetxt(f"{name}.csv", x, fmt="%.2g", delimiter=",")
     listed = ", ".join(f"{value:.6f}" for value in x.ravel())
     Path(f"{name}.log").write_text(f"DumpTensor: desc=1, data_type=float\n[{listed}]")
 
@@ -40,10 +40,10 @@ def verify(cli, rng):
     return run
 
 
-@pytest.mark.parametrize("kind", ["log", "csv"])
-def test_scales_that_lost_digits_give_no_false_fail(verify, kind):
-    verify(0, 1.234567e-4)
-    assert "cannot be judged. [x2_scale]" in verify(2, 1.234567e-4, scale_file=kind)
+@pytest.mark.parametrize(("kind", "scale"), [("log", 1.234567e-4), ("csv", 0.1234567)])
+def test_scales_that_lost_digits_give_no_false_fail(verify, kind, scale):
+    verify(0, scale)
+    assert "cannot be judged. [x2_scale]" in verify(2, scale, scale_file=kind)
     verify(0, 0.25, scale_file=kind)
 
 
@@ -63,5 +63,5 @@ def test_six_decimals_of_an_output_are_allowed_for(verify):
 
 
 def test_an_output_with_few_digits_fails_only_beyond_them(verify):
-    assert "cannot be judged. [output]" in verify(2, 1.234567e-4, output_file="csv")
-    verify(1, 1.234567e-4, output_file="csv", factor=2)
+    assert "cannot be judged. [output]" in verify(2, 1.234567e-2, output_file="csv")
+    verify(1, 1.234567e-2, output_file="csv", factor=2)

@@ -34,12 +34,14 @@ class FileTensor(NamedTuple):
         array: as `read_tensor` returns it.
         type: its element type, which for HiFloat8 is not its dtype.
         caveat: what the file's format has lost.
+        uncertainty: how far that may have moved an element, where it is known.
         named: whether the file names its tensors.
     """
 
     array: np.ndarray
     type: str
     caveat: str | None
+    uncertainty: float
     named: bool
 
 
@@ -121,7 +123,7 @@ def read_file_tensor(
             stored = _pick(detect.contents(file, options, opened), wanted)
         if takes_label(stored, assumed.type):
             options = assumed
-        return FileTensor(*interpret(stored, options), stored.caveat, named)
+        return FileTensor(*interpret(stored, options), stored.caveat, stored.uncertainty, named)
 
 
 def _read_options(

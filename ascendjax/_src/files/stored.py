@@ -50,6 +50,7 @@ class Stored:
         layout: "fractal_nz" or "packed_fp4", where the file says so.
         disk_bytes: the room that the data takes in the file, where that may be less than nbytes.
         caveat: what the file's format has lost.
+        uncertainty: how far that may have moved an element, where it is known.
     """
 
     nbytes: int
@@ -60,6 +61,7 @@ class Stored:
     layout: str | None = None
     disk_bytes: int | None = None
     caveat: str | None = None
+    uncertainty: float = 0.0
 
 
 # A tensor is examined only once it is picked, so an odd one does not spoil its neighbours.

@@ -32,7 +32,7 @@ def contents(text: str, options: ReadOptions, *, is_csv: bool) -> Contents:
 
 
 def _stored(table: Table, type_name: str | None) -> Stored:
-    numbers = _load(table, np.float64)
+    numbers, uncertainty = _load(table, np.float64), 0.0
     if type_name is None:
         _check_not_rounded(table, numbers)
         elements, caveat = numbers, _UNTYPED
@@ -40,13 +40,15 @@ def _stored(table: Table, type_name: str | None) -> Stored:
         elements, caveat = _load(table, type_name), None  # float64 has rounded some.
     else:
         elements = narrow.nearest(numbers, type_name)
-        caveat = _check_digits(table, numbers, elements, type_name)
+        uncertainty = _check_digits(table, numbers, elements, type_name)
+        caveat = _FEW_DIGITS.format(type_name) if uncertainty else None
     return Stored(
         nbytes=elements.nbytes,
         read_data=lambda: elements.reshape(-1).view(np.uint8),
         type=type_name or "float64",
         shape=elements.shape,
         caveat=caveat,
+        uncertainty=uncertainty,
     )
 
 
@@ -87,13 +89,11 @@ def _check_not_rounded(table: Table, numbers: np.ndarray) -> None:
                 )
 
 
-def _check_digits(
-    table: Table, numbers: np.ndarray, elements: np.ndarray, type_name: str
-) -> str | None:
-    """Refuses a number that no element prints as, or that has lost bits. Returns any caveat."""
+def _check_digits(table: Table, numbers: np.ndarray, elements: np.ndarray, type_name: str) -> float:
+    """Refuses a number that no element prints as, or that has lost bits. Gives the uncertainty."""
     places = np.flatnonzero(narrow.differs(elements, type_name, numbers))
     if not places.size:
-        return None
+        return 0.0
     words = _load(table, str).reshape(-1)[places].tolist()
     last_digit = np.array([_last_digit(word) for word in words]) * is_float(type_name)
     printed, held = numbers.reshape(-1)[places], values_of(elements.reshape(-1)[places], type_name)
@@ -105,7 +105,7 @@ def _check_digits(
         raise narrow.cannot_hold(type_name, words[first].strip(), places[first], numbers.shape)
     is_unsure = last_digit > ulp(np.abs(held), type_name)
     if not is_unsure.any():
-        return None
+        return 0.0
     if _is_cut(words, is_unsure):
         raise ReadError(
             f"its numbers, such as {words[is_unsure.argmax()].strip()}, have too few digits to "
@@ -113,7 +113,8 @@ def _check_digits(
             "dtype out to read the printed values as float64.",
             option="dtype",
         )
-    return _FEW_DIGITS.format(type_name)
+    # Longer numbers that were not cut show that the writer printed every digit that it needed.
+    return float(last_digit[is_unsure].max()) if _digits(words).max() <= 3 else 0.0
 
 
 def _is_cut(words: list[str], is_unsure: np.ndarray) -> bool:
@@ -125,9 +126,15 @@ def _is_cut(words: list[str], is_unsure: np.ndarray) -> bool:
     decimals = [mantissa.partition(".")[2] for mantissa in mantissas]
     is_padded = np.array([len(part) > 1 and part.endswith("0") for part in decimals])
     is_even = len(words) > 1 and len(decimals[0]) > 2 and len(set(map(len, decimals))) == 1
-    digits = np.array([len(mantissa.replace(".", "").strip("+-0")) for mantissa in mantissas])
+    digits = _digits(words)
     are_longest_unsure = digits.max() > 3 and is_unsure[digits == digits.max()].mean() > 0.5
     return bool(is_padded.any() or is_even or are_longest_unsure)
+
+
+def _digits(words: list[str]) -> np.ndarray:
+    """How many significant digits each number has."""
+    mantissas = (word.strip().lower().partition("e")[0] for word in words)
+    return np.array([len(mantissa.replace(".", "").strip("+-0")) for mantissa in mantissas])
 
 
 def _last_digit(word: str) -> float:
