@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ascendjax._src.exact import opaque, pin, power_of_two
+from ascendjax._src.exact import opaque, pin, power_of_two, split_scale, times_scales
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector.params import UnaryRepeatParams
 
@@ -41,7 +41,7 @@ def per_tensor(
     >>> aj.reference.per_tensor(np.ones((1, 8)), np.ones((8, 1)), 0.5, 3.0).item()
     12.0
     """
-    return _outer(x1_scale, x2_scale) * unquantized(x1, x2, bias)
+    return _scaled(unquantized(x1, x2, bias), x1_scale, x2_scale)
 
 
 def per_channel(
@@ -52,7 +52,7 @@ def per_channel(
     >>> aj.reference.per_channel(np.int8([[3]]), np.int8([[1, 1]]), None, np.float32([[1, 2]]))
     Array([[3., 6.]], dtype=float32)
     """
-    return _outer(1 if x1_scale is None else x1_scale, x2_scale) * unquantized(x1, x2, bias)
+    return _scaled(unquantized(x1, x2, bias), 1 if x1_scale is None else x1_scale, x2_scale)
 
 
 def per_block(
@@ -78,7 +78,7 @@ def per_block(
     column_scales = jnp.repeat(x2_scale, block_n, axis=1)[:, :n]  # (k-blocks, n)
     y = opaque(jnp.zeros((m, n), jnp.float32))
     for b, product in enumerate(_block_products(x1, x2, block_k)):
-        y += pin(product * _outer(row_scales[:, b], column_scales[b]))
+        y += _scaled(product, row_scales[:, b], column_scales[b])
     return _add_bias(y, bias)
 
 
@@ -115,8 +115,8 @@ def one_card(
     y = _matmul(x1, x2)
     if bias is not None and jnp.result_type(bias) == jnp.int32:
         y, bias = y + jnp.asarray(bias)[None, :], None
-    y = pin(jnp.float32(y) * _outer(1, x2_scale))
-    return _add_bias(pin(y * _outer(x1_scale, 1)), bias)
+    y = _scaled(jnp.float32(y), 1, x2_scale)
+    return _add_bias(_scaled(y, x1_scale, 1), bias)
 
 
 def weight_only(x1: Input, x2: Input, x2_scale: Input, x2_offset: Input = 0) -> Array:
@@ -184,9 +184,10 @@ def _block_products(x1: Input, x2: Input, size: int) -> list[Array]:
     return [unquantized(x1[:, i : i + size], x2[i : i + size]) for i in range(0, len(x2), size)]
 
 
-def _outer(row_scales: Input, column_scales: Input) -> Array:
-    """Each row's scale times each column's."""
-    return pin(jnp.outer(jnp.float32(row_scales), jnp.float32(column_scales)))
+def _scaled(y: Array, row_scales: Input, column_scales: Input) -> Array:
+    """`y * (row's scale * column's)`, even if that product alone is out of float32's range."""
+    rows, cols = jnp.float32(row_scales).reshape(-1, 1), jnp.float32(column_scales).reshape(1, -1)
+    return times_scales(y, split_scale(opaque(rows)), split_scale(opaque(cols)), pin)
 
 
 def _add_bias(y: Array, bias: Input | None) -> Array:

@@ -6,7 +6,7 @@ each beside its unguarded form. The GPU's faults were seen on an H200 with JAX 0
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from ascendjax._src.gradients import straight_through
 
 Tree = TypeVar("Tree")
+Floats = TypeVar("Floats", jax.Array, np.ndarray)
 
 SIGN = np.int32(-(2**31))
 MAGNITUDE = np.int32(0x7FFFFFFF)
@@ -155,6 +156,33 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
     In JAX 0.10, `exp2` is inexact for most integers.
     """
     return from_bits((exponent + 127) << 23)
+
+
+class SplitScale(NamedTuple, Generic[Floats]):
+    """A scale as `moderate * power`, where `power` is a power of two: 1 for an ordinary scale.
+
+    `moderate` lies from 2**-63 to 2**64, so the product of two of them is a normal float32.
+    """
+
+    moderate: Floats
+    power: Floats
+
+
+def split_scale(scale: Floats) -> SplitScale[Floats]:
+    """Splits a JAX or NumPy scale for `times_scales`."""
+    field, one = scale.astype(np.float32).view(np.int32) & INFINITY, np.int32(127 << 23)
+    excess = (field - field.clip(one - (63 << 23), one + (63 << 23))) * (field > 0).astype(np.int32)
+    return SplitScale(scale * (one - excess).view(np.float32), (one + excess).view(np.float32))
+
+
+def times_scales(
+    y: Floats, a: SplitScale[Floats], b: SplitScale[Floats], settle: Callable[[Floats], Floats]
+) -> Floats:
+    """`y * (a * b)`, also where `a * b` alone would underflow or overflow in float32.
+
+    Two scales of 1e-20 would turn every y into 0. `settle` is `pin` for JAX arrays.
+    """
+    return settle(y * settle(a.moderate * b.moderate) * (a.power * b.power))
 
 
 def shift_ties_even(value: jax.Array, shift: jax.Array | int) -> jax.Array:

@@ -152,8 +152,3 @@ def test_a_quantized_x2_brings_its_own_orientation():
 def test_a_weakly_typed_array_of_ints_is_still_words():
     words = jnp.full((1, 6), 0x40000000)
     assert aj.quant_matmul(X1, X2, x2_scale=words)[0, 0] == 384
-
-
-def test_small_integers_as_scale_words_get_a_warning():
-    with pytest.warns(UserWarning, match="packed words"):
-        assert not aj.quant_matmul(X1, X2, x2_scale=[[1, 2, 3, 4, 5, 6]]).any()

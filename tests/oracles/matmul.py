@@ -88,7 +88,7 @@ class Case:
                 y = np.zeros((m, n), f32)
                 for j in range(0, k, widths[0]):
                     block = (a[:, j : j + widths[0]] @ b[j : j + widths[0]]).astype(f32)
-                    y = y + block * (s1[:, j, None].astype(f32) * s2[j].astype(f32))
+                    y = y + _scaled(block, s1[:, j, None].astype(f32), s2[j].astype(f32))
                 y = _plus(y, bias)
             else:
                 y = self._dequantize(
@@ -98,7 +98,7 @@ class Case:
 
     def _dequantize(self, y, s1, s2, bias):
         if self.target is None or self.s2 is None:
-            return _plus(y, bias) * (s1 * s2)
+            return _scaled(_plus(y, bias), s1, s2)
         if self.target == "950":
             return _plus(y, bias) * t19(s1 * s2)
         if self.s2 != "word":
@@ -109,6 +109,12 @@ class Case:
     def partials(self, arrays):
         ranks = range(len(arrays["x1"]))
         return np.stack([self.partial(**{name: x[r] for name, x in arrays.items()}) for r in ranks])
+
+
+def _scaled(y, s1, s2):
+    """y * (s1 * s2), where the product of the scales has 24 bits and any exponent."""
+    fraction, exponent = np.frexp(s1.astype(np.float64) * s2)
+    return (y * np.ldexp(fraction.astype(f32).astype(np.float64), exponent)).astype(f32)
 
 
 def _plus(y, bias):

@@ -68,15 +68,16 @@ def per_block_product(x1: JaxOperand, x2: JaxOperand, width: int) -> jax.Array:
     """The per-block sum over ascending k-blocks of this width. Each operation rounds by itself."""
     left, count = code_values(x1), ceil_div(x1.k, width)
     row_scales = jnp.ones((x1.lines, count), jnp.float32) if x1.scale is None else x1.scale
+    column_scales = x2.k_first().scale
+    column_scales = jnp.ones((count, 1), jnp.float32) if column_scales is None else column_scales
+    scales = exact.split_scale(row_scales.T[:, :, None]), exact.split_scale(column_scales[:, None])
 
-    def term(product: jax.Array, row_scale: jax.Array, column_scale: jax.Array | None) -> jax.Array:
-        scale = row_scale if column_scale is None else exact.pin(row_scale * column_scale)
-        return exact.pin(product * scale)
+    def add_block(total: jax.Array, product: jax.Array, block: jax.Array | int) -> jax.Array:
+        rows, columns = jax.tree.map(lambda x: x[block], scales)
+        return total + exact.times_scales(product, rows, columns, exact.pin)
 
     def add(total: jax.Array, top: jax.Array | int, strip: JaxOperand) -> jax.Array:
-        product = _times_strip(left, top, code_values(strip))
-        row_scale = lax.dynamic_slice_in_dim(row_scales, top // width, 1, axis=1)
-        return total + term(product, row_scale, strip.scale)
+        return add_block(total, _times_strip(left, top, code_values(strip)), top // width)
 
     start = _zeros((x1.lines, x2.lines), x1, x2)
     if x2.k_axis == -2:
@@ -94,8 +95,7 @@ def per_block_product(x1: JaxOperand, x2: JaxOperand, width: int) -> jax.Array:
     products = _over_strips_of_lines(
         products_of, left, x2, jnp.float32, (count, x1.lines)
     ).swapaxes(0, 1)
-    scales = row_scales.T[:, :, None], None if x2.scale is None else x2.scale.T[:, None, :]
-    return lax.scan(lambda total, x: (total + term(*x), None), start, (products, *scales))[0]
+    return lax.fori_loop(0, count, lambda i, total: add_block(total, products[i], i), start)
 
 
 def code_values(x: JaxOperand) -> jax.Array:

@@ -74,6 +74,8 @@ def _by_tiles(
     s1, s2 = x1.scale, x2.k_first().scale
     s1 = _batches(jnp.ones((m, count), jnp.float32) if s1 is None else s1, -1, rows, depth, 1)
     s2 = _batches(jnp.ones((count, n), jnp.float32) if s2 is None else s2, -2, columns, depth, 1)
+    # Fused into the sum, these would be split again for each element of the output.
+    s1, s2 = exact.computed_apart(lambda: [jnp.stack(exact.split_scale(s), 2) for s in (s1, s2)])
     if bias is not None:
         bias = jnp.pad(bias, (0, columns.padding)).reshape(-1, columns.size).repeat(depth.parts, 0)
 
@@ -93,8 +95,9 @@ def _by_tiles(
             corner = row * rows.size, column * columns.size
             products = jax.vmap(dot.exact_dot)(left[own].view(dtype), b)
             y = lax.dynamic_slice(output, corner, products.shape[1:]) if depth.parts > 1 else zero
-            for block, a_scale, b_scale in zip(products, s1[own], fetched.x2_scales, strict=True):
-                y += exact.pin(block * exact.pin(a_scale * b_scale))
+            for block, *scales in zip(products, s1[own], fetched.x2_scales, strict=True):
+                a_scale, b_scale = (exact.SplitScale(*parts) for parts in scales)
+                y += exact.times_scales(block, a_scale, b_scale, exact.pin)
             y = jnp.where(batch == depth.parts - 1, finish(y, fetched.bias), y)
             return lax.dynamic_update_slice(output, y, corner)
 

@@ -63,7 +63,7 @@ def _published_way(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> 
     """With no chip to follow, every recipe has a way."""
     if operator.takes_checkpoints:
         if isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray) and _can_fold(x, w):
-            return _folded(operator, x, w)
+            return _folded_at_any_scale(operator, x, w)
         if _has_zero_point(w) and not isinstance(x, QuantizedArray):
             return _as_they_are(operator, x, w)
     # This row multiplies the two scales first, as a folded zero point does.
@@ -168,6 +168,14 @@ def _folded(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Way:
     largest_sum = jnp.abs(zero_point) * jnp.abs(sums.astype(jnp.float32)) + 128.0**2 * x.k
     scale = jnp.where(largest_sum < 2.0**31, scale, exact.NAN)
     return _with(_spelled_out(operator, x.codes, w, scale.dtype), x2_scale=scale, bias=bias)
+
+
+def _folded_at_any_scale(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Way:
+    """`_folded`, where a power of two stays apart if a product of the scales would underflow."""
+    underflows = ((w.scale * x.scale.reshape(()) == 0) & (w.scale != 0)).any()
+    shift = jnp.where(underflows, np.float32(2**32), np.float32(1))  # An int32 sum is less.
+    shifted = dataclasses.replace(x, scale=exact.pin(x.scale * shift))
+    return _with(_folded(operator, shifted, w), x1_scale=1 / shift.reshape(1))
 
 
 def _with_narrower_scales(way: _Way, output_dtype: np.dtype) -> Iterator[_Way]:

@@ -46,12 +46,15 @@ class Arithmetic(NamedTuple, Generic[AnyArray]):
         settle: applied to the result of each operation.
         round_to: rounds to a dtype and widens again.
         truncate: cuts to 19 bits.
+        keeps_scale_range: whether, with no target, a product of two scales may leave float32's
+            range and still count.
     """
 
     add: Callable[[AnyArray, AnyArray], AnyArray]
     settle: Callable[[AnyArray], AnyArray]
     round_to: Callable[[AnyArray, DTypeLike], AnyArray]
     truncate: Callable[[AnyArray], AnyArray]
+    keeps_scale_range: bool = True
 
 
 XLA = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
@@ -128,6 +131,8 @@ def apply_steps(
     plan: Plan, y: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
 ) -> AnyArray:
     """Takes an accumulator through the plan's steps, the rounding, and any residual."""
+    if plan.target is not None:  # A chip multiplies its scales in float32.
+        arithmetic = arithmetic._replace(keeps_scale_range=False)
     for step in plan.steps:
         y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
         if plan.saturates_at is not None and step in _X2_SCALINGS:
@@ -173,6 +178,10 @@ def _apply(
         case Step.X2_SCALE:
             return y * _present(terms.x2_scale)
         case Step.SCALES:
+            scales = terms.x1_scale, terms.x2_scale
+            if arithmetic.keeps_scale_range and not any(x is None for x in scales):
+                x1_scale, x2_scale = (exact.split_scale(_present(x)) for x in scales)
+                return exact.times_scales(y, x1_scale, x2_scale, arithmetic.settle)
             return y * _both_scales(terms, arithmetic)
         case Step.SCALES_19_BITS:
             return y * arithmetic.truncate(_both_scales(terms, arithmetic))

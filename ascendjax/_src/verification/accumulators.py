@@ -228,7 +228,9 @@ def _hazards(
     anything = np.isinf(center) & (x.odd_lines | y.odd_lines)
     if hypothesis.scales_in_sum:
         unscaled = x.codes @ y.codes
-        slack += TINY * (2 * (x.scales @ y.scales) + float_scales * unscaled)
+        # A chip may flush a product of two scales. The published formula may only round it.
+        lost = TINY if hypothesis.plan.target else 2.0**-149
+        slack += 2 * TINY * (x.scales @ y.scales) + lost * float_scales * unscaled
         anything |= unscaled > LARGEST / 2
     if float_scales:
         s1, s2 = (np.ones((1, 1, 1)) if f.scale is None else np.abs(f.scale) for f in (a, b))

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.ops.steps import Arithmetic, Terms, apply_steps
+from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.accumulators import Sums
 from ascendjax._src.verification.floats import (
@@ -83,6 +84,9 @@ def partials(
         _finished(hypothesis, points, terms, KEEPING),
         _finished(hypothesis, floats.flush(points), flushed, FLUSHING),
     ]
+    if plan.target is None and Step.SCALES in plan.steps:  # A device's product may be subnormal.
+        in_float32 = KEEPING._replace(keeps_scale_range=False)
+        results.append(_finished(hypothesis, points, terms, in_float32))
     nan = np.zeros(low.shape, bool) if start.nan is None else start.nan
     return hull(np.concatenate(results), nan)
 
