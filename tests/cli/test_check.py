@@ -44,3 +44,8 @@ def test_a_typing_mistake_is_bad_input_and_not_a_refusal(cli, option):
 )
 def test_what_no_chip_knows_is_bad_input(cli, option, message):
     assert message in cli(f"{A2} {option}", exit_code=2)
+
+
+def test_the_steps_show_a_saturation(cli):
+    line = "check --operator matmul --target 950 --x1 int8:4x256 --x2 int8:256x8 --x2-scale int64:8"
+    assert "saturate(y * x2_scale)" in cli(line)

@@ -67,3 +67,15 @@ def test_codes_of_zero_under_subnormal_scales_are_suspect(rng, size, verdict):
     scale, int8 = np.abs(x).max(axis=1, keepdims=True) / 127, aj.Quantizer("int8", "channel")
     actual = aj.QuantizedArray.from_codes(np.zeros(x.shape, np.int8), scale, int8)
     assert aj.verify_quantized(actual, x, target="950").verdict == verdict
+
+
+@pytest.mark.parametrize("rounding", [None, np.floor, np.trunc, np.rint])
+def test_stochastic_codes_must_not_lean(rng, rounding):
+    x = rng.normal(size=(8, 256)).astype("f4")
+    scale = np.abs(x).max(axis=1, keepdims=True) / 127
+    codes = rounding(x / scale) if rounding else np.floor(x / scale + rng.random(x.shape))
+    quantizer = aj.Quantizer("int8", "channel", rounding="stochastic")
+    actual = aj.QuantizedArray.from_codes(codes.clip(-128, 127).astype(np.int8), scale, quantizer)
+    report = aj.verify_quantized(actual, x, target=None)
+    expected = ("suspect", ["rounding"]) if rounding else ("pass", [])
+    assert (report.verdict, [finding.kind for finding in report.findings]) == expected

@@ -135,10 +135,14 @@ def _facts(
     plan: "Plan", output_shape: tuple[int, ...], warnings: list[str]
 ) -> dict[str, str | list[str] | None]:
     """What the chip does with a call that it takes."""
+    from ascendjax._src.targets.rows import X2_SCALINGS
+
     inputs, rounding = plan.call.inputs, f"{plan.output_dtype}(y)"
 
     def words(steps: "tuple[Step, ...]") -> list[str]:
-        return [step.value.replace("output_dtype", plan.output_dtype.name) for step in steps]
+        saturating = () if plan.saturates_at is None else X2_SCALINGS
+        texts = (f"saturate({x.value})" if x in saturating else x.value for x in steps)
+        return [text.replace("output_dtype", plan.output_dtype.name) for text in texts]
 
     ending = [rounding] if inputs.residual is None else [rounding, "y + residual", rounding]
     other_kernels = [", ".join(words(steps) + ending) for steps in plan.other_steps]

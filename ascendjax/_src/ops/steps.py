@@ -23,9 +23,7 @@ from ascendjax._src.kernels import dot, few_rows
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.quantization.operand import Operand
-from ascendjax._src.targets.rows import Step
-
-_X2_SCALINGS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
+from ascendjax._src.targets.rows import X2_SCALINGS, Step
 
 
 class Terms(NamedTuple, Generic[AnyArray]):
@@ -135,7 +133,7 @@ def apply_steps(
         arithmetic = arithmetic._replace(keeps_scale_range=False)
     for step in plan.steps:
         y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
-        if plan.saturates_at is not None and step in _X2_SCALINGS:
+        if plan.saturates_at is not None and step in X2_SCALINGS:
             y = _saturate(y, _present(terms.x2_scale), plan.saturates_at)
     return _plus_residual(
         plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic

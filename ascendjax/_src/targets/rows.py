@@ -83,6 +83,7 @@ E2M1 = "float4_e2m1fn"
 BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
 BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS
 TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
+X2_SCALINGS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
 
 NO_SCALE = Scale((), (), (), optional=True)
 TENSOR_SCALE = Scale(("float32",), ((None, None),), (1,))

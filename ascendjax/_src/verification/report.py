@@ -223,7 +223,7 @@ class Report:
         elif self.verdict == "pass":
             found = f"all {elements} verify"
         else:
-            found = f"none of {elements} fails, but too many are undecided for a pass"
+            found = f"none of {elements} fails, but that does not show that the output is right"
         if self.ignored_rows:
             rows = f"{self.ignored_rows} of {len(self.status_map)} rows"
             found += f"; ignored {rows}, which lie past the last group"

@@ -9,6 +9,9 @@ from ascendjax._src.verification.quantized.legal_scales import LEAST_NORMAL
 from ascendjax._src.verification.quantized.sample import Sample, Where
 
 _SAMPLED = 256
+# By Hoeffding's bound, n independent draws sum to this times sqrt(n) from their mean with a
+# probability below 1e-10.
+_BEYOND_CHANCE = 3.5
 
 
 class CodeRule(NamedTuple):
@@ -80,6 +83,22 @@ def all_follow(sample: Sample, rule: CodeRule, suspects: np.ndarray) -> bool:
     """Whether every code follows the rule. A few of the `suspects` rule most guesses out."""
     parts: list[Where] = [suspects[:: max(len(suspects) // _SAMPLED, 1)], *sample.chunks()]
     return all(follows(sample, rule, where).all() for where in parts)
+
+
+def is_biased(sample: Sample, rule: CodeRule) -> bool:
+    """Whether stochastic codes lean up or down, toward or from zero, or toward the nearest."""
+    points, leanings, count = points_of(sample.format), np.zeros(3), 0
+    for where in sample.chunks():
+        low, high = legal_codes(sample, rule, where)
+        least, most = quotients(sample, rule, where)
+        # A quotient that is uncertain, or next to a code, has no known chance of rounding up.
+        is_drawn = np.minimum(least - low, high - most) > 100 * (most - least)
+        is_drawn &= np.searchsorted(points, high) - np.searchsorted(points, low) == 1
+        chance = ((least - low) / (high - low))[is_drawn]
+        excess = (sample.values(where) == high)[is_drawn] - chance
+        leanings += [(excess * np.sign(x)).sum() for x in (1, least[is_drawn], chance - 0.5)]
+        count += excess.size
+    return bool(np.abs(leanings).max() > _BEYOND_CHANCE * np.sqrt(count))
 
 
 def points_of(format: Format) -> np.ndarray:

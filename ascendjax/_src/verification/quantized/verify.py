@@ -18,6 +18,7 @@ from ascendjax._src.verification.quantized.code_causes import bounds, code_cause
 from ascendjax._src.verification.quantized.legal_codes import (
     CodeRule,
     all_follow,
+    is_biased,
     legal_codes,
     points_of,
 )
@@ -39,6 +40,10 @@ from ascendjax._src.verification.report import (
 )
 
 _ELEMENTS_SHOWN = 3
+_BIASED = (
+    "Each code is a neighbour of its value, but they lean one way far more than chance allows. "
+    "Check that the kernel rounds stochastically, with new noise for each element."
+)
 _SCHEMES = {"tensor": "per_tensor", "channel": "per_channel", "mx": "mx"}
 
 
@@ -57,7 +62,7 @@ class QuantizerReport(Report):
         ]
         if self.undecided:
             lines.append(f"{self.undecided} elements have more than one code that passes")
-        if self.verdict == "suspect":
+        if self.verdict == "suspect" and not self.findings:
             lines.append(
                 "Most codes could be almost anything, because their values are subnormal or "
                 "their scales are not normal positive numbers. Test with other values."
@@ -87,6 +92,7 @@ def verify_quantized(
     Returns:
         A report. An element fails if its code does, or its block's scale or zero point. If none
         fails, but more than two codes would pass for most nonzero values, the verdict is "suspect".
+        So it is if stochastic codes are biased.
         Scales and codes can each have a finding. `worst` lists codes, with `ulps` counted in codes,
         `undecided` counts the elements for which several codes pass, and the errors are those of
         the dequantized array against x.
@@ -148,7 +154,9 @@ def _judge(sample: Sample, target: str | None, static: bool) -> Report:
     failing = int(np.count_nonzero(status))
     granularity = sample.quantizer.granularity
     says_little = is_mostly_undecided(wide, int(np.count_nonzero(sample.x)))
-    verdict: Verdict = "fail" if failing else "suspect" if says_little else "pass"
+    if not failing and rounding == "stochastic" and is_biased(sample, right):
+        findings.append(Finding("rounding", _BIASED))
+    verdict: Verdict = "fail" if failing else "suspect" if says_little or findings else "pass"
     return QuantizerReport(
         verdict=verdict,
         findings=tuple(findings),
