@@ -1,4 +1,4 @@
-"""Ands on 256 buffers under vmap, against a bare `&` and against NumPy indexing."""
+"""Ands on 256 buffers under vmap, against a bare `&` and against NumPy indexing; and sweeps."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,12 +10,13 @@ import numpy as np
 
 from ascendjax import vector
 
-from .harness import OURS, Comparison, Goal
+from .harness import OURS, Comparison, Footprint, Goal
 
 BUFFERS = 256
 REPEATS = 255
 LANES = 128
 SCALAR = 0x7F80
+SWEEP = 1700
 BARE, NUMPY = "bare &", "NumPy indexing"
 
 # Each is a mask and (dst block, src block, dst repeat, src repeat) strides.
@@ -27,12 +28,31 @@ SPARSE_FORMS: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
 }
 
 
-def suite() -> Iterator[Comparison]:
-    """The dense forms, the masked and strided ones, and compile time."""
+def suite() -> Iterator[Comparison | Footprint]:
+    """The dense forms, the masked and strided ones, compile time, and the memory of sweeps."""
     yield from _dense()
+    yield from _eager()
     for name, (mask, strides) in SPARSE_FORMS.items():
         yield _sparse(name, mask, strides)
     yield _compile_time()
+    for kind in ("masks", "counts", "strides", "offsets", "lengths"):
+        code = f"from benchmarks.vector import sweep; sweep({kind!r})"
+        yield Footprint(f"ands, a sweep of {SWEEP} {kind}", code, at_most=0.5)
+
+
+def sweep(kind: str) -> None:
+    """Eager calls that all differ in one kind of argument. Only new lengths are compiled."""
+    x, view = np.arange(2**15, dtype=np.uint16), vector.LocalTensor(0, "uint16", 2**15)
+    ub = vector.UnifiedBuffer.zeros()
+    calls: dict[str, Callable[[int], Any]] = {
+        "masks": lambda i: vector.ands(x, x, i, mask=[i, 1], repeat_time=4),
+        "counts": lambda i: vector.ands(x, x, i, i),
+        "strides": lambda i: _masked(100, 4, (1, 1 + i // 256, 8, i % 256))(x, x),
+        "offsets": lambda i: vector.ands(view[16 * i], view[16 * i], i, 99, buffer=ub),
+        "lengths": lambda i: vector.ands(x[:i], x[:i], i, i),
+    }
+    for i in range(SWEEP):
+        jax.block_until_ready(calls[kind](i))
 
 
 def _random(length: int, seed: int) -> np.ndarray:
@@ -68,6 +88,14 @@ def _dense() -> Iterator[Comparison]:
     partial = _batched(lambda d, x: vector.ands(d, x, SCALAR, len(x) - 100), dst, src)
     contenders = {OURS: partial, BARE: _batched(lambda x: x & SCALAR, src)}
     yield Comparison("ands, count short of dst", contenders, [Goal((BARE,))], rounds=41)
+
+
+def _eager() -> Iterator[Comparison]:
+    dst, src = (jnp.asarray(_random(REPEATS * LANES, seed).ravel()) for seed in range(2))
+    for work, count in (("count", len(src)), ("count short of dst", len(src) - 100)):
+        ours = functools.partial(vector.ands, dst, src, SCALAR, count)
+        contenders = {OURS: ours, BARE: lambda: src & SCALAR}
+        yield Comparison(f"ands, eager, {work}", contenders, [Goal((BARE,))], rounds=41)
 
 
 def _sparse(name: str, mask: Any, strides: tuple[int, int, int, int]) -> Comparison:

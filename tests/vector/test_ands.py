@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -46,7 +48,9 @@ def test_masked_forms_match_the_lane_loop(dtype, mask, repeat_time, strides, spa
         "repeat_time": repeat_time,
         "repeat_params": aj.UnaryRepeatParams(*strides),
     }
-    assert_array_equal(aj.ands(dst, src, scalar, **options), expected, strict=True)
+    call = functools.partial(aj.ands, src1=scalar, **options)
+    for run in (call, jax.jit(call)):
+        assert_array_equal(run(dst, src), expected, strict=True)
     if len(src) > spare[1]:
         with pytest.raises(aj.AscendError, match=f"needs {len(src) - spare[1]}: repeat"):
             aj.ands(dst, src[: -spare[1] - 1], scalar, **options)
@@ -59,7 +63,8 @@ def test_masked_forms_match_the_lane_loop(dtype, mask, repeat_time, strides, spa
 def test_count_form_leaves_the_rest_of_dst(rng, count, dst_length, src_length):
     dst, src = (oracle.random_bits(rng, np.uint16, n) for n in (dst_length, src_length))
     expected = np.concatenate([src[:count] & 0x7F80, dst[count:]])
-    assert_array_equal(aj.ands(dst, src, 0x7F80, count), expected, strict=True)
+    for run in (aj.ands, jax.jit(aj.ands, static_argnums=3)):
+        assert_array_equal(run(dst, src, 0x7F80, count), expected, strict=True)
 
 
 def test_bitwise_mask_is_low_word_first():
@@ -147,8 +152,8 @@ def test_64_bits_are_never_cut(rng, dtype, scalar):
 def test_64_bits_under_jit_without_x64():
     x = np.full(4, 2**40 + 3)
     with jax.enable_x64(False):
-        high = jax.jit(lambda: aj.ands(x, x, 2**40, 4) >> 32)()
-        assert_array_equal(high, [256] * 4)
+        with pytest.raises(aj.AscendError, match="x64 is off"):
+            jax.jit(lambda: aj.ands(x, x, 2**40, 4))()
         with pytest.raises(aj.AscendError, match=r"jit .* made it 32-bit"):
             jax.jit(lambda x: aj.ands(x, x, 1, 4))(x)
         with pytest.raises(aj.AscendError, match="x64 is off"):

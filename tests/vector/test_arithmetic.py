@@ -87,16 +87,22 @@ def test_a_python_number_gives_the_same_bits_under_jit(dtype, x64):
 def test_unwritten_nans_keep_their_payloads():
     bits = np.arange(0x7F81, 0x7F81 + 64, dtype=np.uint16)
     x = bits.view(jnp.bfloat16)
-    out = jax.jit(lambda x: vector.adds(x, x, 1, mask=[2, 0], repeat_time=1))(x)
-    assert_array_equal(np.delete(np.asarray(out).view(np.uint16), 1), np.delete(bits, 1))
+
+    def call(x):
+        return vector.adds(x, x, 1, mask=[2, 0], repeat_time=1), vector.adds(x, x, 1, 2)
+
+    for out in (*call(x), *jax.jit(call)(x)):
+        assert_array_equal(np.asarray(out).view(np.uint16)[2:], bits[2:])
 
 
 def test_only_float16_saturates():
     values = [np.inf, -np.inf, np.nan, 6e4, 1]
     x = np.float16(values)
     assert vector.muls(x, x, 2, 5, saturate=True).tolist() == [65504, -65504, 0, 65504, 2]
-    for x in (np.array(values, jnp.bfloat16), np.float32(values)):
-        oracle.assert_same_bits(vector.muls(x, x, 2, 5, saturate=True), x + x)
+    x = np.float32(values)
+    oracle.assert_same_bits(vector.muls(x, x, 2, 5, saturate=True), x + x)
+    with pytest.raises(AscendError, match="depends on the chip"):
+        vector.muls(*[x.astype(jnp.bfloat16)] * 2, 2, 5, saturate=True)
 
 
 def awkward_integers(rng, dtype):
@@ -139,7 +145,8 @@ def test_shift_right_by_any_count(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_gradients_follow_the_lanes(rng, dtype):
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_gradients_follow_the_lanes(rng, dtype, transform):
     dst, src, weights = rng.integers(-3, 4, (3, 200)).astype(dtype)
     src[199] = np.nan
     scalar = np.array(2, dtype)
@@ -158,14 +165,15 @@ def test_gradients_follow_the_lanes(rng, dtype):
         out = vector.muls(*operands, mask=20, repeat_time=3, repeat_params=params)
         return (out * weights).sum()
 
-    d_dst, d_src, d_scalar = jax.jit(jax.grad(loss, (0, 1, 2)))(dst, src, scalar)
+    d_dst, d_src, d_scalar = transform(jax.grad(loss, (0, 1, 2)))(dst, src, scalar)
     wide = weights.astype(float)[written]
     assert_array_equal(np.float32(d_dst), np.where(written, 0, np.float32(weights)))
     assert_array_equal(np.float32(d_src), np.bincount(origin[written], 2 * wide, 200))
     assert float(d_scalar) == wide @ src.astype(float)[origin[written]]
 
 
-def test_forward_and_second_derivatives():
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_forward_and_second_derivatives(transform):
     x = np.float32([1, 2, 4, np.inf])
 
     def cubic(s):
@@ -173,7 +181,7 @@ def test_forward_and_second_derivatives():
         y = vector.muls(x, vector.adds(x, y, s, 3), s, 3)
         return vector.add(x, vector.muls(x, s, y, 3), x, 3)[:3].sum()
 
-    derivatives = jax.jit(
+    derivatives = transform(
         lambda s: (*jax.jvp(cubic, (s,), (jnp.ones_like(s),)), jax.hessian(cubic)(s))
     )
     assert derivatives(np.float32(2)) == (3 * 2 * 8 + 7, 3 * 6 * 4, 3 * 12 * 2)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,9 @@ def test_write_and_read_move_exactly_the_views_bytes(rng, dtype, offset, convert
     with jax.enable_x64(dtype == "uint64" and convert is jnp.asarray):
         ub = small().write(view, convert(values))
         read = np.asarray(ub.read(view))
+        if dtype != "uint64":
+            assert_array_equal(contents(jax.jit(small().write)(view, values)), expected)
+            assert np.asarray(jax.jit(UnifiedBuffer.read)(ub, view)).tobytes() == values.tobytes()
     assert_array_equal(contents(ub), expected)
     assert (read.dtype, read.tobytes()) == (values.dtype, values.tobytes())
 
@@ -66,16 +71,17 @@ def test_a_call_is_refused_or_matches_the_chips_loop(dtype, starts, mask, repeat
     repeats = oracle.schedule(dtype, mask=mask, repeat_time=repeat_time)
     pairs, params = [strides[0::2], strides[1::2]], vector.UnaryRepeatParams(*strides)
 
-    def call():
+    def call(ub):
         options = {"mask": mask, "repeat_time": repeat_time, "repeat_params": params}
-        return vector.shift_right(whole[first], whole[second], 3, buffer=small(), **options)
+        return vector.shift_right(whole[first], whole[second], 3, buffer=ub, **options)
 
     if rule := oracle.forbidden_overlap(dtype, repeats, first, second, pairs):
         with pytest.raises(AscendError, match=f"overlap {rule}"):
-            call()
+            call(small())
     else:
         oracle.run(lambda x: x >> 3, memory[first:], [memory[second:]], repeats, pairs)
-        assert_array_equal(contents(call(), dtype), memory)
+        for run in (call, jax.jit(call)):
+            assert_array_equal(contents(run(small()), dtype), memory)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "float16", "int32", "float32", "int64"])
@@ -83,9 +89,11 @@ def test_views_give_what_plain_arrays_do(dtype):
     memory = MEMORY.view(dtype)
     whole, half = LocalTensor(0, dtype, len(memory)), len(memory) // 2
     with jax.enable_x64(dtype == "int64"):
-        ub = vector.adds(whole[half], whole, whole[77], 75, buffer=small())
+        call = functools.partial(vector.adds, whole[half], whole, whole[77], 75)
+        buffers = call(buffer=small()), jax.jit(call)(buffer=small())
     expected = vector.adds(memory[half:], memory, memory[77], 75)
-    assert contents(ub).tobytes() == memory[:half].tobytes() + np.asarray(expected).tobytes()
+    for ub in buffers:
+        assert contents(ub).tobytes() == memory[:half].tobytes() + np.asarray(expected).tobytes()
 
 
 def test_in_place_with_a_scalar_element_on_either_side():
@@ -101,7 +109,6 @@ def test_in_place_with_a_scalar_element_on_either_side():
 def test_64_bit_ands_under_jit_needs_no_x64(x64):
     view, x = LocalTensor(0, "int64", 512), MEMORY.view(np.int64)
 
-    @jax.jit
     def kernel(ub, traced):
         ub = vector.ands(view, view, 0x7FF0_FFFF_0F0F_00FF, 5, buffer=ub)
         ub = vector.ands(view[8], view[40], traced, 5, buffer=ub)
@@ -114,7 +121,8 @@ def test_64_bit_ands_under_jit_needs_no_x64(x64):
     expected[16:21] |= x[99]
     expected[200:500] = x[7]
     with jax.enable_x64(x64):
-        assert_array_equal(np.asarray(kernel(small(), -256).read(view)), expected, strict=True)
+        for run in (kernel, jax.jit(kernel)):
+            assert_array_equal(np.asarray(run(small(), -256).read(view)), expected, strict=True)
 
 
 @pytest.mark.parametrize("mapper", [jax.vmap, jax.pmap])
@@ -139,10 +147,12 @@ def test_add_accumulates_into_src1(rng, dtype):
         "mask_register": vector.MaskRegister(counter=True),
         "repeat_params": vector.BinaryRepeatParams(1, 1, 1, 0, 8, 0),
     }
-    ub = vector.add(whole, whole[128], whole, buffer=small(memory), **options)
+    call = functools.partial(vector.add, whole, whole[128], whole, **options)
+    buffers = call(buffer=small(memory)), jax.jit(call)(buffer=small(memory))
     repeats = oracle.schedule(dtype, count=600)
     oracle.run(np.add, memory, [memory[128:], memory], repeats, [(1, 0), (1, 8), (1, 0)])
-    assert_array_equal(contents(ub, dtype), memory)
+    for ub in buffers:
+        assert_array_equal(contents(ub, dtype), memory)
 
 
 def test_a_gradient_through_a_buffer_raises():

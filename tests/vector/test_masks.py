@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -30,8 +32,10 @@ def test_counter_mode_matches_the_lane_loop(dtype, total, blocks, steps):
         rng.integers(0, 999, oracle.needed(dtype, repeats, p)).astype(dtype) for p in pairs
     )
     params = vector.BinaryRepeatParams(*blocks, *steps)
-    out = vector.add(dst, a, b, mask=total, repeat_params=params, mask_register=COUNTER)
-    assert_array_equal(out, oracle.run(np.add, dst.copy(), [a, b], repeats, pairs), strict=True)
+    expected = oracle.run(np.add, dst.copy(), [a, b], repeats, pairs)
+    call = functools.partial(vector.add, mask=total, repeat_params=params, mask_register=COUNTER)
+    for run in (call, jax.jit(call)):
+        assert_array_equal(run(dst, a, b), expected, strict=True)
 
 
 def test_counter_mode_keeps_strides_and_ignores_repeat_time_and_the_high_word():
@@ -53,7 +57,13 @@ def test_register_replaces_the_mask_only_when_asked():
         193,
     ]
     assert written(mask=2, repeat_time=1, mask_register=register) == [0, 1]
-    assert written(count=2, is_set_mask=False, mask_register=register) == [0, 1]
+    for instruction in (vector.ands, vector.ors):  # Only the 950 has them, and it uses count.
+        out = instruction(ZEROS, ZEROS + 1, 1, 2, is_set_mask=False, mask_register=register)
+        assert np.flatnonzero(out).tolist() == [0, 1]
+    assert written(count=2, is_set_mask=False, mask_register=MaskRegister(2, counter=True)) == [
+        0,
+        1,
+    ]
     assert written(is_set_mask=False, mask_register=MaskRegister(3, counter=True)) == [0, 1, 2]
 
 
@@ -81,6 +91,11 @@ def test_32_bit_masks_have_one_word():
         ({"mask": 1, "repeat_time": 1, "is_set_mask": False}, "mask_register is missing"),
         ({"repeat_time": 1, "mask_register": MaskRegister(1)}, "give is_set_mask=False"),
         ({"is_set_mask": False, "mask_register": COUNTER}, "holds no count"),
+        ({"count": 2, "is_set_mask": False}, "depends on the chip"),
+        (
+            {"count": 2, "is_set_mask": False, "mask_register": MaskRegister(3, counter=True)},
+            "depends on the chip",
+        ),
         ({"mask": 2**32, "mask_register": COUNTER}, "a count in counter mode"),
         ({"mask": 513, "mask_register": COUNTER}, "repeat 4 writes"),
         ({"mask": 1, "mask_register": 5}, "must be a MaskRegister"),

@@ -1,7 +1,6 @@
 """The unified buffer, and static views of it."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ from ascendjax._src.targets.chips import get_target
 from ascendjax._src.vector.arithmetic import is_float_dtype
 from ascendjax._src.vector.movement import splice
 from ascendjax._src.vector.params import check_type
+from ascendjax._src.vector.programs import bounded_jit, is_compiling, is_traced
 
 WORD = np.dtype(np.uint16)
 
@@ -127,7 +127,7 @@ class UnifiedBuffer:
         check_view("view", view, self)
         if not lacks_x64(view.dtype):
             return read_elements(self.words, view)
-        if isinstance(self.words, jax.core.Tracer):
+        if is_traced(self.words):
             raise AscendError(
                 f"view is {view.dtype} and the buffer is traced, but x64 is off. Read it outside "
                 'jit, or read view.reinterpret("uint32").'
@@ -203,22 +203,52 @@ def check_view(argument: str, view: object, buffer: UnifiedBuffer) -> LocalTenso
     return view
 
 
-@on_any_mesh()
-@functools.partial(jax.jit, static_argnums=1)
 def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
     """The elements of a checked view."""
-    covering = words[view.offset // 2 : (view.end + 1) // 2]
-    skipped = view.offset % 2
-    return regroup(covering, view.dtype)[skipped : skipped + view.length]
+    if is_traced(words) and is_compiling():
+        return _read(view, words, None)
+    skipped = view.offset % WORD.itemsize
+    first = np.int32(view.offset // WORD.itemsize)
+    return _read(LocalTensor(skipped, view.dtype, view.length), words, first)
+
+
+def write_elements(words: jax.Array, values: Array, offset: int) -> jax.Array:
+    """The words with `values` in place from byte `offset`."""
+    if is_traced(words, values) and is_compiling():
+        return _write(offset, words, values, None)
+    return _write(offset % WORD.itemsize, words, values, np.int32(offset // WORD.itemsize))
+
+
+# In an eager call, offsets count from the word `first`, which is data: one program serves them all.
+@on_any_mesh()
+@bounded_jit
+def _read(view: LocalTensor, words: jax.Array, first: jax.Array | None) -> jax.Array:
+    if first is not None:
+        words = lax.dynamic_slice(words, [first], [(view.end + 1) // 2])
+    return read_at(words, view.offset, view.dtype, view.length)
 
 
 @on_any_mesh()
-@functools.partial(jax.jit, static_argnums=2)
-def write_elements(words: jax.Array, values: jax.Array, offset: int) -> jax.Array:
-    """The words with `values` in place from byte `offset`."""
+@bounded_jit
+def _write(offset: int, words: jax.Array, values: jax.Array, first: jax.Array | None) -> jax.Array:
     if is_float_dtype(values.dtype):
         values = refuse_gradient(values, NO_GRADIENT)
     values = exact.opaque(values)
+    if first is None:
+        return write_at(words, offset, values)
+    end = offset + len(values) * values.dtype.itemsize
+    covering = lax.dynamic_slice(words, [first], [(end + 1) // 2])
+    return lax.dynamic_update_slice(words, write_at(covering, offset, values), [first])
+
+
+def read_at(words: jax.Array, offset: int, dtype: np.dtype, length: int) -> jax.Array:
+    """`length` elements from byte `offset`, as a step of a compiled program."""
+    covering = words[offset // 2 : (offset + length * dtype.itemsize + 1) // 2]
+    return regroup(covering, dtype)[offset % 2 : offset % 2 + length]
+
+
+def write_at(words: jax.Array, offset: int, values: jax.Array) -> jax.Array:
+    """The words with `values` in place from byte `offset`, as a step of a compiled program."""
     if values.dtype.itemsize == 1:
         covering = words[offset // 2 : (offset + len(values) + 1) // 2]
         values = splice(regroup(covering, np.uint8), regroup(values, np.uint8), offset % 2)

@@ -1,8 +1,8 @@
 """Runs an instruction, on plain arrays or in a buffer, as one compiled call."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,102 +16,110 @@ from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector import buffer
 from ascendjax._src.vector.addressing import Sweep
-from ascendjax._src.vector.arithmetic import is_float_dtype
-from ascendjax._src.vector.buffer import WORD, LocalTensor, UnifiedBuffer, lacks_x64
-from ascendjax._src.vector.movement import Compute, run_in_order, run_sweep
+from ascendjax._src.vector.arithmetic import Mode, is_float_dtype
+from ascendjax._src.vector.buffer import WORD, UnifiedBuffer, lacks_x64
+from ascendjax._src.vector.lanes import ConstantLanes, Lanes, for_eager_call
+from ascendjax._src.vector.movement import Compute
 from ascendjax._src.vector.plan import VectorCall, VectorPlan, plan_instruction
+from ascendjax._src.vector.programs import bounded_jit, is_compiling, is_traced
 from ascendjax._src.vector.scalars import to_element
+from ascendjax._src.vector.table import Instruction
+
+
+class _Operation(NamedTuple):
+    """What each active lane computes."""
+
+    instruction: Instruction
+    mode: Mode
+
+    @property
+    def by_words(self) -> bool:
+        """Whether a buffer runs it on words, with a scalar four words long: no x64 is needed."""
+        return self.instruction.bitwise and self.mode.dtype.itemsize > 4
 
 
 def execute(call: VectorCall) -> Array | UnifiedBuffer:
     """Checks a call and returns its new dst, or its new buffer."""
     plan, arrays, scalar = plan_instruction(call)
-    dtype = plan.mode.dtype
     if call.buffer is not None:
-        if lacks_x64(dtype) and scalar is not None and scalar.dtype == dtype:
-            scalar = np.asarray(scalar).reshape(-1)[:1].view(WORD)
-        return UnifiedBuffer(_in_buffer(plan, call.buffer.words, scalar))
+        return UnifiedBuffer(_execute_in_buffer(plan, call.buffer.words, scalar))
+    dtype, operation = plan.mode.dtype, _Operation(plan.instruction, plan.mode)
     tensors = [np.asarray(x, dtype) if isinstance(x, np.ndarray) else x for x in arrays]
+    traced = is_traced(*tensors, scalar)
+    constant = ConstantLanes(plan.sweep, plan.layouts, plan.chained)
+    eager = not (traced and is_compiling())
+    lanes = for_eager_call(constant, list(map(len, tensors))) if eager else constant
     if not lacks_x64(dtype):
-        return _on_arrays(plan, tensors, scalar)
-    if any(isinstance(x, jax.core.Tracer) for x in (*tensors, scalar)):
+        return _on_arrays(operation, tensors, scalar, lanes)
+    if traced or is_compiling():
         raise AscendError(
-            f"dst is {dtype} and an operand is traced, but x64 is off, so JAX would cut the "
+            f"dst is {dtype} and the call is traced, but x64 is off, so JAX would cut the "
             "result to 32 bits. Enable x64, call this outside jit, or work in a UnifiedBuffer."
         )
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return np.array(_on_arrays(plan, tensors, scalar))
+        return np.array(_on_arrays(operation, tensors, scalar, lanes))
+
+
+def _execute_in_buffer(plan: VectorPlan, words: jax.Array, scalar: Array | None) -> jax.Array:
+    dtype, operation = plan.mode.dtype, _Operation(plan.instruction, plan.mode)
+    sweep, layouts, view = plan.sweep, plan.layouts, plan.scalar_view
+    if operation.by_words:
+        count = max(sweep.extent(layouts[0]) - layouts[0].start, 0)
+        sweep = Sweep.counted(WORD.itemsize, 4 * count)
+        layouts = tuple(at._replace(start=4 * at.start) for at in layouts)
+    if view is not None:
+        scalar = buffer.read_elements(words, view.reinterpret(WORD) if operation.by_words else view)
+    elif lacks_x64(dtype) and scalar is not None and scalar.dtype == dtype:
+        scalar = np.asarray(scalar).reshape(-1)[:1].view(WORD)
+    constant = ConstantLanes(sweep, layouts, plan.chained)
+    eager = not (is_traced(words, scalar) and is_compiling())
+    return _in_buffer(operation, words, scalar, for_eager_call(constant, []) if eager else constant)
 
 
 @on_any_mesh()
-@functools.partial(jax.jit, static_argnums=0)
+@bounded_jit
 def _on_arrays(
-    plan: VectorPlan, tensors: Sequence[jax.Array], scalar: jax.Array | None
+    operation: _Operation, tensors: Sequence[jax.Array], scalar: jax.Array | None, lanes: Lanes
 ) -> jax.Array:
-    dtype, formula = plan.mode.dtype, plan.instruction.formula
-    element = None if scalar is None else _element(plan, scalar)
+    dtype, formula = operation.mode.dtype, operation.instruction.formula
+    element = None if scalar is None else _element(operation, scalar)
     operands = exact.opaque(lax.stop_gradient((tensors, element)))
     (dst, *sources), bits = jax.tree.map(exact.to_unsigned, operands)
-    new = run_sweep(_lanes(plan, bits), plan.sweep, plan.layouts, dst, sources)
+    new = lanes.on_arrays(_on_bits(operation, bits), dst, sources)
     value = lax.bitcast_convert_type(new, dtype)
     if formula is None or not is_float_dtype(dtype):
         return value
     # In float32, so that a cotangent summed over many lanes is rounded once.
     (dst, *sources), wide = jax.tree.map(lambda x: x.astype(jnp.float32), (tensors, element))
-    surrogate = run_sweep(_with_scalar(formula, wide), plan.sweep, plan.layouts, dst, sources)
+    surrogate = lanes.on_arrays(_with_scalar(formula, wide), dst, sources)
     return straight_through(value, surrogate.astype(dtype))
 
 
 @on_any_mesh()
-@functools.partial(jax.jit, static_argnums=0)
-def _in_buffer(plan: VectorPlan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
-    sweep = plan.sweep
+@bounded_jit
+def _in_buffer(
+    operation: _Operation, words: jax.Array, scalar: jax.Array | None, lanes: Lanes
+) -> jax.Array:
     if scalar is not None and is_float_dtype(scalar.dtype):
         scalar = refuse_gradient(scalar, buffer.NO_GRADIENT)
-    if not sweep.repeats:
-        return words
-    if plan.instruction.bitwise and sweep.itemsize > 4:
-        return _in_buffer_by_words(plan, words, scalar)
-    if plan.scalar_view is not None:
-        scalar = buffer.read_elements(words, plan.scalar_view)
-    bits = None if scalar is None else exact.to_unsigned(_element(plan, scalar))
-    # Words need no regrouping, so there the whole buffer is dst, and nothing is spliced.
-    first, last = 0, len(words)
-    if sweep.itemsize != WORD.itemsize:
-        first, last = min(at.start for at in plan.layouts), max(map(sweep.extent, plan.layouts))
-    region = LocalTensor(first * sweep.itemsize, f"uint{8 * sweep.itemsize}", last - first)
-    memory = buffer.read_elements(words, region)
-    layouts = [at._replace(start=at.start - first) for at in plan.layouts]
-    if plan.chained:
-        memory = run_in_order(_lanes(plan, bits), sweep, layouts, memory)
-    else:
-        memory = run_sweep(_lanes(plan, bits), sweep, layouts, memory, [memory] * len(layouts[1:]))
-    return buffer.write_elements(words, memory, region.offset)
-
-
-def _in_buffer_by_words(plan: VectorPlan, words: jax.Array, scalar: jax.Array | None) -> jax.Array:
-    """A 64-bit bitwise instruction as a 16-bit one with a scalar four words long: no x64 needed."""
-    if plan.scalar_view is not None:
-        pattern = buffer.read_elements(words, plan.scalar_view.reinterpret(WORD))
-    else:
+    if operation.by_words:
         assert scalar is not None
         if scalar.dtype == np.int32:  # A Python int that jit traced: extend its sign.
             scalar = jnp.stack([scalar, scalar >> 31])
-        pattern = buffer.regroup(scalar, WORD)[:4]
-    dst = plan.layouts[0]
-    sweep = Sweep.counted(WORD.itemsize, 4 * (plan.sweep.extent(dst) - dst.start))
-    layouts = [at._replace(start=4 * at.start) for at in plan.layouts]
-    as_words = dataclasses.replace(plan, mode=dataclasses.replace(plan.mode, dtype=WORD))
-    return run_sweep(_lanes(as_words, pattern), sweep, layouts, words, [words] * len(layouts[1:]))
+        return lanes.in_buffer(_on_bits(operation, buffer.regroup(scalar, WORD)[:4]), words, WORD)
+    bits = None if scalar is None else exact.to_unsigned(_element(operation, scalar))
+    unsigned = np.dtype(f"u{operation.mode.dtype.itemsize}")
+    return lanes.in_buffer(_on_bits(operation, bits), words, unsigned)
 
 
-def _element(plan: VectorPlan, scalar: jax.Array) -> jax.Array:
+def _element(operation: _Operation, scalar: jax.Array) -> jax.Array:
     scalar = scalar[0] if scalar.ndim else scalar
-    return to_element(scalar, plan.mode.dtype, plan.instruction.shifts)
+    return to_element(scalar, operation.mode.dtype, operation.instruction.shifts)
 
 
-def _lanes(plan: VectorPlan, scalar_bits: jax.Array | None) -> Compute:
-    return _with_scalar(functools.partial(plan.instruction.compute, plan.mode), scalar_bits)
+def _on_bits(operation: _Operation, scalar_bits: jax.Array | None) -> Compute:
+    compute = functools.partial(operation.instruction.compute, operation.mode)
+    return _with_scalar(compute, scalar_bits)
 
 
 def _with_scalar(operation: Compute, scalar: jax.Array | None) -> Compute:

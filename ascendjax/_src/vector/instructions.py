@@ -127,8 +127,10 @@ def adds(
 
     Takes int16, int32, float16, bfloat16 and float32, and with `count` 8- and 64-bit integers.
     Integers wrap. Floats round to nearest even and keep subnormals. `saturate` clamps integers,
-    and turns float16 infinities into +-65504 and NaN into 0. On plain float arrays the gradient is
-    that of the formula, for dst, the vector and the scalar; it ignores rounding and saturation.
+    and turns float16 infinities into +-65504 and NaN into 0. Chips differ on `saturate` with
+    bfloat16, and on `count` with `is_set_mask=False`, so both are refused. On plain float arrays
+    the gradient is that of the formula, for dst, the vector and the scalar; it ignores rounding
+    and saturation.
 
     Examples:
         >>> x = np.int16([1, 32767])

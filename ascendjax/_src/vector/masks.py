@@ -149,6 +149,17 @@ class Form:
             dtype.itemsize, static_int("mask, a count in counter mode,", total, 0, U16 * width)
         )
 
+    def check_same_on_every_chip(self) -> None:
+        """Refuses a count that the 950 would use, where A2 and A3 would use another mask."""
+        if self.count is None or self.is_set_mask:
+            return
+        if self.mask_register != MaskRegister(self.count, counter=True):
+            raise AscendError(
+                "count is given with is_set_mask=False, where the result depends on the chip. "
+                "The 950 uses count: for that, leave is_set_mask out. A2 and A3 use the mask "
+                "register: for that, leave count out and give MaskRegister(n, counter=True)."
+            )
+
     def _count_form(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
         if self.mask is not None or self.repeat_time is not None:
             extra = "repeat_time" if self.mask is None else "mask"

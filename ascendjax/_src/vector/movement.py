@@ -1,8 +1,8 @@
-"""Carries out a sweep on arrays, with no loop over repeats and no scatter.
+"""Carries out a sweep on arrays.
 
-The sweep is inverted while tracing, into the source element that each element of dst takes. What
-is left for XLA is a slice or a gather of whole blocks, the arithmetic and one select, which it
-fuses into a single pass.
+`run_sweep` has no loop over repeats and no scatter. The sweep is inverted while tracing, into the
+source element that each element of dst takes. What is left for XLA is a slice or a gather of whole
+blocks, the arithmetic and one select, which it fuses into a single pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ascendjax._src.arguments import Array
 from ascendjax._src.vector.addressing import Layout, Sweep
 
 Compute = Callable[..., jax.Array]
@@ -50,28 +51,41 @@ def run_sweep(
         np.maximum.at(writer, targets, np.arange(len(targets)))
         written = writer >= 0
         lanes = [_fetch(x, sweep.touched(at)[writer], written, sweep.block) for x, at in pairs]
-        keep = _selector(written)
-        if jnp.issubdtype(dst.dtype, jnp.floating):
-            # An Inf or NaN in an inactive lane would turn its zero cotangent into NaN.
-            lanes = [keep(lane, jnp.zeros_like(lane)) for lane in lanes]
-        new = keep(compute(old, *lanes), old)
+        new = compute(old, *lanes) if written.all() else compute_where(written, compute, old, lanes)
     return splice(dst, new, start)
 
 
-def run_in_order(
-    compute: Compute,
-    sweep: Sweep,
-    layouts: Sequence[Layout],
-    memory: jax.Array,
+def compute_where(
+    active: Array, compute: Compute, old: jax.Array, lanes: Sequence[jax.Array]
 ) -> jax.Array:
-    """`run_sweep` within one array, where a repeat reads what earlier ones wrote: a real loop."""
-    active = sweep.active()
-    past_the_end = len(memory)
-    places = [np.where(active, sweep.elements(at), past_the_end).astype(np.int32) for at in layouts]
+    """`compute(old, *lanes)` where `active`, and `old` elsewhere."""
+    if jnp.issubdtype(old.dtype, jnp.floating):
+        # An Inf or NaN in an inactive lane would turn its zero cotangent into NaN.
+        lanes = [lax.select(active, lane, jnp.zeros_like(lane)) for lane in lanes]
+    return lax.select(active, compute(old, *lanes), old)
 
-    def repeat(memory: jax.Array, places: list[jax.Array]) -> tuple[jax.Array, None]:
-        lanes = [memory.at[place].get(mode="clip") for place in places]
-        return memory.at[places[0]].set(compute(*lanes), mode="drop"), None
+
+def run_listed(
+    compute: Compute, places: Sequence[Array], dst: jax.Array, sources: Sequence[jax.Array]
+) -> jax.Array:
+    """`run_sweep` from each operand's element for each lane. A negative one is skipped.
+
+    No two lanes may have the same element of dst.
+    """
+    lanes = [
+        x.at[place].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        for x, place in zip((dst, *sources), places, strict=True)
+    ]
+    return dst.at[places[0]].set(
+        compute(*lanes), mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
+
+
+def run_in_order(compute: Compute, places: Sequence[Array], memory: jax.Array) -> jax.Array:
+    """`run_listed` within one array, a row of `places` at a time: a row reads what others wrote."""
+
+    def repeat(memory: jax.Array, row: list[jax.Array]) -> tuple[jax.Array, None]:
+        return run_listed(compute, row, memory, [memory] * len(row[1:])), None
 
     return lax.scan(repeat, memory, list(map(jnp.asarray, places)))[0]
 
@@ -81,12 +95,6 @@ def splice(whole: jax.Array, piece: jax.Array, start: int) -> jax.Array:
     if len(piece) == len(whole):
         return piece
     return jnp.concatenate([whole[:start], piece, whole[start + len(piece) :]])
-
-
-def _selector(written: np.ndarray) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    if written.all():
-        return lambda new, old: new
-    return lambda new, old: lax.select(written, new, old)
 
 
 def _fetch(source: jax.Array, picks: np.ndarray, written: np.ndarray, block: int) -> jax.Array:

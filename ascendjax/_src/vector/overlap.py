@@ -36,6 +36,8 @@ def check_overlap(
     """
     if dst.start >= sweep.extent(source) or source.start >= sweep.extent(dst):
         return False
+    if dst == source and sweep.is_dense(dst):
+        return False
     repeats = np.nonzero(sweep.active())[0]
     writes, reads = sweep.touched(dst), sweep.touched(source)
     size = max(writes.max(), reads.max()) + 1

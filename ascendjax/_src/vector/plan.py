@@ -91,6 +91,8 @@ def plan_instruction(call: VectorCall) -> tuple[VectorPlan, list[Array], Array |
     tensors: dict[str, Tensor] = {**arrays, **views}
     mode = _mode(call, tensors["dst"].dtype.newbyteorder("="))
     sweep = call.form.sweep(mode.dtype, call.layouts)
+    if not call.instruction.only_950:
+        call.form.check_same_on_every_chip()
     for (argument, tensor), layout in zip(tensors.items(), call.layouts, strict=True):
         scalars.check_same_dtype(argument, tensor.dtype, mode.dtype)
         verb, hint = ("writes", "") if argument == "dst" else ("reads", _side_hint(call))
@@ -128,6 +130,11 @@ def _mode(call: VectorCall, dtype: np.dtype) -> Mode:
         raise AscendError(
             f"round_en is True with {'count' if counted else dtype}; "
             "it exists for int16 and int32, with mask and repeat_time."
+        )
+    if mode.saturate and dtype.name == "bfloat16":
+        raise AscendError(
+            "saturate is True with bfloat16, where the result depends on the chip: A2 and A3 can "
+            "clamp it, and the 950 is assumed not to. Leave saturate out to keep Inf and NaN."
         )
     return mode
 

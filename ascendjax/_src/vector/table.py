@@ -24,6 +24,7 @@ class Instruction:
         bitwise: each bit of the result depends on that bit alone, so elements may be split.
         shifts: the scalar is a number of bits, not an element.
         accumulates: element types for which src1 may be what an earlier repeat wrote.
+        only_950: A2 and A3 lack the instruction.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Instruction:
     bitwise: bool = False
     shifts: bool = False
     accumulates: tuple[str, ...] = ()
+    only_950: bool = False
 
     def check_dtype(self, argument: str, dtype: str, counted: bool, hint: str = "") -> None:
         """Refuses an element type that the count form, or else the masked forms, lack."""
@@ -49,8 +51,8 @@ _8, _16, _32, _64 = ((f"int{bits}", f"uint{bits}") for bits in (8, 16, 32, 64))
 _SIGNED = ("int16", "int32", *WIDE_FLOATS)
 _ALL = _16 + _32 + WIDE_FLOATS
 
-ANDS = Instruction("ands", _16, _64, lambda mode, x, s: x & s, bitwise=True)
-ORS = Instruction("ors", _16, _64, lambda mode, x, s: x | s, bitwise=True)
+ANDS = Instruction("ands", _16, _64, lambda mode, x, s: x & s, bitwise=True, only_950=True)
+ORS = Instruction("ors", _16, _64, lambda mode, x, s: x | s, bitwise=True, only_950=True)
 ADDS = Instruction("adds", _SIGNED, _8 + _64, arithmetic.add, jnp.add)
 MULS = Instruction("muls", _SIGNED, _64, arithmetic.multiply, jnp.multiply)
 SHIFT_RIGHT = Instruction("shift_right", _16 + _32, _8 + _64, arithmetic.shift_right, shifts=True)
