@@ -94,7 +94,7 @@ def _eager() -> Iterator[Comparison]:
     dst, src = (jnp.asarray(_random(REPEATS * LANES, seed).ravel()) for seed in range(2))
     for work, count in (("count", len(src)), ("count short of dst", len(src) - 100)):
         ours = functools.partial(vector.ands, dst, src, SCALAR, count)
-        contenders = {OURS: ours, BARE: lambda: src & SCALAR}
+        contenders: dict[str, Callable[[], Any]] = {OURS: ours, BARE: lambda: src & SCALAR}
         yield Comparison(f"ands, eager, {work}", contenders, [Goal((BARE,))], rounds=41)
 
 

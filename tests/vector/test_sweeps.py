@@ -74,6 +74,7 @@ def variant(name, form, i):
     return options | lanes, oracle.schedule(dtype, **lanes), pairs
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("in_buffer", [False, True], ids=["arrays", "buffer"])
 @pytest.mark.parametrize("forms", [["count"], ["mask", "mask", "counter"]], ids=["count", "masks"])
 @pytest.mark.parametrize("name", INSTRUCTIONS)
@@ -105,10 +106,19 @@ def test_offsets_of_reads_writes_and_scalar_elements_compile_nothing(compilation
 
     def step(i):
         ub = UnifiedBuffer(np.zeros(256, np.uint16)).write(whole[501 - 2 * i :][:5], values)
-        ub = vector.duplicate(whole[32 * i], whole[504 - 2 * i], 3, buffer=ub)
-        assert ub.read(whole[32 * i + 1 :][:4]).tolist() == [3, 3, 0, 0]
+        ub = vector.duplicate(whole[32 * i + 32], whole[504 - 2 * i], 3, buffer=ub)
+        assert ub.read(whole[32 * i + 33 :][:4]).tolist() == [3, 3, 0, 0]
 
     run_sweep(step, compilations)
+
+
+@pytest.mark.parametrize("start", [0, 4096, 8160])
+def test_a_batch_of_buffers_is_written_up_to_its_end(rng, start):
+    words, whole = oracle.random_bits(rng, np.uint16, (2, 8192)), LocalTensor(0, "uint16", 8192)
+    call = jax.vmap(lambda ub: vector.ands(whole[start], whole[64], 0xF0F, 32, buffer=ub))
+    expected = words.copy()
+    expected[:, start : start + 32] = words[:, 64:96] & 0xF0F
+    assert_array_equal(call(UnifiedBuffer(words)).words, expected)
 
 
 def test_accumulating_compiles_once(compilations):

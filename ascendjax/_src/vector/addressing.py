@@ -83,6 +83,8 @@ class Sweep:
 
     def extent(self, layout: Layout) -> int:
         """One past the highest element that an active lane touches; 0 if there is none."""
+        if self.repeats and self.is_dense(layout):
+            return layout.start + (self.repeats - 1) * self.width + self.last_lanes.bit_length()
         return int(self.touched(layout, max(self.repeats - 2, 0)).max(initial=-1)) + 1
 
     def is_dense(self, layout: Layout) -> bool:

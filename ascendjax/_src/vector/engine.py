@@ -73,7 +73,9 @@ def _execute_in_buffer(plan: VectorPlan, words: jax.Array, scalar: Array | None)
         scalar = np.asarray(scalar).reshape(-1)[:1].view(WORD)
     constant = ConstantLanes(sweep, layouts, plan.chained)
     eager = not (is_traced(words, scalar) and is_compiling())
-    return _in_buffer(operation, words, scalar, for_eager_call(constant, []) if eager else constant)
+    length = len(words) * WORD.itemsize // sweep.itemsize
+    lanes = for_eager_call(constant, [length]) if eager else constant
+    return _in_buffer(operation, words, scalar, lanes)
 
 
 @on_any_mesh()

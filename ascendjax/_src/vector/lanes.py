@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.arguments import Array
 from ascendjax._src.vector.addressing import Layout, Sweep
 from ascendjax._src.vector.buffer import WORD, read_at, regroup, write_at
@@ -70,10 +71,12 @@ class ConsecutiveLanes:
     Attributes:
         bounds: the count, then the word at which each operand starts in a buffer.
         size: how many elements are computed, of which the first `count` are kept.
+        overruns: `size` elements of some operand would pass the buffer's end.
     """
 
     bounds: Array
     size: int = dataclasses.field(metadata={"static": True})
+    overruns: bool = dataclasses.field(metadata={"static": True})
 
     def on_arrays(
         self, compute: Compute, dst: jax.Array, sources: Sequence[jax.Array]
@@ -87,11 +90,12 @@ class ConsecutiveLanes:
         """The new words of a buffer, in which `compute` works on elements of `dtype`."""
         length = self.size * dtype.itemsize // WORD.itemsize
         # A dynamic slice that passed the buffer's end would be moved back.
-        padded = jnp.pad(words, (0, length))
+        padded = jnp.pad(words, (0, length)) if self.overruns else words
         starts = [self.bounds[i] for i in range(1, len(self.bounds))]
         dst, *sources = (regroup(lax.dynamic_slice(padded, [i], [length]), dtype) for i in starts)
-        new = regroup(self.on_arrays(compute, dst, sources), WORD)
-        return lax.dynamic_update_slice(padded, new, starts[:1])[: len(words)]
+        # Fused into the update, float arithmetic is three times slower (CPU, JAX 0.10).
+        new = exact.computed_apart(lambda: self.on_arrays(compute, dst, sources))
+        return lax.dynamic_update_slice(padded, regroup(new, WORD), starts[:1])[: len(words)]
 
 
 @jax.tree_util.register_dataclass
@@ -124,17 +128,21 @@ Lanes = ConstantLanes | ConsecutiveLanes | ListedLanes
 
 
 def for_eager_call(lanes: ConstantLanes, lengths: Sequence[int]) -> Lanes:
-    """The same lanes in a form that many calls share. `lengths` are those of the plain arrays."""
+    """The same lanes in a form that many calls share.
+
+    `lengths` are the numbers of elements in dst and the sources, or in the buffer.
+    """
     sweep, layouts = lanes.sweep, lanes.layouts
     if not sweep.repeats:
         return ConstantLanes(Sweep.counted(sweep.itemsize, 0), (), False)
     if not all(map(sweep.is_dense, layouts)):
         return _listed(lanes)
-    count = (sweep.repeats - 1) * sweep.width + sweep.last_lanes.bit_length()
-    if lengths and count == lengths[0]:  # All of dst: the shapes alone decide the program.
+    count = sweep.extent(Layout())
+    if count == lengths[0]:  # All of dst, or of the buffer: the shapes alone decide the program.
         return lanes
-    starts = [at.start * sweep.itemsize // WORD.itemsize for at in layouts]
-    return ConsecutiveLanes(np.array([count, *starts], np.int32), min([_padded(count), *lengths]))
+    size, starts = min(_padded(count), *lengths), [at.start for at in layouts]
+    bounds = np.array([count, *(start * sweep.itemsize // WORD.itemsize for start in starts)])
+    return ConsecutiveLanes(bounds.astype(np.int32), size, max(starts) + size > lengths[0])
 
 
 @functools.lru_cache(maxsize=8)
