@@ -195,7 +195,7 @@ def models(aj):
 
     def run(rules, static, rng):
         params, x = {"up": normal(rng, 64, 128), "down": normal(rng, 128, 32)}, normal(rng, 8, 64)
-        scales = aj.calibrate(mlp, rules, params, [x]) if static else None
+        scales = aj.calibrate(mlp, rules, params, [(x,)]) if static else None
         return value_and_gradients(aj.quantize_model(mlp, rules, scales=scales), rng, params, x)
 
     yield "mxfp8", functools.partial(run, "mxfp8", False)
