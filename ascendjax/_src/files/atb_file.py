@@ -26,7 +26,7 @@ _HEADER = re.compile(
     rb"|((format|dtype|dims)=[0-9, ]*\r?\n){2}"
     rb"|([\w$.]+ *=[^\n\0]*\n)+\$E(nd|ND)\b"
 )
-_MAX_HEADER_BYTES = 2**16
+_MAX_ATB_HEADER_BYTES = 2**16
 # The values of aclDataType and aclFormat.
 _TYPES = {
     "0": "float32",
@@ -51,24 +51,24 @@ _FRACTAL_NZ = "29"
 _DESCRIPTION = ("dtype", "dims", "format")
 
 
-def is_dump(head: bytes) -> bool:
+def is_atb_dump(head: bytes) -> bool:
     """Whether a file starts with an ATB header."""
     return _HEADER.match(head) is not None
 
 
-def contents(file: BinaryIO, opened: contextlib.ExitStack) -> Contents:
+def atb_contents(file: BinaryIO, opened: contextlib.ExitStack) -> Contents:
     """Lists the dump's one tensor, whose data may be in the dump that a `data=` line names."""
-    fields, start = _header(file)
+    fields, start = _atb_header(file)
     if "data" in fields and start == size_of(file):
         file, start = _referred_dump(Path(file.name).parent, fields, opened)
-    stored = _stored(file, fields, start)
+    stored = _atb_tensor(file, fields, start)
     return {None: lambda: stored}
 
 
-def _header(file: BinaryIO) -> tuple[dict[str, str], int]:
+def _atb_header(file: BinaryIO) -> tuple[dict[str, str], int]:
     """The fields, and where the data starts."""
     file.seek(0)
-    head = file.read(_MAX_HEADER_BYTES)
+    head = file.read(_MAX_ATB_HEADER_BYTES)
     end = re.search(rb"^\$E(nd|ND)\b.*\n", head, re.MULTILINE)
     if end is None:
         raise damaged("its ATB header has no $End line")
@@ -85,7 +85,7 @@ def _referred_dump(
     if not path.is_file():
         raise AscendError(f"{where}, which is not there. Fetch that file, and name it instead.")
     file = opened.enter_context(path.open("rb"))
-    other, start = _header(file) if is_dump(file.read(_MAX_HEADER_BYTES)) else ({}, 0)
+    other, start = _atb_header(file) if is_atb_dump(file.read(_MAX_ATB_HEADER_BYTES)) else ({}, 0)
     if "data" in other or any(other.get(key) != fields.get(key) for key in _DESCRIPTION):
         raise AscendError(
             f"{where}, which is not a dump with data of this dtype, dims and format. "
@@ -94,7 +94,7 @@ def _referred_dump(
     return file, start
 
 
-def _stored(file: BinaryIO, fields: dict[str, str], start: int) -> Stored:
+def _atb_tensor(file: BinaryIO, fields: dict[str, str], start: int) -> Stored:
     if fields.get("dtype") not in _TYPES:
         raise AscendError(
             f"its ATB header gives dtype={fields.get('dtype')!r:.40}; the known codes are "

@@ -35,7 +35,7 @@ _PICKLE = re.compile(
 )
 
 
-def contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack) -> Contents:
+def file_contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack) -> Contents:
     """Lists the tensors in a file of any supported kind.
 
     The file stays open in `opened`, so header and data are of one file even if a save replaces it.
@@ -53,13 +53,13 @@ def contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack) -> 
     size, suffix, head = size_of(file), path.suffix.lower(), file.read(_HEAD_BYTES)
 
     if head.startswith(npy_file.MAGIC):
-        return npy_file.contents(file)
-    if atb_file.is_dump(head):
-        return atb_file.contents(file, opened)
+        return npy_file.npy_contents(file)
+    if atb_file.is_atb_dump(head):
+        return atb_file.atb_contents(file, opened)
     if head.startswith(b"version https://git-lfs"):
         raise AscendError("it is a Git LFS pointer, not the data; run `git lfs pull`.")
     if _SAFETENSORS.match(head) or (suffix == ".safetensors" and head[8:9] == b"{"):
-        return safetensors_file.contents(file)
+        return safetensors_file.safetensors_contents(file)
     if _PICKLE.match(head):
         raise AscendError(
             "it is a pickle, which could run code when read. Save the tensor with np.save, "
@@ -70,7 +70,7 @@ def contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack) -> 
     fits = options.fits(size)
     if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
         return _archive_contents(file)
-    if dump_text.is_dump(head) or (size and suffix in _TEXT_SUFFIXES):
+    if dump_text.is_dump_tensor_log(head) or (size and suffix in _TEXT_SUFFIXES):
         return _text_contents(file, options, opened)
     is_stated_raw = suffix == ".raw" or (suffix == ".bin" and fits)
     if not is_stated_raw and _may_be_text(head, any_words=suffix != ".bin"):
@@ -113,18 +113,18 @@ def _text_contents(file: BinaryIO, options: ReadOptions, opened: contextlib.Exit
     path = Path(file.name)
     file.seek(0)
     text = re.sub(r"\r+\n|\r", "\n", dump_text.decode_text(file.read()))
-    if dumps := dump_text.contents(text):
+    if dumps := dump_text.dump_tensor_contents(text):
         return dumps
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-        return safetensors_index.contents(text, path.parent, opened)
-    return table_text.contents(text, options, is_csv=path.suffix.lower() in (".csv", ".tsv"))
+        return safetensors_index.safetensors_index_contents(text, path.parent, opened)
+    return table_text.table_contents(text, options, is_csv=path.suffix.lower() in (".csv", ".tsv"))
 
 
 def _archive_contents(file: BinaryIO) -> Contents:
     with npy_file.open_zip(file) as archive:
         members = archive.infolist()
     if any(member.filename.endswith("/data.pkl") for member in members):
-        return torch_file.archive_contents(file, members)
+        return torch_file.torch_contents(file, members)
     if len({member.filename for member in members}) < len(members):
         raise damaged("the archive has two members of one name")
-    return npy_file.archive_contents(file, members)
+    return npy_file.npz_contents(file, members)

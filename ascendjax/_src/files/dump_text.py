@@ -42,12 +42,12 @@ def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def is_dump(head: bytes) -> bool:
+def is_dump_tensor_log(head: bytes) -> bool:
     """Whether the start of a file has a DumpTensor header."""
     return _HEADER.search(decode_text(head)) is not None
 
 
-def contents(text: str) -> Contents:
+def dump_tensor_contents(text: str) -> Contents:
     """Lists the dumps by desc, if the text has any.
 
     Those that share a desc are numbered in order: 5.0, 5.1 and so on. Where the lines name several
@@ -55,7 +55,7 @@ def contents(text: str) -> Contents:
     """
     text = _COLOUR.sub("", text)
     headers = list(_HEADER.finditer(text))
-    dumps = [functools.partial(_stored, text, header) for header in headers]
+    dumps = [functools.partial(_dumped_tensor, text, header) for header in headers]
     descs = [_fields(header).get("desc", "") for header in headers]
     found: dict[str | None, Callable[[], Stored]] = dict(zip(_numbered(descs), dumps, strict=True))
     ranks = [log_prefix.rank_in(_prefix(header)) for header in headers]
@@ -95,7 +95,7 @@ def _own_text(log: str, header: re.Match[str]) -> tuple[str, int]:
     return "\n" * start + "\n".join(lines), start
 
 
-def _stored(log: str, header: re.Match[str]) -> Stored:
+def _dumped_tensor(log: str, header: re.Match[str]) -> Stored:
     text, start = _own_text(log, header)
     fields, end = _fields(header), len(text)
     where = f"the dump at line {_line(text, start)}"

@@ -26,7 +26,7 @@ from ascendjax._src.files.stored import (
 from ascendjax._src.formats.names import dtype_name
 
 MAGIC = b"\x93NUMPY"
-_MAX_HEADER_BYTES = 10_000
+_MAX_NPY_HEADER_BYTES = 10_000
 _MAX_DEFLATE_RATIO = 1032
 _READ_BYTES = 2**20
 # Of ml_dtypes' types, only these two can be told from their descr.
@@ -41,10 +41,10 @@ class _Header(TypedDict):
     shape: object
 
 
-def contents(file: BinaryIO) -> Contents:
+def npy_contents(file: BinaryIO) -> Contents:
     """Lists the one tensor of an .npy file."""
     file.seek(0)
-    stored = _stored(file, size_of(file), functools.partial(span, file))
+    stored = _npy_tensor(file, size_of(file), functools.partial(span, file))
     return {None: lambda: stored}
 
 
@@ -60,7 +60,7 @@ def open_zip(file: BinaryIO) -> Iterator[zipfile.ZipFile]:
         raise damaged(f"it cannot be read as a zip archive ({error})") from None
 
 
-def archive_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents:
+def npz_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents:
     """Lists the tensors of an .npz file."""
     return {
         member.filename.removesuffix(".npy"): functools.partial(_member, file, member)
@@ -81,7 +81,7 @@ def _member(file: BinaryIO, member: zipfile.ZipInfo) -> Stored:
         return functools.partial(_unzip, file, member, offset, nbytes)
 
     with open_zip(file) as archive, archive.open(member) as inner:
-        return _stored(inner, member.file_size, member_span, room)
+        return _npy_tensor(inner, member.file_size, member_span, room)
 
 
 def _unzip(file: BinaryIO, member: zipfile.ZipInfo, offset: int, nbytes: int) -> np.ndarray:
@@ -94,8 +94,8 @@ def _unzip(file: BinaryIO, member: zipfile.ZipInfo, offset: int, nbytes: int) ->
     return np.frombuffer(data, np.uint8)
 
 
-def _stored(file: IO[bytes], size: int, span: _Span, disk_bytes: int | None = None) -> Stored:
-    header = _header(file)
+def _npy_tensor(file: IO[bytes], size: int, span: _Span, disk_bytes: int | None = None) -> Stored:
+    header = _npy_header(file)
     shape, descr = header_shape(header["shape"]), header["descr"]
     if descr in ("|O", "O"):
         raise AscendError(
@@ -125,12 +125,12 @@ def _stored(file: IO[bytes], size: int, span: _Span, disk_bytes: int | None = No
     )
 
 
-def _header(file: IO[bytes]) -> _Header:
+def _npy_header(file: IO[bytes]) -> _Header:
     start = file.read(8)
     if start[:7] not in (MAGIC + b"\1", MAGIC + b"\2", MAGIC + b"\3"):
         raise damaged("it does not start as an .npy file of version 1, 2 or 3")
     length = int.from_bytes(file.read(2 if start[6] == 1 else 4), "little")
-    if length > _MAX_HEADER_BYTES or len(text := file.read(length)) < length:
+    if length > _MAX_NPY_HEADER_BYTES or len(text := file.read(length)) < length:
         raise damaged(f"it claims an .npy header of {length} bytes")
     try:
         with warnings.catch_warnings(action="ignore"):

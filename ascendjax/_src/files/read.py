@@ -111,7 +111,7 @@ def read_file_tensor(
         assumed = _read_options(default_dtype, shape, layout)
     with naming(path), contextlib.ExitStack() as opened:
         file = Path(os.path.expanduser(path))
-        found = detect.contents(file, assumed, opened)
+        found = detect.file_contents(file, assumed, opened)
         named = None not in found
         wanted = str(name) if name is not None else default_name if named else None
         try:
@@ -120,7 +120,7 @@ def read_file_tensor(
             if assumed is options or error.option != "dtype":
                 raise
             # Text with values that the default cannot hold, such as a golden in float32.
-            stored = _pick(detect.contents(file, options, opened), wanted)
+            stored = _pick(detect.file_contents(file, options, opened), wanted)
         if takes_label(stored, assumed.type):
             options = assumed
         return FileTensor(*interpret(stored, options), stored.caveat, stored.uncertainty, named)

@@ -38,7 +38,7 @@ class _Entry(TypedDict):
     data_offsets: list[int]
 
 
-def contents(file: BinaryIO) -> Contents:
+def safetensors_contents(file: BinaryIO) -> Contents:
     """Lists the tensors."""
     return read_header(file)[1]
 
@@ -64,7 +64,8 @@ def read_header(file: BinaryIO) -> tuple[dict[str, str], Contents]:
     except safetensors.SafetensorError as error:
         raise damaged(f"safetensors refuses it ({error})") from None
     return metadata, {
-        name: functools.partial(_stored, file, start, entry) for name, entry in header.items()
+        name: functools.partial(_safetensors_tensor, file, start, entry)
+        for name, entry in header.items()
     }
 
 
@@ -95,7 +96,7 @@ def bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _stored(file: BinaryIO, start: int, entry: _Entry) -> Stored:
+def _safetensors_tensor(file: BinaryIO, start: int, entry: _Entry) -> Stored:
     first, last = entry["data_offsets"]
     type_name = dtype_name(entry["dtype"], "its dtype")
     return Stored(

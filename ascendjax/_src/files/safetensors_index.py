@@ -10,7 +10,7 @@ from ascendjax._src.files import safetensors_file
 from ascendjax._src.files.stored import Contents, Stored, damaged
 
 
-def contents(text: str, folder: Path, opened: contextlib.ExitStack) -> Contents:
+def safetensors_index_contents(text: str, folder: Path, opened: contextlib.ExitStack) -> Contents:
     """Lists the tensors of all shards. Only the shard of the chosen one need be there."""
     try:
         index = json.loads(text)
@@ -23,19 +23,21 @@ def contents(text: str, folder: Path, opened: contextlib.ExitStack) -> Contents:
             "Name the checkpoint's .safetensors.index.json, or one of its .safetensors files."
         )
     return {
-        name: functools.partial(_stored, folder, shard, name, opened)
+        name: functools.partial(_indexed_tensor, folder, shard, name, opened)
         for name, shard in shards.items()
     }
 
 
-def _stored(folder: Path, shard: str, name: str, opened: contextlib.ExitStack) -> Stored:
+def _indexed_tensor(folder: Path, shard: str, name: str, opened: contextlib.ExitStack) -> Stored:
     where = f"it puts {name!r} in {shard!r}"
     if Path(shard).is_absolute() or ".." in Path(shard).parts:
         raise AscendError(f"{where}, outside its folder. Name that file itself.")
     if not (folder / shard).is_file():
         raise AscendError(f"{where}, which is not beside it. Fetch that file too.")
     try:
-        found = safetensors_file.contents(opened.enter_context((folder / shard).open("rb")))
+        found = safetensors_file.safetensors_contents(
+            opened.enter_context((folder / shard).open("rb"))
+        )
     except AscendError as error:
         raise AscendError(f"{where}, but {error}") from None
     if name not in found:

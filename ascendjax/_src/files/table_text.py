@@ -21,17 +21,17 @@ _FEW_DIGITS = (
 )
 
 
-def contents(text: str, options: ReadOptions, *, is_csv: bool) -> Contents:
+def table_contents(text: str, options: ReadOptions, *, is_csv: bool) -> Contents:
     """Lists the one tensor, whose elements have the stated type, or else float64."""
     is_integer = options.type is not None and not is_float(options.type)
     count = None if options.shape is None else math.prod(options.shape)
     if options.layout is not None:  # The shape does not count the numbers in the file.
         count = None
     table = find_table(text, count, is_integer=is_integer, is_csv=is_csv)
-    return {None: lambda: _stored(table, options.type)}
+    return {None: lambda: _table_tensor(table, options.type)}
 
 
-def _stored(table: Table, type_name: str | None) -> Stored:
+def _table_tensor(table: Table, type_name: str | None) -> Stored:
     numbers, uncertainty = _load(table, np.float64), 0.0
     if type_name is None:
         _check_not_rounded(table, numbers)

@@ -17,7 +17,7 @@ from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.host_arrays import TORCH_FP4, check_dense, tensor_words
 
 
-def archive_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents:
+def torch_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents:
     """Lists the tensors. Those in dicts and lists are named by their keys, joined with dots."""
     # torch maps the data in place, which would misread a compressed record.
     if any(member.compress_type != zipfile.ZIP_STORED for member in members):
@@ -47,7 +47,7 @@ def archive_contents(file: BinaryIO, members: list[zipfile.ZipInfo]) -> Contents
     for name, tensor in _tensors(saved, torch.Tensor):
         if name in found:
             raise AscendError(f"two of its tensors are both named {name!r}; rename one.")
-        found[name] = functools.partial(_stored, torch, tensor, checksums)
+        found[name] = functools.partial(_torch_tensor, torch, tensor, checksums)
     return found
 
 
@@ -66,7 +66,7 @@ def _tensors(saved: object, tensor_type: type) -> Iterator[tuple[str | None, obj
 
 
 # torch is optional, and so are its types.
-def _stored(torch: Any, tensor: Any, checksums: set[int]) -> Stored:
+def _torch_tensor(torch: Any, tensor: Any, checksums: set[int]) -> Stored:
     check_dense(tensor, "it")
     shape = header_shape(tuple(tensor.shape))
     packed = str(tensor.dtype) == TORCH_FP4

@@ -104,7 +104,7 @@ def cast(
 ) -> jax.Array:
     """`encode` on checked arguments, free to fuse with what computes `x`."""
     if format.kind == "hifloat8":
-        return hifloat8.encode(x, saturate, rounding, key)
+        return hifloat8.encode_hifloat8(x, saturate, rounding, key)
     bits = exact.to_bits(exact.widen(x))
     if format.kind == "int":
         return _encode_int(bits, format, saturate, rounding, key)

@@ -65,7 +65,9 @@ def _round(x: jax.Array, rounding: str, key: jax.Array | None) -> jax.Array:
     return exact.to_bits(count.astype(jnp.float32) * exact.power_of_two(step)) | (bits & exact.SIGN)
 
 
-def encode(x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None) -> jax.Array:
+def encode_hifloat8(
+    x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
     """Rounds float16, bfloat16 or float32 values to uint8 codes."""
     wide = exact.widen(x)
     bits = exact.to_bits(wide) if rounding == "ties_away" else _round(x, rounding, key)

@@ -221,7 +221,7 @@ def steps_with_terms(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Ste
 
 
 def _published_plan(call: Call) -> Plan:
-    inputs, scheme, steps = published.admit(call)
+    inputs, scheme, steps = published.admit_published(call)
     return Plan(
         call,
         inputs.x1,

@@ -12,7 +12,7 @@ WEIGHT_STEPS = Step.OFFSET, Step.X2_SCALE
 _INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
 
 
-def admit(call: Call) -> tuple[Inputs[Spec], Scheme, tuple[Step, ...]]:
+def admit_published(call: Call) -> tuple[Inputs[Spec], Scheme, tuple[Step, ...]]:
     """The call's inputs with their tilings, its scheme and its steps."""
     if call.comm_mode is not None:
         raise AscendError(

@@ -35,7 +35,7 @@ def is_float_dtype(dtype: np.dtype) -> bool:
 def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
     """a + b."""
     if is_float_dtype(mode.dtype):
-        return _in_float32(floats.add, mode, a, b)
+        return _in_float32(floats.add_floats, mode, a, b)
     if not mode.saturate:
         return a + b
     x, y = (lax.bitcast_convert_type(bits, mode.dtype) for bits in (a, b))
@@ -46,7 +46,7 @@ def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
 def multiply(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
     """a * b."""
     if is_float_dtype(mode.dtype):
-        return _in_float32(floats.multiply, mode, a, b)
+        return _in_float32(floats.multiply_floats, mode, a, b)
     if not mode.saturate:
         return a * b
     x, y = (lax.bitcast_convert_type(bits, mode.dtype) for bits in (a, b))

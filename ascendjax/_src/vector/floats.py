@@ -37,7 +37,7 @@ def from_float32_bits(bits: jax.Array, dtype: np.dtype) -> jax.Array:
     return bits.astype(jnp.uint32)
 
 
-def add(a: jax.Array, b: jax.Array) -> jax.Array:
+def add_floats(a: jax.Array, b: jax.Array) -> jax.Array:
     """The correctly rounded sum."""
     x, y = exact.from_bits(a), exact.from_bits(b)
     lift = jnp.full_like(a, _LIFT)
@@ -49,7 +49,7 @@ def add(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where((total & MAGNITUDE) > INFINITY, _QUIET_NAN, total)
 
 
-def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+def multiply_floats(a: jax.Array, b: jax.Array) -> jax.Array:
     """The correctly rounded product."""
     x, y = a & MAGNITUDE, b & MAGNITUDE
     (x_significand, x_field), (y_significand, y_field) = _unpack(x), _unpack(y)

@@ -19,7 +19,7 @@ from ascendjax._src.verification.rank_sums import Epilogue
 _SCALINGS = Step.SCALES, Step.SCALES_19_BITS, Step.X1_SCALE, Step.X2_SCALE
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def misplaced_terms(evidence: Evidence) -> Iterator[Cause]:
     """A term that is missing, added too seldom or too often, or at the wrong step."""
     scene, steps = evidence.scene, evidence.scene.plan.steps
     for name in ("bias", "residual", "x2_offset"):

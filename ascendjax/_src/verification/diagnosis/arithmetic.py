@@ -19,7 +19,7 @@ from ascendjax._src.verification.report import name_sums
 _PUBLISHED = "target=None"
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def other_arithmetic(evidence: Evidence) -> Iterator[Cause]:
     """Another rank sum, another target's roundings, or partials that were never rounded."""
     scene, fitting = evidence.scene, evidence.fitting
     hypothesis, plan, others = scene.hypothesis, scene.plan, _other_plans(scene.plan.call)

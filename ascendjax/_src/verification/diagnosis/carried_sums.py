@@ -18,10 +18,12 @@ from ascendjax._src.verification.hypothesis import Hypothesis
 from ascendjax._src.verification.rank_sums import Epilogue
 
 _WIDTHS, _MOST_TILES = (8, 16, 32, 64, 128, 256, 512), 32
-_ADVICE = "Check that the accumulator is cleared before each tile, and the offsets of atomic adds"
+_ACCUMULATOR_ADVICE = (
+    "Check that the accumulator is cleared before each tile, and the offsets of atomic adds"
+)
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def uncleared_accumulators(evidence: Evidence) -> Iterator[Cause]:
     """Tiles that follow each other along one axis, and then a search for what was added."""
     if evidence.is_gross:
         yield from Probe(evidence).causes(_along_one_axis(evidence.scene))
@@ -38,7 +40,7 @@ def _along_one_axis(scene: Scene) -> Iterator[Misreading]:
                 earlier = "those of all earlier tiles" if tiles > 1 else "that of the tile before"
                 what = f"the sum of each tile of {width} {noun} is added to {earlier}"
                 reader = functools.partial(_with_earlier, width, tiles)
-                yield Misreading("output_layout", what, _ADVICE, (side,), reader)
+                yield Misreading("output_layout", what, _ACCUMULATOR_ADVICE, (side,), reader)
 
 
 def _with_earlier(width: int, tiles: int, array: Array, where: Where, crop: Crop) -> np.ndarray:
@@ -63,7 +65,7 @@ def _found_elsewhere(evidence: Evidence) -> Iterator[Cause]:
             places = listed([f"from {x.place} on, that of {x.source}" for x in moves])
             what = f"tiles have the {noun} of other tiles added to their own: {places}"
             theory = functools.partial(_grades, evidence, source, [x.distance for x in moves])
-            yield Cause("output_layout", what, _ADVICE, theory, is_fitted=True)
+            yield Cause("output_layout", what, _ACCUMULATOR_ADVICE, theory, is_fitted=True)
 
 
 def _grades(

@@ -35,7 +35,7 @@ def _in_words(noun: str, counts: np.ndarray) -> str:
     return listed(clauses)
 
 
-def of_ranks(evidence: Evidence) -> Iterator[Cause]:
+def miscounted_ranks(evidence: Evidence) -> Iterator[Cause]:
     """Which partials each rank's result holds."""
     scene, ranks = evidence.scene, evidence.scene.hypothesis.ranks
     if ranks == 1:
@@ -106,7 +106,7 @@ def _peer(step: int, ranks: int) -> str:
     return "d" if not step else f"d + {step}" if 2 * step <= ranks else f"d - {ranks - step}"
 
 
-def along_k(evidence: Evidence) -> Iterator[Cause]:
+def miscounted_k_indices(evidence: Evidence) -> Iterator[Cause]:
     """Which tiles of k count, or which places within every tile."""
     scene, sample, k = evidence.scene, evidence.sample, evidence.scene.plan.k
     ranks = scene.hypothesis.ranks

@@ -39,31 +39,40 @@ from ascendjax._src.verification.report import Finding
 # The search stops at the first cause that explains everything with no fitted number. So of two
 # families that can describe one fault, the plainer comes first.
 _FAMILIES: tuple[Family, ...] = (
-    arithmetic.causes,
-    added_terms.causes,
-    factors.causes,
-    counts.of_ranks,
+    arithmetic.other_arithmetic,
+    added_terms.misplaced_terms,
+    factors.wrong_factors,
+    counts.miscounted_ranks,
     elementwise.known_functions,
-    moved_lines.causes,
-    sent_shards.causes,
-    output_formats.causes,
-    input_formats.causes,
-    entries.causes,
-    misuses.causes,
-    moved_values.causes,
-    wrong_indices.causes,
-    counts.along_k,
-    shifts.causes,
-    scale_spans.causes,
-    carried_sums.causes,
-    overruns.causes,
-    rounding.causes,
-    narrow_sums.causes,
+    moved_lines.moved_rows_or_columns,
+    sent_shards.wrong_shards,
+    output_formats.wrong_output_formats,
+    input_formats.wrong_input_formats,
+    entries.wrong_entries,
+    misuses.misapplied_inputs,
+    moved_values.moved_values,
+    wrong_indices.wrong_indices,
+    counts.miscounted_k_indices,
+    shifts.shifted_reads,
+    scale_spans.wrong_scale_spans,
+    carried_sums.uncleared_accumulators,
+    overruns.reads_past_k,
+    rounding.wrong_roundings,
+    narrow_sums.narrow_accumulators,
 )
 # These say what kind of fault it is, but not by which rule.
-_FALLBACKS: tuple[Family, ...] = (line_fits.causes, elementwise.any_function, rounding.any_rounding)
+_FALLBACKS: tuple[Family, ...] = (
+    line_fits.row_or_column_errors,
+    elementwise.any_function,
+    rounding.any_rounding,
+)
 # With uniform inputs, or only a few suspect elements, the other families could fit by chance.
-_FOR_LITTLE_EVIDENCE = arithmetic.causes, added_terms.causes, factors.causes, input_formats.causes
+_FOR_LITTLE_EVIDENCE = (
+    arithmetic.other_arithmetic,
+    added_terms.misplaced_terms,
+    factors.wrong_factors,
+    input_formats.wrong_input_formats,
+)
 _MOST_CAUSES = 3
 
 
@@ -93,7 +102,7 @@ def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
         if evidence.focus.of(evidence.telling).mean() < 0.5:  # Strays have no cause to find.
             break
     if evidence.wrong.any():
-        findings += leftovers.findings(evidence, is_all=not findings)
+        findings += leftovers.remaining_findings(evidence, is_all=not findings)
     return tuple(findings), budget.exceeded
 
 
@@ -118,7 +127,7 @@ def _overlapping(
 
 def _unwritten(evidence: Evidence, budget: Budget) -> tuple[Finding, ...]:
     """The finding for blank tiles. A wrong format or an overflow can leave NaN or Inf there too."""
-    plain = leftovers.findings(evidence, is_all=True)
+    plain = leftovers.remaining_findings(evidence, is_all=True)
     families: list[Family] = [arithmetic.overflow]
     if np.isnan(evidence.floats).all():
         families = [input_formats.byte_formats]

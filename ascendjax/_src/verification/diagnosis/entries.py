@@ -25,7 +25,7 @@ _COLUMNS, _MOST_PAIRS = 8, 28
 _Choice = Callable[[np.ndarray, Crop], np.ndarray]
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_entries(evidence: Evidence) -> Iterator[Cause]:
     """Rules serve for ranks. Experts and batch entries are many, so each row is matched to one."""
     scene, probe = evidence.scene, Probe(evidence)
     whole_x2 = tuple(x for x in scene.arrays.values() if x.side == "x2")

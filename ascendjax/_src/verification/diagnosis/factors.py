@@ -24,7 +24,7 @@ _PATIENCE = 2
 _Candidate = TypeVar("_Candidate")
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_factors(evidence: Evidence) -> Iterator[Cause]:
     """Ranks the parts of the sum by how well they match the residual, and fits the best."""
     fitted = []
     for cause in _FactorSearch(evidence).causes():

@@ -131,7 +131,7 @@ def _as_buffer(name: str, array: Array, where: Where, crop: Crop) -> np.ndarray:
     return dataclasses.replace(array, stored=viewed, type=name).read(where)
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_input_formats(evidence: Evidence) -> Iterator[Cause]:
     """Every other reading of the same bits."""
     groups = alike(evidence.scene)
     yield from Probe(evidence).causes(x for group in groups for x in _other_formats(group))

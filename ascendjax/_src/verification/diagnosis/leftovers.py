@@ -19,7 +19,7 @@ _RUN = 8
 _TILE_ADVICE = "Check the tile's offsets, and that it is written before it is read"
 
 
-def findings(evidence: Evidence, is_all: bool) -> list[Finding]:
+def remaining_findings(evidence: Evidence, is_all: bool) -> list[Finding]:
     """Describes the wrong elements. `is_all` says that no other finding precedes these."""
     blanks, rest = [], evidence.wrong
     for content, same in _blank_sets(evidence):
@@ -70,7 +70,9 @@ def _is_tiled(same: np.ndarray, wrong: np.ndarray, least: int) -> bool:
     return bool(np.count_nonzero(wrong[:, :width] & full.repeat(_RUN, axis=1)) >= 0.8 * count)
 
 
-def _finding(evidence: Evidence, kind: FindingKind, grid: Grid, before: str, after: str) -> Finding:
+def _region_finding(
+    evidence: Evidence, kind: FindingKind, grid: Grid, before: str, after: str
+) -> Finding:
     """A finding whose message has the grid's place between two texts."""
     scene, rows = evidence.scene, evidence.top + grid.rows
     place = f"{lines('row', rows)}, {lines('column', grid.columns)}{whose(scene, rows)}"
@@ -99,9 +101,9 @@ def _blank(
     box, has = _box(grid), f"the output has {content} in"
     if same.all():
         advice = "Check that the kernel ran, that it wrote to this buffer, and that it had finished"
-        return _finding(evidence, "unwritten", grid, f"{has} every element:", f". {advice}")
+        return _region_finding(evidence, "unwritten", grid, f"{has} every element:", f". {advice}")
     if box.of(same).all() and 2 * box.of(same).size <= same.size:
-        return _finding(evidence, "region", box, has, f"{others}. {_TILE_ADVICE}")
+        return _region_finding(evidence, "region", box, has, f"{others}. {_TILE_ADVICE}")
     advice = "They look unwritten: check how the cores share the tiles, and each store's length"
     if box.of(same).all():
         grid = box
@@ -112,7 +114,7 @@ def _blank(
         has += f" {np.count_nonzero(wrong)} elements ({start}), within"
         if not _is_tiled(same, wrong, least=1):
             advice = "Check the masks of the writes, and look for an overflow or a race"
-    return _finding(evidence, "unwritten", grid, has, f"{others}. {advice}")
+    return _region_finding(evidence, "unwritten", grid, has, f"{others}. {advice}")
 
 
 def _garbage(evidence: Evidence, wrong: np.ndarray, is_alone: bool) -> Finding | None:
@@ -123,7 +125,7 @@ def _garbage(evidence: Evidence, wrong: np.ndarray, is_alone: bool) -> Finding |
     if 2 * inside.size > wrong.size or not is_dense or not (box.of(evidence.status) == FAIL).any():
         return None
     after = f"{'; all other elements verify' * is_alone}. {_TILE_ADVICE}"
-    return _finding(evidence, "region", box, "the output has wrong values in", after)
+    return _region_finding(evidence, "region", box, "the output has wrong values in", after)
 
 
 def _unexplained(evidence: Evidence, wrong: np.ndarray, is_all: bool) -> Finding:
@@ -141,7 +143,9 @@ def _unexplained(evidence: Evidence, wrong: np.ndarray, is_all: bool) -> Finding
     if is_all:
         sentences.append(f"Ruled out, each on its own: {_ruled_out(evidence)}")
     sentences.append(_advice(evidence, wrong, count))
-    return _finding(evidence, "unexplained", grid, before, "".join(f". {x}" for x in sentences))
+    return _region_finding(
+        evidence, "unexplained", grid, before, "".join(f". {x}" for x in sentences)
+    )
 
 
 def _size(evidence: Evidence, wrong: np.ndarray) -> str:

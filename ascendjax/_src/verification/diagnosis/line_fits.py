@@ -37,7 +37,7 @@ class _Model(NamedTuple):
     by_block: bool = False
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def row_or_column_errors(evidence: Evidence) -> Iterator[Cause]:
     """Fits each model, the one with the fewest numbers first."""
     scene = evidence.scene
     ranks, plan = scene.hypothesis.ranks, scene.plan

@@ -45,7 +45,7 @@ _MATRIX_USES: dict[str, Function] = {
 }
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def misapplied_inputs(evidence: Evidence) -> Iterator[Cause]:
     """A scale that is left out or misapplied, and any array that loses bits on its way."""
     scene, probe = evidence.scene, Probe(evidence)
     for group in alike(scene):

@@ -16,7 +16,7 @@ from ascendjax._src.verification.floats import finite_part
 _FEATURES, _FEWEST_FEATURES, _DISTANCES_AT_ONCE = 24, 3, 2**22
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def moved_rows_or_columns(evidence: Evidence) -> Iterator[Cause]:
     """Rows, shards or columns in the wrong places."""
     yield from _rows(evidence)
     yield from _columns(evidence)

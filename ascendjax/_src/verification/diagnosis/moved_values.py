@@ -20,7 +20,7 @@ _TILES = (16, 32, 64, 128, 256)
 _LAYOUT_ADVICE = "The output is row-major; check the kernel's last copy, and how the dump is read"
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def moved_values(evidence: Evidence) -> Iterator[Cause]:
     """Screens each rule against the golden, before any interval is computed."""
     if not evidence.is_gross:
         return

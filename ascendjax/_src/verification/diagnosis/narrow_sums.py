@@ -30,7 +30,7 @@ _WAYS = {
 }
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def narrow_accumulators(evidence: Evidence) -> Iterator[Cause]:
     """Follows the supposed accumulator tile by tile, on intervals."""
     scene, k = evidence.scene, evidence.scene.plan.k
     if scene.plan.output_dtype == np.int32 or not has_small_errors(evidence):

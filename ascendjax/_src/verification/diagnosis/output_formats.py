@@ -15,7 +15,7 @@ from ascendjax._src.verification.hypothesis import Detour
 from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_output_formats(evidence: Evidence) -> Iterator[Cause]:
     """Each type of the same width."""
     yield from _of_the_output(evidence)
     if evidence.scene.hypothesis.ranks > 1 and evidence.scene.plan.output_dtype.itemsize == 2:

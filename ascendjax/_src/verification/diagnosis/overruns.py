@@ -18,7 +18,7 @@ from ascendjax._src.verification.hypothesis import Hypothesis
 _PADDINGS = "what follows it in memory", "its own first values", "its own last value"
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def reads_past_k(evidence: Evidence) -> Iterator[Cause]:
     """Each length to which k may be padded, with each thing that the padding may hold."""
     plan, k = evidence.scene.plan, evidence.scene.plan.k
     # Past the last block there is no scale to go by.

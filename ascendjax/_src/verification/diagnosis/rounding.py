@@ -29,7 +29,7 @@ _SPREAD = 12
 _ROUNDINGS = Step.FLOAT16, Step.ROUND
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_roundings(evidence: Evidence) -> Iterator[Cause]:
     """The variations of the operator's own arithmetic, the smallest change first."""
     scene = evidence.scene
     overflows = not np.isfinite(evidence.review.of(evidence.floats)).all()

@@ -21,7 +21,7 @@ from ascendjax._src.verification.floats import finite_part
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_scale_spans(evidence: Evidence) -> Iterator[Cause]:
     """Blocks of another width, and a scale that reaches only part of the sum."""
     scene, probe = evidence.scene, Probe(evidence)
     sides = tuple(side for side in ("x2", "x1") if f"{side}_scale" in scene.arrays)

@@ -15,10 +15,10 @@ from ascendjax._src.verification.diagnosis.words import lines, listed
 from ascendjax._src.verification.floats import finite_part
 
 _MOST_RANKS, _ROWS = 16, 4
-_ADVICE = "Rank d adds shard d of every partial; check the offsets in the peers' buffers"
+_SHARD_ADVICE = "Rank d adds shard d of every partial; check the offsets in the peers' buffers"
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_shards(evidence: Evidence) -> Iterator[Cause]:
     """A rank that sends, or is read at, the rows of another shard."""
     scene, ranks = evidence.scene, evidence.scene.plan.ranks
     if not scene.plan.operator.scatters or not 1 < ranks <= _MOST_RANKS or not evidence.is_gross:
@@ -39,7 +39,11 @@ def causes(evidence: Evidence) -> Iterator[Cause]:
         odd = np.flatnonzero((shards != np.arange(ranks)[:, None]).any(axis=0))
         theory = scene.supposing(misreading.applied, scene.holders)
         yield Cause(
-            "shard_order", listed(moves), _ADVICE, theory, int(odd[0]) if len(odd) == 1 else None
+            "shard_order",
+            listed(moves),
+            _SHARD_ADVICE,
+            theory,
+            int(odd[0]) if len(odd) == 1 else None,
         )
 
 

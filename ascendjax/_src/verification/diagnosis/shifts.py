@@ -24,7 +24,7 @@ _ELEMENTS = 2**20
 _LINES, _ACROSS, _MOST_PIECES = 3, 6, 16
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def shifted_reads(evidence: Evidence) -> Iterator[Cause]:
     """Each expert or batch entry may have a distance of its own."""
     scene, probe = evidence.scene, Probe(evidence)
     numbers = scene.piece_numbers[evidence.top + evidence.whole.rows]

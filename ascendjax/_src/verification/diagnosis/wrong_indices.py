@@ -25,7 +25,7 @@ from ascendjax._src.verification.diagnosis.words import listed
 _OFFSETS = (1, -1, 2, 4, 8, 16, 32)
 
 
-def causes(evidence: Evidence) -> Iterator[Cause]:
+def wrong_indices(evidence: Evidence) -> Iterator[Cause]:
     """Asks each question of each set of arrays."""
     scene, probe = evidence.scene, Probe(evidence)
     for questions in (_in_other_layouts, _with_other_strides, _by_other_lines, _by_other_k):

@@ -44,7 +44,7 @@ def code_cause(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Finding | N
         _other_bytes(sample, rule, wrong),
         _other_factors(sample, rule, wrong),
         _narrow_quotients(sample, rule, wrong),
-        _one_value(sample, wrong),
+        _constant_code(sample, wrong),
         _one_region(sample, wrong),
     )
     return next(causes, None)
@@ -178,7 +178,7 @@ def _other_factors(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterato
             yield Finding("zero_point", f"The codes {words}.")
 
 
-def _one_value(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
+def _constant_code(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
     byte, *others = np.unique(sample.codes[wrong])
     if not others and len(wrong) >= _ENOUGH_CODES:
         rows, columns = bounds(sample, wrong)

@@ -32,7 +32,7 @@ def scale_cause(sample: Sample, extent: _Extent, legal: Legal, target: str | Non
         _moved(sample, legal, wrong),
         rules,
         _other_maxima(sample, extent, target),
-        _one_value(sample, legal, wrong),
+        _constant_scale(sample, legal, wrong),
         _partial_maximum(sample, extent),
         _borrowed(sample, extent, legal, wrong),
     )
@@ -208,7 +208,7 @@ def _other_extents(
                 yield f"the maximum along axis {axis}, which is the wrong one", (-amax, amax)
 
 
-def _one_value(sample: Sample, legal: Legal, wrong: np.ndarray) -> Iterator[Finding]:
+def _constant_scale(sample: Sample, legal: Legal, wrong: np.ndarray) -> Iterator[Finding]:
     value, *others = np.unique(sample.scale[wrong])
     if others:
         return
