@@ -11,8 +11,8 @@ if _typing.TYPE_CHECKING:
     from ascendjax import vector as vector
     from ascendjax._src.errors import AscendError as AscendError
     from ascendjax._src.errors import AscendWarning as AscendWarning
-    from ascendjax._src.formats.decode import decode as decode
-    from ascendjax._src.formats.encode import encode as encode
+    from ascendjax._src.formats.codecs import decode as decode
+    from ascendjax._src.formats.codecs import encode as encode
     from ascendjax._src.host_arrays import to_torch as to_torch
     from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
     from ascendjax._src.layers.einsum import einsum_with as einsum_with

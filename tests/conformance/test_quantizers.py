@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.table import storage_dtype
 from tests.oracles.numbers import DTYPES, assert_same, raw
 
 pytestmark = pytest.mark.sampled

@@ -9,10 +9,9 @@ import numpy as np
 from ascendjax._src.cases.presets import Shards, Storage, convert_shards
 from ascendjax._src.cases.spec import CaseSpec
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.encode import encode
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.codecs import encode
 from ascendjax._src.formats.scale_words import pack_scale
-from ascendjax._src.formats.table import E8M0_BIAS
+from ascendjax._src.formats.table import E8M0_BIAS, storage_dtype
 from ascendjax._src.ops.operators import RANK_PARTIAL
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.blocks import Shape

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.formats.table import WIDE_FLOATS, dtype_name, storage_dtype
 from ascendjax._src.layers.recipe import ALIASES, PRESETS
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantize import quantize

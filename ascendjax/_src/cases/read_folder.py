@@ -14,7 +14,7 @@ from ascendjax._src.cases.case import INPUTS, Case, Tensor
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import check_fits
 from ascendjax._src.files.read import FileTensor, read_file_tensor
-from ascendjax._src.formats.values import values_of
+from ascendjax._src.formats.table import values_of
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.operators import Operator, get_operator
 from ascendjax._src.ops.plan import Plan, plan_call

@@ -10,8 +10,7 @@ import numpy as np
 
 from ascendjax._src.cases.presets import CASE_PRESETS, WEIGHT_ONLY_PRESETS, Storage
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import E8M0
+from ascendjax._src.formats.table import E8M0, storage_dtype
 from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
 from ascendjax._src.ops.operators import REDUCE_SCATTER, Operator
 from ascendjax._src.ops.plan import Plan, plan_call, plan_if_taken

@@ -74,7 +74,7 @@ def ands(
 
     from ascendjax._src.cli.ands_plot import draw
     from ascendjax._src.files.write import check_writable, write_bytes
-    from ascendjax._src.formats.names import dtype_name
+    from ascendjax._src.formats.table import dtype_name
     from ascendjax._src.vector import instructions
     from ascendjax._src.vector.addressing import check_extent
     from ascendjax._src.vector.masks import Form, MaskRegister

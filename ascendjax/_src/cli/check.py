@@ -172,7 +172,7 @@ def _tensor(name: str, text: str) -> dict[str, object]:
     """The keywords for one tensor: its shape and dtype, and for a matrix its label."""
     import jax
 
-    from ascendjax._src.formats.names import dtype_name, storage_dtype
+    from ascendjax._src.formats.table import dtype_name, storage_dtype
 
     flag = f"--{name.replace('_', '-')}"
     dtype, colon, shape = text.rpartition(":")

@@ -165,7 +165,7 @@ def _figure(
     import numpy as np
 
     from ascendjax._src.cli.error_map import draw
-    from ascendjax._src.formats.values import is_float
+    from ascendjax._src.formats.table import is_float
     from ascendjax._src.metrics.differences import ulp_errors
     from ascendjax._src.vector.addressing import BLOCK_BYTES, REPEAT_BYTES
 

@@ -36,7 +36,7 @@ def read_list_type(text: str | None, operator: "Operator") -> str | None:
 
 def read_dtype(text: str | None, flag: str) -> str | None:
     """A dtype's own name, from any spelling."""
-    from ascendjax._src.formats.names import dtype_name
+    from ascendjax._src.formats.table import dtype_name
 
     return None if text is None else dtype_name(text, flag)
 

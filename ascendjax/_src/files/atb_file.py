@@ -17,7 +17,7 @@ from ascendjax._src.files.stored import (
     size_of,
     span,
 )
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.table import storage_dtype
 
 # The keys come in any order, and msit writes no $Version. A header that is cut before its $End
 # still shows by how it starts.

@@ -14,9 +14,7 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.files import log_prefix, narrow
 from ascendjax._src.files.limits import MAX_AXES
 from ascendjax._src.files.stored import Contents, Stored
-from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.table import E8M0
-from ascendjax._src.formats.values import is_float, ulp, values_of
+from ascendjax._src.formats.table import E8M0, dtype_name, is_float, storage_dtype, ulp, values_of
 
 _HEADER = re.compile(r"DumpTensor\s*:\s*(desc\s*=.*)", re.IGNORECASE)
 _FIELD = re.compile(r"(\w+)\s*=\s*([^\s,;\[]+)")

@@ -11,9 +11,8 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.files import narrow
 from ascendjax._src.files.limits import check_shape
 from ascendjax._src.files.stored import ReadError, Stored
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.table import is_float, storage_dtype
 from ascendjax._src.formats.tiles import fractal_nz_shape, untile
-from ascendjax._src.formats.values import is_float
 from ascendjax._src.nibbles import unpack_nibbles
 
 FP4 = "float4_e2m1fn"

@@ -6,9 +6,7 @@ import math
 import numpy as np
 
 from ascendjax._src.files.stored import ReadError, Stored
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import FORMATS
-from ascendjax._src.formats.values import is_float, values_of
+from ascendjax._src.formats.table import FORMATS, is_float, storage_dtype, values_of
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 
 _SIGNED_INTEGERS = ("int8", "int16", "int32", "int64")

@@ -23,7 +23,7 @@ from ascendjax._src.files.stored import (
     size_of,
     span,
 )
-from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.formats.table import dtype_name
 
 MAGIC = b"\x93NUMPY"
 _MAX_NPY_HEADER_BYTES = 10_000

@@ -19,8 +19,7 @@ from ascendjax._src.files import safetensors_file
 from ascendjax._src.files.limits import brief, check_fits
 from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming, size_of
 from ascendjax._src.files.write import write_bytes
-from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.table import FOUR_BIT
+from ascendjax._src.formats.table import FOUR_BIT, dtype_name, storage_dtype
 from ascendjax._src.host_arrays import host_array
 from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 

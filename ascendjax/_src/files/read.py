@@ -22,7 +22,7 @@ from ascendjax._src.files.interpret import (
 )
 from ascendjax._src.files.limits import MAX_AXES, MAX_ELEMENTS, brief
 from ascendjax._src.files.stored import Contents, ReadError, Stored, naming
-from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.formats.table import dtype_name
 
 _NAMES_SHOWN = 8
 

@@ -18,7 +18,7 @@ from ascendjax._src.files.stored import (
     size_of,
     span,
 )
-from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.formats.table import dtype_name
 
 MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"

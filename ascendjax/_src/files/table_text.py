@@ -13,7 +13,7 @@ from ascendjax._src.files import narrow
 from ascendjax._src.files.interpret import ReadOptions
 from ascendjax._src.files.stored import Contents, ReadError, Stored
 from ascendjax._src.files.table_rows import Table, find_table
-from ascendjax._src.formats.values import is_float, ulp, values_of
+from ascendjax._src.formats.table import is_float, ulp, values_of
 
 _UNTYPED = "Text does not say its dtype and none was given, so it is read as float64."
 _FEW_DIGITS = (

@@ -13,7 +13,7 @@ import numpy as np
 from ascendjax._src.errors import AscendError, import_extra
 from ascendjax._src.files.npy_file import open_zip
 from ascendjax._src.files.stored import Contents, Stored, damaged, header_shape
-from ascendjax._src.formats.names import dtype_name
+from ascendjax._src.formats.table import dtype_name
 from ascendjax._src.host_arrays import TORCH_FP4, check_dense, tensor_words
 
 

@@ -1,13 +1,19 @@
-"""The low-precision formats, as data."""
+"""The low-precision formats, as data.
+
+One name per element type, from the spellings of NumPy, torch, safetensors and the vendor.
+
+The values of stored elements, and the gaps between them, on the host. Imports no JAX.
+"""
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Literal, cast
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ascendjax._src.errors import AscendError, bad_argument, check_choice, one_of
-from ascendjax._src.formats.names import dtype_name, storage_dtype
 
 WIDE_FLOATS = ("float16", "bfloat16", "float32")
 E8M0 = "float8_e8m0fnu"
@@ -149,3 +155,111 @@ def element_type(dtype: np.dtype, label: object, argument: str, label_argument: 
             "label, which names a low-precision format; to convert values, use encode or quantize.",
         )
     return name
+
+
+_SPELLINGS = {
+    "float64": "double f64 fp64",
+    "float32": "float f32 fp32 single",
+    "float16": "half f16 fp16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "float8_e4m3 fp8_e4m3fn fp8_e4m3 f8_e4m3 e4m3fn e4m3",
+    "float8_e5m2": "fp8_e5m2 f8_e5m2 e5m2",
+    "hifloat8": "hif8",
+    "float4_e2m1fn": "float4_e2m1 fp4_e2m1 e2m1fn e2m1 f4 fp4 float4",
+    "float8_e8m0fnu": "float8_e8m0 fp8_e8m0 f8_e8m0 e8m0fnu e8m0",
+    "int4": "i4 s4",
+    "int8": "i8 s8",
+    "int16": "i16 s16 short",
+    "int32": "i32 s32",
+    "int64": "i64 s64 long",
+    "uint8": "u8 ubyte",
+    "uint16": "u16 ushort",
+    "uint32": "u32",
+    "uint64": "u64",
+    "bool": "bool_",
+}
+_NAMES = {word: name for name, words in _SPELLINGS.items() for word in (name, *words.split())}
+_PREFIXES = (
+    "torch_npu.",
+    "torch.",
+    "numpy.",
+    "np.",
+    "jax.numpy.",
+    "jnp.",
+    "ml_dtypes.",
+    "ge::",
+    "acl_",
+    "dt_",
+)
+
+
+def dtype_name(dtype: object, argument: str = "dtype") -> str:
+    """The project's name for a dtype, or for its name in any common spelling and letter case."""
+    try:
+        # A real dtype is never respelled: ml_dtypes' float8_e4m3 is not E4M3FN.
+        if not isinstance(dtype, str | None):
+            name = np.dtype(cast(DTypeLike, dtype)).name
+            if name in _SPELLINGS:
+                return name
+    except TypeError:  # Such as a torch dtype, which prints its name.
+        dtype = str(dtype)
+    if isinstance(dtype, str):
+        word = dtype.strip().lower().removesuffix("_t")
+        for prefix in _PREFIXES:
+            word = word.removeprefix(prefix)
+        if word in _NAMES:
+            return _NAMES[word]
+    raise bad_argument(argument, f"is {dtype!r}, not a known type; use {one_of(_SPELLINGS)}.")
+
+
+def storage_dtype(name: str) -> np.dtype:
+    """The NumPy dtype that holds elements of this type. HiFloat8 codes are held as uint8."""
+    return np.dtype(np.uint8 if name == "hifloat8" else getattr(ml_dtypes, name, name))
+
+
+def is_float(type_name: str) -> bool:
+    """Whether elements of this type are floats, and not integers or bools."""
+    return "float" in type_name
+
+
+def values_of(x: np.ndarray, type_name: str) -> np.ndarray:
+    """The float64 values of an array whose elements have this type. Codes may come as uint8."""
+    format = FORMATS.get(type_name)
+    if format is None:
+        return x.astype(np.float64)
+    if format.kind == "int":
+        return x.view(format.dtype).astype(np.float64)
+    value_of_byte = np.resize(format.values(), 256).astype(np.float64)
+    return value_of_byte[x.view(np.uint8)]
+
+
+def ulp(magnitude: np.ndarray, type_name: str) -> np.ndarray:
+    """The gap from the type's last value at or below each float64 magnitude to its next one."""
+    if not is_float(type_name):
+        return np.ones_like(magnitude)
+    format = FORMATS.get(type_name)
+    if format is not None and format.kind == "hifloat8":
+        values = format.values().astype(np.float64)
+        grid = np.unique(np.abs(values[np.isfinite(values)]))
+        below = np.searchsorted(grid, magnitude, side="right") - 1
+        return np.diff(grid)[np.minimum(below, grid.size - 2)]
+    info = ml_dtypes.finfo(storage_dtype(type_name))
+    clipped = np.clip(magnitude, float(info.smallest_normal), float(info.max))
+    exponent_field = clipped.view(np.int64) & (0x7FF << 52)
+    return exponent_field.view(np.float64) * 2.0**-info.nmant
+
+
+def may_be_packed(dtype: np.dtype, type_name: str) -> bool:
+    """Whether this is a 4-bit format given as bytes, each of which could hold two codes."""
+    return dtype == np.uint8 and type_name in FOUR_BIT
+
+
+def refuse_packed(codes: np.ndarray, type_name: str, argument: str) -> None:
+    """Refuses bytes that hold two 4-bit codes."""
+    if may_be_packed(codes.dtype, type_name) and codes.max(initial=0) > 15:
+        kind = "int4" if type_name == "int4" else "FP4"
+        raise bad_argument(
+            argument,
+            f"holds two {kind} codes a byte, but each must have its own; "
+            f"use aclnn.unpack_{kind.lower()} first.",
+        )

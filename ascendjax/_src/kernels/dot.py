@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.kernels import few_rows, host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
 from ascendjax._src.quantization.operand import Operand, common_k_block

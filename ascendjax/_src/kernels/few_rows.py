@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import bytes_from_codes, element_values
+from ascendjax._src.formats.codecs import bytes_from_codes, element_values
 from ascendjax._src.formats.table import FORMATS, FOUR_BIT
 from ascendjax._src.kernels import host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result

@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
-from ascendjax._src.formats.rounding import look_up
+from ascendjax._src.formats.codecs import element_values, look_up
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.kernels import dot, few_rows
 from ascendjax._src.kernels.floats import float_dot

@@ -10,7 +10,7 @@ import numpy as np
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.decode import codes_from_bytes, element_values
+from ascendjax._src.formats.codecs import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.layers.factors import MaybeQuantized
 from ascendjax._src.ops.call import Inputs, Keywords

@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
-from ascendjax._src.formats.names import dtype_name
-from ascendjax._src.formats.table import FORMATS
-from ascendjax._src.formats.values import is_float
+from ascendjax._src.formats.table import FORMATS, dtype_name, is_float
 from ascendjax._src.metrics.comparison import Comparison, Mismatch
 from ascendjax._src.metrics.differences import Typed, chunks, differences, typed
 from ascendjax._src.metrics.standards import STANDARDS, Scorer, StandardName, choose_standard

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-from ascendjax._src.formats.values import is_float
+from ascendjax._src.formats.table import is_float
 from ascendjax._src.metrics.standards import NOT_APPLICABLE, Outcome, StandardName, refuse_bool
 
 

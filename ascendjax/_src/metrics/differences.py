@@ -7,8 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.values import is_float, refuse_packed, ulp, values_of
+from ascendjax._src.formats.table import (
+    dtype_name,
+    is_float,
+    refuse_packed,
+    storage_dtype,
+    ulp,
+    values_of,
+)
 from ascendjax._src.host_arrays import host_array
 
 CHUNK = 2**14  # Small enough for the temporaries to stay in cache.

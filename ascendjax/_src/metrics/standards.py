@@ -8,7 +8,7 @@ from typing import Final, Literal, NamedTuple, NoReturn, get_args
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.values import is_float
+from ascendjax._src.formats.table import is_float
 from ascendjax._src.metrics.differences import Differences, Typed, differences
 from ascendjax._src.metrics.totals import Totals
 

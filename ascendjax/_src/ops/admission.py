@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import E8M0, FORMATS
+from ascendjax._src.formats.table import E8M0, FORMATS, storage_dtype
 from ascendjax._src.ops.call import Call, Inputs, check_types
 from ascendjax._src.ops.signatures import Violation, describe_scales, fit, scale_fits, takes_types
 from ascendjax._src.quantization.blocks import ceil_div

@@ -9,9 +9,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import AnyArray, flag
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.scale_words import WORD_TYPES
-from ascendjax._src.formats.table import E8M0, WIDE_FLOATS
+from ascendjax._src.formats.table import E8M0, WIDE_FLOATS, dtype_name
 from ascendjax._src.ops import leading_axes
 from ascendjax._src.ops.group_list import GroupListName, read_group_list_type
 from ascendjax._src.ops.group_size import GroupSize, read_group_size

@@ -8,7 +8,7 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.decode import bytes_from_codes
+from ascendjax._src.formats.codecs import bytes_from_codes
 
 
 def axis_size(axis_name: Hashable) -> int:

@@ -14,8 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.formats.table import WIDE_FLOATS, storage_dtype
 from ascendjax._src.ops import admission, published
 from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
 from ascendjax._src.ops.group_list import read_groups

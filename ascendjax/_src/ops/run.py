@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import jax
 import jax.numpy as jnp
 
-from ascendjax._src.formats.decode import refuse_code_gradient
+from ascendjax._src.formats.codecs import refuse_code_gradient
 from ascendjax._src.kernels import grouped
 from ascendjax._src.ops import collectives
 from ascendjax._src.ops.call import Inputs

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels import dot, mx, per_block

@@ -15,9 +15,9 @@ from jax.typing import DTypeLike
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray
-from ascendjax._src.formats.decode import element_values
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.formats.scale_words import truncate_to_19_bits
+from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels import dot, few_rows
 from ascendjax._src.ops.call import Inputs

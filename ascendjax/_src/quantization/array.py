@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, as_array, scale_array
 from ascendjax._src.errors import AscendError, renaming
-from ascendjax._src.formats.decode import (
+from ascendjax._src.formats.codecs import (
     check_unpacked,
     codes_from_bytes,
     element_values,

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, flag, float_array, scale_array
 from ascendjax._src.errors import bad_argument
-from ascendjax._src.formats import encode
+from ascendjax._src.formats import codecs
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.meshes import on_any_mesh
@@ -84,4 +84,4 @@ def _ascend_quant(
     )
     scaled = exact.pin(exact.divide(x, scale) if divides else x * scale)
     shifted = scaled if offset is None else scaled + offset
-    return encode.cast(shifted, FORMATS["int8"], saturate=True, rounding="ties_even", key=None)
+    return codecs.cast(shifted, FORMATS["int8"], saturate=True, rounding="ties_even", key=None)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ascendjax._src import exact
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.tiling import Tiling

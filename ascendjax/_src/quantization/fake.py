@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, flag, float_array, prng_key
-from ascendjax._src.formats.decode import element_values
+from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
 from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh

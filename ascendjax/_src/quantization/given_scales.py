@@ -10,7 +10,7 @@ import numpy as np
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, is_known, scale_array
 from ascendjax._src.errors import bad_argument, renaming
-from ascendjax._src.formats.decode import codes_from_bytes
+from ascendjax._src.formats.codecs import codes_from_bytes
 from ascendjax._src.formats.table import E8M0, FORMATS
 from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.default_axis import is_square, read_axis

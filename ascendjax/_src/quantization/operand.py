@@ -11,16 +11,15 @@ import numpy as np
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray, as_array, float_array, scale_array
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats.decode import (
+from ascendjax._src.formats.codecs import (
     bytes_from_codes,
     check_unpacked,
     element_values,
     plain_codes,
     refuse_code_gradient,
 )
-from ascendjax._src.formats.names import dtype_name
 from ascendjax._src.formats.scale_words import unpack_scale
-from ascendjax._src.formats.table import FORMATS, element_type
+from ascendjax._src.formats.table import FORMATS, dtype_name, element_type
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact, check_signed

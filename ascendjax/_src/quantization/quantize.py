@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from ascendjax._src import exact
 from ascendjax._src.arguments import TargetName, float_array, prng_key
 from ascendjax._src.errors import AscendError
-from ascendjax._src.formats import encode
+from ascendjax._src.formats import codecs
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.meshes import on_any_mesh
@@ -118,7 +118,7 @@ def quantize_checked(
             # A block this small has a dynamic scale of 0 too, which layers pass on as a static one.
             usable &= (grid != 0) | (amax < exact.LEAST_NORMAL * (format.max - format.min))
         scaling = Scaling(jnp.where(usable, grid, nan), zeros)
-    cast = functools.partial(encode.cast, format=format, saturate=True, rounding=rounding, key=key)
+    cast = functools.partial(codecs.cast, format=format, saturate=True, rounding=rounding, key=key)
     grids = scaling.scale, scaling.zero_point
     if tiling.powers_of_two:
         scaled = functools.partial(_over_mx_scales, tiles, grids[0], quantizer, static is not None)

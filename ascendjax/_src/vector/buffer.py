@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array, TargetName
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.formats.names import dtype_name, storage_dtype
-from ascendjax._src.formats.table import FOUR_BIT
+from ascendjax._src.formats.table import FOUR_BIT, dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh

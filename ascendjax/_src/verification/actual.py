@@ -4,8 +4,7 @@ import numpy as np
 
 from ascendjax._src.arguments import as_array
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import WIDE_FLOATS
+from ascendjax._src.formats.table import WIDE_FLOATS, storage_dtype
 from ascendjax._src.ops.call import Call
 from ascendjax._src.ops.plan import Plan, plan_if_taken
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.formats.values import ulp
+from ascendjax._src.formats.table import ulp
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.steps import Terms, apply_steps
 from ascendjax._src.verification import accumulators, envelope

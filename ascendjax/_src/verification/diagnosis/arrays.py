@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.formats.table import E8M0
-from ascendjax._src.formats.values import values_of
+from ascendjax._src.formats.table import E8M0, values_of
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.verification.hypothesis import Hypothesis, Side

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.values import ulp
+from ascendjax._src.formats.table import storage_dtype, ulp
 from ascendjax._src.verification.floats import round_to
 
 Function = Callable[[np.ndarray], np.ndarray]

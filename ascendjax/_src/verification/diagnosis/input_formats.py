@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.formats.names import storage_dtype
-from ascendjax._src.formats.table import E8M0, FORMATS
+from ascendjax._src.formats.table import E8M0, FORMATS, storage_dtype
 from ascendjax._src.verification.diagnosis import casts
 from ascendjax._src.verification.diagnosis.arrays import Array, Where, decoded
 from ascendjax._src.verification.diagnosis.cause import Cause

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.verification.chunks import Output
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence

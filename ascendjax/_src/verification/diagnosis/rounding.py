@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.formats.names import storage_dtype
+from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification.chunks import FAIL, FAR, NEAR, Output
 from ascendjax._src.verification.diagnosis import casts

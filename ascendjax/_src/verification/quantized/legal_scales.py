@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.formats.table import E8M0
-from ascendjax._src.formats.values import values_of
+from ascendjax._src.formats.table import E8M0, values_of
 from ascendjax._src.quantization.dynamic import LEAST_RECIPROCAL_SCALE
 from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import get_target

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.formats.table import E8M0, FORMATS, Format
-from ascendjax._src.formats.values import values_of
+from ascendjax._src.formats.table import E8M0, FORMATS, Format, values_of
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.quantizer import Quantizer
