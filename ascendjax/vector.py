@@ -2,8 +2,12 @@
 
 from ascendjax._src.vector.buffer import LocalTensor, UnifiedBuffer
 from ascendjax._src.vector.instructions import add, adds, ands, duplicate, muls, ors, shift_right
-from ascendjax._src.vector.masks import MaskRegister
-from ascendjax._src.vector.params import BinaryConfig, BinaryRepeatParams, UnaryRepeatParams
+from ascendjax._src.vector.params import (
+    BinaryConfig,
+    BinaryRepeatParams,
+    MaskRegister,
+    UnaryRepeatParams,
+)
 
 __all__ = [
     "BinaryConfig",

@@ -77,10 +77,9 @@ def ands(
     from ascendjax._src.formats.table import dtype_name
     from ascendjax._src.vector import instructions
     from ascendjax._src.vector.addressing import check_extent
-    from ascendjax._src.vector.masks import Form, MaskRegister
-    from ascendjax._src.vector.params import UnaryRepeatParams, layouts_of
-    from ascendjax._src.vector.scalars import checked_scalar
-    from ascendjax._src.vector.table import ANDS
+    from ascendjax._src.vector.arithmetic import checked_scalar
+    from ascendjax._src.vector.params import Form, MaskRegister, UnaryRepeatParams, layouts_of
+    from ascendjax._src.vector.plan import ANDS
 
     _check_files(
         {"--input": source, "--scalar": scalar, "--golden": golden}, dst or dst_length, plot

@@ -2,10 +2,21 @@
 
 Unsigned, because dst must keep the bits of its inactive lanes, and XLA on CPU turns a bfloat16
 NaN such as 0x7F81 into 0x7FC0 when it merely selects or joins arrays (JAX 0.10).
+
+IEEE addition and multiplication on bit patterns, with subnormals kept.
+
+XLA on CPU gives 0 for the float32 sum 1e-40 + 1e-40, and rounds `a * b + c` once, not twice (JAX
+0.10 and 0.12). The chip does neither. These functions take and return the int32 patterns of
+float32 values, and their results pass through integer selects that XLA cannot fuse across. Every
+NaN comes out as the positive quiet NaN.
+
+The scalar operand: which values an element type takes, and how they become elements.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +24,11 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.vector import floats
+from ascendjax._src.arguments import Array
+from ascendjax._src.errors import AscendError
+from ascendjax._src.exact import FRACTION, IMPLICIT_ONE, INFINITY, MAGNITUDE, SIGN
+from ascendjax._src.gradients import straight_through
+from ascendjax._src.host_arrays import from_torch
 
 _FLOAT16_INFINITY = np.uint16(0x7C00)
 
@@ -35,7 +50,7 @@ def is_float_dtype(dtype: np.dtype) -> bool:
 def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
     """a + b."""
     if is_float_dtype(mode.dtype):
-        return _in_float32(floats.add_floats, mode, a, b)
+        return _in_float32(add_floats, mode, a, b)
     if not mode.saturate:
         return a + b
     x, y = (lax.bitcast_convert_type(bits, mode.dtype) for bits in (a, b))
@@ -46,7 +61,7 @@ def add(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
 def multiply(mode: Mode, a: jax.Array, b: jax.Array) -> jax.Array:
     """a * b."""
     if is_float_dtype(mode.dtype):
-        return _in_float32(floats.multiply_floats, mode, a, b)
+        return _in_float32(multiply_floats, mode, a, b)
     if not mode.saturate:
         return a * b
     x, y = (lax.bitcast_convert_type(bits, mode.dtype) for bits in (a, b))
@@ -75,10 +90,169 @@ def _in_float32(
 ) -> jax.Array:
     # Rounding twice is harmless here: float32 has over twice the digits of either 16-bit type.
     dtype = mode.dtype
-    result = operation(floats.to_float32_bits(a, dtype), floats.to_float32_bits(b, dtype))
-    bits = floats.from_float32_bits(result, dtype)
+    result = operation(to_float32_bits(a, dtype), to_float32_bits(b, dtype))
+    bits = from_float32_bits(result, dtype)
     if not (mode.saturate and dtype.name == "float16"):
         return bits
     magnitude = bits & 0x7FFF
     finite = jnp.where(magnitude == _FLOAT16_INFINITY, bits - 1, bits)
     return jnp.where(magnitude > _FLOAT16_INFINITY, 0, finite)
+
+
+_QUIET_NAN = np.int32(0x7FC00000)
+# Beside a value of 2**-100 or more, a subnormal is under half an ulp, so flushing it is harmless.
+_TINY = np.int32((127 - 100) << 23)
+_LIFT = np.int32(64)
+
+
+def to_float32_bits(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The float32 pattern of the same value, from the unsigned pattern of a `dtype` element."""
+    if dtype.name == "float16":
+        return exact.to_bits(lax.bitcast_convert_type(x, dtype).astype(jnp.float32))
+    return x.astype(jnp.int32) << (32 - 8 * dtype.itemsize)
+
+
+def from_float32_bits(bits: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Rounds a float32 pattern to the nearest even `dtype` element, as an unsigned pattern."""
+    if dtype.name == "float16":
+        return lax.bitcast_convert_type(exact.from_bits(bits).astype(dtype), jnp.uint16)
+    if dtype.name == "bfloat16":
+        rounded = exact.shift_ties_even(bits & MAGNITUDE, 16) | ((bits & SIGN) >> 16)
+        return rounded.astype(jnp.uint16)
+    return bits.astype(jnp.uint32)
+
+
+def add_floats(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The correctly rounded sum."""
+    x, y = exact.from_bits(a), exact.from_bits(b)
+    lift = jnp.full_like(a, _LIFT)
+    lifted = exact.ldexp(exact.ldexp(x, lift) + exact.ldexp(y, lift), -lift)
+    both_tiny = jnp.maximum(a & MAGNITUDE, b & MAGNITUDE) < _TINY
+    total = exact.to_bits(jnp.where(both_tiny, lifted, x + y))
+    # XLA drops the addition of a constant zero, so -0 + 0 gives -0 (JAX 0.10 and 0.12).
+    total = jnp.where((total & MAGNITUDE) == 0, a & b & SIGN, total)
+    return jnp.where((total & MAGNITUDE) > INFINITY, _QUIET_NAN, total)
+
+
+def multiply_floats(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The correctly rounded product."""
+    x, y = a & MAGNITUDE, b & MAGNITUDE
+    (x_significand, x_field), (y_significand, y_field) = _unpack(x), _unpack(y)
+    rounded = exact.to_bits(x_significand.astype(jnp.float32) * y_significand.astype(jnp.float32))
+    carry = (rounded >> 23) - (127 + 46)
+    significand = (rounded & FRACTION) | IMPLICIT_ONE
+    field = x_field + y_field + carry - 127
+    # A subnormal result is rounded again, so it needs the sign of the first rounding's error.
+    # That error is under 2**24, so the low 32 bits of the exact product give it.
+    error = x_significand * y_significand - (significand << (23 + carry))
+    tiny = exact.shift_ties_even((significand << 2) + jnp.sign(error), jnp.clip(3 - field, 3, 28))
+    product = jnp.where(field > 0, (field << 23) | (rounded & FRACTION), tiny)
+    least, most = jnp.minimum(x, y), jnp.maximum(x, y)
+    product = jnp.where((field > 254) | (most == INFINITY), INFINITY, product)
+    product = jnp.where(least == 0, 0, product) | ((a ^ b) & SIGN)
+    invalid = (most > INFINITY) | ((most == INFINITY) & (least == 0))
+    return jnp.where(invalid, _QUIET_NAN, product)
+
+
+def _unpack(magnitude: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The 24-bit significand and the biased exponent, which is below 1 for a subnormal."""
+    subnormal = magnitude < IMPLICIT_ONE
+    normal = jnp.where(subnormal, exact.to_bits(magnitude.astype(jnp.float32)), magnitude)
+    field = normal >> 23
+    return (normal & FRACTION) | IMPLICIT_ONE, jnp.where(subnormal, field - 149, field)
+
+
+# A number, or a 0-d array.
+Scalar = int | float | np.number | Array
+
+# The chip cuts a shift count to int16.
+_LONGEST_SHIFT = 2**15 - 1
+
+
+def is_scalar(value: object) -> TypeGuard[Scalar]:
+    """Whether this is a number or a 0-d array, and not a tensor."""
+    return isinstance(value, int | float | complex) or getattr(value, "shape", None) == ()
+
+
+def check_same_dtype(argument: str, came: np.dtype, dtype: np.dtype) -> None:
+    """Refuses an operand whose type is not dst's."""
+    if came.name != dtype.name:
+        raise AscendError(
+            f"{argument} is {came.name}, but dst is {dtype.name}; all operands share one dtype. "
+            "Convert it with astype, or reinterpret its bits."
+        )
+
+
+def checked_scalar(argument: str, value: Scalar, dtype: np.dtype, shifts: bool) -> Array:
+    """Returns a 0-d NumPy array of `dtype`, or a JAX scalar for `to_element`.
+
+    A number, Python's or NumPy's, stands for its value. An array has a type, which must be the
+    tensors', unless it is the weak one that `jit` gives a Python number, or it counts a shift.
+    """
+    value = from_torch(value, argument)
+    weak = getattr(value, "weak_type", False)
+    if isinstance(value, np.ndarray | jax.Array) and not weak and not shifts:
+        check_same_dtype(argument, value.dtype, dtype)
+        return value if isinstance(value, jax.Array) else value.astype(dtype)
+    came = np.dtype(value.dtype if hasattr(value, "dtype") else type(value))
+    if not (came.kind in "iu" or (is_float_dtype(dtype) and is_float_dtype(came))):
+        wanted = "a real number" if is_float_dtype(dtype) else "an integer"
+        raise AscendError(f"{argument} is {value!r}; a scalar for {dtype} must be {wanted}.")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if shifts:
+        return _shift(argument, int(value), dtype)
+    if is_float_dtype(dtype):
+        return _real(argument, value, dtype)
+    return _integer(argument, int(value), dtype)
+
+
+def to_element(scalar: jax.Array, dtype: np.dtype, shifts: bool) -> jax.Array:
+    """Converts a traced number as `checked_scalar` converts a known one, but refuses nothing."""
+    if shifts:
+        width = 8 * dtype.itemsize
+        scalar = jnp.where((scalar < 0) | (scalar > width), width, scalar)
+    if is_float_dtype(dtype) and scalar.dtype != dtype:
+        scalar = _to_float32(scalar)
+    return lax.convert_element_type(scalar, dtype)
+
+
+def _to_float32(x: jax.Array) -> jax.Array:
+    single = x.astype(jnp.float32)
+    if x.dtype != np.float64:
+        return single
+    # XLA's cast gives 0 for 1e-40, or any other float32 subnormal (CPU, JAX 0.10 and 0.12).
+    value = lax.stop_gradient(x)
+    steps = jnp.round(jnp.abs(value) * 2.0**149).astype(jnp.int32)
+    subnormal = exact.from_bits(jnp.where(jnp.signbit(value), steps | exact.SIGN, steps))
+    kept = jnp.where(jnp.abs(value) < 2.0**-126, subnormal, lax.stop_gradient(single))
+    return straight_through(kept, single)
+
+
+def _integer(argument: str, number: int, dtype: np.dtype) -> np.ndarray:
+    bits = 8 * dtype.itemsize
+    low, high = -(2 ** (bits - 1)), 2**bits - 1
+    if not low <= number <= high:
+        raise AscendError(
+            f"{argument} is {number}, which fits neither int{bits} nor uint{bits}; "
+            f"a scalar for {dtype} must be from {low} to {high}."
+        )
+    return np.array(number & high, f"uint{bits}").view(dtype)
+
+
+def _shift(argument: str, number: int, dtype: np.dtype) -> np.ndarray:
+    if not 0 <= number <= _LONGEST_SHIFT:
+        raise AscendError(f"{argument} is {number}; a shift must be from 0 to {_LONGEST_SHIFT}.")
+    return np.array(min(number, 8 * dtype.itemsize), dtype)
+
+
+def _real(argument: str, value: Scalar, dtype: np.dtype) -> np.ndarray:
+    # Through float32, as jit takes a Python float, so that both give the same bits.
+    with np.errstate(over="ignore"):
+        element = np.array(float(value), np.float32).astype(dtype)
+    if math.isinf(element) and not math.isinf(value):
+        raise AscendError(
+            f"{argument} is {value}, beyond {dtype}'s largest, {float(jnp.finfo(dtype).max)}. "
+            "Use a wider type, or give inf if that is meant."
+        )
+    return element

@@ -6,20 +6,21 @@ from typing import cast
 import jax
 from typing_extensions import TypeVar
 
-from ascendjax._src.vector import table
+from ascendjax._src.vector import plan
 from ascendjax._src.vector.addressing import Layout
+from ascendjax._src.vector.arithmetic import Scalar
 from ascendjax._src.vector.buffer import UnifiedBuffer
-from ascendjax._src.vector.engine import execute
-from ascendjax._src.vector.masks import Form, MaskLike, MaskRegister
 from ascendjax._src.vector.params import (
     BinaryConfig,
     BinaryRepeatParams,
+    Form,
+    MaskLike,
+    MaskRegister,
     UnaryRepeatParams,
     check_type,
     layouts_of,
 )
-from ascendjax._src.vector.plan import Source, Tensor, VectorCall, split_sources
-from ascendjax._src.vector.scalars import Scalar
+from ascendjax._src.vector.plan import Source, Tensor, VectorCall, execute, split_sources
 
 # An instruction returns a buffer if it is given one, and otherwise an array.
 Result = TypeVar("Result", bound=jax.Array | UnifiedBuffer, default=jax.Array)
@@ -80,7 +81,7 @@ def ands(
         Array([0, 2, 0, 4], dtype=int16)
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(table.ANDS, dst, src0, src1, form, repeat_params, config, buffer)
+    return _either_side(plan.ANDS, dst, src0, src1, form, repeat_params, config, buffer)
 
 
 def ors(
@@ -105,7 +106,7 @@ def ors(
         Array([1, 3, 3, 5], dtype=uint16)
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(table.ORS, dst, src0, src1, form, repeat_params, config, buffer)
+    return _either_side(plan.ORS, dst, src0, src1, form, repeat_params, config, buffer)
 
 
 def adds(
@@ -138,7 +139,7 @@ def adds(
         (Array([     2, -32768], dtype=int16), Array([    2, 32767], dtype=int16))
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(table.ADDS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
+    return _either_side(plan.ADDS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
 
 
 def muls(
@@ -167,7 +168,7 @@ def muls(
         3.0
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(table.MULS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
+    return _either_side(plan.MULS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
 
 
 def shift_right(
@@ -199,7 +200,7 @@ def shift_right(
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
     tensors, layouts = {"dst": dst, "src": src}, layouts_of(repeat_params, UnaryRepeatParams)
     return _run(
-        table.SHIFT_RIGHT, tensors, layouts, ("scalar", scalar), form, buffer, round_en=round_en
+        plan.SHIFT_RIGHT, tensors, layouts, ("scalar", scalar), form, buffer, round_en=round_en
     )
 
 
@@ -228,7 +229,7 @@ def duplicate(
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
     strides = UnaryRepeatParams(dst_blk_stride=dst_blk_stride, dst_rep_stride=dst_rep_stride)
     layouts = layouts_of(strides, UnaryRepeatParams)[:1]
-    return _run(table.DUPLICATE, {"dst": dst}, layouts, ("scalar", scalar), form, buffer)
+    return _run(plan.DUPLICATE, {"dst": dst}, layouts, ("scalar", scalar), form, buffer)
 
 
 def add(
@@ -258,11 +259,11 @@ def add(
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
     tensors = {"dst": dst, "src0": src0, "src1": src1}
     layouts = layouts_of(repeat_params, BinaryRepeatParams)
-    return _run(table.ADD, tensors, layouts, None, form, buffer, saturate)
+    return _run(plan.ADD, tensors, layouts, None, form, buffer, saturate)
 
 
 def _either_side(
-    row: table.Instruction,
+    row: plan.Instruction,
     dst: Tensor,
     src0: Source,
     src1: Source,
@@ -278,7 +279,7 @@ def _either_side(
 
 
 def _run(
-    row: table.Instruction,
+    row: plan.Instruction,
     tensors: Mapping[str, Source],
     layouts: tuple[Layout, ...],
     scalar: tuple[str, Source] | None,

@@ -16,14 +16,17 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array
 from ascendjax._src.vector.addressing import Layout, Sweep
-from ascendjax._src.vector.buffer import WORD, read_at, regroup, write_at
-from ascendjax._src.vector.movement import (
+from ascendjax._src.vector.buffer import (
+    WORD,
     Compute,
     compute_where,
+    read_at,
+    regroup,
     run_in_order,
     run_listed,
     run_sweep,
     splice,
+    write_at,
 )
 
 _SMALLEST_SIZE = 4096

@@ -1,12 +1,18 @@
-"""The static arguments of an instruction. Each is a pytree with no leaves, so `jit` takes it."""
+"""The static arguments of an instruction. Each is a pytree with no leaves, so `jit` takes it.
+
+From `count`, `mask` and `repeat_time`, as users give them, to the lanes that run.
+"""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
+import numpy as np
 
+from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.vector.addressing import Layout
+from ascendjax._src.vector.addressing import REPEAT_BYTES, Layout, Sweep
 
 T = TypeVar("T")
 
@@ -119,3 +125,166 @@ def layouts_of(params: object, expected: type) -> tuple[Layout, ...]:
     strides = list(vars(params).values())
     operands = len(strides) // 2
     return tuple(map(Layout, strides[:operands], strides[operands:]))
+
+
+# A mask as users give it, and as it is kept: a count of lanes, or words with a bit for each lane.
+MaskLike = int | Sequence[int] | np.ndarray
+Mask = int | tuple[int, ...]
+
+_WORD = 64
+_LARGEST_COUNT = 2**31 - 1
+
+
+def _read_mask(mask: MaskLike) -> Mask:
+    """Returns a contiguous mask as an int, and a bitwise one as a tuple of its words."""
+    if isinstance(mask, int) or (not isinstance(mask, list | tuple) and np.ndim(mask) == 0):
+        return static_int("mask", mask, 0)
+    if len(mask) not in (1, 2):
+        raise AscendError(
+            f"mask has {len(mask)} entries; a bitwise mask is two 64-bit words, [low, high], "
+            "with one bit for each lane."
+        )
+    if isinstance(mask, np.ndarray | jax.Array) and mask.dtype.kind == "f":
+        raise AscendError(
+            f"mask is a {mask.dtype} array, which cannot hold 64 bits exactly. "
+            "Pass a list of ints, or build the array with dtype=np.uint64."
+        )
+    if isinstance(mask, jax.Array) and mask.dtype.itemsize < 8:
+        raise AscendError(
+            f"mask is a JAX array of {mask.dtype}, so its words may have lost their top halves. "
+            "Pass a list of Python ints, known while tracing."
+        )
+    return tuple(static_int(f"mask[{i}]", word, 0, 2**_WORD - 1) for i, word in enumerate(mask))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class MaskRegister:
+    """A core's mask register and mask mode, as a value that calls take in `mask_register`.
+
+    No instruction changes it. `MaskRegister()` is the state after a reset.
+
+    Attributes:
+        mask: what a call with `is_set_mask=False` uses as its mask: an int, or `[low, high]`,
+            the reverse of `SetVectorMask(high, low)`. None activates every lane.
+        counter: counter mode. The mask, the call's or this one, is then the total number of
+            elements; strides apply and `repeat_time` is ignored.
+
+    Examples:
+        >>> x = np.ones(300, np.int16)
+        >>> register = aj.vector.MaskRegister(130, counter=True)
+        >>> int(aj.ands(x, x, 0, is_set_mask=False, mask_register=register).sum())
+        170
+    """
+
+    mask: MaskLike | None = None
+    _: dataclasses.KW_ONLY
+    counter: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "counter", flag(self.counter, "counter"))
+        if self.mask is not None:
+            object.__setattr__(self, "mask", _read_mask(self.mask))
+
+
+def _lanes(mask: Mask, dtype: np.dtype) -> int:
+    width = REPEAT_BYTES // dtype.itemsize
+    if isinstance(mask, int):
+        if mask > width:
+            raise AscendError(
+                f"mask is {mask}, but a repeat has {width} lanes of {dtype}; it must be from 0 to "
+                f"{width}. A contiguous mask counts the lanes of one repeat: for a total, give "
+                "count or use counter mode; for a bit pattern, give [low, high]."
+            )
+        return (1 << mask) - 1
+    if len(mask) * _WORD < width:
+        raise AscendError(
+            f"mask has one word, but a repeat has {width} lanes of {dtype}; give [low, high]."
+        )
+    lanes = sum(word << (_WORD * i) for i, word in enumerate(mask))
+    if lanes >> width:
+        raise AscendError(
+            f"mask[1] is {mask[1]:#x}, but a repeat has only {width} lanes of {dtype}; it must be "
+            "0. The order is [low, high]."
+        )
+    return lanes
+
+
+def _repeats(repeat_time: int | None) -> int:
+    if repeat_time is None:
+        raise AscendError(f"repeat_time is missing; with a mask, give it too, from 0 to {U8}.")
+    repeats = static_int("repeat_time", repeat_time, 0)
+    if repeats > U8:
+        raise AscendError(
+            f"repeat_time is {repeats}; it must be from 0 to {U8}, and the chip would read it as "
+            f"{repeats % (U8 + 1)}. Split the call, or use count or counter mode."
+        )
+    return repeats
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The arguments that say which lanes run, as the caller gave them."""
+
+    count: int | None = None
+    mask: MaskLike | None = None
+    repeat_time: int | None = None
+    is_set_mask: bool = True
+    mask_register: MaskRegister | None = None
+
+    def sweep(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
+        """Checks the arguments and returns their lanes, for elements of this type."""
+        is_set_mask = flag(self.is_set_mask, "is_set_mask")
+        register = MaskRegister() if self.mask_register is None else self.mask_register
+        check_type("mask_register", register, MaskRegister)
+        if self.count is not None:
+            return self._count_form(dtype, layouts)
+        if is_set_mask and self.mask is None:
+            raise AscendError(
+                "count and mask are both missing; give count, or mask with repeat_time. "
+                "To use the mask in a mask_register, give is_set_mask=False."
+            )
+        if not is_set_mask and self.mask_register is None:
+            raise AscendError(
+                "is_set_mask is False, but mask_register is missing. No mask is kept between "
+                "calls: give mask_register=MaskRegister(mask)."
+            )
+        given = self.mask if is_set_mask else register.mask
+        mask = None if given is None else _read_mask(given)
+        width = REPEAT_BYTES // dtype.itemsize
+        if not register.counter:
+            lanes = _lanes(width if mask is None else mask, dtype)
+            return Sweep.masked(dtype.itemsize, lanes, _repeats(self.repeat_time))
+        if mask is None:
+            raise AscendError(
+                "mask_register is in counter mode but holds no count; "
+                "give MaskRegister(elements, counter=True)."
+            )
+        total = mask if isinstance(mask, int) else mask[0]
+        return Sweep.counted(
+            dtype.itemsize, static_int("mask, a count in counter mode,", total, 0, U16 * width)
+        )
+
+    def check_same_on_every_chip(self) -> None:
+        """Refuses a count that the 950 would use, where A2 and A3 would use another mask."""
+        if self.count is None or self.is_set_mask:
+            return
+        if self.mask_register != MaskRegister(self.count, counter=True):
+            raise AscendError(
+                "count is given with is_set_mask=False, where the result depends on the chip. "
+                "The 950 uses count: for that, leave is_set_mask out. A2 and A3 use the mask "
+                "register: for that, leave count out and give MaskRegister(n, counter=True)."
+            )
+
+    def _count_form(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
+        if self.mask is not None or self.repeat_time is not None:
+            extra = "repeat_time" if self.mask is None else "mask"
+            raise AscendError(
+                f"count and {extra} are both given; give count, or mask with repeat_time."
+            )
+        if set(layouts) != {Layout()}:
+            raise AscendError(
+                "count and strides are both given, but the count form takes consecutive elements. "
+                "For strides, give mask and repeat_time, or use counter mode."
+            )
+        return Sweep.counted(dtype.itemsize, static_int("count", self.count, 0, _LARGEST_COUNT))
