@@ -40,10 +40,10 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.ops.reduce import reduce_scatter as reduce_scatter
     from ascendjax._src.ops.simulate import simulate as simulate
     from ascendjax._src.quantization.array import QuantizedArray as QuantizedArray
-    from ascendjax._src.quantization.fake import fake_quantize as fake_quantize
+    from ascendjax._src.quantization.array import split_k as split_k
+    from ascendjax._src.quantization.quantize import fake_quantize as fake_quantize
     from ascendjax._src.quantization.quantize import quantize as quantize
     from ascendjax._src.quantization.quantizer import Quantizer as Quantizer
-    from ascendjax._src.quantization.split import split_k as split_k
     from ascendjax._src.vector.instructions import ands as ands
     from ascendjax._src.vector.params import BinaryConfig as BinaryConfig
     from ascendjax._src.vector.params import UnaryRepeatParams as UnaryRepeatParams

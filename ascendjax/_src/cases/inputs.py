@@ -14,8 +14,7 @@ from ascendjax._src.formats.scale_words import pack_scale
 from ascendjax._src.formats.table import E8M0_BIAS, storage_dtype
 from ascendjax._src.ops.operators import RANK_PARTIAL
 from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.blocks import Shape
-from ascendjax._src.quantization.tiling import tiling_of
+from ascendjax._src.quantization.tiling import Shape, tiling_of
 from ascendjax._src.verification.golden import golden
 
 # A case's tensors by the names of their arguments. Each has a leading rank axis.

@@ -15,8 +15,7 @@ from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
 from ascendjax._src.ops.operators import REDUCE_SCATTER, Operator
 from ascendjax._src.ops.plan import Plan, plan_call, plan_if_taken
 from ascendjax._src.ops.signatures import takes_types
-from ascendjax._src.quantization.blocks import Shape
-from ascendjax._src.quantization.tiling import PER_LINE, PER_TENSOR, Tiling, tiling_of
+from ascendjax._src.quantization.tiling import PER_LINE, PER_TENSOR, Shape, Tiling, tiling_of
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.rows import FLOATS, HALVES, Signature
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascendjax._src.cases.presets import CASE_PRESETS, convert_shards
 from ascendjax._src.ops.simulate import simulate
-from ascendjax._src.quantization.split import split_k
+from ascendjax._src.quantization.array import split_k
 
 _TIMED_CALLS = 3
 

@@ -16,8 +16,8 @@ from ascendjax._src.formats.codecs import bytes_from_codes, element_values
 from ascendjax._src.formats.table import FORMATS, FOUR_BIT
 from ascendjax._src.kernels import host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
-from ascendjax._src.quantization.blocks import ceil_div
 from ascendjax._src.quantization.operand import JaxOperand
+from ascendjax._src.quantization.tiling import ceil_div
 
 MOST_ROWS = 16
 LEAST_WEIGHTS = 2**20

@@ -14,7 +14,7 @@ from jax import lax
 
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels.floats import zeros_like_result
-from ascendjax._src.quantization.blocks import ceil_div
+from ascendjax._src.quantization.tiling import ceil_div
 
 Rows = TypeVar("Rows")  # A pytree whose leaves have one entry for each of the M rows.
 Experts = TypeVar("Experts")  # The same for each expert.

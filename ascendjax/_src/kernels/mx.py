@@ -14,7 +14,7 @@ from ascendjax._src.formats.codecs import element_values, look_up
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.kernels import dot, few_rows
 from ascendjax._src.kernels.floats import float_dot
-from ascendjax._src.quantization import blocks
+from ascendjax._src.quantization import tiling
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import MX, MX_BLOCK
 
@@ -75,11 +75,11 @@ def _fold(x: Operand[jax.Array], dtype: type) -> jax.Array:
     factors = np.zeros(256, np.float32)
     factors[codes] = 2.0 ** (codes - E8M0_BIAS)
     factors[E8M0_NAN] = exact.NAN
-    factor = blocks.per_block(look_up(factors, x.scale))
+    factor = tiling.per_block(look_up(factors, x.scale))
     values = element_values(x.codes, x.element_type)
-    values = blocks.to_blocks(values, MX.block_in(x.codes.shape, x.k_axis))
+    values = tiling.to_blocks(values, MX.block_in(x.codes.shape, x.k_axis))
     folded = jnp.where((factor == 0) & (values != 0), exact.NAN, values * factor)
-    return blocks.from_blocks(dot.drop_zero_bits(folded, dtype), x.codes.shape)
+    return tiling.from_blocks(dot.drop_zero_bits(folded, dtype), x.codes.shape)
 
 
 def _lowest_exponent(x: Operand[jax.Array]) -> jax.Array | int:
@@ -99,7 +99,7 @@ def _redo_by_blocks(
 
     It is one flat loop over tiles of rows and their k-blocks, as every layer has to compile it.
     """
-    m, count = x1.lines, blocks.ceil_div(x1.k, MX_BLOCK)
+    m, count = x1.lines, tiling.ceil_div(x1.k, MX_BLOCK)
     rows, width = min(m, _ROWS), min(x1.k, MX_BLOCK)
 
     def add_block(trip: jax.Array, y: jax.Array) -> jax.Array:
@@ -117,7 +117,7 @@ def _redo_by_blocks(
         total = jnp.where(block == 0, 0, lax.dynamic_slice_in_dim(y, top, rows))
         return lax.dynamic_update_slice_in_dim(y, total + term, top, 0)
 
-    trips = jnp.where(extreme, jnp.int32(blocks.ceil_div(m, rows) * count), 0)
+    trips = jnp.where(extreme, jnp.int32(tiling.ceil_div(m, rows) * count), 0)
     return lax.fori_loop(jnp.int32(0), trips, add_block, y)
 
 

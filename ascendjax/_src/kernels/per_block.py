@@ -14,8 +14,8 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.kernels import dot, few_rows
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, zeros_like_result
-from ascendjax._src.quantization.blocks import ceil_div
 from ascendjax._src.quantization.operand import Operand, common_k_block
+from ascendjax._src.quantization.tiling import ceil_div
 
 Index = jax.Array | int
 State = TypeVar("State")

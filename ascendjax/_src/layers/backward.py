@@ -15,7 +15,7 @@ from ascendjax._src.kernels.floats import float_dot
 from ascendjax._src.layers.factors import Factor, keys_for
 from ascendjax._src.layers.groups import round_trip_in_groups, without_spare_rows
 from ascendjax._src.layers.recipe import Recipe
-from ascendjax._src.quantization.fake import round_trip
+from ascendjax._src.quantization.quantize import round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
 

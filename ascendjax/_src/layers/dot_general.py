@@ -18,8 +18,7 @@ from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.layers.simulated_ranks import product_on_simulated_ranks
 from ascendjax._src.layers.stacks import Axes, as_stack, weight_stack
-from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.given_scales import Static
+from ascendjax._src.quantization.array import QuantizedArray, Static
 
 Numbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]  # The contracted axes, the batch axes.
 OutSharding = jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None

@@ -13,7 +13,7 @@ from ascendjax._src.layers.storage import plan_product
 from ascendjax._src.ops.call import Keywords
 from ascendjax._src.ops.operators import GROUPED
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.quantization.given_scales import Static
+from ascendjax._src.quantization.array import Static
 
 
 def grouped_product(

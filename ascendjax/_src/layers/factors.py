@@ -7,9 +7,8 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import renaming
-from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.fake import round_trip
-from ascendjax._src.quantization.given_scales import Static
+from ascendjax._src.quantization.array import QuantizedArray, Static
+from ascendjax._src.quantization.quantize import round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
 
 MaybeQuantized = jax.Array | QuantizedArray

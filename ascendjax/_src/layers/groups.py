@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.quantization.fake import round_trip
-from ascendjax._src.quantization.given_scales import Static
-from ascendjax._src.quantization.quantize import quantize_checked
+from ascendjax._src.quantization.array import Static
+from ascendjax._src.quantization.quantize import quantize_checked, round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
 

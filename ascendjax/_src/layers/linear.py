@@ -18,12 +18,10 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives, operators
 from ascendjax._src.ops.call import Matrix
 from ascendjax._src.ops.splits import layer_splits
-from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.blocks import Shape
-from ascendjax._src.quantization.given_scales import Static, read_static
+from ascendjax._src.quantization.array import QuantizedArray, Static, read_static
 from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
-from ascendjax._src.quantization.tiling import other_axis, tiling_of
+from ascendjax._src.quantization.tiling import Shape, other_axis, tiling_of
 from ascendjax._src.targets.rows import INVALID_ARGUMENT
 
 

@@ -25,8 +25,7 @@ from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.ops.signatures import Violation
-from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.given_scales import Static
+from ascendjax._src.quantization.array import QuantizedArray, Static
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 
 

@@ -21,8 +21,7 @@ from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.layers.stacks import as_stack, weight_stack
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.ops.group_list import read_groups
-from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.given_scales import Static
+from ascendjax._src.quantization.array import QuantizedArray, Static
 
 
 def ragged_dot_with(

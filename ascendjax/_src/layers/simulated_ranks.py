@@ -6,9 +6,7 @@ import numpy as np
 
 from ascendjax._src.layers.product import Layer, product
 from ascendjax._src.ops.operators import REDUCE_SCATTER
-from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.given_scales import Static
-from ascendjax._src.quantization.split import split_k
+from ascendjax._src.quantization.array import QuantizedArray, Static, split_k
 
 _AXIS = "ascendjax_simulated_rank"
 

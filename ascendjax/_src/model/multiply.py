@@ -15,7 +15,7 @@ from ascendjax._src.layers.ragged_dot import layer_ragged_dot
 from ascendjax._src.model import equations
 from ascendjax._src.model.products import Product
 from ascendjax._src.model.rules import RowParallel, Rule, recipe_of
-from ascendjax._src.quantization.given_scales import Static
+from ascendjax._src.quantization.array import Static
 
 
 def layer_for(rule: Rule, target: str | None, comm_mode: str | None) -> Layer:

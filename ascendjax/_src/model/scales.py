@@ -11,8 +11,8 @@ from ascendjax._src.arguments import is_known, scale_array
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.model.products import Product
 from ascendjax._src.model.rewrite import Context
+from ascendjax._src.quantization.array import Static, read_zero_point
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
-from ascendjax._src.quantization.given_scales import Static, read_zero_point
 from ascendjax._src.quantization.quantizer import Quantizer
 
 Scales = dict[str, dict[str, jax.Array]]

@@ -7,8 +7,8 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS, storage_dtype
 from ascendjax._src.ops.call import Call, Inputs, check_types
 from ascendjax._src.ops.signatures import Violation, describe_scales, fit, scale_fits, takes_types
-from ascendjax._src.quantization.blocks import ceil_div
 from ascendjax._src.quantization.operand import Spec
+from ascendjax._src.quantization.tiling import ceil_div
 from ascendjax._src.targets.chips import TARGETS, get_target
 from ascendjax._src.targets.reduce_scatter import UNKNOWN_SUM
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, CommMode, Signature, SumRule, Support

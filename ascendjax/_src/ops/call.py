@@ -17,7 +17,6 @@ from ascendjax._src.ops.group_size import GroupSize, read_group_size
 from ascendjax._src.ops.held_scales import with_usual_scale
 from ascendjax._src.ops.operators import OPERATORS, Operator
 from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import (
     Leaf,
     Operand,
@@ -26,6 +25,7 @@ from ascendjax._src.quantization.operand import (
     dtype_in_jax,
     weight_axis,
 )
+from ascendjax._src.quantization.tiling import Shape
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ascendjax._src import exact
-from ascendjax._src.quantization.given_scales import E8M0_DTYPES
+from ascendjax._src.quantization.array import E8M0_DTYPES
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import MX
 

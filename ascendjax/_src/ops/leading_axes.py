@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.quantization.blocks import Shape
-from ascendjax._src.quantization.given_scales import E8M0_DTYPES
+from ascendjax._src.quantization.array import E8M0_DTYPES
 from ascendjax._src.quantization.operand import Operand
+from ascendjax._src.quantization.tiling import Shape
 
 if TYPE_CHECKING:
     from ascendjax._src.ops.call import Inputs

@@ -22,8 +22,8 @@ from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, RANK_PARTIAL, REDUC
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.schemes import SCHEMES, Scheme
 from ascendjax._src.ops.value_checks import checked_values
-from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import Operand, Spec, common_k_block
+from ascendjax._src.quantization.tiling import Shape
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, TILING_FAILED, OnChip, Step
 
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2

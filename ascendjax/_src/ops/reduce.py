@@ -19,7 +19,7 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import collectives
 from ascendjax._src.ops.plan import check_rows_divide
 from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
-from ascendjax._src.quantization.blocks import Shape, ceil_div
+from ascendjax._src.quantization.tiling import Shape, ceil_div
 from ascendjax._src.targets.rows import INVALID_ARGUMENT
 
 

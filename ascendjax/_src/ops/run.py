@@ -14,8 +14,8 @@ from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
 from ascendjax._src.ops.steps import by_lines, rank_partial
-from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import Operand
+from ascendjax._src.quantization.tiling import Shape
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

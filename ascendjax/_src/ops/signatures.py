@@ -7,9 +7,8 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0
 from ascendjax._src.ops.call import Call, Inputs
 from ascendjax._src.ops.tilings import in_words, with_tilings
-from ascendjax._src.quantization.blocks import ceil_div
 from ascendjax._src.quantization.operand import Operand, Spec
-from ascendjax._src.quantization.tiling import MX_BLOCK, Tiling
+from ascendjax._src.quantization.tiling import MX_BLOCK, Tiling, ceil_div
 from ascendjax._src.targets.rows import Scale, Signature
 
 _GROUPS = {

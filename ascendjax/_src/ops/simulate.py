@@ -23,7 +23,7 @@ from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.ops.splits import operator_splits
 from ascendjax._src.ops.steps import by_lines, rank_partial
-from ascendjax._src.quantization.blocks import ceil_div
+from ascendjax._src.quantization.tiling import ceil_div
 
 Driver = Literal["pmap", "shard_map", "serial"]
 _AXIS = "rank"

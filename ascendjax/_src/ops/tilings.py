@@ -7,13 +7,13 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
 from ascendjax._src.ops.call import Call, Inputs
 from ascendjax._src.ops.group_size import GroupSize
-from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import Operand, Spec
 from ascendjax._src.quantization.tiling import (
     MX,
     MX_BLOCK,
     PER_LINE,
     PER_TENSOR,
+    Shape,
     Tiling,
     other_axis,
 )

@@ -1,6 +1,17 @@
-"""Codes with their scales, as a pytree."""
+"""The static fields of a QuantizedArray as JSON, for saved files and for `jax.export`.
+
+Codes with their scales, as a pytree.
+
+Reads the scales and zero points that users bring: a checkpoint's, or static ones.
+
+Splitting the contracted axis over ranks.
+"""
 
 import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args, overload
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +19,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import Array, as_array, scale_array
-from ascendjax._src.errors import AscendError, renaming
+from ascendjax._src.arguments import AnyArray, Array, as_array, is_known, scale_array
+from ascendjax._src.errors import AscendError, bad_argument, check_choice, renaming, static_int
 from ascendjax._src.formats.codecs import (
     check_unpacked,
     codes_from_bytes,
@@ -18,20 +29,47 @@ from ascendjax._src.formats.codecs import (
     plain_codes,
 )
 from ascendjax._src.formats.table import E8M0, FORMATS
-from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization import statics
-from ascendjax._src.quantization.default_axis import AxisSource, read_axis
-from ascendjax._src.quantization.dequantize import dequantize
-from ascendjax._src.quantization.given_scales import (
-    E8M0_DTYPES,
-    Static,
-    check_fits_one_axis,
-    is_stack_of_scales,
-    read_zero_point,
-    stored_scale,
-)
+from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
+from ascendjax._src.quantization import tiling
+from ascendjax._src.quantization.default_axis import AxisSource, is_square, read_axis
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
-from ascendjax._src.quantization.tiling import other_axis, tiling_of
+from ascendjax._src.quantization.tiling import PER_LINE, Shape, dequantize, other_axis, tiling_of
+
+# quantizer, axis, k, kept and axis_source.
+Statics = tuple[Quantizer, int, int, int | None, AxisSource]
+
+_EXPORT_VERSION = 1
+
+
+def to_json(statics: Statics) -> dict[str, object]:
+    """The fields as plain values."""
+    quantizer, axis, k, kept, source = statics
+    sizes = {"k": int(k), "kept": None if kept is None else int(kept)}
+    return {"quantizer": dataclasses.asdict(quantizer), "axis": axis, "axis_is": source} | sizes
+
+
+def from_json(fields: Mapping[str, Any]) -> Statics:
+    """The inverse of `to_json`."""
+    axis, source = static_int("axis", fields["axis"], high=-1), fields["axis_is"]
+    check_choice("axis_is", source, get_args(AxisSource))
+    kept = None if fields["kept"] is None else static_int("kept", fields["kept"], 0)
+    return Quantizer(**fields["quantizer"]), axis, static_int("k", fields["k"], 0), kept, source
+
+
+def serialize(statics: Statics) -> bytes:
+    """The fields as `jax.export` stores them."""
+    return json.dumps({"version": _EXPORT_VERSION} | to_json(statics)).encode()
+
+
+def deserialize(data: bytes) -> Statics:
+    """The inverse of `serialize`."""
+    fields = json.loads(data)
+    if fields["version"] != _EXPORT_VERSION:
+        raise AscendError(
+            f"The exported function has a QuantizedArray of version {fields['version']}, and this "
+            f"release reads version {_EXPORT_VERSION}. Upgrade ascendjax."
+        )
+    return from_json(fields)
 
 
 @jax.tree_util.register_dataclass
@@ -170,8 +208,8 @@ class QuantizedArray:
 jax.export.register_pytree_node_serialization(
     QuantizedArray,
     serialized_name="ascendjax.QuantizedArray",
-    serialize_auxdata=statics.serialize,
-    deserialize_auxdata=statics.deserialize,
+    serialize_auxdata=serialize,
+    deserialize_auxdata=deserialize,
 )
 
 
@@ -287,3 +325,247 @@ def _check_whole_blocks(q: QuantizedArray, axis: int, quantized: int, argument: 
             f"multiple of {stored_together}, so the later parts would take the wrong scales. "
             "Join the float arrays first, and then quantize."
         )
+
+
+E8M0_DTYPES = (E8M0, "uint8")
+
+
+class Static(NamedTuple):
+    """What a user gives to quantize with, in place of what the data would give."""
+
+    scale: Array
+    zero_point: Array | None = None
+
+
+def stored_scale(scale: Array, quantizer: Quantizer, shape: Shape, axis: int) -> jax.Array:
+    """Checks the scales of an array of `shape`, and lays them out as the operators take them."""
+    granularity, tiling = quantizer.granularity, tiling_of(quantizer.granularity)
+    expected, grid = tiling.stored_shape(shape, axis), tiling.grid_shape(shape, axis)
+    if tiling.powers_of_two:
+        if scale.dtype.name not in E8M0_DTYPES:
+            complaint = f"is {scale.dtype}; MX scales are {E8M0} or its uint8 codes."
+            raise bad_argument("scale", complaint)
+        if scale.shape == grid:
+            return tiling.from_grid(exact.opaque(jnp.array(scale)), axis)
+        if scale.shape == expected:
+            return codes_from_bytes(exact.opaque(jnp.array(scale)), FORMATS[E8M0])
+    else:
+        if not jnp.issubdtype(scale.dtype, jnp.floating) or scale.dtype.itemsize < 2:
+            raise bad_argument("scale", f"is {scale.dtype}; {granularity!r} scales are float32.")
+        spellings = [expected, grid]
+        if tiling.per_tensor:
+            spellings.append(())
+        if tiling == PER_LINE:
+            spellings.append(tuple(np.delete(grid, axis).tolist()))
+        if scale.shape in spellings:
+            return jnp.array(scale, jnp.float32).reshape(expected)
+        if tiling.per_tensor and is_stack_of_scales(scale.shape, shape):
+            return jnp.array(scale, jnp.float32)
+    complaint = (
+        f"has shape {scale.shape}, but {granularity!r} scales for shape {shape} with "
+        f"contracted axis {axis} are {expected}. A ragged last block has a scale too; check axis."
+    )
+    if isinstance(granularity, tuple) and granularity[0] != granularity[1]:
+        complaint += " A block's second size is the one along k, however the matrix is stored."
+    raise bad_argument("scale", complaint)
+
+
+def is_stack_of_scales(scale: Shape, shape: Shape) -> bool:
+    """Whether these are per-tensor arrays stacked on leading axes, as vmap returns them."""
+    stack = len(scale) - 1
+    return scale == (*shape[:stack], 1) and stack < len(shape)
+
+
+def static_grid(scale: Array, quantizer: Quantizer, shape: Shape, axis: int) -> jax.Array:
+    """A static scale as a grid. One number serves every block."""
+    tiling = tiling_of(quantizer.granularity)
+    grid = tiling.grid_shape(shape, axis)
+    whole = jnp.broadcast_to(scale.reshape(()), grid) if scale.size == 1 else scale
+    stored = stored_scale(whole, quantizer, shape, axis)
+    if not tiling.per_tensor:
+        return tiling.to_grid(stored, shape, axis)
+    if stored.size != math.prod(grid):
+        complaint = f"has shape {scale.shape}, but a per-tensor scale is one number."
+        raise bad_argument("scale", complaint)
+    return stored.reshape(grid)
+
+
+def read_zero_point(zero_point: object, argument: str, quantizer: Quantizer) -> Array | None:
+    """A user's zero point in float32. An asymmetric quantizer needs one, and no other takes one."""
+    if quantizer.symmetric:
+        if zero_point is not None:
+            fix = "Make it with symmetric=False, or leave the zero point out."
+            raise bad_argument(argument, f"is given, but the quantizer is symmetric. {fix}")
+        return None
+    if zero_point is None:
+        fix = "give one with the scale, as from quantizer.scale_and_zero_point_for."
+        raise bad_argument(argument, f"is missing, but the quantizer has symmetric=False; {fix}")
+    array = scale_array(zero_point, argument)
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    if not (is_float or jnp.issubdtype(array.dtype, jnp.signedinteger)):
+        raise bad_argument(
+            argument,
+            f"is {array.dtype}; pass signed integers or floats. The codes are signed, so take "
+            f"{-FORMATS[quantizer.format].min:.0f} from the zero point of unsigned ones.",
+        )
+    return exact.widen(array) if isinstance(array, jax.Array) else array.astype(np.float32)
+
+
+def read_static(
+    scale: object, zero_point: object, prefix: str, x: Array, quantizer: Quantizer, axis: int | None
+) -> Static | None:
+    """The arguments `<prefix>scale` and `<prefix>zero_point`, if they are given.
+
+    Call it outside jit, where values can be seen. `axis` is None where the user stated none.
+    """
+    if scale is None and zero_point is None:
+        return None
+    zeros = read_zero_point(zero_point, f"{prefix}zero_point", quantizer)
+    if scale is None:
+        complaint = f"is given without {prefix}scale; give both, or neither for dynamic ones."
+        raise bad_argument(f"{prefix}zero_point", complaint)
+    static = Static(scale_array(scale, f"{prefix}scale"), zeros)
+    if axis is None:
+        check_fits_one_axis(static, prefix, quantizer, x.shape)
+    if _zero_scale_meets_data(static.scale, x, quantizer, read_axis(axis, x.shape)[0]):
+        raise bad_argument(
+            f"{prefix}scale",
+            "holds 0, which would turn every value under it into 0. Give a positive scale, such "
+            "as quantizer.scale_for(amax) for an amax above 0.",
+        )
+    return static
+
+
+def static_grids(
+    static: Static, quantizer: Quantizer, shape: Shape, axis: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """The scales and the zero points, each as a grid."""
+    scales = static_grid(static.scale, quantizer, shape, axis)
+    if static.zero_point is None:
+        return scales, None
+    with renaming(scale="zero_point"):
+        return scales, static_grid(static.zero_point, quantizer, shape, axis)
+
+
+def check_fits_one_axis(given: Static, prefix: str, quantizer: Quantizer, shape: Shape) -> None:
+    """Refuses flat per-channel scales or zero points for a square matrix of no stated axis."""
+    if tiling_of(quantizer.granularity) != PER_LINE or not is_square(shape):
+        return
+    for name, array in given._asdict().items():
+        if array is not None and array.shape == shape[:-1]:
+            columns = "pass axis=-2"
+            if prefix:
+                columns = "divide x by them first: a 'channel' scale cannot vary along k"
+            raise bad_argument(
+                prefix + name,
+                f"has shape {array.shape}, which fits either axis of a square matrix. If there is "
+                f"one for each row, pass shape {(*shape[:-1], 1)}. If one for each column, "
+                f"{columns}.",
+            )
+
+
+def _zero_scale_meets_data(scale: Array, x: Array, quantizer: Quantizer, axis: int) -> bool:
+    """Whether a scale is known to be 0 on a block that is known to hold more than zeros."""
+    tiling = tiling_of(quantizer.granularity)
+    if tiling.powers_of_two or not (is_known(scale) and is_known(x)):
+        return False
+    is_zero = np.abs(np.asarray(scale).astype(np.float32)) < exact.LEAST_NORMAL
+    if not is_zero.any():
+        return False
+    grid = tiling.grid_shape(x.shape, axis)
+    if is_zero.size not in (1, math.prod(grid)):
+        return False  # Reading it as a grid will refuse it.
+    is_zero = np.resize(is_zero, grid)
+    nonzero = np.nonzero(np.asarray(x).astype(np.float32))
+    block = tiling.block_in(x.shape, axis)
+    return bool(is_zero[tuple(i // size for i, size in zip(nonzero, block, strict=True))].any())
+
+
+def _ranks_first(arguments: Mapping[str, Any]) -> Splits:
+    """On a mesh, the ranks are split as k was."""
+    x = arguments["x"]
+    splits = splits_of(x)
+    if not splits:
+        return []
+    axis = x.axis if isinstance(x, QuantizedArray) else arguments["axis"]
+    axis = -1 if axis is None else axis
+    of_k, splits[axis] = splits[axis], ()
+    return [of_k, *splits]
+
+
+@overload
+def split_k(x: QuantizedArray, ranks: int, *, axis: int | None = ...) -> QuantizedArray: ...
+@overload
+def split_k(x: AnyArray, ranks: int, *, axis: int | None = ...) -> AnyArray: ...
+@on_any_mesh(_ranks_first)
+def split_k(
+    x: Array | QuantizedArray, ranks: int, *, axis: int | None = None
+) -> Array | QuantizedArray:
+    """Cuts the contracted axis into equal shards and stacks them on a new leading rank axis.
+
+    The values do not change. A QuantizedArray's scales are regrouped, which is exact when no
+    block of a shard straddles two of the original blocks; any other split is refused.
+    Differentiable in a float array or a float scale.
+
+    Args:
+        x: an array or a QuantizedArray.
+        ranks: the number of shards, which must divide k.
+        axis: the contracted axis. By default a QuantizedArray's own, and otherwise the last.
+
+    Examples:
+        >>> aj.split_k(jnp.ones((256, 16)), 4, axis=0).shape
+        (4, 64, 16)
+    """
+    ranks = static_int("ranks", ranks, 1)
+    if not isinstance(x, QuantizedArray):
+        array = as_array(x, "x")
+        return _split(array, ranks, read_axis(axis, array.shape)[0])  # type: ignore[type-var]
+    if axis not in (None, -1) and read_axis(axis, x.shape)[0] != x.axis:
+        raise AscendError(
+            f"axis is {axis}, but x was quantized with contracted axis {x.axis + len(x.shape)}. "
+            "Leave axis out, or quantize along the axis that the matmul contracts."
+        )
+    check_intact(x, "x")
+    codes = _split(x.codes, ranks, x.axis)
+    # Shards of a matrix that is not square say which axis is k, and so does a stated axis.
+    in_doubt = x.axis_source == "default of a square" and axis is None
+    return dataclasses.replace(
+        x,
+        codes=codes,
+        scale=_split_scale(x, x.scale, ranks),
+        zero_point=None if x.zero_point is None else _split_scale(x, x.zero_point, ranks),
+        axis_source=x.axis_source if in_doubt else "stated",
+        k=codes.shape[x.axis],
+    )
+
+
+def _split(x: AnyArray, ranks: int, axis: int) -> AnyArray:
+    k, position = x.shape[axis], x.ndim + axis
+    if k % ranks:
+        raise AscendError(
+            f"k is {k}, which {ranks} ranks cannot share equally. "
+            f"Pad it with zeros to {tiling.ceil_div(k, ranks) * ranks}, or check axis."
+        )
+    shards = x.reshape(*x.shape[:position], ranks, k // ranks, *x.shape[position + 1 :])
+    return x.__array_namespace__().moveaxis(shards, position, 0)
+
+
+def _split_scale(q: QuantizedArray, scale: jax.Array, ranks: int) -> jax.Array:
+    """Splits q's scale, or its zero point, which is laid out alike."""
+    tiling = tiling_of(q.quantizer.granularity)
+    if not tiling.varies_along_k:
+        return jnp.broadcast_to(scale, (ranks, *scale.shape))
+    grid = tiling.to_grid(exact.opaque(scale), q.shape, q.axis)
+    k, width = q.shape[q.axis], tiling.block_in(q.shape, q.axis)[q.axis]
+    shard = k // ranks
+    starts = np.arange(0, shard, width)
+    offsets = shard * np.arange(ranks)[:, None]
+    source = (offsets + starts) // width
+    if (source != (offsets + np.minimum(starts + width, shard) - 1) // width).any():
+        raise AscendError(
+            f"k = {k} over {ranks} ranks gives shards of {shard}, so a shard starts inside a block "
+            f"of {width} and no regrouping of the scales is exact. Split the float array first and "
+            f"quantize each shard, or pad k to a multiple of {ranks * width}."
+        )
+    grids = _split(jnp.take(grid, source.ravel(), axis=q.axis), ranks, q.axis)
+    return tiling.from_grid(grids, q.axis)

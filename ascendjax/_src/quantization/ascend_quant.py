@@ -13,7 +13,7 @@ from ascendjax._src.formats import codecs
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization.blocks import Shape, axis_from_end
+from ascendjax._src.quantization.tiling import Shape, axis_from_end
 
 
 @on_any_mesh()

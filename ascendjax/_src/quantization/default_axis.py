@@ -6,7 +6,7 @@ shows the mistake. So a QuantizedArray records the fact in its tree structure.
 
 from typing import Literal
 
-from ascendjax._src.quantization.blocks import Shape, axis_from_end
+from ascendjax._src.quantization.tiling import Shape, axis_from_end
 
 # The shards of a square matrix stay in doubt, though they are not square.
 AxisSource = Literal["stated", "default", "default of a square"]

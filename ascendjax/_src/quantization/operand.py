@@ -21,11 +21,9 @@ from ascendjax._src.formats.codecs import (
 from ascendjax._src.formats.scale_words import unpack_scale
 from ascendjax._src.formats.table import FORMATS, dtype_name, element_type
 from ascendjax._src.gradients import refuse_gradient
-from ascendjax._src.quantization import blocks
 from ascendjax._src.quantization.array import QuantizedArray, check_intact, check_signed
 from ascendjax._src.quantization.default_axis import is_square
-from ascendjax._src.quantization.dequantize import dequantize
-from ascendjax._src.quantization.tiling import PER_TENSOR, Tiling, other_axis, tiling_of
+from ascendjax._src.quantization.tiling import PER_TENSOR, Tiling, dequantize, other_axis, tiling_of
 
 
 class Spec(NamedTuple):
@@ -155,8 +153,8 @@ class Operand(Generic[Leaf]):
             if not tiling.varies_along_k:
                 return jnp.broadcast_to(grid, fine_shape)
             kept, contracted = self.block
-            repeats = kept, blocks.ceil_div(contracted, k_block or contracted)
-            return blocks.expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
+            repeats = kept, tiling.ceil_div(contracted, k_block or contracted)
+            return tiling.expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
 
         scale, zero_point = jax.tree.map(refined, (scale, self.zero_point))
         return dataclasses.replace(self, scale=scale, zero_point=zero_point, tiling=fine)

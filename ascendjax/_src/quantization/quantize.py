@@ -1,7 +1,13 @@
-"""From floats to codes and scales."""
+"""From floats to codes and scales.
+
+Quantized values that carry straight-through gradients.
+
+How each chip's dynamic quantizer finds float32 scales, and applies them.
+"""
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +16,29 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import TargetName, float_array, prng_key
+from ascendjax._src.arguments import Array, TargetName, flag, float_array, prng_key
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats import codecs
+from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
-from ascendjax._src.gradients import refuse_gradient
+from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization import blocks
-from ascendjax._src.quantization.array import QuantizedArray, whole_array
+from ascendjax._src.quantization import tiling
+from ascendjax._src.quantization.array import (
+    QuantizedArray,
+    Static,
+    read_static,
+    static_grid,
+    static_grids,
+    whole_array,
+)
 from ascendjax._src.quantization.default_axis import read_axis
-from ascendjax._src.quantization.dynamic import Scaling, check_chip_has, scaling_of
-from ascendjax._src.quantization.given_scales import Static, read_static, static_grids
-from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
+from ascendjax._src.quantization.quantizer import (
+    Quantizer,
+    check_quantizer,
+    scale_and_zero_point_of,
+    scale_of,
+)
 from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import get_target
 
@@ -104,7 +121,7 @@ def quantize_checked(
         raise AscendError(f"x has shape {x.shape}, with nothing along k; skip the call.")
     x, static = exact.opaque((refuse_gradient(x, _NO_GRADIENT), static))
     tiling = tiling_of(quantizer.granularity)
-    tiles = blocks.to_blocks(x, tiling.block_in(x.shape, axis))
+    tiles = tiling.to_blocks(x, tiling.block_in(x.shape, axis))
     amax = _largest_magnitude(tiles)
     format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     if static is None:
@@ -126,7 +143,7 @@ def quantize_checked(
     else:
         codes = cast(scaling.apply(tiles))
     scale, zero_point = jax.tree.map(lambda grid: tiling.from_grid(grid, axis), grids)
-    return whole_array(blocks.from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
+    return whole_array(tiling.from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
 
 
 def _largest_magnitude(tiles: jax.Array) -> jax.Array:
@@ -148,8 +165,8 @@ def _over_mx_scales(
         shift = jnp.where(grid == 0, _TO_ZERO, shift)
     x, shift, is_nan = (
         exact.widen(tiles),
-        blocks.per_block(shift),
-        blocks.per_block(grid == E8M0_NAN),
+        tiling.per_block(shift),
+        tiling.per_block(grid == E8M0_NAN),
     )
     # Only a static scale can be 2**127, whose reciprocal is subnormal. And rounding down gives a
     # negative quotient a nonzero code, however small it is.
@@ -163,3 +180,220 @@ def _over_mx_scales(
     factor = exact.power_of_two(jnp.maximum(jnp.where(is_subnormal, shift - 149, shift), -127))
     scaled = jnp.where(is_subnormal, exact.from_bits(as_integer), x) * factor
     return jnp.where(is_nan, exact.NAN, scaled)
+
+
+# amax / (amax * (1 / MAX)) rounds three times, so a block's own maximum can land just past MAX.
+_ROUNDING_SLACK = np.float32(1 + 2.0**-21)
+_HALF_A_STEP = np.float32(0.5 + 2.0**-13)  # With that slack on a quotient of up to 255.
+
+
+@on_any_mesh()
+def fake_quantize(
+    x: ArrayLike,
+    quantizer: Quantizer,
+    *,
+    axis: int | None = None,
+    key: jax.Array | None = None,
+    scale: ArrayLike | None = None,
+    zero_saturated: bool = False,
+    zero_point: ArrayLike | None = None,
+) -> jax.Array:
+    """`quantize(x).dequantize()` in x's dtype, with a straight-through gradient.
+
+    The derivative in x is 1, and a scale computed from x is a constant. The derivative in a given
+    float32 `scale` is that of learned step size quantization, with no further factor:
+    `code - x / scale`, or `code` where the cast clipped. There `code` has had any zero point
+    taken from it, and the derivative in a given zero point is `-scale` where the cast clipped and
+    0 elsewhere. Both modes work, to any order. A block that holds NaN or Inf becomes NaN.
+
+    Args:
+        x: float16, bfloat16 or float32, of any shape. float64 is computed in float32.
+        quantizer: the format and the granularity.
+        axis: the axis that a matmul will contract, by default the last.
+        key: a PRNG key, for stochastic rounding.
+        scale: a static or learned scale, as for `quantize`.
+        zero_saturated: whether the derivative in x is 0 where the cast clipped.
+        zero_point: static or learned, as for `quantize`.
+
+    Examples:
+        >>> int8 = aj.Quantizer("int8", "tensor")
+        >>> f = lambda x: aj.fake_quantize(x, int8, scale=1.0, zero_saturated=True)
+        >>> x = jnp.array([2.4, 300.0])
+        >>> f(x).tolist(), jax.grad(lambda x: f(x).sum())(x).tolist()
+        ([2.0, 127.0], [1.0, 0.0])
+    """
+    check_quantizer(quantizer)
+    zero_saturated = flag(zero_saturated, "zero_saturated")
+    values = float_array(x, "x")
+    k_axis, _ = read_axis(axis, values.shape)
+    static = read_static(scale, zero_point, "", values, quantizer, axis)
+    return _fake_quantize(values, prng_key(key), static, quantizer, k_axis, zero_saturated)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _fake_quantize(
+    x: jax.Array,
+    key: jax.Array | None,
+    static: Static | None,
+    quantizer: Quantizer,
+    axis: int,
+    zero_saturated: bool,
+) -> jax.Array:
+    x, static = exact.opaque((x, static))
+    _, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
+    return values.astype(x.dtype)
+
+
+def round_trip(
+    x: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    key: jax.Array | None,
+    static: Static | None = None,
+    zero_saturated: bool = False,
+) -> tuple[QuantizedArray, jax.Array]:
+    """Quantizes `x`. Returns the codes, and their float32 values with the gradient."""
+    tiling = tiling_of(quantizer.granularity)
+    if tiling.powers_of_two and static is not None:
+        message = "MX scales are powers of two and cannot be learned."
+        static = Static(refuse_gradient(jnp.asarray(static.scale), message))
+    constant, fixed = lax.stop_gradient((x, static))
+    q = quantize_checked(constant, quantizer, axis, key_for(quantizer, key), fixed)
+    surrogate = exact.widen(x)
+    learned = None if tiling.powers_of_two else static
+    if zero_saturated or learned is not None:
+        clipped, slope = _against_grid(exact.widen(constant), q)
+        if zero_saturated:
+            surrogate = jnp.where(clipped, 0, surrogate)
+        if learned is not None:
+            surrogate += slope * _for_each_element(learned.scale, q)
+            if learned.zero_point is not None:
+                surrogate -= jnp.where(clipped, _spread(q.scale, q), 0) * _for_each_element(
+                    learned.zero_point, q
+                )
+    return q, straight_through(q.dequantize(), surrogate)
+
+
+def _against_grid(x: jax.Array, q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
+    """Where the cast clipped, and each value's derivative in its scale."""
+    scale = _spread(q.scale, q)
+    if tiling_of(q.quantizer.granularity).powers_of_two:
+        scaled = exact.ldexp(x, E8M0_BIAS - scale.astype(jnp.int32))
+    else:
+        scaled = jnp.where(x == 0, 0, exact.divide(x, scale))
+    format = FORMATS[q.quantizer.format]
+    code = element_values(q.codes, format.name)
+    at_an_end = (code == format.max) | (code == format.min)
+    if q.zero_point is None:
+        clipped = at_an_end & (jnp.abs(scaled) > jnp.abs(code) * _ROUNDING_SLACK)
+    else:
+        code -= _spread(q.zero_point, q)
+        # Rounding the zero point moves a block's own ends by up to half a step, which is no clip.
+        clipped = at_an_end & (jnp.abs(scaled - code) > _HALF_A_STEP)
+    return clipped, jnp.where(clipped, code, code - scaled)
+
+
+def _spread(stored: jax.Array, q: QuantizedArray) -> jax.Array:
+    """q's scale or its zero point, once for each code."""
+    tiling = tiling_of(q.quantizer.granularity)
+    return tiling.spread(tiling.to_grid(stored, q.shape, q.axis), q.shape, q.axis)
+
+
+def _for_each_element(given: Array, q: QuantizedArray) -> jax.Array:
+    """A static scale or zero point, in a shape that broadcasts against the codes."""
+    scale = exact.widen(jnp.asarray(given))
+    if scale.size == 1:
+        return scale.reshape(())
+    grid = static_grid(scale, q.quantizer, q.shape, q.axis)
+    return tiling_of(q.quantizer.granularity).spread(grid, q.shape, q.axis)
+
+
+_ONE = np.float32(1)
+LEAST_RECIPROCAL_SCALE = np.float32(1e-12)
+
+
+class Scaling(NamedTuple):
+    """What takes values to codes. Each array is a grid, with one entry for each block.
+
+    Attributes:
+        scale, zero_point: as a QuantizedArray holds them.
+        factor: what the kernel multiplies by, or None if it divides by the scale.
+    """
+
+    scale: jax.Array
+    zero_point: jax.Array | None = None
+    factor: jax.Array | None = None
+
+    def apply(self, tiles: jax.Array) -> jax.Array:
+        """The codes before they are rounded, for an array from `blocks.to_blocks`."""
+        if self.factor is None:
+            scaled = exact.divide(exact.widen(tiles), tiling.per_block(self.scale))
+        else:
+            scaled = exact.widen(tiles) * tiling.per_block(self.factor)
+        if self.zero_point is None:
+            return scaled
+        return exact.pin(scaled) + tiling.per_block(self.zero_point)
+
+
+def check_chip_has(quantizer: Quantizer, target: str) -> None:
+    """Refuses a quantizer for which the chip has no kernel to follow."""
+    in_blocks = tiling_of(quantizer.granularity).varies_along_k
+    if in_blocks and not quantizer.symmetric:
+        raise AscendError(
+            f"{target} finds zero points per tensor or channel only, not for "
+            f"{quantizer.granularity} blocks. Leave target out."
+        )
+    if not get_target(target).quantizes_by_reciprocal:
+        return
+    found = quantizer.format, quantizer.granularity
+    if FORMATS[quantizer.format].kind != "int" or (in_blocks and found != ("int8", (1, 128))):
+        raise AscendError(
+            f"{target} quantizes to int8 or int4 per tensor or channel, and to int8 in (1, 128) "
+            f"blocks, but the quantizer is {found}. Use one of those, or leave target out."
+        )
+
+
+def scaling_of(
+    tiles: jax.Array, amax: jax.Array, quantizer: Quantizer, target: str | None
+) -> Scaling:
+    """The scaling of each block of `tiles`, whose largest magnitudes are `amax`."""
+    by_reciprocal = target is not None and get_target(target).quantizes_by_reciprocal
+    if quantizer.symmetric:
+        if by_reciprocal:
+            return _symmetric_by_reciprocal(amax, quantizer)
+        return Scaling(scale_of(amax, tiles.dtype, quantizer))
+    low, high = _range(tiles, amax)
+    if target is None:
+        return Scaling(*scale_and_zero_point_of(low, high, quantizer))
+    format = FORMATS[quantizer.format]
+    steps = np.float32(format.max - format.min)
+    if by_reciprocal:
+        scale = jnp.maximum(exact.divide(high - low, steps), LEAST_RECIPROCAL_SCALE)
+    else:
+        scale = exact.pin((high - low) * (_ONE / steps))
+    zero_point = format.max - exact.pin(exact.divide(high, scale))
+    return Scaling(scale, zero_point, _over(_ONE, scale) if by_reciprocal else None)
+
+
+def _symmetric_by_reciprocal(amax: jax.Array, quantizer: Quantizer) -> Scaling:
+    top = np.float32(FORMATS[quantizer.format].max)
+    scale = exact.pin(amax * (_ONE / top))
+    if not tiling_of(quantizer.granularity).varies_along_k:
+        return Scaling(scale, factor=_over(top, amax))
+    factor = exact.pin(_over(_ONE, amax) * top)
+    if quantizer.min_scale is None:
+        return Scaling(scale, factor=factor)
+    least = np.float32(quantizer.min_scale)
+    scale = jnp.where(jnp.isfinite(scale), jnp.minimum(scale, _ONE / least), scale)
+    return Scaling(scale, factor=jnp.where(jnp.isfinite(amax), jnp.maximum(factor, least), factor))
+
+
+def _over(number: np.float32, x: jax.Array) -> jax.Array:
+    return exact.pin(exact.divide(jnp.full_like(x, number), x))
+
+
+def _range(tiles: jax.Array, amax: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each block's least and greatest value. The greatest is NaN if any is."""
+    values, within = exact.widen(tiles), range(1, tiles.ndim, 2)
+    high = jnp.where(jnp.isnan(amax), exact.NAN, values.max(axis=within, initial=-np.inf))
+    return values.min(axis=within, initial=np.inf), high

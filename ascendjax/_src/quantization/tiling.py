@@ -1,4 +1,12 @@
-"""Which elements share a scale, and how those scales are stored."""
+"""Which elements share a scale, and how those scales are stored.
+
+Cutting an array into blocks, and spreading one value over each.
+
+A *block* gives, for each axis of an array, how many elements belong together. A *grid* holds one
+value per block, and has as many axes as the array.
+
+From codes and scales back to floats.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -6,14 +14,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray, Granularity
-from ascendjax._src.errors import AscendError
-from ascendjax._src.quantization import blocks
-from ascendjax._src.quantization.blocks import Shape, ceil_div
+from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.formats.codecs import element_values
+from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 
 MX_BLOCK = 32
 WHOLE = None
 Block = tuple[int | None, int | None]
+
+
+Shape = tuple[int, ...]
 
 
 class Tiling(NamedTuple):
@@ -71,7 +83,7 @@ class Tiling(NamedTuple):
 
     def grid_shape(self, shape: Shape, axis: int) -> Shape:
         """How many scales lie along each axis of an array."""
-        return blocks.grid_shape(shape, self.block_in(shape, axis))
+        return grid_shape(shape, self.block_in(shape, axis))
 
     def stored_shape(self, shape: Shape, axis: int) -> Shape:
         """The shape in which the operators take the scales of an array."""
@@ -115,7 +127,7 @@ class Tiling(NamedTuple):
         """Gives each element of an array of `shape` the value of its block."""
         if not self.varies_along_k:
             return jnp.broadcast_to(grid, shape)
-        return blocks.expand(grid, self.block_in(shape, axis), shape)
+        return expand(grid, self.block_in(shape, axis), shape)
 
 
 PER_TENSOR = Tiling((WHOLE, WHOLE))
@@ -139,3 +151,72 @@ def _with_size(shape: Shape, axis: int, size: int) -> Shape:
     sizes = list(shape)
     sizes[axis] = size
     return tuple(sizes)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """ceil(a / b)."""
+    return -(-a // b)
+
+
+def axis_from_end(axis: int, ndim: int) -> int:
+    """A negative axis, which stays right when a leading rank axis is added or mapped away."""
+    if ndim == 0:
+        raise AscendError("The array is 0-d and has no axis to contract; reshape it to (1,).")
+    return static_int("axis", axis, -ndim, ndim - 1) % ndim - ndim
+
+
+def grid_shape(shape: Shape, block: Shape) -> Shape:
+    """How many blocks lie along each axis. A ragged last block counts."""
+    return tuple(map(ceil_div, shape, block))
+
+
+def to_blocks(x: jax.Array, block: Shape) -> jax.Array:
+    """Pads `x` with zeros to whole blocks and splits each axis into (blocks, within a block)."""
+    grid = grid_shape(x.shape, block)
+    block = tuple(map(min, block, x.shape))
+    padding = [(0, g * b - size) for g, b, size in zip(grid, block, x.shape, strict=True)]
+    return jnp.pad(x, padding).reshape([n for pair in zip(grid, block, strict=True) for n in pair])
+
+
+def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
+    """The inverse of `to_blocks`, for an array of `shape`."""
+    padded = [g * b for g, b in zip(blocks.shape[0::2], blocks.shape[1::2], strict=True)]
+    return jax.lax.slice(blocks.reshape(padded), (0,) * len(shape), shape)
+
+
+def per_block(grid: jax.Array) -> jax.Array:
+    """Shapes a grid so that it broadcasts against the result of `to_blocks`."""
+    return jnp.expand_dims(grid, range(1, 2 * grid.ndim, 2))
+
+
+def expand(grid: jax.Array, block: Shape, shape: Shape) -> jax.Array:
+    """Repeats each scale of a grid over its block, giving an array of `shape`."""
+    sizes = [
+        n for g, b, size in zip(grid.shape, block, shape, strict=True) for n in (g, min(b, size))
+    ]
+    return from_blocks(jnp.broadcast_to(per_block(grid), sizes), shape)
+
+
+def dequantize(
+    codes: jax.Array,
+    element_type: str,
+    scale: jax.Array,
+    tiling: Tiling,
+    axis: int,
+    zero_point: jax.Array | None = None,
+) -> jax.Array:
+    """`(code - zero_point) * scale` in float32. The zero points are laid out as the scales are."""
+    values = element_values(codes, element_type)
+    if zero_point is not None:
+        values -= tiling.spread(tiling.to_grid(zero_point, codes.shape, axis), codes.shape, axis)
+    grid = tiling.to_grid(scale, codes.shape, axis)
+    if not tiling.varies_along_k:
+        return exact.pin(values * grid)
+    values = to_blocks(values, tiling.block_in(codes.shape, axis))
+    grid = per_block(grid)
+    if tiling.powers_of_two:
+        scaled = exact.ldexp(values, grid.astype(jnp.int32) - E8M0_BIAS)
+        scaled = jnp.where(grid == E8M0_NAN, exact.NAN, scaled)
+    else:
+        scaled = exact.pin(values * grid)
+    return from_blocks(scaled, codes.shape)

@@ -13,9 +13,8 @@ import numpy as np
 
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.operand import Operand
-from ascendjax._src.quantization.tiling import Tiling
+from ascendjax._src.quantization.tiling import Shape, Tiling
 
 
 class Piece(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.formats.table import E8M0, values_of
-from ascendjax._src.quantization.dynamic import LEAST_RECIPROCAL_SCALE
+from ascendjax._src.quantization.quantize import LEAST_RECIPROCAL_SCALE
 from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.quantized.sample import Sample

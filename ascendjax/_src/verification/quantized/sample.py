@@ -8,9 +8,8 @@ import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS, Format, values_of
 from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.blocks import Shape
 from ascendjax._src.quantization.quantizer import Quantizer
-from ascendjax._src.quantization.tiling import tiling_of
+from ascendjax._src.quantization.tiling import Shape, tiling_of
 
 # Some elements, by their flat positions.
 Where = slice | np.ndarray

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from ascendjax._src.arguments import TargetName, flag, float_array, is_known
 from ascendjax._src.errors import AscendError
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
-from ascendjax._src.quantization.dynamic import check_chip_has
+from ascendjax._src.quantization.quantize import check_chip_has
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.chunks import FAIL
 from ascendjax._src.verification.error_size import ErrorSize
