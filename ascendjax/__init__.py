@@ -31,14 +31,14 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.model.rules import RowParallel as RowParallel
     from ascendjax._src.model.sensitivity import sensitivity as sensitivity
     from ascendjax._src.ops.api import all_gather_matmul as all_gather_matmul
+    from ascendjax._src.ops.api import grouped_matmul as grouped_matmul
+    from ascendjax._src.ops.api import matmul as matmul
+    from ascendjax._src.ops.api import matmul_all_reduce as matmul_all_reduce
     from ascendjax._src.ops.api import matmul_reduce_scatter as matmul_reduce_scatter
     from ascendjax._src.ops.api import quant_matmul as quant_matmul
-    from ascendjax._src.ops.devices import use_virtual_devices as use_virtual_devices
-    from ascendjax._src.ops.layer_api import grouped_matmul as grouped_matmul
-    from ascendjax._src.ops.layer_api import matmul as matmul
-    from ascendjax._src.ops.layer_api import matmul_all_reduce as matmul_all_reduce
     from ascendjax._src.ops.reduce import reduce_scatter as reduce_scatter
     from ascendjax._src.ops.simulate import simulate as simulate
+    from ascendjax._src.ops.simulate import use_virtual_devices as use_virtual_devices
     from ascendjax._src.quantization.array import QuantizedArray as QuantizedArray
     from ascendjax._src.quantization.array import split_k as split_k
     from ascendjax._src.quantization.quantize import fake_quantize as fake_quantize

@@ -14,7 +14,7 @@ from ascendjax._src.ops.aclnn import (
     matmul_reduce_scatter_v2,
     matmul_reduce_scatter_v2_get_workspace_size,
 )
-from ascendjax._src.ops.group_size import pack_group_size, unpack_group_size
+from ascendjax._src.ops.call import pack_group_size, unpack_group_size
 from ascendjax._src.quantization.ascend_quant import ascend_quant
 
 __all__ = [

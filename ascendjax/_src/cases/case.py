@@ -14,8 +14,8 @@ from ascendjax._src.files.dump_text import decode_text
 from ascendjax._src.files.interpret import LAYOUTS
 from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
 from ascendjax._src.formats.table import dtype_name
+from ascendjax._src.ops.call import read_group_size
 from ascendjax._src.ops.group_list import read_group_list_type
-from ascendjax._src.ops.group_size import read_group_size
 from ascendjax._src.ops.operators import REDUCE_SCATTER, get_operator
 from ascendjax._src.targets.chips import TARGETS, get_target
 

@@ -11,10 +11,10 @@ import numpy as np
 from ascendjax._src.cases.presets import CASE_PRESETS, WEIGHT_ONLY_PRESETS, Storage
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, storage_dtype
+from ascendjax._src.ops.admission import takes_types
 from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
 from ascendjax._src.ops.operators import REDUCE_SCATTER, Operator
 from ascendjax._src.ops.plan import Plan, plan_call, plan_if_taken
-from ascendjax._src.ops.signatures import takes_types
 from ascendjax._src.quantization.tiling import PER_LINE, PER_TENSOR, Shape, Tiling, tiling_of
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.rows import FLOATS, HALVES, Signature

@@ -64,7 +64,7 @@ def check(
     import warnings
 
     from ascendjax._src.cases.case import check_comm_mode_name
-    from ascendjax._src.ops.group_size import read_group_size
+    from ascendjax._src.ops.call import read_group_size
     from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.ops.plan import plan_call
     from ascendjax._src.targets.chips import get_target

@@ -53,8 +53,8 @@ def run(
 
     from ascendjax._src.cases.presets import CASE_PRESETS
     from ascendjax._src.cases.survey import peak_bytes, survey
-    from ascendjax._src.ops.devices import use_virtual_devices
     from ascendjax._src.ops.plan import check_rows_divide
+    from ascendjax._src.ops.simulate import use_virtual_devices
 
     m, w = _ROWS + -_ROWS % ranks, None
     if weights is not None:

@@ -15,9 +15,9 @@ from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.ops import collectives, operators
+from ascendjax._src.ops import operators, reduce
+from ascendjax._src.ops.api import layer_splits
 from ascendjax._src.ops.call import Matrix
-from ascendjax._src.ops.splits import layer_splits
 from ascendjax._src.quantization.array import QuantizedArray, Static, read_static
 from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
@@ -220,7 +220,7 @@ def _linear(
     if b is not None:
         y = exact.add(y, exact.widen(exact.opaque(b))[None, :])
     if layer.operator.moves_rows:
-        ranks = collectives.axis_size(layer.axis_name)
+        ranks = reduce.axis_size(layer.axis_name)
         batch.insert(0, layer.operator.output_rows(batch.pop(axis), ranks))
     return jnp.moveaxis(y.reshape(*batch, y.shape[1]), 0, axis).astype(x.dtype)
 
@@ -263,7 +263,7 @@ def _row_axis(layer: Layer, axis: int | None, shape: Shape) -> int:
             f"{argument} is {axis}, the contracted axis of x {shape}; "
             f"use a batch axis, from 0 to {position - 1}."
         )
-    size, ranks = shape[position], collectives.axis_size(layer.axis_name)
+    size, ranks = shape[position], reduce.axis_size(layer.axis_name)
     if operator.scatters and size % ranks:
         raise AscendError(
             f"x {shape} has {size} entries on scatter_axis {axis}, which is not divisible by the "

@@ -16,15 +16,14 @@ from ascendjax._src.layers import backward
 from ascendjax._src.layers.factors import Factor, factor
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.layers.storage import plan_product
-from ascendjax._src.ops import collectives
-from ascendjax._src.ops.admission import refusal
+from ascendjax._src.ops import reduce
+from ascendjax._src.ops.admission import Violation, refusal
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, Operator
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.ops.signatures import Violation
 from ascendjax._src.quantization.array import QuantizedArray, Static
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 
@@ -58,7 +57,7 @@ def make_layer(
     """Checks a user's static options."""
     check_comm_mode_type(comm_mode)
     if operator.has_ranks:
-        collectives.axis_size(axis_name)
+        reduce.axis_size(axis_name)
     target = None if target is None else get_target(target).name
     if target is not None and comm_mode is not None and not operator.has_ranks:
         _check_comm_mode_exists(target, comm_mode)
@@ -90,7 +89,7 @@ def product(
     recipe = layer.recipe
     x, w, x_static, w_static = exact.opaque((x, w, x_static, w_static))
     x_key, w_key, *backward_keys = noise_keys(layer, key)
-    if layer.operator.moves_rows and layer.target and collectives.axis_size(layer.axis_name) == 1:
+    if layer.operator.moves_rows and layer.target and reduce.axis_size(layer.axis_name) == 1:
         layer = layer._replace(operator=RANK_PARTIAL)  # Nothing is sent, so any chip takes it.
     left = factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
     right = factor("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
@@ -127,13 +126,13 @@ def _scale_of_all_ranks(
     own = inputs.x1.scale.reshape(1)
     if static is not None:
         own = straight_through(own, exact.widen(jnp.asarray(static.scale)).reshape(1))
-    return collectives.all_gather(own, layer.axis_name).max()
+    return reduce.all_gather(own, layer.axis_name).max()
 
 
 def _plan(
     layer: Layer, x: Factor, w: Factor, output_dtype: np.dtype
 ) -> tuple[Plan, Inputs[jax.Array]]:
-    ranks = collectives.axis_size(layer.axis_name) if layer.operator.has_ranks else None
+    ranks = reduce.axis_size(layer.axis_name) if layer.operator.has_ranks else None
     options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
     return plan_product(layer.operator, x.stored, w.stored, output_dtype, ranks, options)
 
@@ -141,11 +140,11 @@ def _plan(
 def _dense(layer: Layer, x: Factor, w: Factor, keys: list[jax.Array | None]) -> jax.Array:
     """The product of the dequantized operands. Only its derivatives are ever computed."""
     if layer.operator.gathers:
-        values = collectives.all_gather(x.values, layer.axis_name)
-        original = collectives.all_gather(x.original, layer.axis_name)
+        values = reduce.all_gather(x.values, layer.axis_name)
+        original = reduce.all_gather(x.original, layer.axis_name)
         # Under vmap a gathered array is one for all ranks. With a replicated w, their cotangents
         # would then be summed before they are quantized.
-        x = x._replace(values=collectives.vary(values, layer.axis_name), original=original)
+        x = x._replace(values=reduce.vary(values, layer.axis_name), original=original)
     if layer.recipe.grad is None:
         y = float_dot(x.values, w.values)
     else:

@@ -9,13 +9,13 @@ from jax.typing import ArrayLike, DTypeLike
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.ops import admission, collectives
+from ascendjax._src.ops import admission, reduce
+from ascendjax._src.ops.admission import Violation
+from ascendjax._src.ops.api import operator_splits
 from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.ops.signatures import Violation
-from ascendjax._src.ops.splits import operator_splits
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED, Target
 
@@ -195,7 +195,7 @@ def matmul_reduce_scatter_v2(
         output_dtype=planned.output_type,
         target=planned.target,
         comm_mode=planned.comm_mode,
-        ranks=collectives.axis_size(executor._group),
+        ranks=reduce.axis_size(executor._group),
         review=lambda call: _same_as_planned(call, planned),
     )
     return run_rank(plan, inputs, executor._group)

@@ -1,17 +1,30 @@
-"""The public operators. Each spells out its keywords, plans the call and runs it."""
+"""The public operators. Each spells out its keywords, plans the call and runs it.
 
-from collections.abc import Hashable
+The public operators for the rest of a layer: one card, AllReduce, and experts.
+
+How a product is split on a mesh with explicit axes: as its rows and its columns were.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName
-from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.ops import collectives, operators
-from ascendjax._src.ops.call import GroupSizeLike, Matrix
+from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
+from ascendjax._src.ops import operators, reduce
+from ascendjax._src.ops.call import GroupList, GroupSizeLike, Matrix
+from ascendjax._src.ops.group_list import GroupListType
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.ops.splits import operator_splits
+from ascendjax._src.quantization.array import QuantizedArray
+
+
+def operator_splits(arguments: Mapping[str, Any]) -> Splits:
+    """The rule for a function of x1 and x2."""
+    x2_k_axis = -1 if arguments.get("transpose_x2") else -2
+    return _without_k(arguments["x1"], -1) + _without_k(arguments["x2"], x2_k_axis)[-1:]
 
 
 @on_any_mesh(operator_splits)
@@ -135,7 +148,7 @@ def matmul_reduce_scatter(
         output_dtype=output_dtype,
         target=target,
         comm_mode=comm_mode,
-        ranks=collectives.axis_size(axis_name),
+        ranks=reduce.axis_size(axis_name),
     )
     return run_rank(plan, inputs, axis_name)
 
@@ -188,6 +201,209 @@ def all_gather_matmul(
         output_dtype=output_dtype,
         target=target,
         comm_mode=comm_mode,
-        ranks=collectives.axis_size(axis_name),
+        ranks=reduce.axis_size(axis_name),
     )
     return run_rank(plan, inputs, axis_name)
+
+
+@on_any_mesh(operator_splits)
+def matmul(
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
+    x2_offset: ArrayLike | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool | None = None,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
+) -> jax.Array:
+    """The one-card matmuls: `npu_quant_matmul`, `npu_weight_quant_batchmatmul` and 16-bit.
+
+    With `target=None` it computes the published formulas:
+
+    - with an int32 bias: `(x1 @ x2 + bias) * x2_scale * x1_scale`, the sum in int32
+    - with a float bias: `(x1 @ x2) * x2_scale * x1_scale + bias`
+    - weight-only, for float x1 and int8 or int4 x2: `x1 @ ((x2 + x2_offset) * x2_scale) + bias`
+    - unquantized, per-block and MX: as `quant_matmul`
+
+    The arguments not listed here, special values and gradients are those of `quant_matmul`.
+
+    Args:
+        x1: `(..., m, k)`.
+        x2: `(..., k, n)`. The batch axes of the two broadcast.
+        bias: `(n,)` or `(1, n)`, in a float type or, for integer codes, int32.
+        x1_scale: also `(m,)`, and 16-bit. With batch axes it is `(..., m, 1)`, or one for all.
+        x2_scale: also `(n,)`, and 16-bit. For weight-only groups, `(ceil(k / g), n)`.
+        x2_offset: weight-only, shaped as x2_scale. It is added, so it is minus a zero point.
+        group_size: for weight-only calls, the group g along k.
+        output_dtype: may also be int32, for `x1 @ x2 + bias` of integer codes. Scales then go
+            unused, as on the chip. It is the default for integer codes that have no scale.
+        comm_mode: must be None, as nothing is sent.
+
+    Returns:
+        `(..., m, n)`.
+
+    Examples:
+        >>> x1, x2 = np.full((1, 256), 5, np.int8), np.full((256, 1), 2, np.int8)
+        >>> bias, scale = np.int32([-1536]), np.float32([0.125])
+        >>> aj.matmul(x1, x2, bias=bias, x2_scale=scale, target="A2").tolist()
+        [[128.0]]
+    """
+    plan, inputs = plan_call(
+        operators.MATMUL,
+        x1,
+        x2,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
+        x2_offset=x2_offset,
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+    )
+    return run_rank(plan, inputs)
+
+
+@on_any_mesh(operator_splits)
+def matmul_all_reduce(
+    x1: Matrix,
+    x2: Matrix,
+    *,
+    axis_name: Hashable,
+    residual: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
+    x2_offset: ArrayLike | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool | None = None,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
+) -> jax.Array:
+    """MatmulAllReduce: sums the partial products over R ranks, and gives every rank the whole sum.
+
+    Call it inside pmap, shard_map or vmap, on this rank's shard of k. m may be any number. Every
+    rank adds its own bias and its own residual. With `target=None` a bias of either kind goes
+    before the scales, and the rounded partials are summed in float32 by `lax.psum`. The other
+    arguments, special values and gradients are those of `matmul`, without batch axes.
+
+    Args:
+        axis_name: the mapped axis of the ranks.
+        residual: the vendor's x3, `(m, n)`. It is added to the rounded partial, which is then
+            rounded again.
+        comm_mode: the chip's; by default "ai_cpu".
+
+    Returns:
+        `(m, n)`.
+
+    Examples:
+        >>> f = lambda x1, x2: aj.matmul_all_reduce(x1, x2, axis_name="rank")
+        >>> jax.pmap(f, axis_name="rank")(np.ones((2, 1, 32)), np.ones((2, 32, 1))).tolist()
+        [[[64.0]], [[64.0]]]
+    """
+    plan, inputs = plan_call(
+        operators.ALL_REDUCE,
+        x1,
+        x2,
+        residual=residual,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
+        x2_offset=x2_offset,
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+        ranks=reduce.axis_size(axis_name),
+    )
+    return run_rank(plan, inputs, axis_name)
+
+
+@on_any_mesh(operator_splits)
+def grouped_matmul(
+    x1: Matrix,
+    x2: Matrix,
+    group_list: GroupList,
+    *,
+    group_list_type: GroupListType,
+    bias: ArrayLike | None = None,
+    x1_scale: ArrayLike | None = None,
+    x2_scale: ArrayLike | None = None,
+    x2_offset: ArrayLike | None = None,
+    group_size: GroupSizeLike | None = None,
+    transpose_x2: bool | None = None,
+    x1_dtype: DTypeLike | None = None,
+    x2_dtype: DTypeLike | None = None,
+    output_dtype: DTypeLike | None = None,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
+) -> jax.Array:
+    """GroupedMatmul: multiplies each group of consecutive rows by its own expert, as `matmul` does.
+
+    A group may be empty. Rows past the last group are zero here; a chip leaves them unwritten. The
+    other arguments, special values and gradients are those of `matmul`.
+
+    Args:
+        x1: `(M, k)`, with its rows sorted by expert. x1_scale covers all M rows.
+        x2: `(E, k, n)`. x2_scale, x2_offset and bias have that leading axis too.
+        group_list: integers, which may be traced. A list with a negative size, or with more than
+            M rows in all, is refused if it is known. If it is traced the whole result is NaN, or
+            for an int32 output -2**31.
+        group_list_type: "totals" (the vendor's 0) for `(E,)` running totals, "sizes" (1) for
+            `(E,)` sizes, or "pairs" (2) for `(E, 2)` pairs of an expert and a size.
+
+    Returns:
+        `(M, n)`.
+
+    Examples:
+        >>> x1, x2 = np.ones((4, 1), np.float32), np.float32([[[1]], [[2]], [[3]]])
+        >>> aj.grouped_matmul(x1, x2, [1, 0, 2], group_list_type="sizes").ravel().tolist()
+        [1.0, 3.0, 3.0, 0.0]
+    """
+    plan, inputs = plan_call(
+        operators.GROUPED,
+        x1,
+        x2,
+        group_list=group_list,
+        group_list_type=group_list_type,
+        bias=bias,
+        x1_scale=x1_scale,
+        x2_scale=x2_scale,
+        x2_offset=x2_offset,
+        group_size=group_size,
+        transpose_x2=transpose_x2,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        output_dtype=output_dtype,
+        target=target,
+        comm_mode=comm_mode,
+    )
+    return run_rank(plan, inputs)
+
+
+def layer_splits(arguments: Mapping[str, Any]) -> Splits:
+    """The rule for a function of x and w."""
+    return _without_k(arguments["x"], -1) + _without_k(arguments["w"], -2)
+
+
+def _without_k(x: object, k_axis: int) -> Splits:
+    splits = splits_of(x)
+    if splits:
+        del splits[x.axis if isinstance(x, QuantizedArray) else k_axis]
+    return splits

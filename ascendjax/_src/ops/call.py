@@ -1,22 +1,29 @@
-"""Splits a user's arguments into arrays and a hashable description of the call."""
+"""Splits a user's arguments into arrays and a hashable description of the call.
 
+The axes that stand before one product's own: of ranks, of experts, or of a batch.
+
+The vendor's groupSize: (M, N, K) in 16 bits each.
+
+Scales as frameworks hold them, put into the form that the operators take.
+"""
+
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypedDict, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray, flag
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import AscendError, one_of, static_int
 from ascendjax._src.formats.scale_words import WORD_TYPES
 from ascendjax._src.formats.table import E8M0, WIDE_FLOATS, dtype_name
-from ascendjax._src.ops import leading_axes
 from ascendjax._src.ops.group_list import GroupListName, read_group_list_type
-from ascendjax._src.ops.group_size import GroupSize, read_group_size
-from ascendjax._src.ops.held_scales import with_usual_scale
 from ascendjax._src.ops.operators import OPERATORS, Operator
-from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.quantization.array import E8M0_DTYPES, QuantizedArray
 from ascendjax._src.quantization.operand import (
     Leaf,
     Operand,
@@ -25,9 +32,9 @@ from ascendjax._src.quantization.operand import (
     dtype_in_jax,
     weight_axis,
 )
-from ascendjax._src.quantization.tiling import Shape
+from ascendjax._src.quantization.tiling import MX, Shape
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
-from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT
+from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED
 
 Matrix = ArrayLike | QuantizedArray
 GroupSizeLike = int | Sequence[int]
@@ -87,6 +94,9 @@ class Inputs(NamedTuple, Generic[Leaf]):
 
         x1, x2 = operand("x1", self.x1), operand("x2", self.x2)
         return Inputs(x1, x2, new.get("bias"), new.get("residual"))
+
+
+GroupSize = tuple[int, int, int]
 
 
 class Call(NamedTuple):
@@ -243,16 +253,21 @@ def _check_extra_inputs(operator: Operator, keywords: Keywords) -> None:
             raise AscendError(f"{operator.name} has no {name}; leave it out, or use {takers}.")
 
 
-def _leading_axes(
-    operator: Operator, inputs: Inputs[jax.Array], stacked: bool
-) -> leading_axes.LeadingAxes:
+class LeadingAxes(NamedTuple):
+    """Their shape, and how many of them each argument has. One that is not listed has none."""
+
+    shape: Shape
+    counts: dict[str, int]
+
+
+def _leading_axes(operator: Operator, inputs: Inputs[jax.Array], stacked: bool) -> LeadingAxes:
     if stacked:
-        return leading_axes.rank_axis(inputs)
+        return rank_axis(inputs)
     if operator.has_experts:
-        return leading_axes.expert_axis(inputs)
+        return expert_axis(inputs)
     if operator.has_batch_axes:
-        return leading_axes.batch_axes(inputs)
-    return leading_axes.LeadingAxes((), {})
+        return batch_axes(inputs)
+    return LeadingAxes((), {})
 
 
 def _describe(inputs: Inputs[jax.Array], leading: dict[str, int]) -> Inputs[Spec]:
@@ -293,3 +308,145 @@ def _output_type(operator: Operator, output_dtype: DTypeLike | None, inputs: Inp
         return "float16"
     x1_type = inputs.x1.element_type
     return x1_type if x1_type in ("float16", "float32") else "bfloat16"
+
+
+if TYPE_CHECKING:
+    pass
+
+_OF_EACH_EXPERT = ("x2", "x2_scale", "x2_offset", "bias")
+
+
+def rank_axis(inputs: "Inputs[jax.Array]") -> LeadingAxes:
+    """Every array has one axis for the ranks."""
+    shape, arrays = inputs.x1.codes.shape, inputs.by_name()
+    if len(shape) != 3 or shape[0] == 0:
+        raise AscendError(
+            f"x1 has shape {shape}, but here it is (ranks, m, k). Use split_k to shard whole "
+            "matrices. The operator for one card is matmul, and for one partial quant_matmul."
+        )
+    ranks = shape[0]
+    for name, x in arrays.items():
+        if x.shape[:1] != (ranks,):
+            raise AscendError(
+                f"{name} has shape {x.shape}, but every array needs a leading axis of {ranks} "
+                f"ranks, as x1 has. To give all ranks one value, use np.stack([{name}] * {ranks})."
+            )
+    return LeadingAxes((ranks,), dict.fromkeys(arrays, 1))
+
+
+def expert_axis(inputs: "Inputs[jax.Array]") -> LeadingAxes:
+    """x2, and all that goes with it, has one axis for the experts."""
+    shape = inputs.x2.codes.shape
+    if len(shape) != 3 or shape[0] == 0:
+        raise AscendError(
+            f"x2 has shape {shape}, but here it is (experts, k, n). For one weight, use matmul."
+        )
+    experts = shape[0]
+    for name, x in inputs.by_name().items():
+        if name in _OF_EACH_EXPERT and x.shape[:1] != (experts,):
+            raise AscendError(
+                f"{name} has shape {x.shape}, but it needs a leading axis of {experts} experts, as "
+                "x2 has. Each expert has its own; to quantize each per tensor, vmap over quantize."
+            )
+    return LeadingAxes((experts,), dict.fromkeys(_OF_EACH_EXPERT, 1))
+
+
+def batch_axes(inputs: "Inputs[jax.Array]") -> LeadingAxes:
+    """The matrices' leading axes broadcast. A scale or a bias may have them too, or serve all."""
+    x1, x2, bias = inputs.x1, inputs.x2, inputs.bias
+    try:
+        batch = np.broadcast_shapes(x1.codes.shape[:-2], x2.codes.shape[:-2])
+    except ValueError:
+        raise AscendError(
+            f"x1 is {x1.codes.shape} and x2 is {x2.codes.shape}, whose batch axes do not broadcast."
+        ) from None
+    if not batch:
+        return LeadingAxes((), {})
+    counts = {
+        "x1": max(x1.codes.ndim - 2, 0),
+        "x2": max(x2.codes.ndim - 2, 0),
+        "x1_scale": _batch_axes_of_scale("x1", x1),
+        "x2_scale": _batch_axes_of_scale("x2", x2),
+        "x2_offset": _batch_axes_of_scale("x2", x2),
+        "bias": 0 if bias is None else max(bias.ndim - 2, 0),
+    }
+    for name, x in inputs.by_name().items():
+        own = x.shape[: counts[name]]
+        fits = all(size in (1, whole) for size, whole in zip(own[::-1], batch[::-1], strict=False))
+        if not fits or len(own) > len(batch):
+            raise AscendError(
+                f"{name} has shape {x.shape}, whose leading axes {own} do not broadcast to the "
+                f"batch, {batch}. Give it those axes, or none."
+            )
+    return LeadingAxes(batch, counts)
+
+
+def _batch_axes_of_scale(name: str, x: Operand[jax.Array]) -> int:
+    own = x.codes.ndim - 2
+    if x.scale is None or own <= 0:
+        return 0
+    if x.tiling is None or not x.tiling.per_tensor:
+        return max(x.scale.ndim - (3 if x.scale.dtype.name in E8M0_DTYPES else 2), 0)
+    stacked = min(x.scale.ndim - 1, own)
+    if 0 < stacked < own:
+        raise AscendError(
+            f"{name} is {x.codes.shape} with per-tensor scales {x.scale.shape}, which cover only "
+            "some of its batch axes. Map matmul over those with vmap."
+        )
+    return stacked
+
+
+def pack_group_size(group_size: Sequence[int]) -> int:
+    """Packs `(M, N, K)` as `K | N << 16 | M << 32`.
+
+    Examples:
+        >>> aj.aclnn.pack_group_size((1, 1, 32))
+        4295032864
+    """
+    if not isinstance(group_size, tuple | list) or len(group_size) != 3:
+        raise AscendError(f"group_size is {group_size!r}; give (M, N, K).", TILING_FAILED)
+    m, n, k = (_field(size, 2**16 - 1) for size in group_size)
+    return m << 32 | n << 16 | k
+
+
+def unpack_group_size(packed: int) -> GroupSize:
+    """The inverse of `pack_group_size`.
+
+    Examples:
+        >>> aj.aclnn.unpack_group_size(549764202624)
+        (128, 128, 128)
+    """
+    word = _field(packed, 2**48 - 1)
+    return word >> 32, word >> 16 & 0xFFFF, word & 0xFFFF
+
+
+def read_group_size(value: int | Sequence[int] | None) -> GroupSize | None:
+    """Takes either spelling."""
+    if value is None:
+        return None
+    return unpack_group_size(pack_group_size(value) if isinstance(value, Sequence) else value)
+
+
+def _field(value: int, high: int) -> int:
+    try:
+        return static_int("group_size", value, 0, high)
+    except AscendError as error:
+        raise AscendError(str(error), TILING_FAILED) from None
+
+
+def with_usual_scale(x: Operand[jax.Array], *, stacked: bool) -> Operand[jax.Array]:
+    """Pairs MX scales that are a plain grid, and makes a 0-d scale (1,), on every rank.
+
+    `stacked` says that the arrays have a rank axis. Any other scale is left for planning to judge.
+    """
+    scale, shape = x.scale, x.codes.shape
+    if not isinstance(scale, jax.Array | np.ndarray) or x.tiling is not None or len(shape) < 2:
+        return x
+    if scale.dtype.name in E8M0_DTYPES:
+        if scale.shape == MX.grid_shape(shape, x.k_axis):
+            scale = MX.from_grid(exact.opaque(jnp.asarray(scale)), x.k_axis)
+    elif not stacked:
+        scale = scale.reshape(scale.shape or (1,))
+    elif scale.shape in ((), shape[:1]):
+        scale = scale.__array_namespace__().broadcast_to(scale[..., None], (shape[0], 1))
+    return dataclasses.replace(x, scale=scale)

@@ -1,27 +1,43 @@
 """The plan: a validated, hashable account of what a call computes.
 
 All validation happens while making it, so the arithmetic holds none.
+
+What an operator takes and computes with `target=None`: its published formula, for any shape.
+
+The checks that a cached plan cannot make: on values, and warnings that each call repeats.
+
+A value that is traced cannot be refused, so it gives NaN instead.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.table import WIDE_FLOATS, storage_dtype
-from ascendjax._src.ops import admission, published
-from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
+from ascendjax._src import exact
+from ascendjax._src.arguments import is_known
+from ascendjax._src.errors import AscendError, one_of, warn
+from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS, storage_dtype
+from ascendjax._src.ops import admission
+from ascendjax._src.ops.call import Call, Inputs, Keywords, check_types, read_call
 from ascendjax._src.ops.group_list import read_groups
 from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, RANK_PARTIAL, REDUCE_SCATTER, Operator
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.ops.schemes import SCHEMES, Scheme
-from ascendjax._src.ops.value_checks import checked_values
+from ascendjax._src.ops.schemes import (
+    PER_CHANNEL,
+    PER_TENSOR,
+    SCHEMES,
+    WEIGHT_ONLY,
+    Scheme,
+    scheme_of,
+)
+from ascendjax._src.ops.tilings import with_tilings
 from ascendjax._src.quantization.operand import Operand, Spec, common_k_block
 from ascendjax._src.quantization.tiling import Shape
 from ascendjax._src.targets.rows import INVALID_ARGUMENT, TILING_FAILED, OnChip, Step
@@ -220,7 +236,7 @@ def steps_with_terms(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Ste
 
 
 def _published_plan(call: Call) -> Plan:
-    inputs, scheme, steps = published.admit_published(call)
+    inputs, scheme, steps = admit_published(call)
     return Plan(
         call,
         inputs.x1,
@@ -228,7 +244,7 @@ def _published_plan(call: Call) -> Plan:
         scheme,
         steps,
         storage_dtype(call.output_type),
-        weight_steps=published.WEIGHT_STEPS if call.is_weight_only else (),
+        weight_steps=WEIGHT_STEPS if call.is_weight_only else (),
     )
 
 
@@ -301,3 +317,109 @@ def _check_sizes(call: Call) -> None:
                 f"residual is {residual}; it must be {one_of(types)} of shape {(call.m, call.n)}.",
                 INVALID_ARGUMENT,
             )
+
+
+WEIGHT_STEPS = Step.OFFSET, Step.X2_SCALE
+_INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
+
+
+def admit_published(call: Call) -> tuple[Inputs[Spec], Scheme, tuple[Step, ...]]:
+    """The call's inputs with their tilings, its scheme and its steps."""
+    if call.comm_mode is not None:
+        raise AscendError(
+            f'comm_mode is {call.comm_mode!r}, which needs a chip; pass target="950", say.'
+        )
+    sums = (*WIDE_FLOATS, "int32") if call.operator.takes_checkpoints else WIDE_FLOATS
+    check_types(call, _INPUT_TYPES, sums, sums)
+    bias = call.inputs.bias
+    if bias and bias.shape not in call.bias_shapes:
+        raise AscendError(
+            f"bias has shape {bias.shape}; give one value per column, ({call.n},).", TILING_FAILED
+        )
+    inputs = with_tilings(call, call.group_size)
+    scheme = WEIGHT_ONLY if call.is_weight_only else scheme_of(inputs.x1.tiling, inputs.x2.tiling)
+    _check_integers(call, scheme)
+    return inputs, scheme, _steps(call, scheme)
+
+
+def _check_integers(call: Call, scheme: Scheme) -> None:
+    x1, x2, bias = call.inputs.x1, call.inputs.x2, call.inputs.bias
+    sums_integers = x1.is_integer and x2.is_integer and not scheme.scales_in_sum
+    for name, given in (("bias", bias and bias.type), ("output_dtype", call.output_type)):
+        if given == "int32" and not sums_integers:
+            raise AscendError(
+                f"{name} is int32, which needs a sum of integers, but x1 is {x1.element_type} and "
+                f"x2 is {x2.element_type} in the {scheme.name} scheme. Use a float {name}.",
+                INVALID_ARGUMENT,
+            )
+    if call.output_type == "int32" and bias and bias.type != "int32":
+        raise AscendError(
+            f"bias is {bias.type}, but an int32 output takes an int32 bias; or use a float "
+            "output_dtype, with scales.",
+            INVALID_ARGUMENT,
+        )
+
+
+def _steps(call: Call, scheme: Scheme) -> tuple[Step, ...]:
+    if call.output_type == "int32":
+        return (Step.BIAS,)
+    if scheme not in (PER_TENSOR, PER_CHANNEL):
+        return scheme.published_steps
+    steps = call.operator.published_steps or scheme.published_steps
+    if call.inputs.bias and call.inputs.bias.type == "int32":  # It is in the units of the codes.
+        return Step.BIAS, *(step for step in steps if step is not Step.BIAS)
+    return steps
+
+
+if TYPE_CHECKING:
+    pass
+
+
+def checked_values(plan: "Plan", inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
+    """The inputs, with NaN for any traced value that would have been refused."""
+    x2, bias = inputs.x2, inputs.bias
+    if bias is not None and Step.BIAS not in plan.steps:
+        warn(
+            f"On {plan.target}, the kernel for an int64 x2_scale without x1_scale never adds the "
+            "bias, and neither does this model. Pass a float32 x2_scale, or an x1_scale of ones."
+        )
+    if bias is not None and plan.zero_bias_only:
+        bias = _zeros_only(
+            bias,
+            f"On {plan.target}, comm_mode {plan.comm_mode!r} takes only a bias of zeros. "
+            'Leave it out, or use comm_mode="aiv".',
+        )
+    if x2.zero_point is not None and plan.zero_offset_only:
+        zeros = _zeros_only(
+            x2.zero_point,
+            f"On {plan.target}, {plan.operator.name} takes only offsets of zero with groups along "
+            "k. Quantize symmetrically, or per channel.",
+        )
+        x2 = dataclasses.replace(x2, zero_point=zeros)
+    if x2.scale is not None and x2.tiling and x2.tiling.scale_type == "word":
+        x2 = dataclasses.replace(x2, scale=_checked_words(x2.scale))
+    return inputs._replace(x2=x2, bias=bias)
+
+
+def _zeros_only(x: jax.Array, refusal: str) -> jax.Array:
+    if is_known(x) and np.asarray(x).astype(np.float32).any():
+        raise AscendError(refusal)
+    return jnp.where(x == 0, x, np.array(np.nan, x.dtype)) if isinstance(x, jax.core.Tracer) else x
+
+
+def _checked_words(words: jax.Array) -> jax.Array:
+    """Catches plain integers, such as 2, given as scales. As words they are subnormal: zero."""
+    if not (is_known(words) or isinstance(words, jax.core.Tracer)):
+        return words
+    values = np.asarray(words) if is_known(words) else words
+    is_plain = (values != 0) & (values < exact.IMPLICIT_ONE.astype(values.dtype))
+    if values.dtype.kind == "i":
+        is_plain &= values > -exact.IMPLICIT_ONE
+    if not is_known(words):
+        return jnp.where(is_plain, exact.NAN.view(np.int32).astype(words.dtype), words)
+    if is_plain.any():
+        raise AscendError(
+            "x2_scale holds small integers, but integer scales are read as packed words, and "
+            "these would mean 0 or NaN. Pass float32 scales, or words from aclnn.pack_scale."
+        )
+    return words

@@ -1,4 +1,7 @@
-"""The sum over ranks, on JAX arrays."""
+"""The sum over ranks, on JAX arrays.
+
+Moving bits between the ranks of a mapped axis.
+"""
 
 import functools
 import math
@@ -13,10 +16,10 @@ from jax.typing import ArrayLike
 from ascendjax._src import exact
 from ascendjax._src.arguments import as_array
 from ascendjax._src.errors import AscendError, check_choice, one_of
+from ascendjax._src.formats.codecs import bytes_from_codes
 from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.ops import collectives
 from ascendjax._src.ops.plan import check_rows_divide
 from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
 from ascendjax._src.quantization.tiling import Shape, ceil_div
@@ -63,7 +66,7 @@ def reduce_scatter(
             f"pass rows of {one_of(WIDE_FLOATS)}.",
             INVALID_ARGUMENT,
         )
-    check_rows_divide(partial.shape[0], collectives.axis_size(axis_name))
+    check_rows_divide(partial.shape[0], axis_size(axis_name))
     return _reduce_scatter(partial, rank_sum, axis_name)
 
 
@@ -83,7 +86,7 @@ def sum_over_ranks(
     total = lax.psum_scatter(partial, axis_name, tiled=True)
     if rank_sum.order is not None:
         # The psum_scatter above then serves only as the derivative.
-        received = collectives.all_to_all(lax.stop_gradient(shards).astype(dtype), axis_name)
+        received = all_to_all(lax.stop_gradient(shards).astype(dtype), axis_name)
         in_order = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
         total = straight_through(in_order, total)
     return round_sum(total, dtype, rank_sum)
@@ -93,16 +96,16 @@ def sum_to_all_ranks(
     partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
 ) -> jax.Array:
     """Gives every rank the whole sum of such partials, or of int32 ones."""
-    partial = collectives.vary(partial, axis_name)
+    partial = vary(partial, axis_name)
     if partial.dtype == jnp.int32:
         return lax.psum(partial, axis_name)
     total = lax.psum(partial, axis_name)
     if rank_sum.order is not None and partial.size:
         # The psum above then serves only as the derivative.
         shares = into_shares(lax.stop_gradient(partial), lax.axis_size(axis_name))
-        received = collectives.all_to_all(shares.astype(dtype), axis_name)
+        received = all_to_all(shares.astype(dtype), axis_name)
         own = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
-        in_order = from_shares(collectives.all_gather_invariant(own, axis_name), partial.shape)
+        in_order = from_shares(all_gather_invariant(own, axis_name), partial.shape)
         total = straight_through(in_order, total)
     return round_sum(total, dtype, rank_sum)
 
@@ -141,3 +144,42 @@ def round_sum(total: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array
         positive = jnp.where(exact.to_bits(total) == exact.SIGN, 0, lax.stop_gradient(total))
         total = straight_through(positive, total)
     return total.astype(dtype)
+
+
+def axis_size(axis_name: Hashable) -> int:
+    """The number of ranks, refusing a name that no enclosing map binds."""
+    try:
+        if axis_name is not None:
+            return lax.axis_size(axis_name)
+    except (NameError, TypeError):
+        pass
+    raise AscendError(
+        f"axis_name {axis_name!r} is not bound. Call this inside jax.pmap, jax.vmap or "
+        "jax.shard_map with that axis name, or use simulate on arrays with a leading rank axis."
+    )
+
+
+def vary(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Marks `x` as differing by rank. Under vmap, a collective mishandles one that does not."""
+    return jnp.where(lax.axis_index(axis_name) >= 0, x, x)
+
+
+def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Sends `x[d]` to rank d. The result's entry r came from rank r."""
+    return lax.all_to_all(vary(exact.to_unsigned(x), axis_name), axis_name, 0, 0).view(x.dtype)
+
+
+def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Concatenates every rank's `x` along the first axis. Narrow float codes arrive as bytes."""
+    return lax.all_gather(vary(bytes_from_codes(x), axis_name), axis_name, tiled=True)
+
+
+def all_gather_invariant(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Stacks every rank's float32 `x`. shard_map knows that the result is the same on all.
+
+    Each rank adds its bits to the others' zeros. `all_gather(to="invarying")` fails an assertion
+    when it is traced outside shard_map (JAX 0.10).
+    """
+    ranks = lax.broadcasted_iota(jnp.int32, (lax.axis_size(axis_name), *x.shape), 0)
+    placed = jnp.where(ranks == lax.axis_index(axis_name), exact.to_bits(x)[None], 0)
+    return exact.from_bits(lax.psum(placed, axis_name))

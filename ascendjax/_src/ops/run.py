@@ -1,21 +1,36 @@
-"""Runs a planned call on one rank: the collective before, the matmul, and the collective after."""
+"""Runs a planned call on one rank: the collective before, the matmul, and the collective after.
+
+One rank's partial: its scheme's accumulator, then the plan's rounding steps.
+
+The steps serve JAX arrays in the operators, and NumPy arrays in `verify`.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, cast
 
+import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
-from ascendjax._src.formats.codecs import refuse_code_gradient
-from ascendjax._src.kernels import grouped
-from ascendjax._src.ops import collectives
+from ascendjax._src import exact
+from ascendjax._src.arguments import AnyArray
+from ascendjax._src.formats.codecs import element_values, refuse_code_gradient
+from ascendjax._src.formats.scale_words import truncate_to_19_bits
+from ascendjax._src.formats.table import storage_dtype
+from ascendjax._src.gradients import straight_through
+from ascendjax._src.kernels import dot, few_rows, grouped
+from ascendjax._src.ops import reduce
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
-from ascendjax._src.ops.steps import by_lines, rank_partial
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape
+from ascendjax._src.targets.rows import X2_SCALINGS, Step
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -39,10 +54,10 @@ def run_rank(plan: Plan, stored: Inputs[jax.Array], axis_name: Hashable = None) 
 
 def _gathered(plan: Plan, x1: Operand[jax.Array], axis_name: Hashable) -> Operand[jax.Array]:
     """The rows of all ranks, in rank order."""
-    codes = collectives.all_gather(refuse_code_gradient(x1.codes, x1.element_type), axis_name)
+    codes = reduce.all_gather(refuse_code_gradient(x1.codes, x1.element_type), axis_name)
     scale = x1.scale
     if scale is not None and plan.gathers_x1_scale:
-        scale = collectives.all_gather(scale, axis_name)
+        scale = reduce.all_gather(scale, axis_name)
     elif scale is not None:
         scale = jnp.broadcast_to(scale[:1], (len(codes), 1))
     return dataclasses.replace(x1, codes=codes, scale=scale)
@@ -73,3 +88,185 @@ def _by_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
 
     experts = inputs.x2.as_bytes(), inputs.bias
     return grouped.product(multiply, inputs.x1.as_bytes(), experts, stored.groups)
+
+
+class Terms(NamedTuple, Generic[AnyArray]):
+    """What the steps add to an (m, n) accumulator, or multiply it by. Each broadcasts to it."""
+
+    bias: AnyArray | None = None
+    x1_scale: AnyArray | None = None
+    x2_scale: AnyArray | None = None
+    residual: AnyArray | None = None
+    zero_point: AnyArray | None = None
+
+
+class Arithmetic(NamedTuple, Generic[AnyArray]):
+    """What the steps need besides `*`. Each takes and returns float32 arrays.
+
+    Attributes:
+        add: the sum of two.
+        settle: applied to the result of each operation.
+        round_to: rounds to a dtype and widens again.
+        truncate: cuts to 19 bits.
+        keeps_scale_range: whether, with no target, a product of two scales may leave float32's
+            range and still count.
+    """
+
+    add: Callable[[AnyArray, AnyArray], AnyArray]
+    settle: Callable[[AnyArray], AnyArray]
+    round_to: Callable[[AnyArray, DTypeLike], AnyArray]
+    truncate: Callable[[AnyArray], AnyArray]
+    keeps_scale_range: bool = True
+
+
+XLA = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
+
+
+def by_lines(plan: Plan, stored: Inputs[jax.Array]) -> Inputs[jax.Array]:
+    """One rank's inputs in the layout that the arithmetic knows; see `Operand.by_lines`."""
+    x1, x2, bias, residual, _ = exact.opaque(stored)
+    if bias is not None:
+        bias = bias.reshape(plan.n) if plan.adds_integers else exact.widen(bias).reshape(plan.n)
+    residual = None if residual is None else exact.widen(residual)
+    return Inputs(x1.by_lines(plan.scale_block), x2.by_lines(plan.scale_block), bias, residual)
+
+
+def rank_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    """The partial of inputs that are `by_lines`: rounded to the output dtype, held in float32.
+
+    Its gradient is that of the scheme's formula, and is not rounded. An int32 output stays int32.
+    """
+    chex.assert_equal(inputs.x1.k, inputs.x2.k)
+    partial = _integer_partial(plan, inputs) if plan.adds_integers else _float_partial(plan, inputs)
+    return _plus_residual(plan, partial, inputs.residual, XLA)
+
+
+def _integer_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    x1, x2 = inputs.x1, inputs.x2
+    total = dot.integer_product(x1, x2)
+    if inputs.bias is not None:
+        total += inputs.bias[None, :]
+    if plan.output_dtype == np.int32:
+        return total
+    after_bias = plan._replace(steps=plan.steps[1:])
+    scales = Terms(x1_scale=x1.scale, x2_scale=x2.k_first().scale)
+    return apply_steps(after_bias, total.astype(jnp.float32), scales, XLA)
+
+
+def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    x1, x2 = inputs.x1, _weights(plan, inputs.x2) if plan.weight_steps else inputs.x2
+    scales = (None, None) if plan.scheme.scales_in_sum else (x1.scale, x2.k_first().scale)
+
+    def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+        row_of_bias = None if bias is None else bias[None, :]
+        return apply_steps(plan, y, Terms(row_of_bias, *scales), XLA)
+
+    total = plan.scheme.formula(x1, x2)
+    if plan.weight_steps and few_rows.applies(x1, inputs.x2):
+        left, codes = lax.stop_gradient((few_rows.code_values(x1), inputs.x2))
+        by_strips = few_rows.product(left, codes, lambda strip: _weights(plan, strip).codes)
+        total = straight_through(by_strips, total)
+    plain = finish(total, inputs.bias)
+    if plan.scheme.kernel is None or 0 in (x1.lines, x1.k, x2.lines):
+        return plain
+    return straight_through(
+        plan.scheme.kernel(*lax.stop_gradient((x1, x2, inputs.bias)), finish), plain
+    )
+
+
+def _weights(plan: Plan, x2: Operand[jax.Array]) -> Operand[jax.Array]:
+    """Weight-only codes as plain floats. They are held in float32, so their gradient is too."""
+    assert x2.tiling is not None
+    tiling, shape = x2.tiling, x2.codes.shape
+    scale, zero_point = jax.tree.map(
+        lambda grid: tiling.spread(grid, shape, x2.k_axis), (x2.scale, x2.zero_point)
+    )
+    codes = element_values(x2.codes, x2.element_type)
+    weights = apply_weight_steps(plan, codes, Terms(x2_scale=scale, zero_point=zero_point), XLA)
+    is_rounded = plan.weight_steps[-1] is Step.ROUND
+    return Operand(
+        weights, None, plan.x1.element_type if is_rounded else "float32", None, x2.k_axis
+    )
+
+
+def apply_steps(
+    plan: Plan, y: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    """Takes an accumulator through the plan's steps, the rounding, and any residual."""
+    if plan.target is not None:  # A chip multiplies its scales in float32.
+        arithmetic = arithmetic._replace(keeps_scale_range=False)
+    for step in plan.steps:
+        y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
+        if plan.saturates_at is not None and step in X2_SCALINGS:
+            y = _saturate(y, _present(terms.x2_scale), plan.saturates_at)
+    return _plus_residual(
+        plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic
+    )
+
+
+def apply_weight_steps(
+    plan: Plan, codes: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    """Takes the float32 values of weight-only codes to the weights, which round to x1's dtype."""
+    weights, dtype = codes, storage_dtype(plan.x1.element_type)
+    for step in plan.weight_steps:
+        weights = arithmetic.settle(_apply(step, weights, terms, dtype, arithmetic))
+    return weights
+
+
+def _plus_residual(
+    plan: Plan, partial: AnyArray, residual: AnyArray | None, arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    if residual is None:
+        return partial
+    total = arithmetic.settle(arithmetic.add(partial, residual))
+    return arithmetic.round_to(total, plan.output_dtype)
+
+
+def _apply(
+    step: Step,
+    y: AnyArray,
+    terms: Terms[AnyArray],
+    dtype: np.dtype,
+    arithmetic: Arithmetic[AnyArray],
+) -> AnyArray:
+    match step:
+        case Step.BIAS:
+            return arithmetic.add(y, _present(terms.bias))
+        case Step.OFFSET:
+            return y - _present(terms.zero_point)
+        case Step.X1_SCALE:
+            return y * _present(terms.x1_scale)
+        case Step.X2_SCALE:
+            return y * _present(terms.x2_scale)
+        case Step.SCALES:
+            scales = terms.x1_scale, terms.x2_scale
+            if arithmetic.keeps_scale_range and not any(x is None for x in scales):
+                x1_scale, x2_scale = (exact.split_scale(_present(x)) for x in scales)
+                return exact.times_scales(y, x1_scale, x2_scale, arithmetic.settle)
+            return y * _both_scales(terms, arithmetic)
+        case Step.SCALES_19_BITS:
+            return y * arithmetic.truncate(_both_scales(terms, arithmetic))
+        case Step.FLOAT16:
+            return arithmetic.round_to(y, np.float16)
+        case Step.ROUND:
+            return arithmetic.round_to(y, dtype)
+
+
+def _saturate(y: AnyArray, scale: AnyArray, largest: float) -> AnyArray:
+    """Clamps a scaled accumulator. The Inf that comes from an infinite scale stays."""
+    xp = y.__array_namespace__()
+    return cast(AnyArray, xp.where(xp.isfinite(scale), xp.clip(y, -largest, largest), y))
+
+
+def _both_scales(terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]) -> AnyArray:
+    if terms.x1_scale is None:
+        return _present(terms.x2_scale)
+    if terms.x2_scale is None:
+        return terms.x1_scale
+    return arithmetic.settle(terms.x1_scale * terms.x2_scale)
+
+
+def _present(term: AnyArray | None) -> AnyArray:
+    assert term is not None, "A plan has no step whose term is absent."
+    return term

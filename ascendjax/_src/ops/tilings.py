@@ -5,8 +5,7 @@ from typing import NoReturn
 
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
-from ascendjax._src.ops.call import Call, Inputs
-from ascendjax._src.ops.group_size import GroupSize
+from ascendjax._src.ops.call import Call, GroupSize, Inputs
 from ascendjax._src.quantization.operand import Operand, Spec
 from ascendjax._src.quantization.tiling import (
     MX,

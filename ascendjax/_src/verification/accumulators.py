@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS, values_of
-from ascendjax._src.ops.steps import Terms, apply_weight_steps
+from ascendjax._src.ops.run import Terms, apply_weight_steps
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.floats import LARGEST, TINY, finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part

@@ -8,7 +8,7 @@ import numpy as np
 
 from ascendjax._src.formats.table import ulp
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.ops.steps import Terms, apply_steps
+from ascendjax._src.ops.run import Terms, apply_steps
 from ascendjax._src.verification import accumulators, envelope
 from ascendjax._src.verification.accumulators import Sums, as_lines
 from ascendjax._src.verification.error_size import ErrorSize

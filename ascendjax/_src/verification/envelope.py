@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.ops.steps import Arithmetic, Terms, apply_steps
+from ascendjax._src.ops.run import Arithmetic, Terms, apply_steps
 from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification import floats
 from ascendjax._src.verification.accumulators import Sums

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ascendjax._src.ops.steps import Arithmetic
+from ascendjax._src.ops.run import Arithmetic
 
 TINY = 2.0**-126
 LARGEST = float(np.finfo(np.float32).max)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.ops.steps import apply_steps
+from ascendjax._src.ops.run import apply_steps
 from ascendjax._src.verification.accumulators import tiles
 from ascendjax._src.verification.envelope import center_of
 from ascendjax._src.verification.floats import KEEPING

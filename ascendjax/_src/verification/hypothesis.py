@@ -8,7 +8,7 @@ import numpy as np
 
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.ops.steps import Terms
+from ascendjax._src.ops.run import Terms
 from ascendjax._src.targets.rows import Step
 from ascendjax._src.verification.rank_sums import Allowed, Epilogue
 

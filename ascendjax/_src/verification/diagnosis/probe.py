@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.ops.steps import apply_steps
+from ascendjax._src.ops.run import apply_steps
 from ascendjax._src.verification.accumulators import OperandTile
 from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
 from ascendjax._src.verification.diagnosis.cause import Cause

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src.ops.steps import apply_steps
+from ascendjax._src.ops.run import apply_steps
 from ascendjax._src.verification import accumulators
 from ascendjax._src.verification.accumulators import OperandTile, Sums
 from ascendjax._src.verification.chunks import Chunk, Output
