@@ -15,7 +15,7 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.formats.codecs import encode as encode
     from ascendjax._src.host_arrays import to_torch as to_torch
     from ascendjax._src.layers.dot_general import dot_general_with as dot_general_with
-    from ascendjax._src.layers.einsum import einsum_with as einsum_with
+    from ascendjax._src.layers.dot_general import einsum_with as einsum_with
     from ascendjax._src.layers.linear import column_parallel_linear as column_parallel_linear
     from ascendjax._src.layers.linear import linear as linear
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear

@@ -1,25 +1,34 @@
-"""A quantized stand-in for `lax.dot_general`."""
+"""A quantized stand-in for `lax.dot_general`.
+
+A quantized stand-in for `jnp.einsum` of activations and a weight.
+
+Any array as a stack of matrices, by merging its batch, contracted and other axes.
+"""
 
 import dataclasses
 import functools
+import math
+import string
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from ascendjax._src.arguments import CommModeName, TargetName, as_array, prng_key
+from ascendjax._src.arguments import Array, CommModeName, TargetName, as_array, prng_key
 from ascendjax._src.errors import AscendError
+from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.host_arrays import FLOAT_DTYPES
-from ascendjax._src.layers.factors import keys_for
-from ascendjax._src.layers.product import Layer, make_layer, product
+from ascendjax._src.layers.product import Layer, make_layer, product, product_on_simulated_ranks
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
-from ascendjax._src.layers.simulated_ranks import product_on_simulated_ranks
-from ascendjax._src.layers.stacks import Axes, as_stack, weight_stack
-from ascendjax._src.quantization.array import QuantizedArray, Static
+from ascendjax._src.layers.storage import MaybeQuantized, keys_for
+from ascendjax._src.quantization.array import QuantizedArray, Static, whole_array
+from ascendjax._src.quantization.tiling import tiling_of
 
+Axes = tuple[int, ...]
 Numbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]  # The contracted axes, the batch axes.
 OutSharding = jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None
 
@@ -146,3 +155,180 @@ def _axes(axes: Sequence[int]) -> Axes:
 
 def _others(shape: Axes, taken: Axes) -> Axes:
     return tuple(axis for axis in range(len(shape)) if axis not in taken)
+
+
+def einsum_with(
+    recipe: Recipe | str, *, target: TargetName | None = None, comm_mode: CommModeName | None = None
+) -> Callable[..., jax.Array]:
+    """Returns a drop-in for `jnp.einsum(subscripts, x, w)`, as `nnx.Einsum` takes for `einsum_op`.
+
+    The first operand is always `linear`'s x and the second its w, whatever the order of the
+    output. An axis that only one operand has, and the output lacks, is summed before quantizing.
+    All else is as for `dot_general_with`, whose arguments these are.
+
+    Examples:
+        >>> einsum = aj.einsum_with("mxfp8")
+        >>> einsum("...d,hd->h...", jnp.full((1, 32), 17.0), jnp.ones((2, 32))).tolist()
+        [[512.0], [512.0]]
+    """
+    return _Einsum(dot_general_with(recipe, target=target, comm_mode=comm_mode))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Einsum:
+    """Equal recipes give equal functions, so a module that holds one is not traced again."""
+
+    dot_general: Callable[..., jax.Array]
+
+    def __call__(
+        self,
+        subscripts: str,
+        *operands: ArrayLike | QuantizedArray,
+        optimize: object = "auto",
+        precision: lax.PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
+        out_sharding: OutSharding = None,
+        key: jax.Array | None = None,
+    ) -> jax.Array:
+        del optimize, precision
+        if not isinstance(subscripts, str) or len(operands) != 2:
+            raise AscendError(
+                f"einsum got {len(operands)} operands after a {type(subscripts).__name__}; pass "
+                'subscripts, x and w, as in ("bk,kn->bn", x, w). Split a longer product into pairs.'
+            )
+        x = as_array(operands[0], "x")
+        w = operands[1] if isinstance(operands[1], QuantizedArray) else as_array(operands[1], "w")
+        dtype = _result_type(subscripts, x, w, preferred_element_type)
+        left, right, output = _labels(subscripts, len(x.shape), len(w.shape))
+        x_sizes = dict(zip(left, x.shape, strict=True))
+        w_sizes = dict(zip(right, w.shape, strict=True))
+        x_labels = _needed(x_sizes, w_sizes, output)
+        w_labels = _needed(w_sizes, x_sizes, output)
+        shared = [label for label in w_labels if label in x_labels]
+        batch = [label for label in shared if label in output]
+        contracted = [label for label in shared if label not in output]
+        numbers = [
+            ([x_labels.index(c) for c in labels], [w_labels.index(c) for c in labels])
+            for labels in (contracted, batch)
+        ]
+        result = batch + [label for label in x_labels + w_labels if label not in shared]
+        y = self.dot_general(
+            _reduced(x, left, x_labels),
+            _reduced(w, right, w_labels),
+            numbers,
+            preferred_element_type=dtype,
+            out_sharding=_permuted(out_sharding, [output.index(label) for label in result]),
+            key=key,
+        )
+        return y.transpose([result.index(label) for label in output])
+
+
+def _result_type(
+    subscripts: str, x: Array, w: Array | QuantizedArray, preferred: DTypeLike | None
+) -> DTypeLike:
+    """Lets JAX check the call, and say what dtype it gives."""
+    w_dtype = x.dtype if isinstance(w, QuantizedArray) else w.dtype
+    shapes = jax.ShapeDtypeStruct(x.shape, x.dtype), jax.ShapeDtypeStruct(w.shape, w_dtype)
+    try:
+        return jax.eval_shape(
+            lambda x, w: jnp.einsum(subscripts, x, w, preferred_element_type=preferred), *shapes
+        ).dtype
+    except (TypeError, ValueError) as error:
+        raise AscendError(f"{subscripts!r} with x {x.shape} and w {w.shape}: {error}") from None
+
+
+def _labels(subscripts: str, x_axes: int, w_axes: int) -> tuple[str, str, str]:
+    """A letter for each axis of x, of w and of the output, from subscripts that are valid."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    left, right = inputs.split(",")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
+    hidden = x_axes - len(left.replace("...", "")), w_axes - len(right.replace("...", ""))
+
+    def spelled(term: str, count: int) -> str:
+        return term.replace("...", spare[max(hidden) - count : max(hidden)])
+
+    return spelled(left, hidden[0]), spelled(right, hidden[1]), spelled(output, max(hidden))
+
+
+def _needed(own: dict[str, int], other: dict[str, int], output: str) -> str:
+    """The axes that an operand brings to the product. One of size 1 that is broadcast is not."""
+
+    def is_needed(label: str) -> bool:
+        if label in other and other[label] != own[label]:
+            return own[label] != 1 and label in output
+        return label in other or label in output
+
+    return "".join(filter(is_needed, own))
+
+
+def _reduced(x: Array | QuantizedArray, labels: str, needed: str) -> Array | QuantizedArray:
+    """Takes an operand's diagonals, and sums the axes that the product does not need."""
+    if labels == needed:
+        return x
+    if isinstance(x, QuantizedArray):
+        raise AscendError(
+            f"w is a QuantizedArray {x.shape}, but the subscripts sum, repeat or broadcast one of "
+            "its axes before the product. Do that to the floats, and then quantize."
+        )
+    return jnp.einsum(f"{labels}->{needed}", x)
+
+
+def _permuted(sharding: OutSharding, axes: list[int]) -> OutSharding:
+    if sharding is None:
+        return None
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
+    moved = PartitionSpec(*(spec[axis] if axis < len(spec) else None for axis in axes))
+    return NamedSharding(sharding.mesh, moved) if isinstance(sharding, NamedSharding) else moved
+
+
+def as_stack(x: jax.Array, *groups: Axes) -> jax.Array:
+    """Merges each group of axes into one, in a float type that the operators take."""
+    return _merge(x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32), groups)
+
+
+def weight_stack(w: MaybeQuantized, batch: Axes, k: Axes, n: Axes) -> MaybeQuantized:
+    """Weights, quantized or not, as `(batch, k, n)`."""
+    if isinstance(w, QuantizedArray):
+        return _quantized_stack(w, batch, k, n)
+    return as_stack(w, batch, k, n)
+
+
+def _quantized_stack(w: QuantizedArray, batch: Axes, k: Axes, n: Axes) -> QuantizedArray:
+    """The same values as `(batch, k, n)`, where every matrix then has w's granularity."""
+    tiling, ndim = tiling_of(w.quantizer.granularity), len(w.shape)
+    _check_blocks_survive(w, k, n)
+    stack = [w.shape[axis] if axis in batch else 1 for axis in range(ndim)]
+
+    def regroup(stored: jax.Array) -> jax.Array:
+        grid = tiling.to_grid(stored, w.shape, w.axis)
+        if tiling.per_tensor:
+            return _merge(jnp.broadcast_to(grid, stack), (batch, k + n))
+        return tiling.from_grid(_merge(grid, (batch, k, n)), -2)
+
+    scale, zero_point = jax.tree.map(regroup, (w.scale, w.zero_point))
+    return whole_array(_merge(w.codes, (batch, k, n)), scale, w.quantizer, -2, zero_point)
+
+
+def _check_blocks_survive(w: QuantizedArray, k: Axes, n: Axes) -> None:
+    tiling, ndim = tiling_of(w.quantizer.granularity), len(w.shape)
+    own, last_two = ndim + w.axis, {ndim - 2, ndim - 1}
+    if tiling.per_tensor:
+        fits = all(size == 1 or i not in k + n for i, size in enumerate(w.scale.shape[:-1]))
+    elif w.kept is None:
+        fits = k == (own,)
+    else:
+        is_matrix = len(k) == len(n) == 1 and set(k + n) == last_two
+        fits = is_matrix and (k == (own,) or tiling.same_on_both_axes)
+    if not fits:
+        raise AscendError(
+            f"The weight {w.shape} has {w.quantizer.granularity!r} scales along axis {own}, but "
+            f"the product contracts axes {k} and keeps {n}. Quantize it along the contracted axis, "
+            "after merging several into one, or pass it in floats."
+        )
+
+
+def _merge(x: jax.Array, groups: tuple[Axes, ...]) -> jax.Array:
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)

@@ -1,4 +1,7 @@
-"""A quantized stand-in for `lax.ragged_dot`."""
+"""A quantized stand-in for `lax.ragged_dot`.
+
+The grouped product: each expert's rows of x times that expert's weights.
+"""
 
 import dataclasses
 import functools
@@ -11,16 +14,21 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from ascendjax._src import exact
 from ascendjax._src.arguments import CommModeName, TargetName, as_array, is_known, prng_key
 from ascendjax._src.errors import AscendError
+from ascendjax._src.gradients import straight_through
 from ascendjax._src.host_arrays import FLOAT_DTYPES
-from ascendjax._src.layers.dot_general import OutSharding
-from ascendjax._src.layers.experts import grouped_product
-from ascendjax._src.layers.product import Layer, make_layer
+from ascendjax._src.layers import product
+from ascendjax._src.layers.dot_general import OutSharding, as_stack, weight_stack
+from ascendjax._src.layers.product import Layer, make_layer, noise_keys, without_spare_rows
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
-from ascendjax._src.layers.stacks import as_stack, weight_stack
+from ascendjax._src.layers.storage import Factor, MaybeQuantized, factor, keys_for, plan_product
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
+from ascendjax._src.ops.call import Keywords
 from ascendjax._src.ops.group_list import read_groups
+from ascendjax._src.ops.operators import GROUPED
+from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.array import QuantizedArray, Static
 
 
@@ -140,3 +148,35 @@ def _ragged_dot(
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
     rows = as_stack(x, (0,), (1,))
     return grouped_product(layer, rows, stack, groups, output_dtype, key, x_static).astype(dtype)
+
+
+def grouped_product(
+    layer: Layer,
+    x: jax.Array,
+    w: MaybeQuantized,
+    groups: jax.Array,
+    output_dtype: np.dtype,
+    key: jax.Array | None,
+    x_static: Static | None,
+) -> jax.Array:
+    """As `product`, for w `(E, k, n)` and the groups of `read_groups`, in the experts' order."""
+    recipe = layer.recipe
+    x, w, x_static = exact.opaque((x, w, x_static))
+    x_key, w_key, *backward_keys = noise_keys(layer, key)
+    rows = without_spare_rows(x, groups)
+    left = factor("x", rows, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+
+    def expert(w: MaybeQuantized, key: jax.Array | None) -> Factor:
+        return factor("w", w, recipe.w, -2, key, None, recipe.zero_saturated)
+
+    right = jax.vmap(expert)(w, keys_for(groups, w_key))
+    options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
+    options |= {"group_list": groups[:, 1], "group_list_type": "sizes"}
+    plan, inputs = plan_product(GROUPED, left.stored, right.stored, output_dtype, None, options)
+    value = exact.widen(run_rank(plan, inputs))
+    if value.size == 0:
+        return value
+    if recipe.grad is None:
+        return straight_through(value, product.plain_dot(left.values, right.values, groups))
+    dense = product.dot_with_quantized_gradients(recipe, left, right, backward_keys, groups)
+    return straight_through(value, dense)

@@ -1,4 +1,7 @@
-"""Stores a layer's quantized operands in a way that its operator takes, and plans the call."""
+"""Stores a layer's quantized operands in a way that its operator takes, and plans the call.
+
+x or w on its way through a layer: codes for the operator, and values for the gradient.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,18 +10,22 @@ from typing import NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.errors import AscendError
+from ascendjax._src.errors import AscendError, renaming
 from ascendjax._src.formats.codecs import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
-from ascendjax._src.layers.factors import MaybeQuantized
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
-from ascendjax._src.quantization.array import QuantizedArray, whole_array
+from ascendjax._src.quantization.array import QuantizedArray, Static, whole_array
+from ascendjax._src.quantization.quantize import round_trip
+from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import PER_LINE, Tiling, tiling_of
 from ascendjax._src.targets.rows import INVALID_ARGUMENT
+
+MaybeQuantized = jax.Array | QuantizedArray
 
 
 class _Way(NamedTuple):
@@ -205,3 +212,42 @@ def _has_zero_point(x: MaybeQuantized) -> bool:
 
 def _tiling(q: QuantizedArray) -> Tiling:
     return tiling_of(q.quantizer.granularity)
+
+
+class Factor(NamedTuple):
+    """x as `(m, k)`, or w as `(k, n)`.
+
+    Attributes:
+        stored: what the operator takes. It has no gradient.
+        values: its float32 values, which carry the gradient.
+        original: the floats before quantization, for the backward products.
+    """
+
+    stored: MaybeQuantized
+    values: jax.Array
+    original: jax.Array
+
+
+def factor(
+    name: str,
+    x: MaybeQuantized,
+    quantizer: Quantizer | None,
+    axis: int,
+    key: jax.Array | None,
+    static: Static | None,
+    zero_saturated: bool,
+) -> Factor:
+    """Quantizes the argument `name` along `axis`, unless it is quantized already."""
+    if isinstance(x, QuantizedArray):
+        values = x.dequantize() if x.axis == axis else x.dequantize().T
+        return Factor(lax.stop_gradient(x), values, values)
+    if quantizer is None:
+        return Factor(lax.stop_gradient(x), exact.widen(x), x)
+    with renaming(scale=f"{name}_scale", zero_point=f"{name}_zero_point"):
+        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
+    return Factor(stored, values, x)
+
+
+def keys_for(stack: jax.Array, key: jax.Array | None) -> jax.Array | None:
+    """A key for each matrix of a stack."""
+    return None if key is None else jax.random.split(key, len(stack))

@@ -9,9 +9,9 @@ from jax.sharding import PartitionSpec
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.layers.dot_general import Numbers, layer_dot
-from ascendjax._src.layers.factors import keys_for
 from ascendjax._src.layers.product import Layer, make_layer
 from ascendjax._src.layers.ragged_dot import layer_ragged_dot
+from ascendjax._src.layers.storage import keys_for
 from ascendjax._src.model import equations
 from ascendjax._src.model.products import Product
 from ascendjax._src.model.rules import RowParallel, Rule, recipe_of
