@@ -26,10 +26,10 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.metrics.comparison import Mismatch as Mismatch
     from ascendjax._src.metrics.standards import Outcome as Outcome
     from ascendjax._src.model.calibrate import calibrate as calibrate
-    from ascendjax._src.model.describe import describe_model as describe_model
+    from ascendjax._src.model.products import RowParallel as RowParallel
     from ascendjax._src.model.quantize import quantize_model as quantize_model
-    from ascendjax._src.model.rules import RowParallel as RowParallel
-    from ascendjax._src.model.sensitivity import sensitivity as sensitivity
+    from ascendjax._src.model.reports import describe_model as describe_model
+    from ascendjax._src.model.reports import sensitivity as sensitivity
     from ascendjax._src.ops.api import all_gather_matmul as all_gather_matmul
     from ascendjax._src.ops.api import grouped_matmul as grouped_matmul
     from ascendjax._src.ops.api import matmul as matmul

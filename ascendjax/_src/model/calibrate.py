@@ -10,13 +10,10 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, warn
-from ascendjax._src.model.equations import Position
-from ascendjax._src.model.multiply import activations
-from ascendjax._src.model.quantize import choose
+from ascendjax._src.model.products import Rules, RuleTable, read_rules
+from ascendjax._src.model.quantize import Scales, activations, choose, layer_index
 from ascendjax._src.model.rewrite import Context, State, Values, bind, rewrite
-from ascendjax._src.model.rules import Rules, RuleTable, read_rules
-from ascendjax._src.model.scales import Scales, layer_index
-from ascendjax._src.model.tracing import Model, Skeleton, split_arrays, trace
+from ascendjax._src.model.tracing import Model, Position, Skeleton, split_arrays, trace
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
 

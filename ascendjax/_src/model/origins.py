@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from ascendjax._src.model import equations
-from ascendjax._src.model.equations import Position, is_matrix, shape_of
+from ascendjax._src.model import tracing
+from ascendjax._src.model.tracing import Position, is_matrix, shape_of
 
 _SUMS = frozenset({"add", "add_any", "sub"})
 _ARITHMETIC = _SUMS | {"mul", "div", "rem", "pow", "max", "min", "clamp", "select_n"}
@@ -92,7 +92,7 @@ def computed_from(origins: Iterable[Origin], role: Role | None = None) -> Origin
 def result_of(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]) -> Origin:
     """The origin of the outputs of an equation that has no body, and is no product with a sum."""
     name = eqn.primitive.name
-    if name in _ELEMENTWISE or name == equations.DOT:
+    if name in _ELEMENTWISE or name == tracing.DOT:
         result = _elementwise(eqn, inputs, matrix_leaves)
     elif _picks_matrices(eqn) and inputs[0].leaves:
         result = inputs[0]._replace(scans=join(inputs).scans)

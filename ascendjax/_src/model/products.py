@@ -1,19 +1,26 @@
-"""Finds a model's products, and each one's weight, by following its parameters through a jaxpr."""
+"""Finds a model's products, and each one's weight, by following its parameters through a jaxpr.
 
+Which recipe each of a model's products gets.
+"""
+
+import dataclasses
+import difflib
 import enum
+import fnmatch
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.host_arrays import FLOAT_DTYPES
-from ascendjax._src.model import equations
-from ascendjax._src.model.equations import Body, Position, is_matrix, shape_of
+from ascendjax._src.layers.recipe import Recipe, as_recipe
+from ascendjax._src.model import tracing
 from ascendjax._src.model.origins import Origin, Role, computed_from, join, result_of
-from ascendjax._src.model.tracing import Traced
+from ascendjax._src.model.tracing import Body, Position, Traced, is_matrix, shape_of
 
 CONSTANT_PATH = "<constant>"  # The path of a product of an activation by a constant matrix.
 
@@ -139,25 +146,25 @@ class _Finder:
             return Origin() if isinstance(atom, Literal) else known.get(atom, Origin())
 
         for index, eqn in enumerate(body.jaxpr.eqns):
-            is_differentiated = scope.is_differentiated or equations.is_differentiated(eqn)
+            is_differentiated = scope.is_differentiated or tracing.is_differentiated(eqn)
             here = scope.at(index)._replace(is_differentiated=is_differentiated)
             outputs = self._equation(eqn, list(map(read, eqn.invars)), here)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, body.jaxpr.outvars))
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Origin], scope: _Scope) -> list[Origin]:
-        kind = equations.kind_of(eqn)
-        if kind is None or equations.is_own_function(eqn):
+        kind = tracing.kind_of(eqn)
+        if kind is None or tracing.is_own_function(eqn):
             self.read.update(*(origin.leaves for origin in inputs))
             if any(origin.is_activation for origin in inputs):
                 self.met.update(*(origin.transforms for origin in inputs))
-            step = self._product if eqn.primitive.name in equations.PRODUCTS else self._closed_box
+            step = self._product if eqn.primitive.name in tracing.PRODUCTS else self._closed_box
             return [step(eqn, inputs, scope)] * len(eqn.outvars)
-        bodies = equations.bodies_of(eqn)
+        bodies = tracing.bodies_of(eqn)
         if kind == "scan":
             return self._scan(eqn, bodies[0], inputs, scope)
         if kind == "while":
-            for_test, consts, carry = equations.split_while(eqn, inputs)
+            for_test, consts, carry = tracing.split_while(eqn, inputs)
             carry = _settle(lambda c: self.follow(bodies[1], consts + c, scope.at(1)), carry)
             self.follow(bodies[0], for_test + carry, scope.at(0))
             return carry
@@ -169,7 +176,7 @@ class _Finder:
         return self.follow(bodies[0], inputs, scope.at(0))
 
     def _scan(self, eqn: JaxprEqn, body: Body, inputs: list[Origin], scope: _Scope) -> list[Origin]:
-        consts, carry, xs = equations.split_scan(eqn, inputs)
+        consts, carry, xs = tracing.split_scan(eqn, inputs)
         this = {(scope.position, eqn.params["length"])}
         carry, xs = ([x._replace(scans=x.scans | this) for x in part] for part in (carry, xs))
         outputs = _settle(lambda c: self.follow(body, consts + c + xs, scope.at(0)), carry)
@@ -213,7 +220,7 @@ class _Finder:
             return result._replace(transforms=result.transforms | {scope.position})
         if product.reason is Reason.LOOKUP:
             side = int(inputs[0].is_one_hot)
-            if inputs[side].leaves and is_matrix(equations.free_shape(eqn, side)):
+            if inputs[side].leaves and is_matrix(tracing.free_shape(eqn, side)):
                 return inputs[side]._replace(scans=result.scans)  # It picks from a stack.
         # The second of these keeps `w + s * a @ b` a changed matrix.
         if Role.CONSTANT in roles or roles == {Role.SCALED_MATRIX, Role.WEIGHT}:
@@ -223,7 +230,7 @@ class _Finder:
 
     def _closed_box(self, eqn: JaxprEqn, inputs: list[Origin], scope: _Scope) -> Origin:
         """Any other equation. Products that it holds are put down to the weights that enter it."""
-        inner, is_own = list(equations.products_inside(eqn)), equations.is_own_function(eqn)
+        inner, is_own = list(tracing.products_inside(eqn)), tracing.is_own_function(eqn)
         if not inner:  # A function of this library without a product quantizes or dequantizes.
             result = result_of(eqn, inputs, self.matrices)
             return result._replace(is_quantized=True) if is_own else result
@@ -263,9 +270,9 @@ def _settle(step: Callable[[list[Origin]], list[Origin]], carry: list[Origin]) -
 
 def _reason(eqn: JaxprEqn, left: Origin, right: Origin) -> Reason | None:
     """Why a product is no layer. It is None for one that may be a layer, too."""
-    if eqn.primitive.name == equations.CONVOLUTION:
+    if eqn.primitive.name == tracing.CONVOLUTION:
         return Reason.CONVOLUTION
-    m, k, n = equations.matrix_sizes(eqn)
+    m, k, n = tracing.matrix_sizes(eqn)
     if k <= 1 or 0 in (m, n):
         return Reason.NO_SUM
     if left.is_one_hot or right.is_one_hot:
@@ -280,6 +287,212 @@ def _reason(eqn: JaxprEqn, left: Origin, right: Origin) -> Reason | None:
         if this.role is Role.CONSTANT:
             if other.is_weight:
                 return Reason.WEIGHT_BY_CONSTANT
-            is_constant_matrix = other.is_activation and equations.free_shape(eqn, side)
+            is_constant_matrix = other.is_activation and tracing.free_shape(eqn, side)
             return Reason.CONSTANT if is_constant_matrix else Reason.NO_WEIGHT
     return None if left.leaves or right.leaves else Reason.NO_WEIGHT
+
+
+EVERYTHING = "*"
+_MOST_RANKS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class RowParallel:
+    """A rule's recipe for a product whose k is shared by several cards.
+
+    The numbers are those of `row_parallel_linear` on that many devices: each rank quantizes its
+    own shard of k, and the partials are rounded and summed as the target does it. The model is not
+    resharded, and any number of devices will do. Zero rows are added until the ranks can share m.
+
+    Attributes:
+        recipe: a Recipe, or a preset's name.
+        ranks: from 1 to 64. They must divide k.
+
+    Examples:
+        >>> x, w = jnp.array([[127.0, 0.4]]), jnp.ones((2, 1))
+        >>> int8_x = aj.Recipe(aj.Quantizer("int8", "tensor"), None)
+        >>> on_two_cards = aj.quantize_model(lambda w, x: x @ w, aj.RowParallel(int8_x, ranks=2))
+        >>> round(on_two_cards(w, x).item(), 1)  # The second card has a scale of its own.
+        127.4
+    """
+
+    recipe: Recipe | str
+    ranks: int
+
+    def __post_init__(self) -> None:
+        as_recipe(self.recipe)
+        object.__setattr__(self, "ranks", static_int("ranks", self.ranks, 1, _MOST_RANKS))
+
+
+Rule = Recipe | str | RowParallel
+Rules = Mapping[str, Rule | None] | Rule
+RuleTable = dict[str, Rule | None]
+
+
+def recipe_of(rule: Rule) -> Recipe:
+    """The quantizers that a rule uses."""
+    return as_recipe(rule.recipe if isinstance(rule, RowParallel) else rule)
+
+
+def read_rules(rules: Rules) -> RuleTable:
+    """A checked copy of a user's rules. One recipe stands for all paths."""
+    if not isinstance(rules, Mapping | Rule) or rules == {}:
+        raise AscendError(
+            f'rules is {rules!r}; pass a recipe, or a dict such as {{"*head*": None, "*": "int8"}}.'
+        )
+    table: RuleTable = dict(rules) if isinstance(rules, Mapping) else {EVERYTHING: rules}
+    for pattern, rule in table.items():
+        if not isinstance(pattern, str):
+            raise AscendError(f'rules has the key {pattern!r}; use a pattern such as "*mlp*".')
+        try:
+            if rule is not None:
+                recipe_of(rule)
+        except AscendError as error:
+            raise AscendError(f"In the rule for {pattern!r}: {error}") from None
+    return table
+
+
+class Decision(NamedTuple):
+    """What the rules do with a product.
+
+    Attributes:
+        product: with the weight that the rules choose, where either operand could be it.
+        pattern: the first that fits its path, if any does.
+        rule: what it is computed with, or None if it stays as it is.
+        refusal: why the model cannot run under these rules, or None.
+    """
+
+    product: Product
+    pattern: str | None
+    rule: Rule | None
+    refusal: str | None = None
+
+
+def decide(rules: RuleTable, traced: Traced) -> tuple[dict[Position, Decision], set[str]]:
+    """A decision for each product, and the patterns for leaves that this call does not read."""
+    products, unread = find_products(traced)
+    paths = dict.fromkeys([*traced.paths, CONSTANT_PATH])
+    fitting = {pattern: _fitting(pattern, paths) for pattern in rules}
+    deciders = {path: pattern for pattern in reversed(rules) for path in fitting[pattern]}
+    decisions = {at: _decision(rules, deciders, product) for at, product in products.items()}
+    readings = [r for p in products.values() for r in (p, p.other_reading) if r and r.paths]
+    _check_patterns(rules, fitting, deciders, readings, unread)
+    return decisions, {deciders[path] for path in unread if path in deciders}
+
+
+def _is_catch_all(pattern: str) -> bool:
+    return set(pattern) == {EVERYTHING}
+
+
+def _fitting(pattern: str, paths: Collection[str]) -> list[str]:
+    """The paths that a pattern fits. Only its own name and a catch-all fit the constant's."""
+    if not set(pattern) & set("*?["):
+        return [pattern] if pattern in paths else []
+    named = (path for path in paths if path != CONSTANT_PATH or _is_catch_all(pattern))
+    return [path for path in named if fnmatch.fnmatchcase(path, pattern)]
+
+
+def _decision(rules: RuleTable, deciders: dict[str, str], product: Product) -> Decision:
+    pattern = deciders.get(product.path) if product.paths else None
+    if pattern is None or rules[pattern] is None or (product.reason and not product.doubt):
+        decision = Decision(product, pattern, None)
+    elif product.is_differentiated:
+        refusal = (
+            "fn itself takes a derivative of it, with grad, vjp or jvp, which would not be the "
+            "layer's derivative. Quantize the forward function, and differentiate the result."
+        )
+        decision = Decision(product, pattern, None, refusal)
+    elif product.doubt and (product.reason or _is_catch_all(pattern)):
+        decision = Decision(product, pattern, None, product.doubt.value.format(path=product.path))
+    else:
+        decision = Decision(product, pattern, rules[pattern])
+    if product.other_reading is None:
+        return decision
+    other = _decision(rules, deciders, product.other_reading)
+    if decision.rule and other.rule:
+        refusal = (
+            f"Its other operand is {other.product.path!r}. An argument changes both, and both have "
+            "a recipe. Give None to the one that is not the weight."
+        )
+        return Decision(product, pattern, None, refusal)
+    return max(decision, other, key=lambda d: (d.rule is not None, d.refusal is not None))
+
+
+def _check_patterns(
+    rules: RuleTable,
+    fitting: dict[str, list[str]],
+    deciders: dict[str, str],
+    products: Collection[Product],
+    unread: set[str],
+) -> None:
+    """Refuses a pattern that fits nothing, and one that another rule silently overrides."""
+    named = unread | {product.path for product in products}
+    wholes = {part: p.path for p in products if not p.reason for part in p.paths[1:]}
+
+    def differs(pattern: str, other: str | None) -> bool:
+        return rules[pattern] != (None if other is None else rules[other])
+
+    for pattern, paths in fitting.items():
+        if not paths:
+            raise AscendError(
+                f"The pattern {pattern!r} fits no product, and no leaf of params. "
+                + _hint(pattern, products)
+            )
+        if _is_catch_all(pattern) or any(deciders[p] == pattern for p in paths if p in named):
+            continue
+        for path in paths:
+            if path in named and differs(pattern, deciders[path]):
+                raise AscendError(
+                    f"The pattern {pattern!r} decides nothing, since the first that fits decides "
+                    f"and {deciders[path]!r} comes before it. Put the narrower pattern first."
+                )
+            if path in wholes and differs(pattern, deciders.get(wholes[path])):
+                raise AscendError(
+                    f"The pattern {pattern!r} decides nothing, since {path!r} is part of a weight "
+                    f"whose path is {wholes[path]!r}. Give the rule to that path."
+                )
+
+
+def _hint(pattern: str, products: Collection[Product]) -> str:
+    paths = list(dict.fromkeys(product.path for product in products))
+    if not paths:
+        return "No product of fn has an operand that comes from params alone."
+    core = pattern.strip("*")
+
+    def nearness(path: str) -> tuple[int, float]:
+        matcher = difflib.SequenceMatcher(None, core, path)
+        return sum(block.size for block in matcher.get_matching_blocks()), matcher.ratio()
+
+    nearest = ", ".join(map(repr, sorted(paths, key=nearness, reverse=True)[:3]))
+    return f"It must fit a whole path; the nearest are {nearest}. describe_model lists them all."
+
+
+def check_decisions(rules: RuleTable, decisions: Collection[Decision], spare: set[str]) -> None:
+    """Raises the first refusal, and refuses recipes that are lost. `spare` is as `decide` gives."""
+    decided: dict[str | None, list[Product]] = {}
+    for product, pattern, _, refusal in decisions:
+        if refusal:
+            raise AscendError(f"The product of {product.path!r}: {refusal}")
+        decided.setdefault(pattern, []).append(product)
+
+    def has_layer(pattern: str | None) -> bool:
+        return any(p.reason in (None, Reason.OWN) for p in decided.get(pattern, []))
+
+    with_recipe = [pattern for pattern, rule in rules.items() if rule is not None]
+    named = [pattern for pattern in with_recipe if not _is_catch_all(pattern)]
+    for pattern in named:
+        if pattern in decided and pattern not in spare and not has_layer(pattern):
+            raise AscendError(_nothing_to_quantize(pattern, decided[pattern]))
+    # Nothing is quantized on purpose, where the rules before a catch-all give every layer None.
+    patterns = with_recipe if named == with_recipe else list(rules)
+    if with_recipe and not any(map(has_layer, patterns)) and spare.isdisjoint(named):
+        raise AscendError(_nothing_to_quantize(with_recipe[0], [d.product for d in decisions]))
+
+
+def _nothing_to_quantize(pattern: str, products: Collection[Product]) -> str:
+    reasons = dict.fromkeys(str(product.reason or "it has no recipe") for product in products)
+    found = f"Left alone: {'; '.join(reasons)}." if reasons else "fn has no dot_general."
+    return (
+        f"The pattern {pattern!r} fits no product that can be quantized. {found} fn must take its "
+        "weights in params, and its inputs as further arguments; see describe_model."
+    )

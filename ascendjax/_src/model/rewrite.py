@@ -15,9 +15,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import PartitionSpec, Sharding
 
 from ascendjax._src.gradients import straight_through
-from ascendjax._src.model import equations
-from ascendjax._src.model.equations import Body, Position
-from ascendjax._src.model.tracing import Traced
+from ascendjax._src.model import tracing
+from ascendjax._src.model.tracing import Body, Position, Traced
 
 Values = list[Any]
 State = dict[str, jax.Array]  # What products record. It is carried through every loop and branch.
@@ -69,8 +68,8 @@ def rewrite(
                     return [result]
                 if here not in around:
                     return bind(eqn, operands)
-                runs = [runner(b, (*here, i)) for i, b in enumerate(equations.bodies_of(eqn))]
-                rebuild = _REBUILDERS[equations.kind_of(eqn)]
+                runs = [runner(b, (*here, i)) for i, b in enumerate(tracing.bodies_of(eqn))]
+                rebuild = _REBUILDERS[tracing.kind_of(eqn)]
                 outputs, state = rebuild(_Enclosure(eqn, here, runs), operands, context, state)
                 return outputs
 
@@ -183,7 +182,7 @@ def _custom(
 
 
 def _scan(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
-    consts, first, xs = equations.split_scan(call.eqn, inputs)
+    consts, first, xs = tracing.split_scan(call.eqn, inputs)
     options = {name: call.eqn.params[name] for name in ("length", "reverse", "unroll")}
 
     def body(carried: tuple[Values, State], sliced: tuple[Values, jax.Array]) -> tuple[Any, Values]:
@@ -200,7 +199,7 @@ def _scan(call: _Enclosure, inputs: Values, context: Context, state: State) -> t
 def _while(
     call: _Enclosure, inputs: Values, context: Context, state: State
 ) -> tuple[Values, State]:
-    for_test, consts, first = equations.split_while(call.eqn, inputs)
+    for_test, consts, first = tracing.split_while(call.eqn, inputs)
     test, advance = call.runs
 
     # The test runs in the loop's body, since only that can pass on what a product records.
