@@ -21,9 +21,9 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.layers.linear import row_parallel_linear as row_parallel_linear
     from ascendjax._src.layers.ragged_dot import ragged_dot_with as ragged_dot_with
     from ascendjax._src.layers.recipe import Recipe as Recipe
+    from ascendjax._src.metrics.compare import Comparison as Comparison
+    from ascendjax._src.metrics.compare import Mismatch as Mismatch
     from ascendjax._src.metrics.compare import compare as compare
-    from ascendjax._src.metrics.comparison import Comparison as Comparison
-    from ascendjax._src.metrics.comparison import Mismatch as Mismatch
     from ascendjax._src.metrics.standards import Outcome as Outcome
     from ascendjax._src.model.calibrate import calibrate as calibrate
     from ascendjax._src.model.products import RowParallel as RowParallel

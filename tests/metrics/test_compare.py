@@ -10,7 +10,7 @@ import pytest
 
 from ascendjax import AscendError, decode
 from ascendjax._src.metrics.compare import compare
-from ascendjax._src.metrics.differences import CHUNK
+from ascendjax._src.metrics.standards import CHUNK
 
 NAN, INF = math.nan, math.inf
 

@@ -21,8 +21,7 @@ from ascendjax._src.files.limits import MAX_RANKS
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ascendjax._src.metrics.differences import Typed
-    from ascendjax._src.metrics.standards import StandardName
+    from ascendjax._src.metrics.standards import StandardName, Typed
 
 
 @refusing
@@ -85,7 +84,7 @@ def compare(
     from ascendjax._src.files.read import read_file_tensor
     from ascendjax._src.files.stored import ReadError
     from ascendjax._src.metrics.compare import compare_typed
-    from ascendjax._src.metrics.differences import Typed
+    from ascendjax._src.metrics.standards import Typed
 
     layout, golden_layout, standard = (x and x.lower() for x in (layout, golden_layout, standard))
     sizes = None if shape is None else parse_shape(shape, "--shape")
@@ -166,7 +165,7 @@ def _figure(
 
     from ascendjax._src.cli.error_map import draw
     from ascendjax._src.formats.table import is_float
-    from ascendjax._src.metrics.differences import ulp_errors
+    from ascendjax._src.metrics.standards import ulp_errors
     from ascendjax._src.vector.addressing import BLOCK_BYTES, REPEAT_BYTES
 
     errors = ulp_errors(actual, golden)

@@ -52,7 +52,7 @@ def print_lines(*lines: str, stderr: bool = False) -> None:
 
 def print_json(result: Mapping[str, object]) -> None:
     """Prints strict JSON, in which NaN and Inf are strings."""
-    from ascendjax._src.metrics.comparison import jsonable
+    from ascendjax._src.metrics.compare import jsonable
 
     print(json.dumps(jsonable(result), indent=2, allow_nan=False), flush=True)
 

@@ -1,16 +1,28 @@
-"""The vendor's accuracy standards, and torch_npu's tolerance."""
+"""The vendor's accuracy standards, and torch_npu's tolerance.
+
+Two tensors' differences, element by element, in float64 and a chunk at a time.
+
+Sums and maxima of errors, gathered chunk by chunk.
+"""
 
 import collections
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Final, Literal, NamedTuple, NoReturn, get_args
 
 import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.table import is_float
-from ascendjax._src.metrics.differences import Differences, Typed, differences
-from ascendjax._src.metrics.totals import Totals
+from ascendjax._src.formats.table import (
+    dtype_name,
+    is_float,
+    refuse_packed,
+    storage_dtype,
+    ulp,
+    values_of,
+)
+from ascendjax._src.host_arrays import host_array
 
 StandardName = Literal[
     "exact",
@@ -116,6 +128,47 @@ def _outcome(passed: bool, reason: str) -> Outcome:
 
 def _ratio(device: float, benchmark: float) -> float:
     return device / benchmark if benchmark else math.inf if device else 0.0
+
+
+class Typed(NamedTuple):
+    """An array and its element type, which tells HiFloat8 codes from uint8 integers."""
+
+    array: np.ndarray
+    type: str
+
+    def values(self) -> np.ndarray:
+        """The elements' values in float64."""
+        return values_of(self.array, self.type)
+
+
+@dataclasses.dataclass(frozen=True)
+class Differences:
+    """A flat run of elements. A pair with a NaN or Inf is set aside: it is 0 in every array here.
+
+    Attributes:
+        actual, golden: the values.
+        magnitude: |golden|.
+        absolute: |actual - golden|.
+        relative: absolute / (magnitude + 1e-7), as the vendor defines it.
+        ulp: the spacing of actual's type at golden.
+        finite: where both values are finite.
+        special_mismatch: where a NaN or Inf is not met by the same on the other side.
+        nan_mismatch: where just one side is NaN.
+    """
+
+    actual: np.ndarray
+    golden: np.ndarray
+    magnitude: np.ndarray
+    absolute: np.ndarray
+    relative: np.ndarray
+    ulp: np.ndarray
+    finite: np.ndarray
+    special_mismatch: np.ndarray
+    nan_mismatch: np.ndarray
+
+    def severity(self) -> np.ndarray:
+        """The absolute error, with Inf for a NaN or Inf that does not match."""
+        return np.where(self.special_mismatch, np.inf, self.absolute)
 
 
 class Scorer:
@@ -292,3 +345,163 @@ def choose_standard(
             f"standard is {asked!r}, but {outcomes[asked].reason}; use {one_of(usable)}."
         )
     return asked
+
+
+CHUNK = 2**14  # Small enough for the temporaries to stay in cache.
+_RELATIVE_FLOOR = 1e-7
+
+
+def typed(x: object, argument: str, label: str | None = None) -> Typed:
+    """Takes any array. `label` is the format of its codes, if it is uint8."""
+    array = host_array(x, argument)
+    if (
+        array.dtype == np.float64
+        and isinstance(x, list | tuple)
+        and abs(array).max(initial=0) >= 2**53
+    ):
+        elements = np.asarray(x, object).flat
+        if any(isinstance(value, int) and abs(value) > 2**53 for value in elements):
+            raise AscendError(f"{argument} has integers that NumPy would round; give it a dtype.")
+    name = dtype_name(array.dtype, f"The dtype of {argument}")
+    if name == "uint8" and label is not None:
+        name = label
+        refuse_packed(array, name, argument)
+    return Typed(array.view(storage_dtype(name)), name)
+
+
+def _integer_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """|a - b|, rounded once, for any two integer types. It is 0 only where they are equal."""
+    halves = []
+    for x in (a, b):
+        wide = x if x.dtype == np.uint64 else x.astype(np.int64)
+        halves.append(((wide >> 32).astype(np.float64), (wide & 0xFFFFFFFF).astype(np.float64)))
+    (a_high, a_low), (b_high, b_low) = halves
+    return np.abs((a_high - b_high) * 2.0**32 + (a_low - b_low))
+
+
+def differences(actual: Typed, golden: Typed) -> Differences:
+    """Compares two runs of equal length."""
+    a, g = actual.values(), golden.values()
+    finite = np.isfinite(a) & np.isfinite(g)
+    special_mismatch = nan_mismatch = ~finite
+    if not finite.all():
+        nan_mismatch = np.isnan(a) != np.isnan(g)
+        special_mismatch = ~finite & (a != g) & ~(np.isnan(a) & np.isnan(g))
+        a, g = np.where(finite, a, 0.0), np.where(finite, g, 0.0)
+    if is_float(actual.type) or is_float(golden.type):
+        for side, values in ((actual, a), (golden, g)):
+            if not is_float(side.type) and np.abs(values).max() >= 2**53:
+                raise AscendError(
+                    f"actual is {actual.type} and golden is {golden.type}, with integers too large "
+                    "to compare as floats. Give both an integer dtype."
+                )
+        absolute = np.abs(a - g)
+    else:
+        absolute = _integer_distance(actual.array, golden.array)
+    magnitude = np.abs(g)
+    relative = absolute / (magnitude + _RELATIVE_FLOOR)
+    spacing = ulp(magnitude, actual.type)
+    return Differences(
+        a, g, magnitude, absolute, relative, spacing, finite, special_mismatch, nan_mismatch
+    )
+
+
+def chunks(*tensors: Typed) -> Iterator[list[Typed]]:
+    """Walks tensors of one shape together in C order, whatever their strides, without a copy."""
+    flat = [x.array.reshape(-1) if x.array.flags.c_contiguous else x.array.flat for x in tensors]
+    for start in range(0, tensors[0].array.size, CHUNK):
+        yield [
+            Typed(run[start : start + CHUNK], x.type) for run, x in zip(flat, tensors, strict=True)
+        ]
+
+
+def ulp_errors(actual: Typed, golden: Typed) -> np.ndarray:
+    """Each element's error in ULP, as float32: Inf for a NaN or Inf that does not match."""
+    errors = np.empty(actual.array.size, np.float32)
+    limits = np.finfo(np.float32)
+    with np.errstate(all="ignore"):
+        for number, pair in enumerate(chunks(actual, golden)):
+            part = differences(*pair)
+            # Clipped, so that float32 turns no error into 0 or Inf.
+            size = np.clip(part.absolute / part.ulp, limits.tiny, limits.max)
+            size = np.where(part.absolute > 0, size, 0)
+            errors[number * CHUNK : (number + 1) * CHUNK] = np.where(
+                part.special_mismatch, np.inf, size
+            )
+    return errors.reshape(actual.array.shape)
+
+
+_ZERO_NORM = 2.2e-16
+_GROSS_SHARE = 0.25
+
+
+@dataclasses.dataclass
+class Totals:
+    """Running totals. Errors count only where both values are finite."""
+
+    size: int = 0
+    measured: int = 0
+    mismatches: int = 0
+    special_mismatches: int = 0
+    max_absolute: float = 0.0
+    max_relative: float = 0.0
+    max_ulp: float = 0.0
+    # The largest error that is a gross share of its own golden, and more than a rounding.
+    max_gross: float = 0.0
+    sum_absolute: float = 0.0
+    sum_relative: float = 0.0
+    sum_ulp: float = 0.0
+    sum_squares: float = 0.0
+    dot: float = 0.0
+    actual_squares: float = 0.0
+    golden_squares: float = 0.0
+
+    def add(self, part: Differences, where: np.ndarray | None = None) -> None:
+        """Adds a chunk, or the elements of it that `where` selects."""
+        if where is not None:
+            part = Differences(*(array[where] for array in vars(part).values()))
+        ulps = part.absolute / part.ulp
+        special = int(np.count_nonzero(part.special_mismatch))
+        self.size += part.finite.size
+        self.measured += int(np.count_nonzero(part.finite))
+        self.mismatches += int(np.count_nonzero(part.absolute > 0)) + special
+        self.special_mismatches += special
+        self.max_absolute = float(part.absolute.max(initial=self.max_absolute))
+        self.max_relative = float(part.relative.max(initial=self.max_relative))
+        self.max_ulp = float(ulps.max(initial=self.max_ulp))
+        gross = (part.absolute > _GROSS_SHARE * part.magnitude) & (ulps > 0.5)
+        self.max_gross = float(part.absolute[gross].max(initial=self.max_gross))
+        self.sum_absolute += float(part.absolute.sum())
+        self.sum_relative += float(part.relative.sum())
+        self.sum_ulp += float(ulps.sum())
+        self.sum_squares += inner_product(part.absolute, part.absolute)
+        self.dot += inner_product(part.actual, part.golden)
+        self.actual_squares += inner_product(part.actual, part.actual)
+        self.golden_squares += inner_product(part.golden, part.golden)
+
+    def mean(self, total: float) -> float:
+        """A sum over the finite pairs, divided by their number; 0 if there are none."""
+        return total / max(self.measured, 1)
+
+    @property
+    def rmse(self) -> float:
+        """The root of the mean squared error."""
+        return math.sqrt(self.mean(self.sum_squares))
+
+    @property
+    def has_gross_error(self) -> bool:
+        """Whether an error is a gross share of its own golden, and of the golden's typical size."""
+        return self.max_gross > _GROSS_SHARE * math.sqrt(self.mean(self.golden_squares))
+
+    @property
+    def cosine(self) -> float:
+        """As msprobe has it: 1 if both sides are all but zero, NaN if only one is."""
+        a, g = math.sqrt(self.actual_squares), math.sqrt(self.golden_squares)
+        if self.mismatches == self.special_mismatches or max(a, g) <= _ZERO_NORM:
+            return 1.0
+        return math.nan if min(a, g) <= _ZERO_NORM else float(np.clip(self.dot / a / g, -1, 1))
+
+
+def inner_product(a: np.ndarray, b: np.ndarray) -> float:
+    """The sum of `a * b`. BLAS would wake its threads for every small chunk."""
+    return float(np.einsum("i,i", a.ravel(), b.ravel()))

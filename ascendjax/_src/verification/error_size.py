@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ascendjax._src.metrics.totals import inner_product
+from ascendjax._src.metrics.standards import inner_product
 from ascendjax._src.verification.report import Element
 
 WORST_KEPT = 5

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from ascendjax._src.errors import one_of
-from ascendjax._src.metrics.comparison import jsonable
+from ascendjax._src.metrics.compare import jsonable
 from ascendjax._src.metrics.standards import refuse_bool
 from ascendjax._src.verification.rank_sums import USUAL
 
