@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from ascendjax._src.verification import accumulators
+from ascendjax._src.verification import envelope
 from tests.campaign.device import Device, read, unrounded
 from tests.campaign.faults import FAULTS
 from tests.campaign.jobs import Setup, draw_job, keywords
@@ -104,13 +104,13 @@ def test_endless_ties_are_cut_short_and_say_so():
 @pytest.mark.parametrize(("value", "kind"), [(0, "unwritten"), (32768 - 128, "k_block_factor")])
 def test_uniform_inputs_get_a_few_findings_from_a_few_checks(monkeypatch, value, kind):
     x1, x2 = np.ones((8, 64, 4096), np.float16), np.ones((8, 4096, 64), np.float16)
-    elements, accumulate = [], accumulators.accumulate
+    elements, accumulate = [], envelope.accumulate
 
     def counting(hypothesis, a, b):
         elements.append(a.values.shape[1] * b.values.shape[2])
         return accumulate(hypothesis, a, b)
 
-    monkeypatch.setattr(accumulators, "accumulate", counting)
+    monkeypatch.setattr(envelope, "accumulate", counting)
     report = aj.verify(np.full((64, 64), value, np.float16), x1, x2, target="A3")
     assert kinds(report)[0] == kind
     assert len(report.findings) <= 3

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from ascendjax._src.verification import accumulators, chunks, floats, rank_sums
+from ascendjax._src.verification import envelope, intervals, judge
 
 
 def fields(report):
@@ -22,8 +22,8 @@ def test_one_bound_for_the_float32_sums(rng, monkeypatch, dtype, order):
     x2 = x2.astype(dtype)
     output = sum((x1.astype("f4") @ x2.astype("f4"))[order]).astype(dtype)
     quick = aj.verify(output, x1, x2, target=None)
-    monkeypatch.setattr(rank_sums.Summer, "in_every_float32_order", lambda self: None)
-    monkeypatch.setattr(chunks.Chunk, "passing", lambda x: x.fits(x._hypothesis.allowed.sums))
+    monkeypatch.setattr(intervals.Summer, "in_every_float32_order", lambda self: None)
+    monkeypatch.setattr(judge.Chunk, "passing", lambda x: x.fits(x._hypothesis.allowed.sums))
     assert fields(quick) == fields(aj.verify(output, x1, x2, target=None))
     assert ("ascending/float32" in quick.rank_sums) == (order == sorted(order))
 
@@ -34,16 +34,16 @@ def test_the_grid_from_a_table_of_codes(rng, monkeypatch, name):
     x[0, 3] = 0
     q = aj.quantize(x[0].astype("f4"), aj.Quantizer(name, "mx"))
     w = aj.quantize(x[1].T.astype("f4"), aj.Quantizer(name, "mx"), axis=0)
-    from_table, checked = accumulators.OperandTile._grid_of_codes, []
+    from_table, checked = envelope.OperandTile._grid_of_codes, []
 
     def compared(tile):
         grid = from_table(tile)
         np.testing.assert_array_equal(
-            grid, floats.grid_of(tile.values).min(tile.axis, keepdims=True)
+            grid, intervals.grid_of(tile.values).min(tile.axis, keepdims=True)
         )
         checked.append(tile.axis)
         return grid
 
-    monkeypatch.setattr(accumulators.OperandTile, "_grid_of_codes", compared)
+    monkeypatch.setattr(envelope.OperandTile, "_grid_of_codes", compared)
     aj.verify(np.asarray(aj.matmul(q, w)), q, w, operator="matmul", target=None)
     assert sorted(checked) == [1, 2]

@@ -10,9 +10,9 @@ import pytest
 import ascendjax as aj
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
-from ascendjax._src.verification import accumulators, chunks, floats
-from ascendjax._src.verification.golden import golden
-from ascendjax._src.verification.rank_sums import USUAL
+from ascendjax._src.verification import intervals
+from ascendjax._src.verification.intervals import USUAL
+from ascendjax._src.verification.judge import golden
 from tests.campaign.device import Device
 from tests.campaign.jobs import USUAL_ORDERS, Setup, draw_job, keywords
 
@@ -321,7 +321,7 @@ def test_the_fast_float16_rounding_equals_numpys(rng):
     near = halves[:, None] + np.int32([-1, 0, 1, 0xFFF, 0x1000, 0x1001])
     small = (np.arange(-4096, 4096, dtype="f4") * np.float32(2.0**-26)).view("i4")
     x = np.concatenate([near.ravel(), small, rng.integers(-(2**31), 2**31, 10**5, "i4")]).view("f4")
-    ours, expected = floats.round_to(x, np.float16), x.astype(np.float16).astype("f4")
+    ours, expected = intervals.round_to(x, np.float16), x.astype(np.float16).astype("f4")
     np.testing.assert_array_equal(ours, expected)
     assert np.array_equal(np.signbit(ours), np.signbit(expected))
 
@@ -330,4 +330,4 @@ def test_the_fast_bfloat16_rounding_equals_that_of_ml_dtypes():
     low_halves = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     x = ((np.arange(2**16, dtype="u4") << 16)[:, None] + low_halves).view("f4")
     x = x[~np.isnan(x)]
-    assert floats.round_numbers_to(x, BF16).tobytes() == x.astype(BF16).astype("f4").tobytes()
+    assert intervals.round_numbers_to(x, BF16).tobytes() == x.astype(BF16).astype("f4").tobytes()

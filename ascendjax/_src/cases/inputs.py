@@ -15,7 +15,7 @@ from ascendjax._src.formats.table import E8M0_BIAS, storage_dtype
 from ascendjax._src.ops.operators import RANK_PARTIAL
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.tiling import Shape, tiling_of
-from ascendjax._src.verification.golden import golden
+from ascendjax._src.verification.judge import golden
 
 # A case's tensors by the names of their arguments. Each has a leading rank axis.
 Tensors = dict[str, np.ndarray]

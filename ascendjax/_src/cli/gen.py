@@ -88,7 +88,7 @@ def gen(
     from ascendjax._src.cases.spec import CaseSpec, completed
     from ascendjax._src.cases.write_folder import check_free, describe_tensor, write_folder
     from ascendjax._src.ops.operators import get_operator
-    from ascendjax._src.verification.golden import golden
+    from ascendjax._src.verification.judge import golden
 
     if exact and probe:
         raise AscendError("--exact and --probe make different inputs; choose one.")

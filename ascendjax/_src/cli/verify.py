@@ -111,7 +111,7 @@ def _figure(
 
     from ascendjax._src.cli.error_map import draw
     from ascendjax._src.ops.schemes import PER_BLOCK
-    from ascendjax._src.verification.golden import golden
+    from ascendjax._src.verification.judge import golden
 
     joined = golden(plan, inputs).reshape(plan.ranks * plan.output_rows, plan.n)
     # The output may be one rank's, or the one copy of an AllReduce that stands for all.

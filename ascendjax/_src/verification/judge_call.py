@@ -9,16 +9,27 @@ from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan, check_sum_is_made
 from ascendjax._src.verification.actual import check_dtype, equal_copies, locate
-from ascendjax._src.verification.chunks import FAIL, SUSPECT, Output
 from ascendjax._src.verification.diagnosis.diagnose import diagnose
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.scene import Scene
-from ascendjax._src.verification.error_size import ErrorSize
-from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.judge import Judgement, Progress, judge_output, with_fitting_steps
-from ascendjax._src.verification.pieces import Piece, on_host, pieces_of
-from ascendjax._src.verification.rank_sums import USUAL, allowed_sums
-from ascendjax._src.verification.report import Finding, Report, Verdict, is_mostly_undecided
+from ascendjax._src.verification.hypothesis import Hypothesis, Piece, on_host, pieces_of
+from ascendjax._src.verification.intervals import USUAL, allowed_sums
+from ascendjax._src.verification.judge import (
+    FAIL,
+    SUSPECT,
+    Judgement,
+    Output,
+    Progress,
+    judge_output,
+    with_fitting_steps,
+)
+from ascendjax._src.verification.report import (
+    ErrorSize,
+    Finding,
+    Report,
+    Verdict,
+    is_mostly_undecided,
+)
 
 _VERDICTS: tuple[Verdict, ...] = ("pass", "suspect", "fail")
 

@@ -14,7 +14,7 @@ from ascendjax._src.verification.diagnosis.probe import partials_of
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import in_turn, lines
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.rank_sums import Epilogue
+from ascendjax._src.verification.intervals import Epilogue
 
 _SCALINGS = Step.SCALES, Step.SCALES_19_BITS, Step.X1_SCALE, Step.X2_SCALE
 

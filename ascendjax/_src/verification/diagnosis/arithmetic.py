@@ -13,7 +13,7 @@ from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.words import in_turn
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue, allowed_sums
+from ascendjax._src.verification.intervals import USUAL, Allowed, Epilogue, allowed_sums
 from ascendjax._src.verification.report import name_sums
 
 _PUBLISHED = "target=None"

@@ -10,8 +10,7 @@ import numpy as np
 from ascendjax._src.formats.table import E8M0, values_of
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.verification.hypothesis import Hypothesis, Side
-from ascendjax._src.verification.pieces import all_by_lines
+from ascendjax._src.verification.hypothesis import Hypothesis, Side, all_by_lines
 
 IndexMap = Callable[[np.ndarray], np.ndarray]
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import Output
 from ascendjax._src.verification.diagnosis.arrays import Array, Where
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
@@ -13,9 +12,9 @@ from ascendjax._src.verification.diagnosis.moved_values import moves_of
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import listed
-from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.rank_sums import Epilogue
+from ascendjax._src.verification.intervals import Epilogue, finite_part
+from ascendjax._src.verification.judge import Output
 
 _WIDTHS, _MOST_TILES = (8, 16, 32, 64, 128, 256, 512), 32
 _ACCUMULATOR_ADVICE = (

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.formats.table import storage_dtype, ulp
-from ascendjax._src.verification.floats import round_to
+from ascendjax._src.verification.intervals import round_to
 
 Function = Callable[[np.ndarray], np.ndarray]
 HALVES = "bfloat16", "float16"

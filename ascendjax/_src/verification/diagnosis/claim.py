@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAR, FITS, NEAR
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
+from ascendjax._src.verification.judge import FAR, FITS, NEAR
 
 # Fewer wrong elements than this can fit a wrong cause by chance, if it may choose its region.
 FEW = 12

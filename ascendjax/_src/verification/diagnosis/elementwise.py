@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAR, FITS, NEAR, Output
 from ascendjax._src.verification.diagnosis.casts import Function
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, spread
 from ascendjax._src.verification.diagnosis.sample import least_squares
-from ascendjax._src.verification.floats import finite_part, precision, round_to
 from ascendjax._src.verification.hypothesis import Detour
+from ascendjax._src.verification.intervals import finite_part, precision, round_to
+from ascendjax._src.verification.judge import FAR, FITS, NEAR, Output
 
 _ADVICE = "The operator has no such step; check what is fused into the kernel's end"
 _KNOTS = 256

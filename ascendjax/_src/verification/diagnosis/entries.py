@@ -18,7 +18,7 @@ from ascendjax._src.verification.diagnosis.groups import (
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe, partials_of
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import lines, listed, plural
-from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.intervals import finite_part
 from ascendjax._src.verification.report import FindingKind
 
 _COLUMNS, _MOST_PAIRS = 8, 28

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.verification.accumulators import as_lines
-from ascendjax._src.verification.chunks import FAIL, FAR, Output
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import runs
-from ascendjax._src.verification.floats import precision
+from ascendjax._src.verification.envelope import as_lines
+from ascendjax._src.verification.intervals import precision
+from ascendjax._src.verification.judge import FAIL, FAR, Output
 
 _FOCUS, _UNIFORM_FOCUS, _PROBE = (32, 128), (4, 4), 4
 _FEW_SUSPECTS = 12

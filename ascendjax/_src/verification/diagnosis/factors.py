@@ -13,9 +13,8 @@ from ascendjax._src.verification.diagnosis.fit import Fit, Scaling, Shape, fit_f
 from ascendjax._src.verification.diagnosis.k_ranges import likeliest_ranges
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.words import span
-from ascendjax._src.verification.floats import finite_part, precision
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
-from ascendjax._src.verification.rank_sums import Epilogue
+from ascendjax._src.verification.intervals import Epilogue, finite_part, precision
 from ascendjax._src.verification.report import FindingKind
 
 _PLAIN_BLOCK = 128

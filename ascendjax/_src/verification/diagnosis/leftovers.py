@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAIL
 from ascendjax._src.verification.diagnosis.claim import FEW
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, lines_of
 from ascendjax._src.verification.diagnosis.words import (
@@ -13,6 +12,7 @@ from ascendjax._src.verification.diagnosis.words import (
     runs,
     whose,
 )
+from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.report import Finding, FindingKind
 
 _RUN = 8

@@ -16,9 +16,8 @@ from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, sprea
 from ascendjax._src.verification.diagnosis.sample import Sample, least_squares
 from ascendjax._src.verification.diagnosis.scene import Crop
 from ascendjax._src.verification.diagnosis.words import lines
-from ascendjax._src.verification.floats import finite_part
 from ascendjax._src.verification.hypothesis import Hypothesis, Side
-from ascendjax._src.verification.rank_sums import Epilogue
+from ascendjax._src.verification.intervals import Epilogue, finite_part
 
 _MOST_UNKNOWNS = 64
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAR, Output
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, spread
 from ascendjax._src.verification.diagnosis.index_rules import map_in_words
 from ascendjax._src.verification.diagnosis.probe import partials_of
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import listed, only_holder, whose
-from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.intervals import finite_part
+from ascendjax._src.verification.judge import FAR, Output
 
 _FEATURES, _FEWEST_FEATURES, _DISTANCES_AT_ONCE = 24, 3, 2**22
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAR, FITS, Output
 from ascendjax._src.verification.diagnosis import layouts
 from ascendjax._src.verification.diagnosis.arrays import IndexMap
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid
 from ascendjax._src.verification.diagnosis.scene import Theory
 from ascendjax._src.verification.diagnosis.words import listed
-from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.intervals import finite_part
+from ascendjax._src.verification.judge import FAR, FITS, Output
 
 _RUN, _MOST_MOVES, _ELEMENTS_AT_ONCE = 8, 16, 2**20
 _TILES = (16, 32, 64, 128, 256)

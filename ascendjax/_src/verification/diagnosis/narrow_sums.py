@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ascendjax._src.verification.accumulators import OperandTile, Sums
-from ascendjax._src.verification.chunks import FITS, Chunk, Output
 from ascendjax._src.verification.diagnosis import casts
 from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
 from ascendjax._src.verification.diagnosis.casts import HALVES, Function
@@ -15,8 +13,10 @@ from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.rounding import has_small_errors
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene, Theory
-from ascendjax._src.verification.floats import round_to
+from ascendjax._src.verification.envelope import OperandTile, Sums
 from ascendjax._src.verification.hypothesis import Hypothesis
+from ascendjax._src.verification.intervals import round_to
+from ascendjax._src.verification.judge import FITS, Chunk, Output
 
 _ALL = slice(None)
 _WIDTHS = (512, 256, 128, 64, 32, 16, 8)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from ascendjax._src.formats.table import storage_dtype
-from ascendjax._src.verification.chunks import Output
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.input_formats import SAME_WIDTH
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.hypothesis import Detour
-from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue
+from ascendjax._src.verification.intervals import USUAL, Allowed, Epilogue
+from ascendjax._src.verification.judge import Output
 
 
 def wrong_output_formats(evidence: Evidence) -> Iterator[Cause]:

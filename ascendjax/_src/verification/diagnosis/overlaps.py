@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAIL
 from ascendjax._src.verification.diagnosis.evidence import Evidence, spread
 from ascendjax._src.verification.diagnosis.moved_lines import row_cause
 from ascendjax._src.verification.diagnosis.probe import partials_of
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import span
-from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.intervals import finite_part
+from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.report import Finding
 
 _WIDTHS = (16, 32, 64, 128, 256)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.ops.run import apply_steps
-from ascendjax._src.verification.accumulators import OperandTile
 from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
 from ascendjax._src.verification.diagnosis.cause import Cause
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
 from ascendjax._src.verification.diagnosis.scene import Crop, Reader
 from ascendjax._src.verification.diagnosis.words import span
-from ascendjax._src.verification.floats import UNBIASED, finite_part
+from ascendjax._src.verification.envelope import OperandTile
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
+from ascendjax._src.verification.intervals import UNBIASED, finite_part
 from ascendjax._src.verification.report import FindingKind
 
 _SMALLEST_TILE = 16

@@ -8,7 +8,6 @@ import numpy as np
 
 from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.targets.rows import Step
-from ascendjax._src.verification.chunks import FAIL, FAR, NEAR, Output
 from ascendjax._src.verification.diagnosis import casts
 from ascendjax._src.verification.diagnosis.casts import HALVES, Function
 from ascendjax._src.verification.diagnosis.cause import Cause
@@ -17,9 +16,9 @@ from ascendjax._src.verification.diagnosis.evidence import Evidence
 from ascendjax._src.verification.diagnosis.sample import Sample
 from ascendjax._src.verification.diagnosis.scene import Scene
 from ascendjax._src.verification.diagnosis.words import in_turn
-from ascendjax._src.verification.floats import finite_part, precision
 from ascendjax._src.verification.hypothesis import Detour
-from ascendjax._src.verification.rank_sums import USUAL, Allowed, Epilogue
+from ascendjax._src.verification.intervals import USUAL, Allowed, Epilogue, finite_part, precision
+from ascendjax._src.verification.judge import FAIL, FAR, NEAR, Output
 
 _Steps = tuple[Step, ...]
 # Median errors, as shares of the values: what float32 can make, and a bfloat16 accumulator.

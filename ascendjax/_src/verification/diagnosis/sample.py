@@ -7,13 +7,12 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.ops.run import apply_steps
-from ascendjax._src.verification import accumulators
-from ascendjax._src.verification.accumulators import OperandTile, Sums
-from ascendjax._src.verification.chunks import Chunk, Output
+from ascendjax._src.verification import envelope
 from ascendjax._src.verification.diagnosis.scene import Crop
-from ascendjax._src.verification.envelope import center_of
-from ascendjax._src.verification.floats import UNBIASED, finite_part, precision
+from ascendjax._src.verification.envelope import OperandTile, Sums, center_of
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
+from ascendjax._src.verification.intervals import UNBIASED, finite_part, precision
+from ascendjax._src.verification.judge import Chunk, Output
 
 # A residual is a stray's if it is this many times the size that nine in ten stay below.
 _STRAY = 10
@@ -46,7 +45,7 @@ class Sample:
             OperandTile(hypothesis, 2, output.rows),
             OperandTile(hypothesis, 1, output.columns),
         )
-        self.sums = accumulators.accumulate(hypothesis, self.a, self.b)
+        self.sums = envelope.accumulate(hypothesis, self.a, self.b)
         terms = hypothesis.terms(output.rows, output.columns)
         self.gains = np.ones_like(self.sums.center)
         for scale in (terms.x1_scale, terms.x2_scale):
@@ -122,8 +121,8 @@ class Sample:
         sums = self.sums
         if (part := hypothesis.part) is not None:
             if part not in self._shares:
-                self._shares = {part: accumulators.part_of(sums, self.a, self.b, part)}
-            sums = accumulators.with_fault(hypothesis, sums, self._shares[part])
+                self._shares = {part: envelope.part_of(sums, self.a, self.b, part)}
+            sums = envelope.with_fault(hypothesis, sums, self._shares[part])
         return int(np.count_nonzero(among & ~Chunk(hypothesis, self.output, sums).passing()))
 
 

@@ -16,7 +16,7 @@ from ascendjax._src.verification.diagnosis.groups import subject
 from ascendjax._src.verification.diagnosis.probe import Misreading, Probe
 from ascendjax._src.verification.diagnosis.scene import Crop, Scene
 from ascendjax._src.verification.diagnosis.words import listed
-from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.intervals import finite_part
 
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 

@@ -9,11 +9,10 @@ import jax
 import numpy as np
 
 from ascendjax._src.ops.call import Inputs
-from ascendjax._src.verification.accumulators import OperandTile, Sums, accumulate, as_lines
-from ascendjax._src.verification.chunks import Chunk, Output, chunks
 from ascendjax._src.verification.diagnosis.arrays import Array, Where, arrays_of, times
-from ascendjax._src.verification.hypothesis import Hypothesis
-from ascendjax._src.verification.pieces import Piece
+from ascendjax._src.verification.envelope import OperandTile, Sums, accumulate, as_lines
+from ascendjax._src.verification.hypothesis import Hypothesis, Piece
+from ascendjax._src.verification.judge import Chunk, Output, chunks
 
 # A supposed fault. It grades any rows and columns of the output: FITS, NEAR or FAR.
 Theory = Callable[[Output], np.ndarray]

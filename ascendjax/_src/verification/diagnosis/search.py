@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.verification.chunks import FAR, FITS, NEAR
 from ascendjax._src.verification.diagnosis.cause import Cause, Family
 from ascendjax._src.verification.diagnosis.claim import FEW, Claim, claim_of
 from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
+from ascendjax._src.verification.judge import FAR, FITS, NEAR
 
 # Work is counted in multiply-adds. Reading an operand's element and judging a partial cost:
 _READING, _JUDGING = 100, 300

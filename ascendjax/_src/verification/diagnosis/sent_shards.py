@@ -12,7 +12,7 @@ from ascendjax._src.verification.diagnosis.probe import Misreading, partials_of
 from ascendjax._src.verification.diagnosis.sample import least_squares
 from ascendjax._src.verification.diagnosis.scene import Crop
 from ascendjax._src.verification.diagnosis.words import lines, listed
-from ascendjax._src.verification.floats import finite_part
+from ascendjax._src.verification.intervals import finite_part
 
 _MOST_RANKS, _ROWS = 16, 4
 _SHARD_ADVICE = "Rank d adds shard d of every partial; check the offsets in the peers' buffers"

@@ -12,27 +12,31 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.quantization.array import QuantizedArray, check_intact
 from ascendjax._src.quantization.quantize import check_chip_has
 from ascendjax._src.targets.chips import get_target
-from ascendjax._src.verification.chunks import FAIL
-from ascendjax._src.verification.error_size import ErrorSize
-from ascendjax._src.verification.quantized.code_causes import bounds, code_cause
-from ascendjax._src.verification.quantized.legal_codes import (
+from ascendjax._src.verification.judge import FAIL
+from ascendjax._src.verification.quantized.causes import (
+    bounds,
+    code_cause,
+    scale_cause,
+    zero_point_cause,
+)
+from ascendjax._src.verification.quantized.legal import (
+    SLACK,
     CodeRule,
+    Legal,
+    Sample,
     all_follow,
+    as_rows,
+    extent_of,
     is_biased,
     legal_codes,
-    points_of,
-)
-from ascendjax._src.verification.quantized.legal_scales import (
-    SLACK,
-    Legal,
-    extent_of,
     legal_scales,
     legal_zero_points,
+    points_of,
+    read_sample,
 )
-from ascendjax._src.verification.quantized.sample import Sample, as_rows, read_sample
-from ascendjax._src.verification.quantized.scale_causes import scale_cause, zero_point_cause
 from ascendjax._src.verification.report import (
     Element,
+    ErrorSize,
     Finding,
     Report,
     Verdict,
