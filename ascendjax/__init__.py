@@ -50,8 +50,8 @@ if _typing.TYPE_CHECKING:
     from ascendjax._src.verification.quantized.verify import verify_quantized as verify_quantized
     from ascendjax._src.verification.report import Finding as Finding
     from ascendjax._src.verification.report import Report as Report
-    from ascendjax._src.verification.verify import assert_verifies as assert_verifies
-    from ascendjax._src.verification.verify import verify as verify
+    from ascendjax._src.verify import assert_verifies as assert_verifies
+    from ascendjax._src.verify import verify as verify
 
 _HOMES = {
     "AscendError": "errors",

@@ -56,8 +56,7 @@ def verify(
     from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
     from ascendjax._src.files.dump_text import LAST_DECIMAL
-    from ascendjax._src.verification.actual import read_values
-    from ascendjax._src.verification.judge_call import judge_call
+    from ascendjax._src.verify import judge_call, read_values
 
     if plot is not None:
         error_map.check_plot(plot, force=force)

@@ -1,4 +1,7 @@
-"""Screens misreadings of the arrays on a few elements, and finds the rank and tile at fault."""
+"""Screens misreadings of the arrays on a few elements, and finds the rank and tile at fault.
+
+The sets of a call's arrays that one mistake can affect together.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -6,12 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascendjax._src.diagnosis.call_data import (
+    Array,
+    Crop,
+    Reader,
+    Scene,
+    listed,
+    span,
+    values_in,
+    with_values,
+)
+from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, spread
 from ascendjax._src.ops.run import apply_steps
-from ascendjax._src.verification.diagnosis.arrays import values_in, with_values
-from ascendjax._src.verification.diagnosis.cause import Cause
-from ascendjax._src.verification.diagnosis.evidence import Evidence, Grid, spread
-from ascendjax._src.verification.diagnosis.scene import Crop, Reader
-from ascendjax._src.verification.diagnosis.words import span
 from ascendjax._src.verification.envelope import OperandTile
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.intervals import UNBIASED, finite_part
@@ -231,3 +240,46 @@ def _tile_ranges(count: int) -> tuple[np.ndarray, np.ndarray]:
         ranges |= {(x, min(x + 2**power, count)) for x in range(0, count, 2**power)}
     starts, stops = np.array(sorted(ranges)).T
     return starts, stops
+
+
+Group = tuple[Array, ...]
+_SHARING_AN_INDEX = (
+    ("x1_scale", "x2_scale"),
+    ("x2_scale", "x2_offset"),
+    ("x2_scale", "x2_offset", "bias"),
+    ("x1", "x1_scale"),
+    ("x2", "x2_scale", "x2_offset"),
+)
+
+
+def groups_of(scene: Scene) -> list[Group]:
+    """Each array alone, and those that a kernel finds by one index. The cheapest come first."""
+    sets = *((name,) for name in scene.arrays), *_SHARING_AN_INDEX
+    present = dict.fromkeys(tuple(x for x in some if x in scene.arrays) for some in sets)
+    groups = [tuple(scene.arrays[name] for name in some) for some in present if some]
+    return sorted(groups, key=lambda x: (x[0].is_matrix, len(x), x[0].side == "x1"))
+
+
+def alike(scene: Scene) -> Iterator[Group]:
+    """Both matrices, both scales, and each array alone."""
+    for names in (("x1", "x2"), ("x1_scale", "x2_scale"), *((x,) for x in reversed(scene.arrays))):
+        if all(name in scene.arrays for name in names):
+            yield tuple(scene.arrays[name] for name in names)
+
+
+def names_of(group: Group) -> tuple[str, ...]:
+    return tuple(array.name for array in group)
+
+
+def subject(group: Group) -> str:
+    """ "x1 is" or "x1 and x2 are"."""
+    return f"{listed(names_of(group))} {'are' if len(group) > 1 else 'is'}"
+
+
+def kind_of(group: Group) -> FindingKind:
+    """The kind of finding for a misreading of these arrays."""
+    first = group[0]
+    if first.name.endswith(("scale", "offset")):
+        is_grid = first.grid[1] > 1 or 1 < first.block[0] < first.extent[0]
+        return "scale_layout" if is_grid else "line_factor"
+    return "bias" if first.name == "bias" else "operand_layout"
