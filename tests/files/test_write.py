@@ -4,8 +4,7 @@ import os
 import pytest
 
 from ascendjax import AscendError
-from ascendjax._src.files.write import write_bytes
-from ascendjax._src.files.write_set import write_set
+from ascendjax._src.files.write import write_bytes, write_set
 
 
 def fail(*args):

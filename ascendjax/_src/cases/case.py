@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ascendjax._src.errors import AscendError, check_choice, one_of
-from ascendjax._src.files.dump_text import decode_text
 from ascendjax._src.files.interpret import LAYOUTS
 from ascendjax._src.files.limits import MAX_RANKS, brief, check_shape
+from ascendjax._src.files.text import decode_text
 from ascendjax._src.formats.table import dtype_name
 from ascendjax._src.ops.call import read_group_size
 from ascendjax._src.ops.group_list import read_group_list_type

@@ -10,7 +10,7 @@ import numpy as np
 from ascendjax._src.cases.case import FILE_NAME, INPUTS, Case, Tensor, format_case, read_case
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.interpret import PACKED_TYPES
-from ascendjax._src.files.write_set import check_set, linked_parent, write_set
+from ascendjax._src.files.write import check_set, linked_parent, write_set
 from ascendjax._src.nibbles import pack_nibbles
 
 # Where the vendor's samples look for each tensor.

@@ -55,7 +55,7 @@ def verify(
     from ascendjax._src.cases import read_folder
     from ascendjax._src.cases.case import FILE_NAME, read_case
     from ascendjax._src.cli import error_map
-    from ascendjax._src.files.dump_text import LAST_DECIMAL
+    from ascendjax._src.files.text import LAST_DECIMAL
     from ascendjax._src.verify import judge_call, read_values
 
     if plot is not None:

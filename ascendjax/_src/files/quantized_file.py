@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files import safetensors_file
+from ascendjax._src.files import binary
 from ascendjax._src.files.limits import brief, check_fits
 from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming, size_of
 from ascendjax._src.files.write import write_bytes
@@ -57,7 +57,7 @@ def save_quantized(path: str | os.PathLike[str], tree: object, *, force: bool = 
     description = json.dumps(_describe(tree, (), tensors))
     checksum = _checksum(description, tensors)
     metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: description, _CHECKSUM_KEY: checksum}
-    parts = safetensors_file.serialize(tensors, metadata)
+    parts = binary.serialize(tensors, metadata)
     target = Path(os.path.expanduser(path))
     with naming(path):
         if not force and target.is_file():
@@ -87,7 +87,7 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
         if not source.is_file():
             raise AscendError("there is no such file; check the path.")
         with source.open("rb") as file:  # Opened once, since a save may replace it meanwhile.
-            metadata, found = safetensors_file.read_header(file)
+            metadata, found = binary.read_header(file)
             _check_version(metadata.get(_VERSION_KEY))
             check_fits(size_of(file))
             tensors = {str(name): _read(stored) for name, stored in found.items()}
@@ -109,7 +109,7 @@ def _check_path(path: object) -> None:
 
 def _check_replaceable(path: Path) -> None:
     """Passes an empty file, and one that starts as ours do, even if its end is damaged."""
-    ours = json.dumps({safetensors_file.METADATA: {_VERSION_KEY: ""}}).encode().rstrip(b'"}')
+    ours = json.dumps({binary.METADATA: {_VERSION_KEY: ""}}).encode().rstrip(b'"}')
     with path.open("rb") as file:
         start = file.read(8 + len(ours))
     fix = "Choose another name, or pass force=True to replace it."
@@ -162,7 +162,7 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
 def _unused_name(keys: tuple[str | int, ...], taken: Mapping[str, object]) -> str:
     """A tensor's name. It only helps other tools, since the tree has the keys themselves."""
     name = "/".join(map(str, keys)).encode(errors="replace").decode() or "array"
-    while name in taken or name == safetensors_file.METADATA:
+    while name in taken or name == binary.METADATA:
         name += f"#{len(taken)}"
     return name
 
@@ -177,7 +177,7 @@ def _packed(codes: np.ndarray) -> np.ndarray:
 def _checksum(description: str, tensors: Mapping[str, np.ndarray]) -> str:
     crc = zlib.crc32(description.encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(safetensors_file.bytes_of(tensors[name]), crc)
+        crc = zlib.crc32(binary.bytes_of(tensors[name]), crc)
     return f"{crc:08x}"
 
 

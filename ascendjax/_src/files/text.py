@@ -1,17 +1,20 @@
-"""The text that Ascend C's DumpTensor prints, anywhere in a log."""
+"""The text that Ascend C's DumpTensor prints, anywhere in a log.
+
+What a launcher or a logger puts before each line of a log: a timestamp, `[rank0]:` or both.
+"""
 
 import collections
 import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import ml_dtypes
 import numpy as np
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.files import log_prefix, narrow
+from ascendjax._src.files import stored
 from ascendjax._src.files.limits import MAX_AXES
 from ascendjax._src.files.stored import Contents, Stored
 from ascendjax._src.formats.table import E8M0, dtype_name, is_float, storage_dtype, ulp, values_of
@@ -56,7 +59,7 @@ def dump_tensor_contents(text: str) -> Contents:
     dumps = [functools.partial(_dumped_tensor, text, header) for header in headers]
     descs = [_fields(header).get("desc", "") for header in headers]
     found: dict[str | None, Callable[[], Stored]] = dict(zip(_numbered(descs), dumps, strict=True))
-    ranks = [log_prefix.rank_in(_prefix(header)) for header in headers]
+    ranks = [rank_in(_prefix(header)) for header in headers]
     if None not in ranks and len(set(ranks)) > 1:
         names = [f"rank{rank}.{desc}" for rank, desc in zip(ranks, descs, strict=True)]
         found = dict(zip(_numbered(names), dumps, strict=True)) | found
@@ -84,7 +87,7 @@ def _own_text(log: str, header: re.Match[str]) -> tuple[str, int]:
     fields_end = header.start(1) + len(header[1].partition("[")[0])
     rest_of_line, *later = log[fields_end:].split("\n")
     lines = []
-    for line in itertools.chain([rest_of_line], log_prefix.lines_of_writer(_prefix(header), later)):
+    for line in itertools.chain([rest_of_line], lines_of_writer(_prefix(header), later)):
         following = _HEADER.search(line)
         lines.append(line[: following.start()] if following else line)
         if following:
@@ -221,9 +224,52 @@ def _nearest(printed: np.ndarray, type_name: str) -> tuple[np.ndarray, np.ndarra
     with np.errstate(all="ignore"):
         # E8M0 has no zero: what prints as 0.000000 is taken as its least value, code 0.
         meant = np.where(printed == 0, 2.0**-127, printed) if type_name == E8M0 else printed
-        elements = narrow.nearest(meant, type_name)
+        elements = stored.nearest(meant, type_name)
         values = values_of(elements, type_name)
         wrong = (np.isnan(values) != np.isnan(printed)) | (np.isinf(values) != np.isinf(printed))
         if elements.itemsize == 1:
             wrong |= np.abs(values - printed) > 1e-6 + 1e-5 * np.abs(printed)
     return elements, wrong
+
+
+_TIMESTAMP = re.compile(
+    r"\d{2,4}[-/]\d\d[-/]\d\d"  # A date.
+    r"|\d\d?:\d\d:\d\d(?:[.,:]\d+)*"  # A time of day.
+    r"|\d+\.\d{3,}|\d{10,}"  # Seconds.
+)
+_LONGEST = 200
+
+
+def lines_of_writer(prefix: str, lines: Iterable[str]) -> Iterator[str]:
+    """The lines that follow one with this prefix, without it. Other writers' come out empty.
+
+    Ranks write into one log in any order. A line is another writer's if its prefix differs in a
+    number that is no timestamp, and a line with no prefix continues the one before it.
+    """
+    is_prefix = re.search("[A-Za-z:]", prefix) or ("," not in prefix and _TIMESTAMP.search(prefix))
+    if not is_prefix or len(prefix) > _LONGEST:  # It may be the end of an earlier list.
+        yield from lines
+        return
+    own, anyone = (_pattern(prefix.strip(), any_number) for any_number in (False, True))
+    is_own = True
+    for line in lines:
+        match = own.match(line)
+        is_own = bool(match) or (is_own and not anyone.match(line))
+        yield line[match.end() if match else 0 :] if is_own else ""
+
+
+def rank_in(prefix: str) -> int | None:
+    """The rank that a prefix names, as torchrun's `[rank3]:` and `[default3]:` do."""
+    match = re.search(r"(?:rank|\[default)[ _=:]?(\d{1,4})\b", prefix, re.IGNORECASE)
+    return int(match[1]) if match else None
+
+
+def _pattern(prefix: str, any_number: bool) -> re.Pattern[str]:
+    def literal(text: str) -> str:
+        words = (re.escape(word) for word in text.split())
+        pattern = r"\s*".join(words)
+        # A rank's number ends where its digits do: rank1 is not the start of rank10.
+        return re.sub(r"\d+", r"\\d+" if any_number else r"\g<0>(?!\\d)", pattern)
+
+    timestamp = rf"\s*(?:{_TIMESTAMP.pattern})\s*"
+    return re.compile(r"\s*" + timestamp.join(map(literal, _TIMESTAMP.split(prefix))))
