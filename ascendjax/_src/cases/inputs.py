@@ -6,8 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from ascendjax._src.cases.presets import Shards, Storage, convert_shards
-from ascendjax._src.cases.spec import CaseSpec
+from ascendjax._src.cases.spec import CaseSpec, Shards, Storage, convert_shards
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.codecs import encode
 from ascendjax._src.formats.scale_words import pack_scale

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ascendjax._src.cases.presets import CASE_PRESETS, convert_shards
+from ascendjax._src.cases.spec import CASE_PRESETS, convert_shards
 from ascendjax._src.ops.simulate import simulate
 from ascendjax._src.quantization.array import split_k
 

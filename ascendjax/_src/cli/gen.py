@@ -84,9 +84,14 @@ def gen(
 
     from ascendjax._src.cases import inputs
     from ascendjax._src.cases.case import NO_TARGET, Case
-    from ascendjax._src.cases.presets import CASE_PRESETS, WEIGHT_ONLY_PRESETS, preset_name
-    from ascendjax._src.cases.spec import CaseSpec, completed
-    from ascendjax._src.cases.write_folder import check_free, describe_tensor, write_folder
+    from ascendjax._src.cases.folder import check_free, describe_tensor, write_folder
+    from ascendjax._src.cases.spec import (
+        CASE_PRESETS,
+        WEIGHT_ONLY_PRESETS,
+        CaseSpec,
+        completed,
+        preset_name,
+    )
     from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.verification.judge import golden
 

@@ -51,7 +51,7 @@ def run(
     make_room(JAX_BYTES)
     import numpy as np
 
-    from ascendjax._src.cases.presets import CASE_PRESETS
+    from ascendjax._src.cases.spec import CASE_PRESETS
     from ascendjax._src.cases.survey import peak_bytes, survey
     from ascendjax._src.ops.plan import check_rows_divide
     from ascendjax._src.ops.simulate import use_virtual_devices
