@@ -10,7 +10,7 @@ import pytest
 import ascendjax as aj
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
-from ascendjax._src.verification import intervals
+from ascendjax._src.verification import envelope, intervals, judge
 from ascendjax._src.verification.intervals import USUAL
 from ascendjax._src.verification.judge import golden
 from tests.campaign.device import Device
@@ -229,7 +229,7 @@ def test_tiles_change_nothing(rng, monkeypatch):
     job = draw_job(rng, replace(MX, output="bfloat16", shape=(4, 20, 300, 20)))
     output = replace(ASCENDING, gains=np.array([[1], [1], [1.01], [1]])).run(job)
     whole, expected, calls = aj.verify(output, **keywords(job)), golden_of(job), []
-    for module, name in ((accumulators, "_PANEL"), (accumulators, "_BAND"), (chunks, "_CHUNK")):
+    for module, name in ((envelope, "_PANEL"), (envelope, "_BAND"), (judge, "_CHUNK")):
         monkeypatch.setattr(module, name, 24)
     tiled = aj.verify(output, **keywords(job), progress=lambda *x: calls.append(x))
     assert np.array_equal(tiled.status_map, whole.status_map)

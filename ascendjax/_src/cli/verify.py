@@ -52,8 +52,8 @@ def verify(
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
     make_room(JAX_BYTES)
-    from ascendjax._src.cases import folder
     from ascendjax._src.cases.case import FILE_NAME, read_case
+    from ascendjax._src.cases.folder import cannot_judge, check_case_fits, read_inputs, read_output
     from ascendjax._src.cli import error_map
     from ascendjax._src.files.text import LAST_DECIMAL
     from ascendjax._src.verify import judge_call, read_values
@@ -62,15 +62,15 @@ def verify(
         error_map.check_plot(plot, force=force)
     path = folder if folder.is_file() else folder / FILE_NAME
     case = read_case(path)
-    folder.check_case_fits(path.parent, case)
-    plan, inputs, caveats = folder.read_inputs(path.parent, case)
+    check_case_fits(path.parent, case)
+    plan, inputs, caveats = read_inputs(path.parent, case)
     tensor = case.tensors["output"]
     if actual is not None:
         tensor = dataclasses.replace(tensor, file=actual, shape=None)
         first = tensor.of_rank(rank or 0).file
         if not (path.parent / first).exists() and Path(first).exists():
             tensor = dataclasses.replace(tensor, file=str(Path(actual).absolute()))
-    output = folder.read_output(path.parent, tensor, plan, rank)
+    output = read_output(path.parent, tensor, plan, rank)
     with progress("Verifying") as advance:
         judge = functools.partial(
             judge_call,
@@ -93,7 +93,7 @@ def verify(
             f"With the values as read, {report.failing + report.suspect} of {report.elements} "
             f"elements do not verify, and the relative error is {report.relative_error:.3g}."
         )
-        raise folder.cannot_judge(caveats, finding)
+        raise cannot_judge(caveats, finding)
     if as_json:
         print_json(report.to_dict())
     else:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.files.limits import check_shape
-from ascendjax._src.files.stored import ReadError, Stored
+from ascendjax._src.files.stored import ReadError, Stored, is_widened, narrowed
 from ascendjax._src.formats.table import is_float, storage_dtype
 from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.nibbles import unpack_nibbles
@@ -84,10 +84,10 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     if options.layout == "packed_int4" and stored.type in ("int8", "int32"):
         stored = _as_bytes(stored)
     if options.type and options.layout not in PACKED_TYPES:
-        if stored.is_widened(stored.type, options.type):
+        if is_widened(stored.type, options.type):
             if options.shape is None:
                 _check_expansion(stored)
-            stored = stored.narrowed(stored, options.type)
+            stored = narrowed(stored, options.type)
         elif _is_raw_float32(stored, options):
             try:
                 return interpret(dataclasses.replace(stored, type="float32"), options)
@@ -145,7 +145,7 @@ def _is_raw_float32(stored: Stored, options: ReadOptions) -> bool:
     """Whether raw data has the size of the stated floats, had they been widened to float32."""
     if stored.type or stored.itemsize or options.shape is None or options.type is None:
         return False
-    may_be = is_float(options.type) and stored.is_widened("float32", options.type)
+    may_be = is_float(options.type) and is_widened("float32", options.type)
     return may_be and 0 < stored.nbytes == 4 * math.prod(options.stored_shape())
 
 

@@ -121,8 +121,7 @@ def _check_replaceable(path: Path) -> None:
 
 def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:
     """The JSON for a tree, whose arrays are added to `tensors`."""
-    from ascendjax._src.quantization import array
-    from ascendjax._src.quantization.array import QuantizedArray, check_intact
+    from ascendjax._src.quantization.array import QuantizedArray, check_intact, to_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
     where = "tree" + "".join(f"[{key!r}]" for key in keys)
@@ -145,7 +144,7 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
     if isinstance(x, QuantizedArray):
         leaves = {name: _describe(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
         check_intact(x, where)
-        fields = array.to_json((x.quantizer, x.axis, x.k, x.kept, x.axis_source))
+        fields = to_json((x.quantizer, x.axis, x.k, x.kept, x.axis_source))
         return {"kind": "quantized"} | fields | leaves
     if callable(x):
         raise AscendError(
@@ -203,8 +202,7 @@ def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
     """The tree that a node describes. Each flat tensor is used once, and leaves `tensors`."""
     import jax
 
-    from ascendjax._src.quantization import array
-    from ascendjax._src.quantization.array import QuantizedArray, check_intact
+    from ascendjax._src.quantization.array import QuantizedArray, check_intact, from_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
     kind = node["kind"]
@@ -219,7 +217,7 @@ def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
         return _SEQUENCES[kind](_build(item, depth + 1, tensors) for item in node["items"])
     if kind == "quantized":
         codes, scale, zero_point = (_build(node[name], depth + 1, tensors) for name in _LEAVES)
-        quantizer, axis, k, kept, source = array.from_json(node)
+        quantizer, axis, k, kept, source = from_json(node)
         q = QuantizedArray(codes, scale, quantizer, axis, k, kept, zero_point, source)  # type: ignore[arg-type]
         check_intact(q, "A QuantizedArray")
         return q

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
-from ascendjax._src.files import binary, tables, text
+from ascendjax._src.files import binary, tables
 from ascendjax._src.files.interpret import (
     LAYOUTS,
     NZ_LAYOUTS,
@@ -27,6 +27,7 @@ from ascendjax._src.files.interpret import (
 )
 from ascendjax._src.files.limits import MAX_AXES, MAX_ELEMENTS, brief, check_fits
 from ascendjax._src.files.stored import Contents, ReadError, Stored, damaged, naming, size_of, span
+from ascendjax._src.files.text import decode_text, dump_tensor_contents, is_dump_tensor_log
 from ascendjax._src.formats.table import dtype_name
 
 _HEAD_BYTES = 2**16
@@ -78,7 +79,7 @@ def file_contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack
     fits = options.fits(size)
     if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
         return _archive_contents(file)
-    if text.is_dump_tensor_log(head) or (size and suffix in _TEXT_SUFFIXES):
+    if is_dump_tensor_log(head) or (size and suffix in _TEXT_SUFFIXES):
         return _text_contents(file, options, opened)
     is_stated_raw = suffix == ".raw" or (suffix == ".bin" and fits)
     if not is_stated_raw and _may_be_text(head, any_words=suffix != ".bin"):
@@ -106,7 +107,7 @@ def file_contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack
 
 def _may_be_text(head: bytes, *, any_words: bool) -> bool:
     """Whether a file starts as text with a row of numbers, or with `any_words` as any lines do."""
-    text = text.decode_text(head).replace("\r", "\n")
+    text = decode_text(head).replace("\r", "\n")
     if tables.CONTROL_CHARACTER.search(text):
         return False
     if _ROW_OF_NUMBERS.search(text) and re.search(r"[ \t\n,;]", text):
@@ -120,8 +121,8 @@ def _text_contents(file: BinaryIO, options: ReadOptions, opened: contextlib.Exit
     check_fits(_BYTES_PER_CHARACTER * size_of(file))
     path = Path(file.name)
     file.seek(0)
-    text = re.sub(r"\r+\n|\r", "\n", text.decode_text(file.read()))
-    if dumps := text.dump_tensor_contents(text):
+    text = re.sub(r"\r+\n|\r", "\n", decode_text(file.read()))
+    if dumps := dump_tensor_contents(text):
         return dumps
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return binary.safetensors_index_contents(text, path.parent, opened)

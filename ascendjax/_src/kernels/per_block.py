@@ -75,7 +75,8 @@ def _by_tiles(
     s1 = _batches(jnp.ones((m, count), jnp.float32) if s1 is None else s1, -1, rows, depth, 1)
     s2 = _batches(jnp.ones((count, n), jnp.float32) if s2 is None else s2, -2, columns, depth, 1)
     # Fused into the sum, these would be split again for each element of the output.
-    s1, s2 = exact.computed_apart(lambda: [jnp.stack(exact.split_scale(s), 2) for s in (s1, s2)])
+    scales = s1, s2
+    s1, s2 = exact.computed_apart(lambda: [jnp.stack(exact.split_scale(s), 2) for s in scales])
     if bias is not None:
         bias = jnp.pad(bias, (0, columns.padding)).reshape(-1, columns.size).repeat(depth.parts, 0)
 

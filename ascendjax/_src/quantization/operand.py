@@ -23,7 +23,15 @@ from ascendjax._src.formats.table import FORMATS, dtype_name, element_type
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.quantization.array import QuantizedArray, check_intact, check_signed
 from ascendjax._src.quantization.default_axis import is_square
-from ascendjax._src.quantization.tiling import PER_TENSOR, Tiling, dequantize, other_axis, tiling_of
+from ascendjax._src.quantization.tiling import (
+    PER_TENSOR,
+    Tiling,
+    ceil_div,
+    dequantize,
+    expand,
+    other_axis,
+    tiling_of,
+)
 
 
 class Spec(NamedTuple):
@@ -153,8 +161,8 @@ class Operand(Generic[Leaf]):
             if not tiling.varies_along_k:
                 return jnp.broadcast_to(grid, fine_shape)
             kept, contracted = self.block
-            repeats = kept, tiling.ceil_div(contracted, k_block or contracted)
-            return tiling.expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
+            repeats = kept, ceil_div(contracted, k_block or contracted)
+            return expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
 
         scale, zero_point = jax.tree.map(refined, (scale, self.zero_point))
         return dataclasses.replace(self, scale=scale, zero_point=zero_point, tiling=fine)

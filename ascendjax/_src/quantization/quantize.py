@@ -23,7 +23,6 @@ from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
 from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
-from ascendjax._src.quantization import tiling
 from ascendjax._src.quantization.array import (
     QuantizedArray,
     Static,
@@ -39,7 +38,7 @@ from ascendjax._src.quantization.quantizer import (
     scale_and_zero_point_of,
     scale_of,
 )
-from ascendjax._src.quantization.tiling import tiling_of
+from ascendjax._src.quantization.tiling import from_blocks, per_block, tiling_of, to_blocks
 from ascendjax._src.targets.chips import get_target
 
 _SHORT_RUN = 32
@@ -121,7 +120,7 @@ def quantize_checked(
         raise AscendError(f"x has shape {x.shape}, with nothing along k; skip the call.")
     x, static = exact.opaque((refuse_gradient(x, _NO_GRADIENT), static))
     tiling = tiling_of(quantizer.granularity)
-    tiles = tiling.to_blocks(x, tiling.block_in(x.shape, axis))
+    tiles = to_blocks(x, tiling.block_in(x.shape, axis))
     amax = _largest_magnitude(tiles)
     format, rounding = FORMATS[quantizer.format], str(quantizer.rounding)
     if static is None:
@@ -143,7 +142,7 @@ def quantize_checked(
     else:
         codes = cast(scaling.apply(tiles))
     scale, zero_point = jax.tree.map(lambda grid: tiling.from_grid(grid, axis), grids)
-    return whole_array(tiling.from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
+    return whole_array(from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
 
 
 def _largest_magnitude(tiles: jax.Array) -> jax.Array:
@@ -165,8 +164,8 @@ def _over_mx_scales(
         shift = jnp.where(grid == 0, _TO_ZERO, shift)
     x, shift, is_nan = (
         exact.widen(tiles),
-        tiling.per_block(shift),
-        tiling.per_block(grid == E8M0_NAN),
+        per_block(shift),
+        per_block(grid == E8M0_NAN),
     )
     # Only a static scale can be 2**127, whose reciprocal is subnormal. And rounding down gives a
     # negative quotient a nonzero code, however small it is.
@@ -327,12 +326,12 @@ class Scaling(NamedTuple):
     def apply(self, tiles: jax.Array) -> jax.Array:
         """The codes before they are rounded, for an array from `blocks.to_blocks`."""
         if self.factor is None:
-            scaled = exact.divide(exact.widen(tiles), tiling.per_block(self.scale))
+            scaled = exact.divide(exact.widen(tiles), per_block(self.scale))
         else:
-            scaled = exact.widen(tiles) * tiling.per_block(self.factor)
+            scaled = exact.widen(tiles) * per_block(self.factor)
         if self.zero_point is None:
             return scaled
-        return exact.pin(scaled) + tiling.per_block(self.zero_point)
+        return exact.pin(scaled) + per_block(self.zero_point)
 
 
 def check_chip_has(quantizer: Quantizer, target: str) -> None:

@@ -277,8 +277,8 @@ class _FactorSearch:
         is_block = start % self._width == 0 and stop == min(start + self._width, self._k)
         if kind == "k_element":
             what, advice = f"k index {start}", "Check the bounds of the loop over k"
-            for side, lines in zip(("x1", "x2"), self._evidence.focus, strict=True):
-                if len(lines) == 1 < self._evidence.values.shape[side == "x2"]:
+            for side, indices in zip(("x1", "x2"), self._evidence.focus, strict=True):
+                if len(indices) == 1 < self._evidence.values.shape[side == "x2"]:
                     advice = f"That is a single value of {side}; check how it is loaded"
         elif stop == self._k and not fit.factor and not (is_block and stop - start == self._width):
             what, advice = f"the tail of k ({columns})", "Check that the count of tiles rounds up"
