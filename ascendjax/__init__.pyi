@@ -1,0 +1,51 @@
+# The public names. Type checkers read this file, and so does `__init__.py`.
+
+from . import aclnn as aclnn
+from . import files as files
+from . import reference as reference
+from . import vector as vector
+from ._src.errors import AscendError as AscendError
+from ._src.errors import AscendWarning as AscendWarning
+from ._src.formats.codecs import decode as decode
+from ._src.formats.codecs import encode as encode
+from ._src.host_arrays import to_torch as to_torch
+from ._src.layers.dot_general import dot_general_with as dot_general_with
+from ._src.layers.dot_general import einsum_with as einsum_with
+from ._src.layers.linear import column_parallel_linear as column_parallel_linear
+from ._src.layers.linear import linear as linear
+from ._src.layers.linear import row_parallel_linear as row_parallel_linear
+from ._src.layers.ragged_dot import ragged_dot_with as ragged_dot_with
+from ._src.layers.recipe import Recipe as Recipe
+from ._src.metrics.compare import Comparison as Comparison
+from ._src.metrics.compare import Mismatch as Mismatch
+from ._src.metrics.compare import compare as compare
+from ._src.metrics.standards import Outcome as Outcome
+from ._src.model.calibrate import calibrate as calibrate
+from ._src.model.products import RowParallel as RowParallel
+from ._src.model.quantize import quantize_model as quantize_model
+from ._src.model.reports import describe_model as describe_model
+from ._src.model.reports import sensitivity as sensitivity
+from ._src.ops.api import all_gather_matmul as all_gather_matmul
+from ._src.ops.api import grouped_matmul as grouped_matmul
+from ._src.ops.api import matmul as matmul
+from ._src.ops.api import matmul_all_reduce as matmul_all_reduce
+from ._src.ops.api import matmul_reduce_scatter as matmul_reduce_scatter
+from ._src.ops.api import quant_matmul as quant_matmul
+from ._src.ops.reduce import reduce_scatter as reduce_scatter
+from ._src.ops.simulate import simulate as simulate
+from ._src.ops.simulate import use_virtual_devices as use_virtual_devices
+from ._src.quantization.array import QuantizedArray as QuantizedArray
+from ._src.quantization.array import split_k as split_k
+from ._src.quantization.quantize import fake_quantize as fake_quantize
+from ._src.quantization.quantize import quantize as quantize
+from ._src.quantization.quantizer import Quantizer as Quantizer
+from ._src.vector.instructions import ands as ands
+from ._src.vector.params import BinaryConfig as BinaryConfig
+from ._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
+from ._src.verification.quantized.verify import verify_quantized as verify_quantized
+from ._src.verification.report import Finding as Finding
+from ._src.verification.report import Report as Report
+from ._src.verify import assert_verifies as assert_verifies
+from ._src.verify import verify as verify
+
+__version__: str
