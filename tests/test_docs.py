@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import ascendjax as aj
 from ascendjax._src.cli.app import app
+from tests.selection import quick_cases
 from tests.test_surface import public_objects
 
 ROOT = Path(__file__).parents[1]
@@ -106,8 +107,9 @@ def test_the_api_reference_lists_every_public_name():
     assert {objects[name] for name in listed} == set(objects.values())
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", public_objects())
+@pytest.mark.parametrize(
+    "name", quick_cases(public_objects(), "matmul_reduce_scatter", "ands", "quantize", "verify")
+)
 def test_docstring_example(name, as_a_user):
     if name == "to_torch":
         pytest.importorskip("torch")
