@@ -39,30 +39,29 @@ plugins:
 nav:
   - Home: index.md
   - concepts.md
-  - Tutorials:
-      - tutorials/kernel.md
-      - tutorials/model.md
-      - tutorials/framework.md
-  - Operators:
+  - The chips' arithmetic:
       - operator.md
       - vector-unit.md
+      - tutorials/framework.md
       - layer-operators.md
-      - chips.md
-  - Quantizing:
       - formats.md
+      - chips.md
+      - speed.md
+  - Layers and models:
+      - tutorials/model.md
       - training.md
       - models.md
+      - model-study.md
   - Checking a device:
+      - tutorials/kernel.md
       - verifying.md
       - diagnosis.md
       - verifying-quantizers.md
       - comparing.md
+      - campaign.md
+  - Files and commands:
       - files.md
       - command-line.md
-  - Measurements:
-      - speed.md
-      - campaign.md
-      - model-study.md
   - API reference:
       - api/operators.md
       - api/vector.md
