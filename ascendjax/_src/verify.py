@@ -16,12 +16,12 @@ from ascendjax._src.arguments import CommModeName, TargetName, as_array, flag
 from ascendjax._src.diagnosis.call_data import Scene
 from ascendjax._src.diagnosis.diagnose import diagnose
 from ascendjax._src.diagnosis.evidence import Evidence
-from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.errors import AscendError, static_int, warn
 from ascendjax._src.formats.table import WIDE_FLOATS, storage_dtype
 from ascendjax._src.ops.call import Call, GroupList, GroupSizeLike, Inputs, Matrix
 from ascendjax._src.ops.group_list import GroupListType
 from ascendjax._src.ops.operators import OperatorName, get_operator
-from ascendjax._src.ops.plan import Plan, check_sum_is_made, plan_call, plan_if_taken
+from ascendjax._src.ops.plan import IGNORED_BIAS, Plan, check_sum_options, plan_call, try_plan
 from ascendjax._src.ops.rank_sum import Accumulate, OrderName
 from ascendjax._src.verification.hypothesis import Hypothesis, Piece, on_host, pieces_of
 from ascendjax._src.verification.intervals import USUAL, allowed_sums
@@ -140,8 +140,8 @@ def verify(
         output_dtype=output_dtype,
         target=target,
         comm_mode=comm_mode,
-        as_held=True,
-        review=functools.partial(with_dtype_of, values) if output_dtype is None else None,
+        normalize_scales=True,
+        adjust_call=functools.partial(with_dtype_of, values) if output_dtype is None else None,
     )
     return judge_call(
         plan,
@@ -266,7 +266,9 @@ def judge_call(
     """`verify`, for a call that has been planned. `Hypothesis` describes `output_uncertainty`."""
     bits = static_int("accumulator_bits", accumulator_bits, 8, 24)
     check_dtype(actual, plan)
-    check_sum_is_made(plan, order, accumulate)
+    check_sum_options(plan, order, accumulate)
+    if plan.ignores_bias:
+        warn(f"On {plan.target}, {IGNORED_BIAS}, so the output is judged without the bias.")
     allowed = allowed_sums(plan, order, accumulate)  # type: ignore[arg-type]  # It checks them.
     values, top = locate(actual, plan, rank)
     stored = on_host(plan, inputs)
@@ -391,7 +393,7 @@ def with_dtype_of(values: np.ndarray, call: Call) -> Call:
     given = values.dtype.name
     for name in (call.output_type, *WIDE_FLOATS) if given in _CONTAINERS else (given,):
         candidate = call._replace(output_type=name)
-        if plan_if_taken(candidate) and _first_stray(values, name) is None:
+        if try_plan(candidate) and _first_stray(values, name) is None:
             return candidate
     return call
 
@@ -430,7 +432,7 @@ def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray
     """The values as rows, and the first of them in the joined results of all ranks."""
     own = plan.output_shape
     joined = (plan.ranks * plan.output_rows, plan.n)
-    if rank is None and plan.operator.sums_to_all and values.shape == own:
+    if rank is None and plan.operator.all_reduces and values.shape == own:
         return values, 0  # The one sum, which every rank holds.
     whole = [(plan.ranks, *own), joined] if plan.operator.has_ranks else [own, joined]
     shard = [own, (1, *own), (plan.output_rows, plan.n)]
@@ -456,7 +458,7 @@ def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray
 
 def equal_copies(values: np.ndarray, plan: Plan) -> int:
     """How many copies of one AllReduce result these rows are, or 0 if they are not such copies."""
-    if not plan.operator.sums_to_all or not values.size:
+    if not plan.operator.all_reduces or not values.size:
         return 0
     first, *others = (copy.tobytes() for copy in np.split(values, len(values) // plan.output_rows))
     return 1 + len(others) if all(other == first for other in others) else 0

@@ -140,14 +140,21 @@ def test_the_second_phase_runs_what_the_first_planned(rng):
         run({name: x[:2] for name, x in arrays.items()})
 
 
-def test_a_bias_that_the_kernel_drops_is_dropped_with_a_warning_each_time():
+def test_a_bias_that_the_kernel_drops_is_refused_but_its_output_can_be_verified():
     x1, x2 = np.ones((1, 256), np.int8), np.ones((256, 1), np.int8)
     operands = {"x2_scale": aclnn.pack_scale([[1.0]]), "bias": np.float32([7])}
     assert aj.quant_matmul(x1, x2, **operands) == 263
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="never adds the bias") as caught:
-            assert aj.quant_matmul(x1, x2, **operands, target="A2") == 256
-        assert caught[0].filename == __file__
+    with pytest.raises(aj.AscendError, match="never adds the bias") as refused:
+        aj.quant_matmul(x1, x2, **operands, target="A2")
+    assert refused.value.status is None  # The chip itself accepts the call.
+    assert aj.quant_matmul(x1, x2, x2_scale=operands["x2_scale"], target="A2") == 256
+    assert aj.quant_matmul(x1, x2, **operands, x1_scale=np.float32([1]), target="A2") == 263
+    for output, verdict in ((256, "pass"), (263, "fail")):
+        with pytest.warns(UserWarning, match="judged without the bias"):
+            report = aj.verify(
+                np.float16([[output]]), x1, x2, **operands, operator="quant_matmul", target="A2"
+            )
+        assert report.verdict == verdict
 
 
 @pytest.mark.parametrize("comm_mode", ["aicpu", "ai_cpu"])
@@ -199,4 +206,4 @@ def test_the_limits_of_the_a2s_small_m_sum(dtype, m, n, order):
 def test_the_950s_ccu_sum_is_known_for_4_and_8_ranks_only(ranks):
     x1, x2 = t(F16, 64, 256), t(F16, 256, 8)
     plan, _ = plan_call(REDUCE_SCATTER, x1, x2, target="950", comm_mode="ccu", ranks=ranks)
-    assert plan.sum_on_chip == ("same" if ranks in (4, 8) else "unknown")
+    assert plan.sum_rule.on_chip == ("same" if ranks in (4, 8) else "unknown")

@@ -68,7 +68,7 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array], dict
                 f'[{name}] holds uint8 codes; name their format, as in dtype = "hifloat8".'
             )
         operands[f"{name}_dtype"] = type_name
-    return *plan_call(operator, as_held=True, **operands), caveats
+    return *plan_call(operator, normalize_scales=True, **operands), caveats
 
 
 def cannot_judge(caveats: Mapping[str, str], finding: str) -> AscendError:
@@ -112,7 +112,7 @@ def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> F
     if rank is not None and not 0 <= rank < ranks:
         raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
     rows = share if tensor.per_rank else ranks * share
-    sizes = (rows * n, share * n) if plan.operator.sums_to_all else (rows * n,)
+    sizes = (rows * n, share * n) if plan.operator.all_reduces else (rows * n,)
     if tensor.shape is not None and (
         math.prod(tensor.shape) not in sizes or tensor.shape[-1:] != [n]
     ):
@@ -123,7 +123,7 @@ def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> F
         wanted = range(ranks) if rank is None else [rank]
         shards = _read_stack(folder, "output", shard, wanted)
         return shards._replace(array=shards.array.reshape(len(wanted) * share, n))
-    if rank is None and not plan.operator.sums_to_all:
+    if rank is None and not plan.operator.all_reduces:
         try:
             return _read(folder, "output", whole)
         except AscendError as error:

@@ -11,7 +11,7 @@ from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.codecs import encode
 from ascendjax._src.formats.scale_words import pack_scale
 from ascendjax._src.formats.table import E8M0_BIAS, storage_dtype
-from ascendjax._src.ops.operators import RANK_PARTIAL
+from ascendjax._src.ops.operators import QUANT_MATMUL
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.tiling import Shape, tiling_of
 from ascendjax._src.verification.judge import golden
@@ -63,7 +63,7 @@ def exact(spec: CaseSpec, rng: np.random.Generator) -> Tensors:
 def _sum_of_magnitudes(spec: CaseSpec, tensors: Tensors) -> np.ndarray:
     """Over the ranks' partials and residuals. No running sum of them can be larger."""
     takes_one_rank = not (spec.operator.scatters or spec.operator.gathers)
-    alone = spec if takes_one_rank else dataclasses.replace(spec, operator=RANK_PARTIAL)
+    alone = spec if takes_one_rank else dataclasses.replace(spec, operator=QUANT_MATMUL)
     total = np.zeros((spec.m, spec.n), np.float32)
     for rank in range(spec.ranks):
         own = {name: x[rank : rank + 1] for name, x in tensors.items()}

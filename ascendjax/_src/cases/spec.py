@@ -16,15 +16,16 @@ from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, WIDE_FLOATS, dtype_name, storage_dtype
 from ascendjax._src.layers.recipe import ALIASES, PRESETS
 from ascendjax._src.ops.admission import takes_types
-from ascendjax._src.ops.call import Call, Inputs, Keywords, read_call
+from ascendjax._src.ops.call import Call, Inputs, Keywords
 from ascendjax._src.ops.operators import REDUCE_SCATTER, Operator
-from ascendjax._src.ops.plan import Plan, plan_call, plan_if_taken
+from ascendjax._src.ops.plan import Plan, plan_call, try_plan
+from ascendjax._src.ops.read import read_call
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantize import quantize
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import PER_LINE, PER_TENSOR, Shape, Tiling, tiling_of
 from ascendjax._src.targets.chips import get_target
-from ascendjax._src.targets.rows import FLOATS, HALVES, Signature
+from ascendjax._src.targets.schema import FLOATS, HALF_FLOATS, Signature
 
 # How a matrix is held: by a quantizer, or unquantized in the dtype of this name.
 Storage = Quantizer | str
@@ -105,7 +106,7 @@ class CaseSpec:
         if not self.is_weight_only:
             return CASE_PRESETS[self.scheme]
         stated = (self.output_dtype, self.scale_dtype, self.bias_dtype)
-        x1_type = next((name for name in stated if name and name in HALVES), "float16")
+        x1_type = next((name for name in stated if name and name in HALF_FLOATS), "float16")
         return x1_type, WEIGHT_ONLY_PRESETS[self.scheme]
 
     @property
@@ -117,12 +118,12 @@ class CaseSpec:
 
     @property
     def bias_type(self) -> str:
-        return self.bias_dtype or (self.types[0] if self.types[0] in HALVES else "float32")
+        return self.bias_dtype or (self.types[0] if self.types[0] in HALF_FLOATS else "float32")
 
     @property
     def scale_type(self) -> str:
         """x2_scale's, unless it is an MX scale."""
-        as_x1 = self.is_weight_only and self.operator.takes_checkpoints
+        as_x1 = self.is_weight_only and self.operator.takes_weight_only
         return self.scale_dtype or (self.types[0] if as_x1 else "float32")
 
     @property
@@ -152,7 +153,7 @@ class CaseSpec:
         if x2 is None or x2.powers_of_two or not x2.varies_along_k:
             return None
         n, k = x2.block[0] or 1, x2.block[1] or 1
-        if self.is_weight_only and self.operator.takes_checkpoints:
+        if self.is_weight_only and self.operator.takes_weight_only:
             return k
         return [(x1 and x1.block[0]) or 1, n, k]
 
@@ -189,7 +190,7 @@ class CaseSpec:
         if self.bias:
             found["bias"] = (*each_expert, n), self.bias_type
         first, second = self.tilings
-        is_flat = self.operator.takes_checkpoints  # Those take a scale for each line as 1-D.
+        is_flat = self.operator.has_1d_scales
         if first:
             shape = (m,) if first == PER_LINE and is_flat else first.stored_shape((m, k), -1)
             found["x1_scale"] = shape, E8M0 if first.powers_of_two else "float32"
@@ -251,7 +252,7 @@ def completed(spec: CaseSpec) -> CaseSpec:
         return lost_scales, variant.scale_type != spec.scale_type, changes
 
     nearest_first = sorted(dict.fromkeys([spec, *variants]), key=distance)
-    return next((v for v in nearest_first if plan_if_taken(v.call(v.shapes()))), spec)
+    return next((v for v in nearest_first if try_plan(v.call(v.shapes()))), spec)
 
 
 def _variants(spec: CaseSpec, row: Signature) -> Iterator[CaseSpec]:
@@ -273,14 +274,14 @@ def _variants(spec: CaseSpec, row: Signature) -> Iterator[CaseSpec]:
             scale_dtype=scale,
             bias_dtype=(output or row.outputs[0]) if bias == "output" else bias,
             repeats_scales=repeats,
-            transpose_x2=spec.transpose_x2 or row.n_first_only,
+            transpose_x2=spec.transpose_x2 or row.needs_transposed_x2,
             x1_scale=spec.x1_scale and bool(row.x1_scale.types or spec.is_weight_only),
             x2_scale=bool(row.x2_scale.types) or needs_x2_scale,
         )
 
 
 def _check_options(spec: CaseSpec) -> None:
-    schemes = ["int8", "fp8", "hifloat8"] if spec.operator.takes_checkpoints else ["int8"]
+    schemes = ["int8", "fp8", "hifloat8"] if spec.operator.words_include_x1_scale else ["int8"]
     if spec.scheme not in schemes and (spec.scale_dtype == "int64" or not spec.x1_scale):
         raise AscendError(
             f"--int64-scale and --no-x1-scale apply to --scheme {one_of(schemes)} only."

@@ -21,7 +21,7 @@ from ascendjax._src.errors import AscendError
 
 if TYPE_CHECKING:
     from ascendjax._src.ops.plan import Plan
-    from ascendjax._src.targets.rows import Step
+    from ascendjax._src.targets.schema import Step
 
 _TENSOR = "DTYPE:SHAPE"
 _CAVEATS = {
@@ -85,7 +85,7 @@ def check(
         pair = "x2" if list_type == "pairs" else ""
         operands |= _tensor("group_list", f"int64:{operands['x2'].shape[0]}{pair}")
     tokens = operands["x1"].shape[:-1]
-    if row.sums_to_all and len(tokens) == 2:
+    if row.all_reduces and len(tokens) == 2:
         operands |= _tokens_as_rows(operands, tokens)
     if group_size is not None:
         sizes = parse_shape(group_size, "--group-size")
@@ -110,7 +110,7 @@ def check(
             status = f"status {error.status}" if error.status else "outside the documented contract"
             print_lines(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
-    shape = (*tokens, plan.n) if row.sums_to_all else plan.output_shape
+    shape = (*tokens, plan.n) if row.all_reduces else plan.output_shape
     facts = _facts(plan, shape, [str(warning.message) for warning in caught])
     if as_json:
         print_json({"accepted": True, "status": 0} | facts)
@@ -135,26 +135,30 @@ def _facts(
     plan: "Plan", output_shape: tuple[int, ...], warnings: list[str]
 ) -> dict[str, str | list[str] | None]:
     """What the chip does with a call that it takes."""
-    from ascendjax._src.targets.rows import X2_SCALINGS
+    from ascendjax._src.ops.plan import IGNORED_BIAS
+    from ascendjax._src.targets.schema import X2_SCALE_STEPS
 
-    inputs, rounding = plan.call.inputs, f"{plan.output_dtype}(y)"
+    inputs, rounding = plan.inputs, f"{plan.output_dtype}(y)"
 
     def words(steps: "tuple[Step, ...]") -> list[str]:
-        saturating = () if plan.saturates_at is None else X2_SCALINGS
+        saturating = () if plan.saturates_at is None else X2_SCALE_STEPS
         texts = (f"saturate({x.value})" if x in saturating else x.value for x in steps)
         return [text.replace("output_dtype", plan.output_dtype.name) for text in texts]
 
     ending = [rounding] if inputs.residual is None else [rounding, "y + residual", rounding]
     other_kernels = [", ".join(words(steps) + ending) for steps in plan.other_steps]
-    if plan.may_use_digits:
+    if plan.may_use_digit_kernel:
         other_kernels.append("a digit kernel for few rows, which verify bounds")
     rank_sum = None
-    if plan.operator.sums_ranks:
-        rank_sum = f"{plan.rank_sum.order}, {plan.rank_sum.accumulate}{_CAVEATS[plan.sum_on_chip]}"
+    if plan.operator.sums_ranks and plan.sum_rule:
+        caveat = _CAVEATS[plan.sum_rule.on_chip]
+        rank_sum = f"{plan.rank_sum.order}, {plan.rank_sum.accumulate}{caveat}"
     notes = list(warnings)
-    if plan.zero_bias_only and inputs.bias is not None:
+    if plan.ignores_bias:
+        notes.append(f"On {plan.target}, {IGNORED_BIAS}.")
+    if plan.mode and plan.mode.zero_bias_only and inputs.bias is not None:
         notes.append("The bias must be all zeros.")
-    if plan.zero_offset_only and inputs.x2.zero_point is not None:
+    if plan.signature and plan.signature.zero_offset_only and inputs.x2.zero_point is not None:
         notes.append("x2_offset must be all zeros.")
     return {
         "scheme": plan.scheme.name,

@@ -130,11 +130,11 @@ def gen(
     spec = completed(spec)
     structs = spec.shapes()
     plan, _ = spec.plan(structs)
-    if spec.bias and plan.zero_bias_only:
+    if spec.bias and plan.mode and plan.mode.zero_bias_only:
         raise AscendError(
             f"On {plan.target}, {plan.comm_mode} takes only a zero bias; leave --bias out."
         )
-    if x2_offset and plan.zero_offset_only:
+    if x2_offset and plan.signature and plan.signature.zero_offset_only:
         raise AscendError(
             f"On {plan.target}, {row.name} takes only zero offsets for {scheme}; "
             "leave --x2-offset out."
@@ -179,11 +179,11 @@ def gen(
         f"Have each rank write its {output.dtype} {output.shape} to {output.file}, "
         f"then run: ascendjax verify {shlex.quote(str(folder))}",
     )
-    if row.takes_checkpoints:  # Their rows differ in dtypes and layouts, so say which was taken.
+    if row.takes_16_bit_scales:  # Its signatures differ in dtypes and layouts, so show them.
         held = [f"{name} {tensors[name].dtype} {tensors[name].shape}" for name in structs]
         stored = "; x2 is stored (n, k)" if spec.transpose_x2 else ""
         print_lines(f"Inputs: {', '.join(held)}{stored}.")
-    if exact and plan.may_use_digits:
+    if exact and plan.may_use_digit_kernel:
         print_lines("With so few rows the chip may run a digit kernel, which is not bit for bit.")
     for heading, names in (
         ("Removed, as only the earlier case.toml listed them", changes.removed),

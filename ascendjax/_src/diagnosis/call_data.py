@@ -17,9 +17,9 @@ import numpy as np
 from ascendjax._src.formats.table import E8M0, values_of
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification.envelope import OperandTile, Sums, accumulate, as_lines
-from ascendjax._src.verification.hypothesis import Hypothesis, Piece, Side, all_by_lines
+from ascendjax._src.verification.hypothesis import Hypothesis, Piece, Side, canonical_host_inputs
 from ascendjax._src.verification.judge import Chunk, Output, chunks
 
 # A supposed fault. It grades any rows and columns of the output: FITS, NEAR or FAR.
@@ -348,7 +348,7 @@ def arrays_of(plan: Plan, stored: Inputs[np.ndarray]) -> Iterator[Array]:
             continue
         scale, layout = x.scale, (extent, x.block, k_last, x.tiling.paired)
         if x.tiling.scale_type == "word":
-            unpacked = getattr(all_by_lines(plan, stored), side).scale
+            unpacked = getattr(canonical_host_inputs(plan, stored), side).scale
             scale = unpacked.reshape(len(unpacked), -1)[:, :: x.block[0]]
         scale_type = E8M0 if x.tiling.powers_of_two else scale.dtype.name
         yield Array(f"{side}_scale", side, scale, scale_type, *layout)
@@ -458,7 +458,7 @@ def whose(scene: Scene, rows: np.ndarray) -> str:
     if holders[0] < 0:
         numbers = np.unique(scene.piece_numbers[rows])
         names = [scene.pieces[x].name for x in numbers[numbers >= 0] if scene.pieces[x].name]
-        if not names and plan.call.batch:
+        if not names and plan.batch:
             names = [lines("batch entry", np.unique(rows // plan.m))]
         return f" (of {listed(names)})" if names else ""
     words = f"held by {lines('rank', holders)}"

@@ -22,7 +22,7 @@ from ascendjax._src.quantization.array import QuantizedArray, Static, read_stati
 from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import Shape, other_axis, tiling_of
-from ascendjax._src.targets.rows import INVALID_ARGUMENT
+from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 
 def linear(

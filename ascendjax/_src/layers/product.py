@@ -31,10 +31,10 @@ from ascendjax._src.layers.storage import Factor, factor, keys_for, plan_product
 from ascendjax._src.ops import reduce
 from ascendjax._src.ops.admission import Violation, refusal
 from ascendjax._src.ops.call import Inputs, Keywords
-from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, REDUCE_SCATTER, Operator
+from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, REDUCE_SCATTER, Operator
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
+from ascendjax._src.ops.reduce import all_reduce_sum, reduce_scatter_sum
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.array import QuantizedArray, Static, split_k
 from ascendjax._src.quantization.quantize import quantize_checked, round_trip
@@ -81,11 +81,11 @@ def make_layer(
 
 def _check_comm_mode_exists(target: str, comm_mode: str) -> None:
     """On one card a comm mode has no effect, but a misspelt one is still refused."""
-    modes = get_target(target).operators[RANK_PARTIAL.name].comm_modes
+    modes = get_target(target).operators[QUANT_MATMUL.name].comm_modes
     if all(comm_mode not in mode.names for mode in modes):
         names = one_of(repr(mode.names[0]) for mode in modes)
         violation = Violation("comm_mode", f"comm_mode cannot be {comm_mode!r}; use {names}.")
-        raise refusal(target, RANK_PARTIAL.name, violation)
+        raise refusal(target, QUANT_MATMUL.name, violation)
 
 
 def product(
@@ -105,7 +105,7 @@ def product(
     x, w, x_static, w_static = exact.opaque((x, w, x_static, w_static))
     x_key, w_key, *backward_keys = noise_keys(layer, key)
     if layer.operator.moves_rows and layer.target and reduce.axis_size(layer.axis_name) == 1:
-        layer = layer._replace(operator=RANK_PARTIAL)  # Nothing is sent, so any chip takes it.
+        layer = layer._replace(operator=QUANT_MATMUL)  # Nothing is sent, so any chip takes it.
     left = factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
     right = factor("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
     plan, inputs = _plan(layer, left, right, output_dtype)
@@ -159,14 +159,14 @@ def _dense(layer: Layer, x: Factor, w: Factor, keys: list[jax.Array | None]) -> 
         original = reduce.all_gather(x.original, layer.axis_name)
         # Under vmap a gathered array is one for all ranks. With a replicated w, their cotangents
         # would then be summed before they are quantized.
-        x = x._replace(values=reduce.vary(values, layer.axis_name), original=original)
+        x = x._replace(values=reduce.mark_varying(values, layer.axis_name), original=original)
     if layer.recipe.grad is None:
         y = float_dot(x.values, w.values)
     else:
         y = dot_with_quantized_gradients(layer.recipe, x, w, keys)
     if not layer.operator.sums_ranks:
         return y
-    add_ranks = sum_over_ranks if layer.operator.scatters else sum_to_all_ranks
+    add_ranks = reduce_scatter_sum if layer.operator.scatters else all_reduce_sum
     return add_ranks(y, np.dtype(jnp.float32), RankSum(), layer.axis_name)
 
 

@@ -17,13 +17,13 @@ from ascendjax._src.errors import AscendError, renaming
 from ascendjax._src.formats.codecs import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.ops.call import Inputs, Keywords
-from ascendjax._src.ops.operators import MATMUL, RANK_PARTIAL, Operator
+from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
 from ascendjax._src.quantization.array import QuantizedArray, Static, whole_array
 from ascendjax._src.quantization.quantize import round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import PER_LINE, Tiling, tiling_of
-from ascendjax._src.targets.rows import INVALID_ARGUMENT
+from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 MaybeQuantized = jax.Array | QuantizedArray
 
@@ -54,7 +54,7 @@ def plan_product(
     for way in ways:
         keywords = options | way.keywords
         keywords["output_dtype"] = output_dtype
-        if target is not None and way.operator.takes_checkpoints and not way.operator.has_ranks:
+        if target is not None and not way.operator.has_comm_mode:
             keywords["comm_mode"] = None
         try:
             return plan_call(way.operator, way.x1, way.x2, ranks=ranks, **keywords)
@@ -68,13 +68,13 @@ def plan_product(
 
 def _published_way(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Way:
     """With no chip to follow, every recipe has a way."""
-    if operator.takes_checkpoints:
-        if isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray) and _can_fold(x, w):
+    if isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray):
+        if operator.takes_int32 and _can_fold(x, w):
             return _folded_at_any_scale(operator, x, w)
-        if _has_zero_point(w) and not isinstance(x, QuantizedArray):
-            return _as_they_are(operator, x, w)
+    elif operator.takes_weight_only and _has_zero_point(w):
+        return _as_they_are(operator, x, w)
     # This row multiplies the two scales first, as a folded zero point does.
-    operator = RANK_PARTIAL if operator is MATMUL else operator
+    operator = QUANT_MATMUL if operator is MATMUL else operator
     if isinstance(w, QuantizedArray) and _has_zero_point(w):
         w = (w if w.axis == -2 else w.T).dequantize()
     if not isinstance(x, QuantizedArray) or x.zero_point is None:
@@ -90,14 +90,16 @@ def _chips_ways(
 ) -> Iterator[_Way]:
     """The ways to try, those that lose nothing first."""
     if isinstance(x, QuantizedArray) and _has_zero_point(x):
-        if not (operator.takes_checkpoints and isinstance(w, QuantizedArray) and _can_fold(x, w)):
+        if not (operator.takes_int32 and isinstance(w, QuantizedArray) and _can_fold(x, w)):
             raise _cannot_fold(operator, target)
         yield from _with_narrower_scales(_folded(operator, x, w), output_dtype)
         return
-    if not operator.takes_checkpoints or not isinstance(w, QuantizedArray):
+    if not isinstance(w, QuantizedArray):
         yield _as_they_are(operator, x, w)
     elif not isinstance(x, QuantizedArray):
-        yield _weight_only(operator, x, w)
+        yield (_weight_only if operator.takes_weight_only else _as_they_are)(operator, x, w)
+    elif not operator.has_1d_scales:
+        yield _as_they_are(operator, x, w)
     else:
         yield _as_they_are(operator, x, w)
         if _tiling(w).powers_of_two:
@@ -108,7 +110,7 @@ def _chips_ways(
             if output_dtype == jnp.bfloat16:
                 yield _spelled_out(operator, per_line.x1, _per_line(w), output_dtype)
     if operator is MATMUL:
-        yield _as_they_are(RANK_PARTIAL, x, w)  # What only the fused operator's kernels take.
+        yield _as_they_are(QUANT_MATMUL, x, w)  # What only the fused operator's kernels take.
 
 
 def _as_they_are(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Way:
@@ -196,7 +198,7 @@ def _with_narrower_scales(way: _Way, output_dtype: np.dtype) -> Iterator[_Way]:
 
 def _cannot_fold(operator: Operator, target: str) -> AscendError:
     start = f"On {target}, x's zero point goes into an int32 bias"
-    if not operator.takes_checkpoints:
+    if not operator.takes_int32:
         fix = "Use linear, row_parallel_linear with scatter_axis=None, or target=None."
         return AscendError(f"{start}, which {operator.name} lacks. {fix}", INVALID_ARGUMENT)
     return AscendError(

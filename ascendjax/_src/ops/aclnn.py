@@ -12,12 +12,13 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import admission, reduce
 from ascendjax._src.ops.admission import Violation
 from ascendjax._src.ops.api import operator_splits
-from ascendjax._src.ops.call import Call, GroupSizeLike, Matrix
+from ascendjax._src.ops.call import Call, GroupSizeLike, Keywords, Matrix
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
+from ascendjax._src.ops.read import read_call
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.targets.chips import get_target
-from ascendjax._src.targets.rows import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED, Target
+from ascendjax._src.targets.schema import INVALID_ARGUMENT, NULL_ARGUMENT, TILING_FAILED, Target
 
 
 @jax.tree_util.register_static
@@ -112,10 +113,7 @@ def matmul_reduce_scatter_v2_get_workspace_size(
     if isinstance(comm_mode, str) and comm_mode != comm_mode.lower():
         errors.append(_refusal(chip, "comm_mode", f"comm_mode is {comm_mode!r}; use lower case."))
     try:
-        plan, _ = plan_call(
-            REDUCE_SCATTER,
-            x1,
-            x2,
+        keywords = Keywords(
             bias=bias,
             x1_scale=x1_scale,
             x2_scale=x2_scale,
@@ -126,16 +124,17 @@ def matmul_reduce_scatter_v2_get_workspace_size(
             output_dtype=output_dtype,
             target=target,
             comm_mode=comm_mode,
-            ranks=ranks,
         )
-        if block_size != 0 and not admission.admit(plan.call).signature.ignores_block_size:
+        plan, _ = plan_call(REDUCE_SCATTER, x1, x2, ranks=ranks, **keywords)
+        if block_size != 0 and not (plan.signature and plan.signature.ignores_block_size):
             raise _refusal(chip, "block_size", f"block_size must be 0, not {block_size}.")
     except AscendError as error:
         errors.append(error)
     if errors:
         raise admission.first_refusal(errors)
+    call, _ = read_call(REDUCE_SCATTER, x1, x2, ranks, keywords)
     output = jax.ShapeDtypeStruct(plan.output_shape, plan.output_dtype)
-    return 4 * plan.m * plan.n, Executor(output, plan.call, group)
+    return 4 * plan.m * plan.n, Executor(output, call, group)
 
 
 def _output_quantization_refusals(
@@ -189,22 +188,22 @@ def matmul_reduce_scatter_v2(
         x1_scale=x1_scale,
         x2_scale=x2_scale,
         group_size=planned.group_size,
-        transpose_x2=planned.inputs.x2.k_axis == -1,
-        x1_dtype=_label(x1, planned.inputs.x1.element_type),
-        x2_dtype=_label(x2, planned.inputs.x2.element_type),
+        transpose_x2=planned.arguments.x2.k_axis == -1,
+        x1_dtype=_label(x1, planned.arguments.x1.element_type),
+        x2_dtype=_label(x2, planned.arguments.x2.element_type),
         output_dtype=planned.output_type,
         target=planned.target,
         comm_mode=planned.comm_mode,
         ranks=reduce.axis_size(executor._group),
-        review=lambda call: _same_as_planned(call, planned),
+        adjust_call=lambda call: _same_as_planned(call, planned),
     )
     return run_rank(plan, inputs, executor._group)
 
 
 def _same_as_planned(call: Call, planned: Call) -> Call:
     def facts(call: Call) -> dict[str, object]:
-        settings = {"world_size": call.ranks, "transpose_x2": call.inputs.x2.k_axis == -1}
-        return {**call.inputs.by_name(), **settings}
+        settings = {"world_size": call.ranks, "transpose_x2": call.arguments.x2.k_axis == -1}
+        return {**call.arguments.by_name(), **settings}
 
     now, then = facts(call), facts(planned)
     for name in now | then:

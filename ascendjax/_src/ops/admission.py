@@ -3,41 +3,47 @@
 Holds a call against one of a chip's signatures, and words what does not fit.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS, storage_dtype
-from ascendjax._src.ops.call import Call, Inputs, check_types
-from ascendjax._src.ops.tilings import in_words, with_tilings
-from ascendjax._src.quantization.operand import Operand, Spec
-from ascendjax._src.quantization.tiling import MX_BLOCK, Tiling, ceil_div
+from ascendjax._src.ops.call import Call, Inputs
+from ascendjax._src.ops.scale_layouts import describe_scales, infer_chip_tilings, scale_fits
+from ascendjax._src.quantization.operand import Spec
+from ascendjax._src.quantization.tiling import MX_BLOCK, ceil_div
 from ascendjax._src.targets.chips import TARGETS, get_target
 from ascendjax._src.targets.reduce_scatter import UNKNOWN_SUM
-from ascendjax._src.targets.rows import (
+from ascendjax._src.targets.schema import (
     INVALID_ARGUMENT,
     CommMode,
-    Scale,
     Signature,
     SumRule,
     Support,
 )
 
 
-class Admitted(NamedTuple):
-    """What a chip makes of a call that it takes. The inputs have their tilings."""
+def operator_support(call: Call) -> Support:
+    """Returns the table entry for the call's operator on the call's chip."""
+    name = call.operator.name
+    support = get_target(call.target).operators.get(name)
+    if support is None:
+        chips = one_of(repr(chip.name) for chip in TARGETS.values() if name in chip.operators)
+        raise AscendError(f"The {call.target} has no {name}; use target {chips}.")
+    return support
 
-    support: Support
-    mode: CommMode
-    signature: Signature
-    inputs: Inputs[Spec]
+
+def comm_mode_of(call: Call, support: Support) -> CommMode:
+    """Returns the comm mode that the call names, or else the default one."""
+    return next((m for m in support.comm_modes if call.comm_mode in m.names), support.comm_modes[0])
 
 
-def admit(call: Call) -> Admitted:
-    """Matches a call to one of the chip's signatures, or raises the chip's first refusal."""
-    support = _support_of(call)
+def match_signature(call: Call, support: Support, mode: CommMode) -> tuple[Signature, Inputs[Spec]]:
+    """Returns the first signature that accepts the call, and the inputs with their tilings.
+
+    If no signature does, it raises the error that the chip would report first.
+    """
     _check_types_and_k(call, support)
-    mode = next((m for m in support.comm_modes if call.comm_mode in m.names), support.comm_modes[0])
     errors = [_error(call, violation) for violation in _call_violations(call, support)]
     try:
         of_these_types = _signatures_for_types(call, mode)
@@ -49,7 +55,7 @@ def admit(call: Call) -> Admitted:
     errors += [_error(call, violation, best.signature) for violation in best.violations]
     if errors or best.inputs is None:
         raise first_refusal(errors)
-    return Admitted(support, mode, best.signature, best.inputs)
+    return best.signature, best.inputs
 
 
 class Violation(NamedTuple):
@@ -75,13 +81,13 @@ def first_refusal(errors: Iterable[AscendError]) -> AscendError:
     return min(errors, key=lambda error: (error.status is None, error.status))
 
 
-def sum_rule_of(call: Call, admitted: Admitted) -> SumRule:
+def sum_rule_of(call: Call, mode: CommMode, signature: Signature) -> SumRule:
     """The first of the comm mode's sums whose limits the call is within."""
     rules = (
         rule
-        for rule in admitted.mode.sums
+        for rule in mode.sums
         if (rule.ranks is None or call.ranks in rule.ranks)
-        and rule.scheme in (None, admitted.signature.scheme)
+        and rule.scheme in (None, signature.scheme)
         and (rule.max_m is None or call.m <= rule.max_m)
         and (rule.min_n is None or call.n >= rule.min_n)
         and (rule.max_k is None or call.k <= rule.max_k)
@@ -94,13 +100,30 @@ def _error(call: Call, violation: Violation, signature: Signature | None = None)
     return refusal(call.target, call.operator.name, violation, signature)
 
 
-def _support_of(call: Call) -> Support:
-    name = call.operator.name
-    support = get_target(call.target).operators.get(name)
-    if support is None:
-        chips = one_of(repr(chip.name) for chip in TARGETS.values() if name in chip.operators)
-        raise AscendError(f"The {call.target} has no {name}; use target {chips}.")
-    return support
+def check_types(
+    call: Call, inputs: Sequence[str], biases: Sequence[str], outputs: Sequence[str]
+) -> None:
+    """Refuses a matrix, bias or output whose type is not among these."""
+    x1, x2, bias = call.arguments.x1, call.arguments.x2, call.arguments.bias
+    if bias and bias.type == "int32" and not call.operator.takes_int32:
+        raise AscendError(
+            f"bias is int32, which {call.operator.name} does not take. Such a bias goes before the "
+            "scales, so do not convert it to a float: use matmul, or matmul_all_reduce.",
+            INVALID_ARGUMENT,
+        )
+    for name, given, allowed in (
+        ("x1", x1.element_type, inputs),
+        ("x2", x2.element_type, inputs),
+        ("bias", bias and bias.type, biases),
+        ("output_dtype", call.output_type, outputs),
+    ):
+        if given and given not in allowed:
+            complaint = f"{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}"
+            if call.target:
+                complaint = f"On {call.target}, {complaint}, or take another target"
+                if given == "float32" and name in ("x1", "x2"):
+                    complaint += ". If it was saved widened, cast it back or set dtype in case.toml"
+            raise AscendError(f"{complaint}.", INVALID_ARGUMENT)
 
 
 def _check_types_and_k(call: Call, support: Support) -> None:
@@ -120,7 +143,7 @@ def _check_types_and_k(call: Call, support: Support) -> None:
 
 
 def _call_violations(call: Call, support: Support) -> Iterator[Violation]:
-    modes, x1_type = support.comm_modes, call.inputs.x1.element_type
+    modes, x1_type = support.comm_modes, call.arguments.x1.element_type
     if call.comm_mode is not None and all(call.comm_mode not in mode.names for mode in modes):
         names = [repr(mode.name) for mode in modes if mode.names]
         fix = (
@@ -157,7 +180,7 @@ def _call_violations(call: Call, support: Support) -> Iterator[Violation]:
 
 
 def _signatures_for_types(call: Call, mode: CommMode) -> list[Signature]:
-    x1, x2 = call.inputs.x1.element_type, call.inputs.x2.element_type
+    x1, x2 = call.arguments.x1.element_type, call.arguments.x2.element_type
     found = [s for s in mode.signatures if takes_types(s, x1, x2)]
     if found:
         return found
@@ -173,7 +196,7 @@ def _signatures_for_types(call: Call, mode: CommMode) -> list[Signature]:
 
 def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Signature]:
     """Those whose scales have the call's dtypes and numbers of axes."""
-    x1, x2 = call.inputs.x1, call.inputs.x2
+    x1, x2 = call.arguments.x1, call.arguments.x2
     pair = f"x1 of {x1.element_type} and x2 of {x2.element_type}"
     is_quantized = x1.element_type in FORMATS
     for name, scale, wanted in (
@@ -202,12 +225,6 @@ def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Sign
     )
 
 
-_GROUPS = {
-    "of_32s": "groups along k that are a multiple of 32 and shorter than k",
-    "dividing_k": "groups that divide k",
-}
-
-
 class Fit(NamedTuple):
     """How a call fits a signature. `inputs` have their tilings, or are None if those are wrong."""
 
@@ -221,16 +238,9 @@ def takes_types(signature: Signature, x1: str, x2: str) -> bool:
     return any(x1 in group and x2 in (signature.x2_types or group) for group in signature.inputs)
 
 
-def scale_fits(scale: Spec | None, wanted: Scale) -> bool:
-    """Whether a scale has a dtype and a number of axes that are wanted."""
-    if scale is None:
-        return wanted.optional
-    return scale.type in wanted.types and len(scale.shape) in wanted.axes
-
-
 def fit(call: Call, signature: Signature, alternatives: list[Signature]) -> Fit:
     """`alternatives` are all the signatures for the call's element types, for the messages."""
-    x1, x2 = call.inputs.x1, call.inputs.x2
+    x1, x2 = call.arguments.x1, call.arguments.x2
     kind = f"the {signature.scheme} scheme with {x1.element_type}"
     if x2.scale and x2.scale.type == "int64":
         kind += " and an int64 x2_scale"
@@ -240,32 +250,12 @@ def fit(call: Call, signature: Signature, alternatives: list[Signature]) -> Fit:
         *_group_violations(call, signature, kind),
     ]
     try:
-        return Fit(signature, _with_chips_tilings(call, signature, alternatives), violations)
+        return Fit(signature, infer_chip_tilings(call, signature, alternatives), violations)
     except AscendError as error:
         # Where a signature has no blocks, a group_size is only a symptom of the wrong scales.
         symptoms = [x for x in violations if x.rule == "group_size" and not signature.group_size]
         causes = [x for x in violations if x not in symptoms]
         return Fit(signature, None, [*causes, Violation("scale_shape", str(error)), *symptoms])
-
-
-def describe_scales(signatures: list[Signature]) -> str:
-    """The scales of these signatures, as a sentence."""
-
-    def describe(name: str, scale: Scale) -> str:
-        if not scale.types:
-            return f"no scale on {name}"
-        kinds = [in_words(name, tiling) for tiling in _tilings_of(scale)]
-        if scale.groups:
-            kinds.append(_GROUPS[scale.groups])
-        axes = one_of(f"{count}-D" for count in scale.axes)
-        return f"{one_of(kinds)} ({axes} {one_of(scale.types)}) on {name}"
-
-    ways = [f"{describe('x1', s.x1_scale)}, and {describe('x2', s.x2_scale)}" for s in signatures]
-    return f"They need {'; or '.join(dict.fromkeys(ways))}."
-
-
-def _tilings_of(scale: Scale) -> list[Tiling]:
-    return [Tiling(block, "e8m0" if E8M0 in scale.types else "float32") for block in scale.blocks]
 
 
 def _type_violations(
@@ -279,7 +269,7 @@ def _type_violations(
         ):
             fix += ", or give x2_scale as words from aclnn.pack_scale"
         yield Violation("output_type", f"{kind} cannot give {call.output_type}; {fix}.")
-    x2, bias = call.inputs.x2, call.inputs.bias
+    x2, bias = call.arguments.x2, call.arguments.bias
     if x2.scale and x2.zero_point and x2.zero_point.type != x2.scale.type:
         message = (
             f"x2_offset is {x2.zero_point.type}; convert it to {x2.scale.type}, as x2_scale is."
@@ -301,7 +291,7 @@ def _type_violations(
 
 
 def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
-    x1, x2 = call.inputs.x1, call.inputs.x2
+    x1, x2 = call.arguments.x1, call.arguments.x2
     takes = f"{call.operator.name} takes {kind} and an x2 of {x2.element_type} only"
     if signature.even_rows and (call.k % 2 or x2.codes.shape[1] % 2):
         yield Violation(
@@ -312,7 +302,7 @@ def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Vi
     if signature.whole_scale_pairs and ceil_div(call.k, MX_BLOCK) % 2:
         message = f"{takes} with an even number of MX blocks along k, which is {call.k}. Pad k."
         yield Violation("parity", message)
-    if signature.n_first_only and x2.k_axis != -1:
+    if signature.needs_transposed_x2 and x2.k_axis != -1:
         yield Violation("layout", f"{takes} with x2 stored (n, k); pass it so, with transpose_x2.")
     for axis, size, multiple in (
         ("m", call.m, signature.m_multiple),
@@ -347,7 +337,7 @@ def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[V
             )
     elif any(size not in (0, wanted) for size, wanted in zip(given, own or (0, 0, 0), strict=True)):
         yield Violation("group_size", f"{kind} takes group_size {own or 0}, not {given}.")
-    elif own and not call.operator.takes_checkpoints:
+    elif own and call.operator.derives_group_size:
         # The chip derives a zero field as data extent over scale extent, and MX scales are paired.
         blocks_together = 2 if E8M0 in signature.x2_scale.types else 1
         units = (own[0], own[1], own[2] * blocks_together)
@@ -359,50 +349,3 @@ def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[V
                     f"a zero in group_size is derived from the shapes, which fails as {axis} = "
                     f"{extent} is not a multiple of {unit}. Pass group_size={own}.",
                 )
-
-
-def _with_chips_tilings(
-    call: Call, signature: Signature, alternatives: list[Signature]
-) -> Inputs[Spec]:
-    """Reads the scales as the chip does, by the signature's own block."""
-    group_size = signature.group_size
-    # Where a chip has a choice of blocks, the user makes it. It is never guessed from shapes.
-    choices = {s.group_size for s in alternatives if s.scheme == signature.scheme}
-    if signature.x2_scale.groups or (len(choices) > 1 and call.group_size is None):
-        group_size = call.group_size
-    try:
-        inputs = with_tilings(call, group_size)
-        fits = _covers(inputs.x1, signature.x1_scale) and _covers(inputs.x2, signature.x2_scale)
-        if fits and not _is_for_the_block_kernel(inputs, signature, alternatives):
-            return inputs
-    except AscendError as error:
-        # Speak of what the user meant, if the scales make sense without this chip.
-        try:
-            inputs = with_tilings(call, call.group_size)
-        except AscendError:
-            raise error from None
-    x1, x2 = inputs.x1, inputs.x2
-    raise AscendError(
-        f"{call.operator.name} does not take {x1.element_type} with {in_words('x1', x1.tiling)} "
-        f"on x1 and {in_words('x2', x2.tiling)} on x2. {describe_scales(alternatives)} "
-        "Quantize them that way, or use target=None."
-    )
-
-
-def _is_for_the_block_kernel(
-    inputs: Inputs[Spec], signature: Signature, alternatives: list[Signature]
-) -> bool:
-    """A single block covers what a per-tensor scale does, but its kernel rounds differently."""
-    are_grids = all(x.tiling and x.tiling.varies_along_k for x in (inputs.x1, inputs.x2))
-    has_block_kernel = any(s.scheme == "block" for s in alternatives)
-    return signature.scheme == "channel" and are_grids and has_block_kernel
-
-
-def _covers(x: Operand[Spec], wanted: Scale) -> bool:
-    """Whether each scale of `x` covers the elements that the chip would apply it to."""
-    if x.tiling is None or any(x.block == t.clipped(x.lines, x.k) for t in _tilings_of(wanted)):
-        return True
-    lines, group = x.block
-    if lines > 1 or wanted.groups is None:
-        return False
-    return group % 32 == 0 if wanted.groups == "of_32s" else x.k % group == 0

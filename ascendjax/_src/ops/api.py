@@ -82,7 +82,7 @@ def quant_matmul(
         [[5.5]]
     """
     plan, inputs = plan_call(
-        operators.RANK_PARTIAL,
+        operators.QUANT_MATMUL,
         x1,
         x2,
         bias=bias,

@@ -10,7 +10,7 @@ from ascendjax._src.arguments import is_known
 from ascendjax._src.errors import AscendError, bad_argument
 from ascendjax._src.kernels.grouped import INVALID
 from ascendjax._src.quantization.operand import array_or_shape
-from ascendjax._src.targets.rows import INVALID_ARGUMENT
+from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 GroupListName = Literal["totals", "sizes", "pairs"]
 GroupListType = Literal[GroupListName, 0, 1, 2]

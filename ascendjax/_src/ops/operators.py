@@ -1,11 +1,12 @@
 """The operators, as rows. Each is one matmul on each rank, with a collective before or after it."""
 
 import enum
+import functools
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ascendjax._src.errors import check_choice
-from ascendjax._src.targets.rows import BIAS_FIRST, BIAS_LAST, Step
+from ascendjax._src.targets.schema import BIAS_FIRST, BIAS_LAST, Step
 
 CollectiveOperatorName = Literal["matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce"]
 OperatorName = Literal[CollectiveOperatorName, "quant_matmul", "matmul", "grouped_matmul"]
@@ -16,7 +17,7 @@ class Collective(enum.Enum):
 
     GATHER = "every rank gets the rows of x1 of all ranks"
     SCATTER = "the partials are summed, and each rank gets its share of the rows"
-    SUM_TO_ALL = "the partials are summed, and every rank gets the whole sum"
+    ALL_REDUCE = "the partials are summed, and every rank gets the whole sum"
 
 
 class Operator(NamedTuple):
@@ -26,8 +27,15 @@ class Operator(NamedTuple):
         name: the public function's.
         before, after: the collective on either side of the matmul, or None.
         extra_inputs: the arguments that it has besides those of `quant_matmul`.
-        takes_checkpoints: whether it takes what one-card checkpoints hold: 16-bit scales, an int32
-            bias or output, and weight-only codes.
+        has_comm_mode: whether a chip has comm modes for it.
+        takes_weight_only: whether it takes a float x1 with integer codes for x2.
+        takes_int32: whether the bias and the output may be int32.
+        takes_16_bit_scales: whether scales may be float16 or bfloat16.
+        takes_2d_bias: whether the bias may have shape (1, n).
+        words_include_x1_scale: whether a packed int64 x2_scale may hold the product of both scales,
+            so that codes of any format need no x1_scale.
+        has_1d_scales: whether the vendor's usual shape of a per-token or per-channel scale is 1-D.
+        derives_group_size: whether a chip derives each zero in group_size from the shapes.
         has_batch_axes: whether the matrices may have them.
         published_steps: for per-tensor and per-channel scales, where they are not the scheme's.
     """
@@ -36,7 +44,14 @@ class Operator(NamedTuple):
     before: Collective | None = None
     after: Collective | None = None
     extra_inputs: tuple[str, ...] = ()
-    takes_checkpoints: bool = False
+    has_comm_mode: bool = True
+    takes_weight_only: bool = False
+    takes_int32: bool = False
+    takes_16_bit_scales: bool = False
+    takes_2d_bias: bool = False
+    words_include_x1_scale: bool = False
+    has_1d_scales: bool = False
+    derives_group_size: bool = True
     has_batch_axes: bool = False
     published_steps: tuple[Step, ...] = ()
 
@@ -65,8 +80,8 @@ class Operator(NamedTuple):
         return self.after is not None
 
     @property
-    def sums_to_all(self) -> bool:
-        return self.after is Collective.SUM_TO_ALL
+    def all_reduces(self) -> bool:
+        return self.after is Collective.ALL_REDUCE
 
     def output_rows(self, m: int, ranks: int) -> int:
         """How many rows each rank ends up with, when each starts with `m`."""
@@ -77,30 +92,40 @@ class Operator(NamedTuple):
 
 REDUCE_SCATTER = Operator("matmul_reduce_scatter", after=Collective.SCATTER)
 ALL_GATHER = Operator("all_gather_matmul", before=Collective.GATHER)
-RANK_PARTIAL = Operator("quant_matmul")
-ALL_REDUCE = Operator(
+QUANT_MATMUL = Operator("quant_matmul")
+# The vendor's one-card matmuls, and the operators built on them, take more kinds of input.
+_one_card_family = functools.partial(
+    Operator,
+    takes_weight_only=True,
+    takes_int32=True,
+    takes_16_bit_scales=True,
+    takes_2d_bias=True,
+    words_include_x1_scale=True,
+    has_1d_scales=True,
+    derives_group_size=False,
+)
+ALL_REDUCE = _one_card_family(
     "matmul_all_reduce",
-    after=Collective.SUM_TO_ALL,
+    after=Collective.ALL_REDUCE,
     extra_inputs=("x2_offset", "residual"),
-    takes_checkpoints=True,
     published_steps=BIAS_FIRST,
 )
-MATMUL = Operator(
+MATMUL = _one_card_family(
     "matmul",
     extra_inputs=("x2_offset",),
-    takes_checkpoints=True,
+    has_comm_mode=False,
     has_batch_axes=True,
     published_steps=BIAS_LAST,
 )
-GROUPED = Operator(
+GROUPED = _one_card_family(
     "grouped_matmul",
     extra_inputs=("x2_offset", "group_list", "group_list_type"),
-    takes_checkpoints=True,
+    has_comm_mode=False,
     published_steps=BIAS_LAST,
 )
 
 OPERATORS: dict[str, Operator] = {
-    row.name: row for row in (REDUCE_SCATTER, ALL_GATHER, RANK_PARTIAL, ALL_REDUCE, MATMUL, GROUPED)
+    row.name: row for row in (REDUCE_SCATTER, ALL_GATHER, QUANT_MATMUL, ALL_REDUCE, MATMUL, GROUPED)
 }
 COLLECTIVE_OPERATORS = tuple(row for row in OPERATORS.values() if row.has_ranks)
 

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Unpack
+from typing import NamedTuple, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +21,16 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import is_known
-from ascendjax._src.errors import AscendError, one_of, warn
+from ascendjax._src.arguments import AnyArray, is_known
+from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS, storage_dtype
 from ascendjax._src.ops import admission
-from ascendjax._src.ops.call import Call, Inputs, Keywords, check_types, read_call
-from ascendjax._src.ops.group_list import read_groups
-from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, RANK_PARTIAL, REDUCE_SCATTER, Operator
+from ascendjax._src.ops.call import Arguments, Call, Inputs, Keywords, MatrixArgument
+from ascendjax._src.ops.group_list import GroupListName, read_groups
+from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, QUANT_MATMUL, REDUCE_SCATTER, Operator
 from ascendjax._src.ops.rank_sum import RankSum
+from ascendjax._src.ops.read import read_call
+from ascendjax._src.ops.scale_layouts import infer_tilings
 from ascendjax._src.ops.schemes import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -37,11 +39,19 @@ from ascendjax._src.ops.schemes import (
     Scheme,
     scheme_of,
 )
-from ascendjax._src.ops.tilings import with_tilings
 from ascendjax._src.quantization.operand import Operand, Spec, common_k_block
 from ascendjax._src.quantization.tiling import Shape
-from ascendjax._src.targets.rows import INVALID_ARGUMENT, TILING_FAILED, OnChip, Step
+from ascendjax._src.targets.schema import (
+    INVALID_ARGUMENT,
+    TILING_FAILED,
+    CommMode,
+    Signature,
+    Step,
+    SumRule,
+    Support,
+)
 
+IGNORED_BIAS = "the kernel for an int64 x2_scale without x1_scale never adds the bias"
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
 
 
@@ -49,52 +59,46 @@ class Plan(NamedTuple):
     """What one rank computes, and what the ranks do with it.
 
     Attributes:
-        call: what was asked.
-        x1, x2: one rank's operands, with their tilings.
-        scheme: how their scales enter the product.
-        steps: from the accumulator to the partial, before its rounding to the output dtype.
-        output_dtype: of the partial and the result.
-        weight_steps: for weight-only calls, from x2's codes to the weights that are multiplied.
-        other_steps: those of the chip's other kernels, which are as legal as `steps`.
-        saturates_at: the magnitude to which the product with x2's scale is clamped, if it is.
-        may_use_digits: whether the chip may run a digit kernel, which `verify` can only bound.
-        rank_sum: how the partials are added, if they are.
-        sum_on_chip: how the chip's own sum relates to that, as in `SumRule.on_chip`.
-        comm_mode: its canonical name, or None for the published formulas.
-        zero_bias_only, zero_offset_only: whether the chip takes no bias, or no offset, but zeros.
-        gathers_x1_scale: whether x1's scales travel with its rows, if those are gathered.
-        stops_at_empty_pair: whether a list of pairs ends at its first empty group.
+        operator, target, ranks, batch, experts, group_list_type: as in `Call`.
+        inputs: the shapes, types and tilings of one product's arrays.
+        output_dtype: the dtype of the partial and of the result.
+        scheme: how the scales enter the product.
+        steps: the operations from the accumulator to the partial, before the final rounding.
+        weight_steps: in a weight-only call, the operations that dequantize x2.
+        saturates_at: the magnitude to which the product with x2's scale is clamped, or None.
+        may_use_digit_kernel: whether the chip may run a digit kernel. `verify` can only bound the
+            result of that kernel.
+        rank_sum: how the partials are added, if the operator adds them.
+        support, mode, signature, sum_rule: the entries of the chip's tables that apply to the call.
+            They are None without a target.
     """
 
-    call: Call
-    x1: Operand[Spec]
-    x2: Operand[Spec]
+    operator: Operator
+    target: str | None
+    ranks: int
+    batch: Shape
+    experts: int
+    group_list_type: GroupListName | None
+    inputs: Inputs[Spec]
+    output_dtype: np.dtype
     scheme: Scheme
     steps: tuple[Step, ...]
-    output_dtype: np.dtype
-    weight_steps: tuple[Step, ...] = ()
-    other_steps: tuple[tuple[Step, ...], ...] = ()
+    weight_steps: tuple[Step, ...]
     saturates_at: float | None = None
-    may_use_digits: bool = False
+    may_use_digit_kernel: bool = False
     rank_sum: RankSum = RankSum()
-    sum_on_chip: OnChip = "unknown"
-    comm_mode: str | None = None
-    zero_bias_only: bool = False
-    zero_offset_only: bool = False
-    gathers_x1_scale: bool = True
-    stops_at_empty_pair: bool = False
+    support: Support | None = None
+    mode: CommMode | None = None
+    signature: Signature | None = None
+    sum_rule: SumRule | None = None
 
     @property
-    def operator(self) -> Operator:
-        return self.call.operator
+    def x1(self) -> Operand[Spec]:
+        return self.inputs.x1
 
     @property
-    def target(self) -> str | None:
-        return self.call.target
-
-    @property
-    def ranks(self) -> int:
-        return self.call.ranks
+    def x2(self) -> Operand[Spec]:
+        return self.inputs.x2
 
     @property
     def m(self) -> int:
@@ -115,25 +119,60 @@ class Plan(NamedTuple):
 
     @property
     def scale_block(self) -> int | None:
-        """What `Operand.by_lines` takes: `k_block`, or None if no scale varies along k."""
+        """The block of canonical scales: `k_block`, or None if no scale varies along k."""
         varies = any(x.tiling and x.tiling.varies_along_k for x in (self.x1, self.x2))
         return self.k_block if varies else None
 
     @property
     def adds_integers(self) -> bool:
         """Whether the bias, if any, is added to an int32 accumulator before that is rounded."""
-        bias = self.call.inputs.bias
+        bias = self.inputs.bias
         return self.output_dtype == np.int32 or (bias is not None and bias.type == "int32")
 
     @property
     def output_shape(self) -> Shape:
         """The shape of each rank's result."""
-        return *self.call.batch, self.operator.output_rows(self.m, self.ranks), self.n
+        return *self.batch, self.operator.output_rows(self.m, self.ranks), self.n
 
     @property
     def output_rows(self) -> int:
         """The rows of each rank's result, with any batch axes merged into them."""
         return math.prod(self.output_shape[:-1])
+
+    @property
+    def comm_mode(self) -> str | None:
+        """The canonical name of the comm mode, or None if there is no comm mode."""
+        return self.mode.name if self.mode else None
+
+    @property
+    def gathers_x1_scale(self) -> bool:
+        """Whether an AllGather sends x1's scales together with its rows."""
+        return self.signature is None or self.signature.gathers_x1_scale
+
+    @property
+    def ignores_bias(self) -> bool:
+        """Whether the call has a bias that the chip's kernel accepts but never adds."""
+        if self.signature is None or self.inputs.bias is None:
+            return False
+        return Step.BIAS not in self.signature.steps
+
+    @property
+    def other_steps(self) -> tuple[tuple[Step, ...], ...]:
+        """The steps of the chip's other kernels for this call. Their results are legal too."""
+        if self.signature is None:
+            return ()
+        usual = applicable_steps(self.signature.steps, self.inputs)
+        others = (applicable_steps(steps, self.inputs) for steps in self.signature.other_steps)
+        return tuple(steps for steps in dict.fromkeys(others) if steps != usual)
+
+    def with_batch_axes(self, inputs: Inputs[AnyArray]) -> Inputs[AnyArray]:
+        """Gives every array all the batch axes, with length 1 for those that it lacks."""
+
+        def add_axes(x: AnyArray, spec: Spec) -> AnyArray:
+            missing = len(self.batch) + len(spec.shape) - x.ndim
+            return x.reshape((1,) * missing + x.shape)
+
+        return cast(Inputs[AnyArray], jax.tree.map(add_axes, inputs, self.inputs))
 
     def rows_of(self, rank: int) -> slice:
         """Where a rank's result lies when those of all ranks are joined along the rows."""
@@ -146,8 +185,8 @@ def plan_call(
     x2: object,
     *,
     ranks: int | None = None,
-    review: Callable[[Call], Call] | None = None,
-    as_held: bool = False,
+    adjust_call: Callable[[Call], Call] | None = None,
+    normalize_scales: bool = False,
     **keywords: Unpack[Keywords],
 ) -> tuple[Plan, Inputs[jax.Array]]:
     """Validates a user's call. This is the one way to a plan, so all give the same warnings.
@@ -155,37 +194,57 @@ def plan_call(
     Args:
         ranks: their number, where the arrays are one rank's. If None, the arrays of a collective
             operator have a leading rank axis.
-        review: sees the call before it is planned, and may refuse it or return another.
-        as_held: takes scales as frameworks hold them, even where the chip's operator would not.
+        adjust_call: sees the call before it is planned, and may refuse it or return another.
+        normalize_scales: accepts scales as frameworks store them, even where the chip would not.
     """
-    call, inputs = read_call(operator, x1, x2, ranks, keywords, as_held=as_held)
-    call = review(call) if review else call
+    call, arguments = read_call(
+        operator, x1, x2, ranks, keywords, normalize_scales=normalize_scales
+    )
+    call = adjust_call(call) if adjust_call else call
     try:
         plan = make_plan(call)
     except AscendError as error:
         raise _naming_another_operator(call, error) from None
-    inputs = inputs._replace(
-        x1=dataclasses.replace(inputs.x1, tiling=plan.x1.tiling),
-        x2=dataclasses.replace(inputs.x2, tiling=plan.x2.tiling),
-    )
+    inputs = arguments.with_tilings(plan.x1.tiling, plan.x2.tiling)
     if call.group_list_type is not None:
         groups = read_groups(
             keywords.get("group_list"),
             call.group_list_type,
             call.experts,
             call.m,
-            empty_pairs_last=plan.stops_at_empty_pair,
+            empty_pairs_last=plan.support is not None and plan.support.stops_at_empty_pair,
         )
         inputs = inputs._replace(groups=groups)
     return plan, checked_values(plan, inputs)
 
 
-def plan_if_taken(call: Call) -> Plan | None:
+def try_plan(call: Call) -> Plan | None:
     """The plan of a variation on a user's call, or None if that would be refused."""
     try:
         return make_plan(call)
     except AscendError:
         return None
+
+
+def try_plan_on(plan: Plan, target: str | None, comm_mode: str | None) -> Plan | None:
+    """Returns the plan of the same product on another target, or None if it is refused there."""
+    x1, x2 = (
+        MatrixArgument(x.codes, x.scale, x.element_type, x.k_axis, x.zero_point, x.tiling)
+        for x in (plan.x1, plan.x2)
+    )
+    call = Call(
+        plan.operator,
+        Arguments(x1, x2, plan.inputs.bias, plan.inputs.residual),
+        group_size=None,  # The tilings hold the block sizes.
+        output_type=plan.output_dtype.name,
+        target=target,
+        comm_mode=comm_mode,
+        ranks=plan.ranks,
+        batch=plan.batch,
+        experts=plan.experts,
+        group_list_type=plan.group_list_type,
+    )
+    return try_plan(call)
 
 
 def _naming_another_operator(call: Call, error: AscendError) -> AscendError:
@@ -194,12 +253,12 @@ def _naming_another_operator(call: Call, error: AscendError) -> AscendError:
     if call.operator.sums_ranks:
         others = REDUCE_SCATTER, ALL_REDUCE
     if call.ranks == 1 and not call.operator.has_experts:
-        others = MATMUL, RANK_PARTIAL
+        others = MATMUL, QUANT_MATMUL
     for other in others:
         has_arguments = (other.has_batch_axes or not call.batch) and (
-            call.inputs.residual is None or "residual" in other.extra_inputs
+            call.arguments.residual is None or "residual" in other.extra_inputs
         )
-        if has_arguments and plan_if_taken(call._replace(operator=other, comm_mode=None)):
+        if has_arguments and try_plan(call._replace(operator=other, comm_mode=None)):
             where = f" on {call.target}" if call.target else ""
             return AscendError(
                 f"{error} The operator {other.name} takes this call{where}.", error.status
@@ -218,13 +277,10 @@ def make_plan(call: Call) -> Plan:
             f"{_LONGEST_INT8_SUM} terms. Split k over more ranks.",
             INVALID_ARGUMENT,
         )
-    steps = steps_with_terms(plan.steps, call.inputs)
-    others = {steps_with_terms(other, call.inputs) for other in plan.other_steps} - {steps}
-    weight_steps = steps_with_terms(plan.weight_steps, call.inputs)
-    return plan._replace(steps=steps, other_steps=tuple(others), weight_steps=weight_steps)
+    return plan
 
 
-def steps_with_terms(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Step, ...]:
+def applicable_steps(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Step, ...]:
     """Leaves out each step whose bias, scale or offset is absent."""
     terms = {
         Step.BIAS: inputs.bias,
@@ -235,43 +291,48 @@ def steps_with_terms(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Ste
     return tuple(step for step in steps if step not in terms or terms[step] is not None)
 
 
-def _published_plan(call: Call) -> Plan:
-    inputs, scheme, steps = admit_published(call)
+def _new_plan(
+    call: Call,
+    inputs: Inputs[Spec],
+    scheme: Scheme,
+    steps: tuple[Step, ...],
+    weight_steps: tuple[Step, ...],
+) -> Plan:
+    """Returns a plan that refers to no chip's tables yet."""
     return Plan(
-        call,
-        inputs.x1,
-        inputs.x2,
-        scheme,
-        steps,
+        call.operator,
+        call.target,
+        call.ranks,
+        call.batch,
+        call.experts,
+        call.group_list_type,
+        inputs,
         storage_dtype(call.output_type),
-        weight_steps=WEIGHT_STEPS if call.is_weight_only else (),
+        scheme,
+        applicable_steps(steps, inputs),
+        applicable_steps(weight_steps, inputs),
     )
 
 
 def _chip_plan(call: Call) -> Plan:
-    support, mode, signature, inputs = admitted = admission.admit(call)
-    rule = admission.sum_rule_of(call, admitted)
+    """Plans a call by the tables of its chip."""
+    support = admission.operator_support(call)
+    mode = admission.comm_mode_of(call, support)
+    signature, inputs = admission.match_signature(call, support, mode)
+    sum_rule = admission.sum_rule_of(call, mode, signature)
+    scheme = SCHEMES[signature.scheme]
+    plan = _new_plan(call, inputs, scheme, signature.steps, signature.weight_steps)
     # The chip chooses one kernel for all groups, by their mean size.
     has_few_rows = call.m <= signature.digit_kernel_rows * max(call.experts, 1)
-    output_dtype = storage_dtype(call.output_type)
-    return Plan(
-        call,
-        inputs.x1,
-        inputs.x2,
-        SCHEMES[signature.scheme],
-        signature.steps,
-        output_dtype,
-        weight_steps=signature.weight_steps,
-        other_steps=signature.other_steps,
-        saturates_at=float(ml_dtypes.finfo(output_dtype).max) if signature.saturates else None,
-        may_use_digits=has_few_rows and (call.experts > 0 or call.k % 32 == call.n % 32 == 0),
-        rank_sum=RankSum(rule.order, rule.accumulate, rule.from_zero),
-        sum_on_chip=rule.on_chip,
-        comm_mode=mode.name,
-        zero_bias_only=mode.zero_bias_only,
-        zero_offset_only=signature.zero_offset_only,
-        gathers_x1_scale=signature.gathers_x1_scale,
-        stops_at_empty_pair=support.stops_at_empty_pair,
+    is_aligned = call.k % 32 == 0 and call.n % 32 == 0
+    return plan._replace(
+        saturates_at=float(ml_dtypes.finfo(plan.output_dtype).max) if signature.saturates else None,
+        may_use_digit_kernel=has_few_rows and (call.experts > 0 or is_aligned),
+        rank_sum=RankSum(sum_rule.order, sum_rule.accumulate, sum_rule.from_zero),
+        support=support,
+        mode=mode,
+        signature=signature,
+        sum_rule=sum_rule,
     )
 
 
@@ -285,7 +346,7 @@ def check_rows_divide(m: int, ranks: int) -> None:
         )
 
 
-def check_sum_is_made(plan: Plan, order: str | None, accumulate: str | None) -> None:
+def check_sum_options(plan: Plan, order: str | None, accumulate: str | None) -> None:
     """Refuses a description of the sum over ranks, for an operator that has none."""
     if (order or accumulate) and not plan.operator.sums_ranks:
         raise AscendError(
@@ -294,12 +355,12 @@ def check_sum_is_made(plan: Plan, order: str | None, accumulate: str | None) -> 
 
 
 def _check_sizes(call: Call) -> None:
-    x1, x2 = call.inputs.x1, call.inputs.x2
+    x1, x2 = call.arguments.x1, call.arguments.x2
     if call.ranks < 1:
         raise AscendError(f"There are {call.ranks} ranks; give their number.", TILING_FAILED)
     if x1.k != x2.k:
         fix = "Quantize x2 along its k: axis=0 if it is stored (k, n)"
-        if x2.tiling is None:
+        if x2.quantizer_tiling is None:
             fix = "transpose_x2=True means that x2 is stored (n, k), and False (k, n)"
         raise AscendError(
             f"k differs: x1 {x1.codes.shape} has {x1.k} and x2 {x2.codes.shape} has {x2.k}. {fix}.",
@@ -307,7 +368,7 @@ def _check_sizes(call: Call) -> None:
         )
     if call.operator.scatters:
         check_rows_divide(call.m, call.ranks)
-    residual = call.inputs.residual
+    residual = call.arguments.residual
     if residual is not None:
         types = WIDE_FLOATS if call.target is None else (call.output_type,)
         if call.output_type == "int32":
@@ -323,27 +384,28 @@ WEIGHT_STEPS = Step.OFFSET, Step.X2_SCALE
 _INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
 
 
-def admit_published(call: Call) -> tuple[Inputs[Spec], Scheme, tuple[Step, ...]]:
-    """The call's inputs with their tilings, its scheme and its steps."""
+def _published_plan(call: Call) -> Plan:
+    """Plans a call without a target: the published formula, for any shape."""
     if call.comm_mode is not None:
         raise AscendError(
             f'comm_mode is {call.comm_mode!r}, which needs a chip; pass target="950", say.'
         )
-    sums = (*WIDE_FLOATS, "int32") if call.operator.takes_checkpoints else WIDE_FLOATS
-    check_types(call, _INPUT_TYPES, sums, sums)
-    bias = call.inputs.bias
+    sums = (*WIDE_FLOATS, "int32") if call.operator.takes_int32 else WIDE_FLOATS
+    admission.check_types(call, _INPUT_TYPES, sums, sums)
+    bias = call.arguments.bias
     if bias and bias.shape not in call.bias_shapes:
         raise AscendError(
             f"bias has shape {bias.shape}; give one value per column, ({call.n},).", TILING_FAILED
         )
-    inputs = with_tilings(call, call.group_size)
+    inputs = infer_tilings(call, call.group_size)
     scheme = WEIGHT_ONLY if call.is_weight_only else scheme_of(inputs.x1.tiling, inputs.x2.tiling)
     _check_integers(call, scheme)
-    return inputs, scheme, _steps(call, scheme)
+    weight_steps = WEIGHT_STEPS if call.is_weight_only else ()
+    return _new_plan(call, inputs, scheme, _steps(call, scheme), weight_steps)
 
 
 def _check_integers(call: Call, scheme: Scheme) -> None:
-    x1, x2, bias = call.inputs.x1, call.inputs.x2, call.inputs.bias
+    x1, x2, bias = call.arguments.x1, call.arguments.x2, call.arguments.bias
     sums_integers = x1.is_integer and x2.is_integer and not scheme.scales_in_sum
     for name, given in (("bias", bias and bias.type), ("output_dtype", call.output_type)):
         if given == "int32" and not sums_integers:
@@ -366,30 +428,23 @@ def _steps(call: Call, scheme: Scheme) -> tuple[Step, ...]:
     if scheme not in (PER_TENSOR, PER_CHANNEL):
         return scheme.published_steps
     steps = call.operator.published_steps or scheme.published_steps
-    if call.inputs.bias and call.inputs.bias.type == "int32":  # It is in the units of the codes.
+    if (
+        call.arguments.bias and call.arguments.bias.type == "int32"
+    ):  # It is in the units of the codes.
         return Step.BIAS, *(step for step in steps if step is not Step.BIAS)
     return steps
 
 
-if TYPE_CHECKING:
-    pass
-
-
-def checked_values(plan: "Plan", inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
+def checked_values(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
     """The inputs, with NaN for any traced value that would have been refused."""
     x2, bias = inputs.x2, inputs.bias
-    if bias is not None and Step.BIAS not in plan.steps:
-        warn(
-            f"On {plan.target}, the kernel for an int64 x2_scale without x1_scale never adds the "
-            "bias, and neither does this model. Pass a float32 x2_scale, or an x1_scale of ones."
-        )
-    if bias is not None and plan.zero_bias_only:
+    if bias is not None and plan.mode and plan.mode.zero_bias_only:
         bias = _zeros_only(
             bias,
             f"On {plan.target}, comm_mode {plan.comm_mode!r} takes only a bias of zeros. "
             'Leave it out, or use comm_mode="aiv".',
         )
-    if x2.zero_point is not None and plan.zero_offset_only:
+    if x2.zero_point is not None and plan.signature and plan.signature.zero_offset_only:
         zeros = _zeros_only(
             x2.zero_point,
             f"On {plan.target}, {plan.operator.name} takes only offsets of zero with groups along "

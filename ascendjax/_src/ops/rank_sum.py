@@ -96,8 +96,8 @@ class RankSum:
         return f"{self.order or 'psum_scatter'}/{self.accumulate}"
 
     @property
-    def row(self) -> Order:
-        """The order's row of `ORDERS`."""
+    def pattern(self) -> Order:
+        """The order's entry in `ORDERS`."""
         return ORDERS[self.order or "ascending"]
 
     @property
@@ -110,12 +110,12 @@ class RankSum:
 
     def rotations(self, ranks: int) -> range:
         """The amounts by which the order may be rotated; only 0 for most orders."""
-        start = self.row.rotates_from
+        start = self.pattern.rotates_from
         return range(1 if start is None else max(ranks - start, 1))
 
     def rotated_place(self, place: int, rotations: range, ranks: int) -> RankNumbers:
         """For each of these rotations, the place of the term that it moves to `place`."""
-        start = self.row.rotates_from
+        start = self.pattern.rotates_from
         if start is None or place < start:
             return np.full(len(rotations), place)
         return start + (place - start + np.array(rotations)) % (ranks - start)
@@ -123,16 +123,16 @@ class RankSum:
     def term_ranks(self, owners: ArrayLike, ranks: int) -> RankNumbers:
         """`(*owners.shape, ranks)`: for each owner, the rank at each place, before any rotation."""
         owner = np.asarray(owners)[..., None]
-        table = self.row.rank_at(owner, np.arange(ranks)) % ranks
+        table = self.pattern.rank_at(owner, np.arange(ranks)) % ranks
         return np.broadcast_to(table, (*owner.shape[:-1], ranks))
 
     def fold(self, terms: Iterable[Term], add: Callable[[Term, Term], Term]) -> Term:
         """Sums terms that stand as `term_ranks` lists them. `add` does the rounding."""
-        if self.row.brackets == "chain":
+        if self.pattern.brackets == "chain":
             return functools.reduce(add, terms)
         terms = list(terms)
         while len(terms) > 1:
-            if self.row.brackets == "pairs":
+            if self.pattern.brackets == "pairs":
                 left, right = terms[::2], terms[1::2]
             else:
                 half = (len(terms) + 1) // 2
@@ -141,7 +141,9 @@ class RankSum:
             terms = [*map(add, left, right), *unpaired]
         return terms[0]
 
-    def overridden(self, order: RunnableOrder | None, accumulate: Accumulate | None) -> "RankSum":
+    def with_overrides(
+        self, order: RunnableOrder | None, accumulate: Accumulate | None
+    ) -> "RankSum":
         """This sum, with each part that a user states in place of its own."""
         check_choice("order", order, (None, *RUNNABLE_ORDERS))
         check_choice("accumulate", accumulate, (None, *ACCUMULATES))

@@ -23,7 +23,7 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops.plan import check_rows_divide
 from ascendjax._src.ops.rank_sum import ACCUMULATES, Accumulate, RankSum, RunnableOrder
 from ascendjax._src.quantization.tiling import Shape, ceil_div
-from ascendjax._src.targets.rows import INVALID_ARGUMENT
+from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 
 @on_any_mesh()
@@ -58,7 +58,7 @@ def reduce_scatter(
         [260.0, 260.0, 256.0, 256.0]
     """
     check_choice("accumulate", accumulate, ACCUMULATES)
-    rank_sum = RankSum().overridden(order, accumulate)
+    rank_sum = RankSum().with_overrides(order, accumulate)
     partial = jnp.asarray(as_array(partial, "partial"))
     if partial.dtype.name not in WIDE_FLOATS or partial.ndim == 0:
         raise AscendError(
@@ -72,10 +72,12 @@ def reduce_scatter(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _reduce_scatter(partial: jax.Array, rank_sum: RankSum, axis_name: Hashable) -> jax.Array:
-    return sum_over_ranks(exact.widen(exact.opaque(partial)), partial.dtype, rank_sum, axis_name)
+    return reduce_scatter_sum(
+        exact.widen(exact.opaque(partial)), partial.dtype, rank_sum, axis_name
+    )
 
 
-def sum_over_ranks(
+def reduce_scatter_sum(
     partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
 ) -> jax.Array:
     """Reduces and scatters float32 partials whose values are exact in `dtype`."""
@@ -92,11 +94,11 @@ def sum_over_ranks(
     return round_sum(total, dtype, rank_sum)
 
 
-def sum_to_all_ranks(
+def all_reduce_sum(
     partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
 ) -> jax.Array:
     """Gives every rank the whole sum of such partials, or of int32 ones."""
-    partial = vary(partial, axis_name)
+    partial = mark_varying(partial, axis_name)
     if partial.dtype == jnp.int32:
         return lax.psum(partial, axis_name)
     total = lax.psum(partial, axis_name)
@@ -159,19 +161,21 @@ def axis_size(axis_name: Hashable) -> int:
     )
 
 
-def vary(x: jax.Array, axis_name: Hashable) -> jax.Array:
+def mark_varying(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Marks `x` as differing by rank. Under vmap, a collective mishandles one that does not."""
     return jnp.where(lax.axis_index(axis_name) >= 0, x, x)
 
 
 def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Sends `x[d]` to rank d. The result's entry r came from rank r."""
-    return lax.all_to_all(vary(exact.to_unsigned(x), axis_name), axis_name, 0, 0).view(x.dtype)
+    return lax.all_to_all(mark_varying(exact.to_unsigned(x), axis_name), axis_name, 0, 0).view(
+        x.dtype
+    )
 
 
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Concatenates every rank's `x` along the first axis. Narrow float codes arrive as bytes."""
-    return lax.all_gather(vary(bytes_from_codes(x), axis_name), axis_name, tiled=True)
+    return lax.all_gather(mark_varying(bytes_from_codes(x), axis_name), axis_name, tiled=True)
 
 
 def all_gather_invariant(x: jax.Array, axis_name: Hashable) -> jax.Array:

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray
+from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.codecs import element_values, refuse_code_gradient
 from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.formats.table import storage_dtype
@@ -26,11 +27,11 @@ from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels import dot, few_rows, grouped
 from ascendjax._src.ops import reduce
 from ascendjax._src.ops.call import Inputs
-from ascendjax._src.ops.plan import Plan
-from ascendjax._src.ops.reduce import sum_over_ranks, sum_to_all_ranks
+from ascendjax._src.ops.plan import IGNORED_BIAS, Plan
+from ascendjax._src.ops.reduce import all_reduce_sum, reduce_scatter_sum
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape
-from ascendjax._src.targets.rows import X2_SCALINGS, Step
+from ascendjax._src.targets.schema import X2_SCALE_STEPS, Step
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -38,17 +39,17 @@ def run_rank(plan: Plan, stored: Inputs[jax.Array], axis_name: Hashable = None) 
     """This rank's result."""
     if plan.operator.has_experts:
         partial = _by_experts(plan, stored)
-    elif plan.call.batch:
-        partial = _by_batch(plan, plan.call.with_batch_axes(stored), plan.call.batch)
+    elif plan.batch:
+        partial = _by_batch(plan, plan.with_batch_axes(stored), plan.batch)
     else:
-        inputs = by_lines(plan, stored)
+        inputs = canonical_inputs(plan, stored)
         if plan.operator.gathers:
             inputs = inputs._replace(x1=_gathered(plan, inputs.x1, axis_name))
         partial = rank_partial(plan, inputs)
     if plan.operator.scatters:
-        return sum_over_ranks(partial, plan.output_dtype, plan.rank_sum, axis_name)
-    if plan.operator.sums_to_all:
-        return sum_to_all_ranks(partial, plan.output_dtype, plan.rank_sum, axis_name)
+        return reduce_scatter_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
+    if plan.operator.all_reduces:
+        return all_reduce_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
     return partial.astype(plan.output_dtype)
 
 
@@ -66,7 +67,7 @@ def _gathered(plan: Plan, x1: Operand[jax.Array], axis_name: Hashable) -> Operan
 def _by_batch(plan: Plan, stored: Inputs[jax.Array], batch: Shape) -> jax.Array:
     """Maps over the batch axes. An array that has length 1 on one is shared, not repeated."""
     if not batch:
-        return rank_partial(plan, by_lines(plan, stored))
+        return rank_partial(plan, canonical_inputs(plan, stored))
     axes = jax.tree.map(lambda x: 0 if len(x) == batch[0] else None, stored)
     arrays = jax.tree.map(lambda x: x if len(x) == batch[0] else x[0], stored)
     return jax.vmap(lambda entry: _by_batch(plan, entry, batch[1:]), in_axes=(axes,))(arrays)
@@ -79,7 +80,9 @@ def _by_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
     # vmap's axes, in the shape of its argument: x1 is shared, and each expert has the rest.
     each_expert: object = Inputs(None, 0, 0)  # type: ignore[arg-type,type-var]
     arrays = Inputs(stored.x1, stored.x2, stored.bias)
-    inputs = jax.vmap(functools.partial(by_lines, plan), (each_expert,), each_expert)(arrays)
+    inputs = jax.vmap(functools.partial(canonical_inputs, plan), (each_expert,), each_expert)(
+        arrays
+    )
 
     def multiply(
         x1: Operand[jax.Array], expert: tuple[Operand[jax.Array], jax.Array | None]
@@ -122,17 +125,27 @@ class Arithmetic(NamedTuple, Generic[AnyArray]):
 XLA = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
 
 
-def by_lines(plan: Plan, stored: Inputs[jax.Array]) -> Inputs[jax.Array]:
-    """One rank's inputs in the layout that the arithmetic knows; see `Operand.by_lines`."""
+def canonical_inputs(plan: Plan, stored: Inputs[jax.Array]) -> Inputs[jax.Array]:
+    """Converts one rank's inputs to the layout of `Operand.with_canonical_scales`."""
+    if plan.ignores_bias:  # The chip takes this call, so planning does not refuse it.
+        raise AscendError(
+            f"On {plan.target}, {IGNORED_BIAS}. To have it added, pass a float32 x2_scale or an "
+            "x1_scale of ones. For the chip's own result, leave the bias out."
+        )
     x1, x2, bias, residual, _ = exact.opaque(stored)
     if bias is not None:
         bias = bias.reshape(plan.n) if plan.adds_integers else exact.widen(bias).reshape(plan.n)
     residual = None if residual is None else exact.widen(residual)
-    return Inputs(x1.by_lines(plan.scale_block), x2.by_lines(plan.scale_block), bias, residual)
+    return Inputs(
+        x1.with_canonical_scales(plan.scale_block),
+        x2.with_canonical_scales(plan.scale_block),
+        bias,
+        residual,
+    )
 
 
 def rank_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
-    """The partial of inputs that are `by_lines`: rounded to the output dtype, held in float32.
+    """The partial of inputs that are canonical: rounded to the output dtype, held in float32.
 
     Its gradient is that of the scheme's formula, and is not rounded. An int32 output stays int32.
     """
@@ -197,7 +210,7 @@ def apply_steps(
         arithmetic = arithmetic._replace(keeps_scale_range=False)
     for step in plan.steps:
         y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
-        if plan.saturates_at is not None and step in X2_SCALINGS:
+        if plan.saturates_at is not None and step in X2_SCALE_STEPS:
             y = _saturate(y, _present(terms.x2_scale), plan.saturates_at)
     return _plus_residual(
         plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic

@@ -15,7 +15,7 @@ from ascendjax._src.kernels import dot, mx, per_block
 from ascendjax._src.kernels.floats import float_dot
 from ascendjax._src.quantization.operand import JaxOperand
 from ascendjax._src.quantization.tiling import MX, Tiling
-from ascendjax._src.targets.rows import SchemeName, Step
+from ascendjax._src.targets.schema import SchemeName, Step
 
 Kernel = Callable[[JaxOperand, JaxOperand, jax.Array | None, dot.Finish], jax.Array]
 

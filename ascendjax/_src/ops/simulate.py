@@ -25,9 +25,9 @@ from ascendjax._src.ops import reduce
 from ascendjax._src.ops.api import operator_splits
 from ascendjax._src.ops.call import GroupSizeLike, Inputs, Matrix
 from ascendjax._src.ops.operators import COLLECTIVE_OPERATORS, CollectiveOperatorName, get_operator
-from ascendjax._src.ops.plan import Plan, check_sum_is_made, plan_call
+from ascendjax._src.ops.plan import Plan, check_sum_options, plan_call
 from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
-from ascendjax._src.ops.run import by_lines, rank_partial, run_rank
+from ascendjax._src.ops.run import canonical_inputs, rank_partial, run_rank
 from ascendjax._src.quantization.tiling import ceil_div
 
 Driver = Literal["pmap", "shard_map", "serial"]
@@ -99,8 +99,8 @@ def simulate(
         target=target,
         comm_mode=comm_mode,
     )
-    check_sum_is_made(plan, order, accumulate)
-    plan = plan._replace(rank_sum=plan.rank_sum.overridden(order, accumulate))
+    check_sum_options(plan, order, accumulate)
+    plan = plan._replace(rank_sum=plan.rank_sum.with_overrides(order, accumulate))
     return _run_ranks(plan, stacked, driver)
 
 
@@ -166,7 +166,7 @@ def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
 
     def shards_of(rank: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
-        return reduce.into_shares(rank_partial(plan, by_lines(plan, own)), ranks)
+        return reduce.into_shares(rank_partial(plan, canonical_inputs(plan, own)), ranks)
 
     def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         rank, starts, adds = stop
@@ -174,7 +174,7 @@ def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
         added = reduce.add(total, shards, dtype, rank_sum)
         return jnp.where(starts, shards, jnp.where(adds, added, total)), None
 
-    if rank_sum.row.brackets == "chain":
+    if rank_sum.pattern.brackets == "chain":
         start = zeros_like_result(shape, *jax.tree.leaves(stacked))
         total, _ = lax.scan(visit, start, _visit_schedule(rank_sum, ranks))
     else:

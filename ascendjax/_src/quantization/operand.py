@@ -9,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ascendjax._src import exact
-from ascendjax._src.arguments import AnyArray, as_array, float_array, scale_array
+from ascendjax._src.arguments import AnyArray, as_array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.codecs import (
     bytes_from_codes,
-    check_unpacked,
     element_values,
-    plain_codes,
     refuse_code_gradient,
 )
 from ascendjax._src.formats.scale_words import unpack_scale
-from ascendjax._src.formats.table import FORMATS, dtype_name, element_type
+from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.gradients import refuse_gradient
-from ascendjax._src.quantization.array import QuantizedArray, check_intact, check_signed
+from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.default_axis import is_square
 from ascendjax._src.quantization.tiling import (
     PER_TENSOR,
@@ -30,7 +28,6 @@ from ascendjax._src.quantization.tiling import (
     dequantize,
     expand,
     other_axis,
-    tiling_of,
 )
 
 
@@ -57,7 +54,7 @@ class Operand(Generic[Leaf]):
         codes: the matrix, in a low-precision format or in plain floats.
         scale: laid out as `tiling` says, or None.
         element_type: what the codes mean.
-        tiling: None without a scale. For a plain array's scale, planning fills it in.
+        tiling: which elements share a scale. It is None exactly when there is no scale.
         k_axis: the contracted axis, -1 or -2. The *lines* run along it: x1's rows, x2's columns.
         zero_point: laid out as the scale, or None. A value is `(code - zero_point) * scale`.
     """
@@ -69,31 +66,6 @@ class Operand(Generic[Leaf]):
     k_axis: int = dataclasses.field(metadata={"static": True})
     zero_point: Leaf | None = None
 
-    @staticmethod
-    def of(
-        name: str, matrix: object, scale: object, label: object, k_axis: int, offset: object = None
-    ) -> "Operand[jax.Array]":
-        """Reads the user's argument `name`, with its `_scale`, its `_dtype` and its `_offset`.
-
-        Shapes alone, as `jax.ShapeDtypeStruct`s, pass through in place of arrays.
-        """
-        tiling, zero_point = None, None
-        if isinstance(matrix, QuantizedArray):
-            _check_not_given_twice(name, matrix, scale, label, offset)
-            check_intact(matrix, name)
-            tiling, zero_point = tiling_of(matrix.quantizer.granularity), matrix.zero_point
-            scale, label, matrix = matrix.scale, matrix.quantizer.format, matrix.codes
-        codes = array_or_shape(matrix, name)
-        elements = element_type(dtype_in_jax(codes), label, name, f"{name}_dtype")
-        check_unpacked(codes, elements, name)
-        if tiling is None:
-            check_signed(codes.dtype, elements, name)
-        if scale is not None and not isinstance(scale, jax.ShapeDtypeStruct):
-            scale = scale_array(scale, f"{name}_scale", may_be_words=True)
-        if offset is not None:
-            zero_point = _negated(offset, f"{name}_offset")
-        return Operand(plain_codes(codes), scale, elements, tiling, k_axis, zero_point)  # type: ignore[arg-type]
-
     @property
     def k(self) -> int:
         return self.codes.shape[self.k_axis]
@@ -104,7 +76,7 @@ class Operand(Generic[Leaf]):
 
     @property
     def is_integer(self) -> bool:
-        return self.element_type in FORMATS and FORMATS[self.element_type].kind == "int"
+        return is_integer_format(self.element_type)
 
     @property
     def block(self) -> tuple[int, int]:
@@ -136,7 +108,9 @@ class Operand(Generic[Leaf]):
             self.codes, self.element_type, self.scale, self.tiling, self.k_axis, self.zero_point
         )
 
-    def by_lines(self: "Operand[jax.Array]", k_block: int | None) -> "Operand[jax.Array]":
+    def with_canonical_scales(
+        self: "Operand[jax.Array]", k_block: int | None
+    ) -> "Operand[jax.Array]":
         """The same values with a scale for each line and each `k_block` along k, or all of k.
 
         This is the one layout that the arithmetic knows. Its scales are float32, or for MX the
@@ -169,6 +143,11 @@ class Operand(Generic[Leaf]):
 
 
 JaxOperand = Operand[jax.Array]
+
+
+def is_integer_format(name: str) -> bool:
+    """Whether an element type is int8 or int4."""
+    return name in FORMATS and FORMATS[name].kind == "int"
 
 
 def common_k_block(x1: Operand[Leaf], x2: Operand[Leaf]) -> int:
@@ -209,31 +188,3 @@ def array_or_shape(x: object, argument: str) -> jax.Array:
     if type(x) in (int, float):
         x = np.float32(x)  # type: ignore[arg-type]
     return cast(jax.Array, x if isinstance(x, jax.ShapeDtypeStruct) else as_array(x, argument))
-
-
-def dtype_in_jax(x: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> np.dtype:
-    """The dtype that `x` has once JAX holds it: float64 becomes float32 unless x64 is on."""
-    if x.dtype == np.float64 and not isinstance(x, jax.ShapeDtypeStruct):
-        return np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-    return x.dtype
-
-
-def _negated(offset: object, argument: str) -> jax.Array:
-    """The vendor adds an offset where others subtract a zero point."""
-    if isinstance(offset, jax.ShapeDtypeStruct):
-        return cast(jax.Array, offset)
-    return cast(jax.Array, -float_array(scale_array(offset, argument), argument))
-
-
-def _check_not_given_twice(
-    name: str, q: QuantizedArray, scale: object, label: object, offset: object
-) -> None:
-    for part, given in (("scale", scale), ("offset", offset)):
-        if given is not None:
-            raise AscendError(
-                f"{name} is a QuantizedArray, which has its {part}; leave {name}_{part} out."
-            )
-    if label is not None and dtype_name(label, f"{name}_dtype") != q.quantizer.format:
-        raise AscendError(
-            f"{name}_dtype is {label!r}, but {name} is {q.quantizer.format}; leave it out."
-        )

@@ -14,7 +14,7 @@ from ascendjax._src.targets.one_card import (
     int8,
 )
 from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8, PER_BLOCK, UNKNOWN_SUM
-from ascendjax._src.targets.rows import (
+from ascendjax._src.targets.schema import (
     BIAS_FIRST,
     BYTE_FLOATS,
     FLOATS,
@@ -59,8 +59,8 @@ _ON_950 = (
     ),
     FP8_WITH_WORDS,
     PER_BLOCK,
-    dataclasses.replace(MX_FP8, n_first_only=True),
-    dataclasses.replace(MX_FP4, n_first_only=True, whole_scale_pairs=True),
+    dataclasses.replace(MX_FP8, needs_transposed_x2=True),
+    dataclasses.replace(MX_FP4, needs_transposed_x2=True, whole_scale_pairs=True),
     *(
         dataclasses.replace(
             s, x2_types=(weights,), bias=("output",), k_multiple=multiple, n_multiple=multiple

@@ -7,7 +7,7 @@ from ascendjax._src.targets.all_reduce import ALL_REDUCE
 from ascendjax._src.targets.grouped import GROUPED
 from ascendjax._src.targets.one_card import MATMUL
 from ascendjax._src.targets.reduce_scatter import ALL_GATHER, REDUCE_SCATTER
-from ascendjax._src.targets.rows import UNKNOWN_CHIP, Support, Target
+from ascendjax._src.targets.schema import UNKNOWN_CHIP, Support, Target
 
 # For each operator, the chips that have it.
 _OPERATORS = {

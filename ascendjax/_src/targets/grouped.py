@@ -9,12 +9,12 @@ from ascendjax._src.targets.one_card import (
     on_one_card,
 )
 from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8
-from ascendjax._src.targets.rows import (
+from ascendjax._src.targets.schema import (
     BIAS_FIRST,
     BIAS_LAST,
     BYTE_FLOATS,
     FLOATS,
-    HALVES,
+    HALF_FLOATS,
     LINE_SCALES,
     NO_SCALE,
     Signature,
@@ -63,7 +63,7 @@ _ON_950 = (
     *sixteen_bit(("output", "float32")),
     *(
         int8(_PER_TOKEN, scales, bias, outputs, steps)
-        for scales, outputs in ((_BFLOAT16_LINE_SCALES, ("bfloat16",)), (LINE_SCALES, HALVES))
+        for scales, outputs in ((_BFLOAT16_LINE_SCALES, ("bfloat16",)), (LINE_SCALES, HALF_FLOATS))
         for bias, steps in ((("int32",), BIAS_FIRST), (("float32", "output"), BIAS_LAST))
     ),
     _TO_INT32,

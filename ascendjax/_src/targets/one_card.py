@@ -4,13 +4,13 @@ import dataclasses
 import functools
 
 from ascendjax._src.targets.reduce_scatter import MX_FP4, MX_FP8, PER_BLOCK
-from ascendjax._src.targets.rows import (
+from ascendjax._src.targets.schema import (
     BIAS_FIRST,
     BIAS_LAST,
     BYTE_FLOATS,
     E2M1,
     FLOATS,
-    HALVES,
+    HALF_FLOATS,
     INVALID_ARGUMENT,
     LINE_SCALES,
     NO_SCALE,
@@ -18,7 +18,7 @@ from ascendjax._src.targets.rows import (
     TENSOR_SCALE,
     TRUNCATED,
     CommMode,
-    Scale,
+    ScaleRule,
     Signature,
     Step,
     Support,
@@ -29,9 +29,9 @@ ANY_K = 0, 2**31 - 1
 _LONGEST_AXIS_ON_A2 = 65535
 
 
-def channel_or_tensor(*types: str) -> Scale:
+def channel_or_tensor(*types: str) -> ScaleRule:
     """A scale for each line, or one for all."""
-    return Scale(types, ((1, None), (None, None)), (1, 2))
+    return ScaleRule(types, ((1, None), (None, None)), (1, 2))
 
 
 WORDS = channel_or_tensor("int64")
@@ -90,7 +90,7 @@ def _per_token_int8(*, either_order: bool) -> tuple[Signature, ...]:
             steps,
             other_steps=(second_kernel,) if either_order else (),
         )
-        for scale_type, outputs in (("float32", HALVES), ("bfloat16", ("bfloat16",)))
+        for scale_type, outputs in (("float32", HALF_FLOATS), ("bfloat16", ("bfloat16",)))
         for bias, steps, second_kernel in (
             (("int32",), BIAS_FIRST, (Step.BIAS, Step.SCALES)),
             (("float32", "output"), BIAS_LAST, (Step.SCALES, Step.BIAS)),
@@ -122,7 +122,7 @@ INT8_PER_TENSOR = dataclasses.replace(
 )
 _ON_950 = (
     *_SIXTEEN_BIT,
-    dataclasses.replace(INT8_WITH_WORDS, outputs=HALVES),
+    dataclasses.replace(INT8_WITH_WORDS, outputs=HALF_FLOATS),
     INT8_PER_TENSOR,
     *_STATIC_INT8,
     *_per_token_int8(either_order=False),
@@ -144,8 +144,8 @@ _ON_950 = (
         inputs=(("float8_e4m3fn",),),
         x2_types=(E2M1,),
         bias=("output",),
-        outputs=HALVES,
-        n_first_only=True,
+        outputs=HALF_FLOATS,
+        needs_transposed_x2=True,
         k_multiple=8,
     ),
     *WEIGHT_ONLY_ON_950,

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from ascendjax._src.targets.rows import (
+from ascendjax._src.targets.schema import (
     BIAS_LAST,
     BLOCK_SCALES,
     BYTE_FLOATS,
     E2M1,
     FLOATS,
     FP8,
-    HALVES,
+    HALF_FLOATS,
     INVALID_ARGUMENT,
     LINE_SCALES,
     MX_SCALES,
@@ -19,7 +19,7 @@ from ascendjax._src.targets.rows import (
     TENSOR_SCALE,
     TRUNCATED,
     CommMode,
-    Scale,
+    ScaleRule,
     Signature,
     Step,
     SumRule,
@@ -47,7 +47,9 @@ _A2_SMALL_M_SUM = SumRule(
 _CCU_SUM = SumRule("ascending", "float32", from_zero=True, ranks=(4, 8))
 
 
-def _int8(x1_scale: Scale, x2_scale: Scale, outputs: tuple[str, ...], *steps: Step) -> Signature:
+def _int8(
+    x1_scale: ScaleRule, x2_scale: ScaleRule, outputs: tuple[str, ...], *steps: Step
+) -> Signature:
     signature = Signature("channel", (("int8",),), x1_scale, x2_scale, _ANY_BIAS, outputs, steps)
     return dataclasses.replace(signature, saturates=x2_scale is _WORDS)
 
@@ -57,7 +59,7 @@ def _a2_family(*sums: SumRule) -> Support:
     through_float16 = Step.X2_SCALE, Step.FLOAT16, Step.X1_SCALE, Step.BIAS
     signatures = (
         *sixteen_bit(_ANY_BIAS, scale_type=None),
-        _int8(optional, LINE_SCALES, HALVES, *BIAS_LAST),
+        _int8(optional, LINE_SCALES, HALF_FLOATS, *BIAS_LAST),
         _int8(LINE_SCALES, _WORDS, ("float16",), *through_float16),
         _int8(NO_SCALE, _WORDS, ("float16",), Step.X2_SCALE),  # The kernel never adds this bias.
     )

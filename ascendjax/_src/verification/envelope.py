@@ -13,7 +13,7 @@ import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS, values_of
 from ascendjax._src.ops.run import Arithmetic, Terms, apply_steps, apply_weight_steps
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification import intervals
 from ascendjax._src.verification.hypothesis import Hypothesis, Lines, Part
 from ascendjax._src.verification.intervals import (
@@ -152,7 +152,7 @@ def _accumulators(
     if hypothesis.bias_in_sum and terms.bias is not None:
         # A bias to which only zeros are added stays exact, but a digit kernel may round its tie
         # away from zero.
-        may_move = (size > 0) | hypothesis.plan.may_use_digits
+        may_move = (size > 0) | hypothesis.plan.may_use_digit_kernel
         size = size + np.abs(finite_part(terms.bias)) * may_move
         grid = grid if grid is None else np.minimum(grid, intervals.grid_of(terms.bias))
     if extreme:
@@ -353,7 +353,7 @@ def accumulate(hypothesis: Hypothesis, a: OperandTile, b: OperandTile) -> Sums:
     )
     grid = a.grid * b.grid if any(_may_be_exact(*rank) for rank in limits) else None
     slack = _hazards(hypothesis, a, b, center) if extreme else None
-    if hypothesis.plan.may_use_digits:
+    if hypothesis.plan.may_use_digit_kernel:
         slack = b.digit_slack(a.values) + (0 if slack is None else slack)
         grid = None
     return Sums(center, size, grid, slack, extreme)

@@ -19,7 +19,7 @@ from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.run import Terms
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape, Tiling
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification.intervals import Allowed, Epilogue
 
 Lines = np.ndarray | slice
@@ -138,7 +138,7 @@ class Piece(NamedTuple):
 
     Attributes:
         inputs: in NumPy, with a leading axis for the ranks that are summed. x1 is (m, k) and x2 is
-            (k, n), both `by_lines`, and the bias is float32, or float64 if it was int32.
+            (k, n), both canonical, and the bias is float32, or float64 if it was int32.
         top: its first row, when the results of all ranks are joined along the rows.
         rank: the only rank that holds it, if there is one.
         name: what a finding calls it, or "" if it is the whole output.
@@ -167,8 +167,8 @@ def on_host(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[np.ndarray]:
         return arrays
     if plan.operator.has_experts:
         return arrays._replace(x1=jax.tree.map(lambda x: x[None], arrays.x1))
-    batch = plan.call.batch
-    x1, x2, bias, *_ = plan.call.with_batch_axes(arrays)
+    batch = plan.batch
+    x1, x2, bias, *_ = plan.with_batch_axes(arrays)
 
     def merged(x: np.ndarray, shared: bool) -> np.ndarray:
         own = x.shape[len(batch) :]
@@ -181,28 +181,31 @@ def on_host(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[np.ndarray]:
     return Inputs(jax.tree.map(lambda x: merged(x, False), x1), x2, bias)
 
 
-def all_by_lines(plan: Plan, stored: Inputs[np.ndarray]) -> Inputs[np.ndarray]:
+def canonical_host_inputs(plan: Plan, stored: Inputs[np.ndarray]) -> Inputs[np.ndarray]:
     """Every entry of the stored arrays, in the layout of a piece's."""
     bias, residual = stored.bias, stored.residual
     if bias is not None:  # float64 holds every int32.
         wide = np.float64 if bias.dtype == np.int32 else np.float32
         bias = bias.astype(wide).reshape(len(bias), plan.n)
     residual = None if residual is None else residual.astype(np.float32)
-    x1, x2 = _by_lines(plan, stored.x1), _by_lines(plan, stored.x2).k_first()
+    x1, x2 = (
+        _with_canonical_scales(plan, stored.x1),
+        _with_canonical_scales(plan, stored.x2).k_first(),
+    )
     return Inputs(x1, x2, bias, residual)
 
 
 def pieces_of(plan: Plan, stored: Inputs[np.ndarray]) -> list[Piece]:
     """The pieces of a call, in the order of their rows. The matrices are viewed, not copied."""
-    inputs = all_by_lines(plan, stored)
+    inputs = canonical_host_inputs(plan, stored)
     if plan.operator.gathers:
         return [_after_gather(plan, inputs, rank) for rank in range(plan.ranks)]
-    if plan.operator.sums_to_all:
+    if plan.operator.all_reduces:
         ranks = range(plan.ranks)
         return [Piece(inputs, plan.rows_of(rank).start, rank, f"rank {rank}") for rank in ranks]
     if stored.groups is not None:
         return list(_by_experts(inputs, stored.groups))
-    return list(_by_batch(plan, inputs)) if plan.call.batch else [Piece(inputs)]
+    return list(_by_batch(plan, inputs)) if plan.batch else [Piece(inputs)]
 
 
 def _entry(inputs: Inputs[np.ndarray], index: int) -> Inputs[np.ndarray]:
@@ -229,7 +232,7 @@ def _by_batch(plan: Plan, inputs: Inputs[np.ndarray]) -> Iterator[Piece]:
     if len(inputs.x2.codes) == 1:  # With one weight, the batch is only more rows.
         yield Piece(inputs._replace(x1=_joined_rows(inputs.x1)))
         return
-    for number, index in enumerate(np.ndindex(plan.call.batch)):
+    for number, index in enumerate(np.ndindex(plan.batch)):
         name = f"batch entry {list(index)}"
         yield Piece(_entry(inputs, number), number * plan.m, name=name, entry=number)
 
@@ -242,18 +245,18 @@ def _after_gather(plan: Plan, inputs: Inputs[np.ndarray], rank: int) -> Piece:
     return Piece(own, plan.rows_of(rank).start, rank, f"rank {rank}", rank)
 
 
-def _by_lines(plan: Plan, x: Operand[np.ndarray]) -> Operand[np.ndarray]:
-    """`Operand.by_lines` on every rank. Only the scales go to JAX and back."""
+def _with_canonical_scales(plan: Plan, x: Operand[np.ndarray]) -> Operand[np.ndarray]:
+    """`Operand.with_canonical_scales` on every rank. Only the scales go to JAX and back."""
     if x.scale is None or x.tiling is None:
         return x
     layout = x.codes.shape[1:], x.tiling, x.k_axis, plan.scale_block
-    fine = _scales_by_lines(x.scale, x.zero_point, *layout)
+    fine = _canonical_scales(x.scale, x.zero_point, *layout)
     scale, zero_point = jax.tree.map(np.asarray, (fine.scale, fine.zero_point))
     return dataclasses.replace(x, scale=scale, zero_point=zero_point, tiling=fine.tiling)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _scales_by_lines(
+def _canonical_scales(
     scales: jax.Array,
     zero_points: jax.Array | None,
     shape: Shape,
@@ -263,6 +266,6 @@ def _scales_by_lines(
 ) -> Operand[jax.Array]:
     def one_entry(scale: jax.Array, zero_point: jax.Array | None) -> Operand[jax.Array]:
         stored = Operand(jnp.empty(shape, jnp.int8), scale, "int8", tiling, k_axis, zero_point)
-        return dataclasses.replace(stored.by_lines(k_block), codes=jnp.empty(0))
+        return dataclasses.replace(stored.with_canonical_scales(k_block), codes=jnp.empty(0))
 
     return jax.vmap(one_entry)(scales, zero_points)

@@ -122,7 +122,7 @@ def allowed_sums(
     """The plan's rank sums, with whatever the user states in place of what the plan says."""
     check_choice("order", order, (None, *ORDERS))
     check_choice("accumulate", accumulate, (None, *ACCUMULATES))
-    own, on_chip = plan.rank_sum, plan.sum_on_chip
+    own, on_chip = plan.rank_sum, plan.sum_rule.on_chip if plan.sum_rule else "unknown"
     if on_chip == "same":
         order = order or own.order
     elif on_chip == "rotated":
@@ -206,7 +206,7 @@ class Summer:
 
     def _totals(self, rank_sum: RankSum, rotations: range) -> Interval:
         """The (rotations, rows, columns) sums."""
-        width, row = rank_sum.running_dtype(self._dtype), rank_sum.row
+        width, row = rank_sum.running_dtype(self._dtype), rank_sum.pattern
         # Two names can mean one sum: a rotation by 0, or "stepwise" in float32.
         key = row.rank_at, row.brackets, rotations, width
         if key not in self._known:

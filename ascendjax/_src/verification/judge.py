@@ -83,7 +83,7 @@ class Chunk:
             self._possible = ~(poisoned & np.isfinite(self._values))
         plan = self._hypothesis.plan
         # An AllReduce shares the elements out among the ranks in a way that is not known.
-        owner_ranks = None if plan.operator.sums_to_all else self._output.owner_ranks
+        owner_ranks = None if plan.operator.all_reduces else self._output.owner_ranks
         return Summer(partials, owner_ranks, plan.output_dtype)
 
     def _after_sum(self, total: Interval, where: _Where = _EVERYWHERE) -> Interval:
@@ -362,7 +362,7 @@ def golden(plan: Plan, inputs: Inputs[jax.Array], progress: Progress | None = No
     Subnormals are kept. `progress(done, total)` counts output elements.
     """
     joined = np.zeros((plan.ranks * plan.output_rows, plan.n), plan.output_dtype)
-    copies = plan.ranks if plan.operator.sums_to_all else 1
+    copies = plan.ranks if plan.operator.all_reduces else 1
     pieces, done = pieces_of(plan, on_host(plan, inputs)), 0
     for piece in pieces[: len(pieces) // copies]:
         result = joined[piece.rows.start : piece.rows.stop]

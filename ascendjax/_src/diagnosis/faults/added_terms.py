@@ -23,7 +23,7 @@ from ascendjax._src.diagnosis.call_data import (
 )
 from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, Sample, least_squares, spread
 from ascendjax._src.diagnosis.screening import partials_of
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification.hypothesis import Hypothesis, Side
 from ascendjax._src.verification.intervals import Epilogue, finite_part
 

@@ -30,7 +30,7 @@ from ascendjax._src.diagnosis.call_data import (
     with_values,
 )
 from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, Sample, spread
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification.hypothesis import Hypothesis, Part
 from ascendjax._src.verification.intervals import Epilogue, finite_part, precision
 from ascendjax._src.verification.report import FindingKind

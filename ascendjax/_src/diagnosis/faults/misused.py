@@ -373,7 +373,7 @@ def _padded(length: int, paddings: tuple[str, ...], crop: Crop) -> Hypothesis:
         array = crop.scene.arrays[side]
         hypothesis = with_values(hypothesis, side, _read(padding, length, array, crop))
     x1, x2 = (_with_k(x, length) for x in (plan.x1, plan.x2))
-    return hypothesis.with_plan(x1=x1, x2=x2)
+    return hypothesis.with_plan(inputs=hypothesis.plan.inputs._replace(x1=x1, x2=x2))
 
 
 def _with_k(operand: Operand[Spec], k: int) -> Operand[Spec]:

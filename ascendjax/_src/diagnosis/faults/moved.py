@@ -235,7 +235,7 @@ def _rules(evidence: Evidence) -> Iterator[tuple[str, IndexMap]]:
             yield what, functools.partial(_in_each, rows * n, layout.element)
             what = f"{subject} is converted back as if it had been stored {layout.name}"
             yield what, functools.partial(_in_each, rows * n, layout.address)
-    if len(plan.call.batch) or plan.operator.has_ranks:
+    if len(plan.batch) or plan.operator.has_ranks:
         shape = height // own, own, n
         for axes, what in (((1, 0, 2), "rows"), ((1, 2, 0), "elements")):
             layout = catalogs.reordered("", shape, axes)

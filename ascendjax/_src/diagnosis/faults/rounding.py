@@ -18,10 +18,9 @@ from ascendjax._src.diagnosis.faults.catalogs import HALVES, Function
 from ascendjax._src.diagnosis.search import FEW
 from ascendjax._src.errors import one_of
 from ascendjax._src.formats.table import storage_dtype
-from ascendjax._src.ops.call import Call
-from ascendjax._src.ops.plan import Plan, plan_if_taken, steps_with_terms
+from ascendjax._src.ops.plan import Plan, applicable_steps, try_plan_on
 from ascendjax._src.targets.chips import TARGETS
-from ascendjax._src.targets.rows import Step
+from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification.envelope import OperandTile, Sums
 from ascendjax._src.verification.hypothesis import Detour, Hypothesis
 from ascendjax._src.verification.intervals import (
@@ -277,7 +276,7 @@ _PUBLISHED = "target=None"
 def other_arithmetic(evidence: Evidence) -> Iterator[Cause]:
     """Another rank sum, another target's roundings, or partials that were never rounded."""
     scene, fitting = evidence.scene, evidence.fitting
-    hypothesis, plan, others = scene.hypothesis, scene.plan, _other_plans(scene.plan.call)
+    hypothesis, plan, others = scene.hypothesis, scene.plan, _other_plans(scene.plan)
     if fitting:
         homes = [
             name
@@ -331,16 +330,16 @@ def _moves_bias(steps: tuple[Step, ...], other: tuple[Step, ...]) -> bool:
     return len({(Step.BIAS in x, x[:1] == (Step.BIAS,)) for x in (steps, other)}) > 1
 
 
-def _other_plans(call: Call) -> dict[str, Plan]:
+def _other_plans(plan: Plan) -> dict[str, Plan]:
     """The call's plan under each target and comm mode that takes it."""
-    calls = {}
+    plans = {}
     for name, chip in TARGETS.items():
-        support = chip.operators.get(call.operator.name)
+        support = chip.operators.get(plan.operator.name)
         for mode in support.comm_modes if support else ():
             label = f"{name} ({mode.name})" if mode.name else name
-            calls[label] = call._replace(target=name, comm_mode=mode.name)
-    calls[_PUBLISHED] = call._replace(target=None, comm_mode=None)
-    return {name: plan for name, other in calls.items() if (plan := plan_if_taken(other))}
+            plans[label] = try_plan_on(plan, name, mode.name)
+    plans[_PUBLISHED] = try_plan_on(plan, None, None)
+    return {name: other for name, other in plans.items() if other is not None}
 
 
 def _other_steps(
@@ -359,7 +358,7 @@ def _other_steps(
                 for x, wanted in ((plan.x1, row.x1_scale), (plan.x2, row.x2_scale))
             )
             if row.scheme == plan.scheme.name and takes_scales:
-                found.setdefault(steps_with_terms(row.steps, plan.call.inputs), []).append(name)
+                found.setdefault(applicable_steps(row.steps, plan.inputs), []).append(name)
     return found
 
 

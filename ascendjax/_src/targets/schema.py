@@ -55,7 +55,7 @@ class SumRule:
     max_output_elements: int | None = None
 
 
-class Scale(NamedTuple):
+class ScaleRule(NamedTuple):
     """The scales that a chip takes for one operand.
 
     Attributes:
@@ -74,8 +74,8 @@ class Scale(NamedTuple):
     groups: Literal["of_32s", "dividing_k"] | None = None
 
 
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32")
+HALF_FLOATS = ("float16", "bfloat16")
+FLOATS = (*HALF_FLOATS, "float32")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 BYTE_FLOATS = (FP8, ("hifloat8",))
 E2M1 = "float4_e2m1fn"
@@ -83,16 +83,16 @@ E2M1 = "float4_e2m1fn"
 BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
 BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS
 TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
-X2_SCALINGS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
+X2_SCALE_STEPS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
 
-NO_SCALE = Scale((), (), (), optional=True)
-TENSOR_SCALE = Scale(("float32",), ((None, None),), (1,))
-LINE_SCALES = Scale(("float32",), ((1, None),), (1, 2))
-BLOCK_SCALES = Scale(("float32",), ((128, 128),), (2,))
-MX_SCALES = Scale((E8M0,), ((1, 32),), (3,))
+NO_SCALE = ScaleRule((), (), (), optional=True)
+TENSOR_SCALE = ScaleRule(("float32",), ((None, None),), (1,))
+LINE_SCALES = ScaleRule(("float32",), ((1, None),), (1, 2))
+BLOCK_SCALES = ScaleRule(("float32",), ((128, 128),), (2,))
+MX_SCALES = ScaleRule((E8M0,), ((1, 32),), (3,))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Signature:
     """One kind of call that a chip takes.
 
@@ -114,7 +114,7 @@ class Signature:
         zero_offset_only: whether x2_offset must be all zeros.
         even_rows: whether the contiguous axes, and k, must be even: FP4 comes two to a byte.
         whole_scale_pairs: whether the number of MX blocks along k must be even.
-        n_first_only: whether x2 must be stored (n, k).
+        needs_transposed_x2: whether x2 must be stored (n, k).
         m_multiple, k_multiple, n_multiple: what each size must be a multiple of.
         longest_axis, longest_last_axis: limits on k and n, or only on the contiguous axes.
         gathers_x1_scale: in an AllGather, whether x1's scale travels with its rows. If not, each
@@ -125,8 +125,8 @@ class Signature:
 
     scheme: SchemeName
     inputs: tuple[tuple[str, ...], ...]
-    x1_scale: Scale
-    x2_scale: Scale
+    x1_scale: ScaleRule
+    x2_scale: ScaleRule
     bias: tuple[str, ...]
     outputs: tuple[str, ...]
     steps: tuple[Step, ...]
@@ -139,7 +139,7 @@ class Signature:
     zero_offset_only: bool = False
     even_rows: bool = False
     whole_scale_pairs: bool = False
-    n_first_only: bool = False
+    needs_transposed_x2: bool = False
     m_multiple: int = 1
     k_multiple: int = 1
     n_multiple: int = 1
@@ -155,11 +155,11 @@ def sixteen_bit(bias: tuple[str, ...], **statuses: int | None) -> tuple[Signatur
     steps = (Step.BIAS,)
     return tuple(
         Signature("unquantized", ((t,),), NO_SCALE, NO_SCALE, bias, (t,), steps, statuses=statuses)
-        for t in HALVES
+        for t in HALF_FLOATS
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class CommMode:
     """One way in which a chip communicates. The first sum rule that matches applies.
 
@@ -176,7 +176,7 @@ class CommMode:
         return self.names[0] if self.names else None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Support:
     """How one chip runs one operator.
 
