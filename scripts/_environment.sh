@@ -14,7 +14,8 @@ find_python() {
   return 1
 }
 
-# prepare [EXTRA]: makes .venv and installs the project, unless pyproject.toml is as it was then.
+# prepare [EXTRA]: creates .venv and installs the project. It does nothing if pyproject.toml has
+# not changed since the last installation.
 prepare() {
   local python
   local stamp=$venv/installed${1:+-$1}.toml

@@ -1,7 +1,7 @@
-"""Measures ascendjax against a bare matmul and its peers, as ratios within one run.
+"""Measures ascendjax's speed relative to a plain matmul and to other libraries.
 
-Each suite runs in a process of its own, once with a warm allocator and once with glibc's default.
-Peers that are not installed are left out; `pip install ".[benchmark]"` brings them.
+Each suite runs in its own process, once with a warm allocator and once with glibc's default.
+Libraries that are not installed are skipped; `pip install ".[benchmark]"` installs them.
 """
 
 import argparse
@@ -18,9 +18,10 @@ SUITES = sorted(
     for path in Path(__file__).with_name("benchmarks").glob("*.py")
     if "def suite(" in path.read_text(encoding="utf-8")
 )
-# By default glibc maps every large temporary afresh, and each call pays for its page faults.
+# By default, glibc maps new memory for every large temporary array, so each call has page faults.
+# These settings make it reuse memory. We call that the warm allocator.
 WARM = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592:glibc.malloc.arena_max=1"
-# What --quick runs, with the default allocator: for each suite, the names of its headline rows.
+# The measurements of each suite that --quick runs, with the default allocator.
 QUICK = {
     "matmul": ["operator, int8", "operator, MXFP8"],
     "vector": ["ands, masked and strided"],
@@ -33,7 +34,7 @@ ROW = "{:<52} {:>10}  {:<30} {:>7} {:>7} {}"
 
 
 def run_suite(name: str, allocator: str, only: list[str], rounds: int | None) -> None:
-    """Prints one suite's rows. This process already has the allocator."""
+    """Runs one suite in this process, which must have been started with this allocator."""
     import ascendjax as aj
 
     module = importlib.import_module(f"benchmarks.{name}")
@@ -76,8 +77,9 @@ def start_suite(name: str, allocator: str, only: list[str], rounds: int | None) 
 def print_row(
     work: str, seconds: float | None, over: str, ratio: float, limit: float | None
 ) -> None:
-    """One ratio, marked if it misses its goal."""
-    goal, verdict = ("", "") if limit is None else (f"{limit:.3g}", "MISSED" * (ratio > limit))
+    """Prints one ratio, and marks it if it misses its goal."""
+    goal = "" if limit is None else f"{limit:.3g}"
+    verdict = "MISSED" if limit is not None and ratio > limit else ""
     print(
         ROW.format(
             work,
@@ -99,8 +101,8 @@ def main() -> None:
     parser.add_argument(
         "--only", action="append", default=[], help="only the work whose name contains this text"
     )
-    parser.add_argument("--quick", action="store_true", help="the headline rows, in two minutes")
-    parser.add_argument("--rounds", type=int, help="timed rounds, in place of each row's own")
+    parser.add_argument("--quick", action="store_true", help="the main figures, in two minutes")
+    parser.add_argument("--rounds", type=int, help="how often to time each measurement")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):

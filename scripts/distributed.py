@@ -1,7 +1,7 @@
 """Runs the operator on several processes, one rank each, and checks it against one process.
 
-With no --rank it starts every rank here, on 127.0.0.1. On real machines, start one process a
-machine with --rank and the same --coordinator HOST:PORT, which is rank 0's.
+Without --rank, it starts every rank on this machine, at 127.0.0.1. To use several machines, start
+one process on each, with its --rank and with rank 0's address as --coordinator HOST:PORT.
 """
 
 import argparse
@@ -22,7 +22,7 @@ DEADLINE_SECONDS = 300
 
 
 def operands(ranks: int) -> dict[str, np.ndarray]:
-    """Every rank's int8 operands. The same in every process."""
+    """Returns the int8 operands of all ranks. Every process gets the same ones."""
     rng, m = np.random.default_rng(0), M_PER_RANK * ranks
     return {
         "x1": rng.integers(-128, 128, (ranks, m, K), np.int8),
@@ -33,7 +33,7 @@ def operands(ranks: int) -> dict[str, np.ndarray]:
 
 
 def one_rank(own: dict[str, Any]) -> dict[str, jax.Array]:
-    """The code of a rank, which is the same for one process and for many."""
+    """Computes one rank's results. The code is the same for one process and for many."""
     partial = aj.quant_matmul(**own, output_dtype="float32")
     return {
         "A2 aiv": aj.matmul_reduce_scatter(**own, axis_name="rank", target="A2"),
@@ -45,7 +45,7 @@ def one_rank(own: dict[str, Any]) -> dict[str, jax.Array]:
 
 
 def work(rank: int, ranks: int, coordinator: str) -> bool:
-    """Runs this process's rank, and says whether its shards have the single-process bits."""
+    """Runs this process's rank. Returns whether its results equal those of a single process."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -77,7 +77,7 @@ def work(rank: int, ranks: int, coordinator: str) -> bool:
 
 
 def launch(ranks: int) -> bool:
-    """Starts every rank on this machine, and stops them all if one fails or they overrun."""
+    """Starts every rank on this machine, and stops them all after a failure or a timeout."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"

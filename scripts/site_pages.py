@@ -23,5 +23,5 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    """In the site, what lies beside docs/ is one folder nearer."""
+    """Removes `../` from links to the files that `on_files` added to the site."""
     return re.sub(r"\.\./(notebooks/|ascendjax/|CONTRIBUTING)", r"\1", markdown)

@@ -1,4 +1,4 @@
-"""Quantizing and encoding 4096 x 4096 values."""
+"""Times the quantization and encoding of 4096 x 4096 values."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from .workloads import SCHEMES, gaussian
 
 
 def suite() -> Iterator[Comparison]:
-    """MXFP8 against qwix and torchao, and HiFloat8 against en_dtypes."""
+    """Compares MXFP8 with qwix and torchao, and HiFloat8 with en_dtypes."""
     host = gaussian(4096, 4096)
     yield _mxfp8(host)
     x = jnp.asarray(host)

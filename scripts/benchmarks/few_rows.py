@@ -1,4 +1,4 @@
-"""`linear` on a few rows and a quantized 4096 x 4096 weight, as in decoding."""
+"""Times `linear` on a few rows and a quantized 4096 x 4096 weight, as in token generation."""
 
 import functools
 from collections.abc import Iterator
@@ -14,15 +14,15 @@ from .harness import OURS, Comparison, Goal
 
 ALLOCATORS = ("default",)
 SIZE = 4096
-_BARE = {"float32 dot": jnp.float32, "bfloat16 dot": jnp.bfloat16}
-_NOISE = 0.25  # The bare dots are unquantized, and some presets have 4 bits.
+_BASELINES = {"float32 dot": jnp.float32, "bfloat16 dot": jnp.bfloat16}
+_NOISE = 0.25  # The plain dots are not quantized, and some presets have 4 bits.
 
 
 def suite() -> Iterator[Comparison]:
-    """Every preset, with the weight stored either way, against the faster bare dot."""
+    """Compares each preset with a plain dot, with the weight stored as (k, n) and as (n, k)."""
     w = jnp.asarray(workloads.gaussian(SIZE, SIZE))
     dot = jax.jit(functools.partial(jnp.dot, preferred_element_type=jnp.float32))
-    plain = {name: w.astype(dtype) for name, dtype in _BARE.items()}
+    plain = {name: w.astype(dtype) for name, dtype in _BASELINES.items()}
     for preset, recipe in PRESETS.items():
         assert recipe.w is not None
         layer = jax.jit(functools.partial(aj.linear, recipe=preset))
@@ -33,11 +33,13 @@ def suite() -> Iterator[Comparison]:
             (1, "n, k", k_first.T),
         ):
             x = jnp.asarray(workloads.gaussian(rows, SIZE), jnp.bfloat16)
-            bare = {name: functools.partial(dot, x.astype(b.dtype), b) for name, b in plain.items()}
+            baselines = {
+                name: functools.partial(dot, x.astype(b.dtype), b) for name, b in plain.items()
+            }
             yield Comparison(
                 f"m = {rows}, stored ({stored}), {preset}",
-                {OURS: functools.partial(layer, x, weight)} | bare,
-                [Goal(tuple(_BARE), default=2.5)],
-                dict.fromkeys(_BARE, _NOISE),
+                {OURS: functools.partial(layer, x, weight)} | baselines,
+                [Goal(tuple(_BASELINES), default=2.5)],
+                dict.fromkeys(_BASELINES, _NOISE),
                 rounds=21,
             )

@@ -1,4 +1,4 @@
-"""Tracing, compiling and running a training step for the first time."""
+"""Times the first call of a training step: tracing, compiling and running it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,12 +13,12 @@ from .harness import OURS, Comparison, Goal
 
 ALLOCATORS = ("default",)
 LAYERS, M, WIDTH = 24, 128, 512
-# For each preset that qwix has, the most that our first call should take over its own.
+# For each preset that qwix has, the limit on our time divided by qwix's time.
 LIMITS = {"mxfp8": 2.5, "mxfp4": 2, "int8": 2, "fp8": 2, "fp8_block": 2.5, "fp8_deepseek": 2.5}
 
 
 def suite() -> Iterator[Comparison]:
-    """24 unrolled layers of (128, 512, 512), with the gradient of each weight."""
+    """Compares with qwix on 24 unrolled layers of (128, 512, 512), with all weight gradients."""
     for preset, limit in LIMITS.items():
         layers: dict[str, peers.Layer] = {OURS: functools.partial(aj.linear, recipe=preset)}
         layers |= peers.qwix_layer(preset)
@@ -31,7 +31,7 @@ def suite() -> Iterator[Comparison]:
 
 
 def first_call(layer: peers.Layer, layers: int = LAYERS) -> Callable[[], object]:
-    """A contender that forgets all that was traced or compiled, and then takes one step."""
+    """Returns a function that clears JAX's caches and then runs one training step."""
     x = jnp.asarray(workloads.gaussian(M, WIDTH))
     weights = [jnp.asarray(w / WIDTH**0.5) for w in workloads.gaussian(layers, WIDTH, WIDTH)]
 

@@ -1,4 +1,4 @@
-"""How compile time and run time grow with the sizes."""
+"""Measures how compile time, run time and memory grow with the sizes."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -27,13 +27,13 @@ def _shapes(scheme: str, m: int, k: int, n: int) -> list[Any]:
 
 
 def _compiler(scheme: str, k: int) -> Callable[[], Any]:
-    """Traces and compiles one partial. Each call has a new n, which no cache has seen."""
+    """Returns a function that compiles one partial, with a new n each time to avoid the caches."""
     shapes = iter([_shapes(scheme, 1024, k, n) for n in range(1024, 4096, 128)])
     return lambda: jax.jit(aj.quant_matmul).lower(*next(shapes)).compile()
 
 
 def _temporaries(scheme: str) -> float:
-    """The most that temporaries are, over operands and output, as each size grows tenfold."""
+    """Returns the largest ratio of temporary memory to operands and output, over several sizes."""
     ratios = []
     for grown in ({}, *({axis: 10 * size} for axis, size in _BASE.items())):
         compiled = jax.jit(aj.quant_matmul).lower(*_shapes(scheme, **_BASE | grown)).compile()
@@ -45,7 +45,7 @@ def _temporaries(scheme: str) -> float:
 
 
 def suite() -> Iterator[Comparison | Ratio]:
-    """Memory, the longest k against a short one, then ten times each size."""
+    """Measures memory, compile time for the largest k, and run time for ten times each size."""
     for scheme in _SCHEMES:
         yield Ratio(
             f"temporaries, {scheme}", "operands and output", functools.partial(_temporaries, scheme)

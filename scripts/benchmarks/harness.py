@@ -1,4 +1,7 @@
-"""Interleaved timing. Times drift between runs, so only ratios within one run are reported."""
+"""Times several implementations in turn.
+
+Absolute times vary between runs, so only ratios within one run are reported.
+"""
 
 import dataclasses
 import importlib.util
@@ -19,9 +22,12 @@ OURS = "ascendjax"
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """Our time over a rival's should be at most `at_most` with a warm allocator.
+    """A limit on ascendjax's time divided by another implementation's time.
 
-    With several rivals the fastest counts. `default` is the limit with glibc's own allocator.
+    Attributes:
+        rivals: the names of the other implementations. The fastest one is used.
+        at_most: the limit with the warm allocator.
+        default: the limit with glibc's default allocator.
     """
 
     rivals: tuple[str, ...]
@@ -31,14 +37,15 @@ class Goal:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Contenders for one piece of work, ours under the key OURS.
+    """Several implementations of the same work, to be timed against each other.
 
     Attributes:
-        work: what is timed.
-        contenders: each does the work once and returns its result.
-        goals: the ratios to report. A goal none of whose rivals is present is left out.
-        tolerances: for each rival that computes the same thing, the relative L2 distance from our
-            result that it may have; 0 demands equality.
+        work: a description of what is timed.
+        contenders: functions that each do the work once and return the result. The key of
+            ascendjax's is OURS.
+        goals: the ratios to report. A goal is skipped if none of its rivals is installed.
+        tolerances: for each rival that computes the same result, the largest allowed relative L2
+            distance from ascendjax's result. 0 requires equality.
         rounds: how often each contender is timed.
     """
 
@@ -51,7 +58,7 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """The peak memory of a fresh process that runs `code`. `at_most` is in gigabytes."""
+    """Measures the peak memory of a new process that runs `code`. `at_most` is in gigabytes."""
 
     work: str
     code: str
@@ -69,7 +76,7 @@ class Ratio:
 
 
 def footprint(item: Footprint) -> tuple[float, float]:
-    """The process's seconds, and its peak resident gigabytes. Linux only."""
+    """Returns the run time in seconds and the peak resident memory in gigabytes. Linux only."""
     # Unlike getrusage, this figure does not inherit the parent's peak.
     report = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     start = time.perf_counter()
@@ -80,7 +87,7 @@ def footprint(item: Footprint) -> tuple[float, float]:
 
 
 def optional(module: str) -> Any:
-    """A peer's module, or None if it is not installed."""
+    """Imports a module, or returns None if it is not installed."""
     installed = importlib.util.find_spec(module.partition(".")[0])
     return importlib.import_module(module) if installed else None
 
@@ -88,14 +95,14 @@ def optional(module: str) -> Any:
 def measure(comparison: Comparison, rounds: int | None = None) -> dict[str, list[float]]:
     """Warms up, checks that results agree, and returns each contender's seconds per round."""
     first = _warm_up(comparison)
-    # A rival many times slower than another of the same goals cannot be the one that counts.
+    # Only the fastest rival of a goal is reported, so skip those that are ten times slower.
     best = {
         goal: min(first.get(name, math.inf) for name in goal.rivals) for goal in comparison.goals
     }
-    outclassed = {name for name in first if any(name in goal.rivals for goal in best)} - {
+    too_slow = {name for name in first if any(name in goal.rivals for goal in best)} - {
         name for goal in best for name in goal.rivals if first.get(name, 0) < 10 * best[goal]
     }
-    names = [name for name in first if name not in outclassed]
+    names = [name for name in first if name not in too_slow]
     seconds: dict[str, list[float]] = {name: [] for name in names}
     shuffler = np.random.default_rng(0)
     for _ in range(rounds or comparison.rounds):
@@ -107,7 +114,7 @@ def measure(comparison: Comparison, rounds: int | None = None) -> dict[str, list
 
 
 def ratio(seconds: Mapping[str, list[float]], goal: Goal) -> tuple[str, float] | None:
-    """The goal's fastest rival, and the median over rounds of our time over its time."""
+    """Returns the goal's fastest rival, and the median ratio of ascendjax's time to its time."""
     present = [name for name in goal.rivals if name in seconds]
     if not present:
         return None

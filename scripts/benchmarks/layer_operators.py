@@ -1,4 +1,4 @@
-"""matmul, matmul_all_reduce and grouped_matmul, each against its floor."""
+"""Times `matmul`, `matmul_all_reduce` and `grouped_matmul` against plain dots."""
 
 import functools
 import itertools
@@ -17,20 +17,20 @@ from .harness import OURS, Comparison, Goal
 
 RANKS, M, K, N = 4, 1024, 1024, 2048
 ROWS, EXPERTS, WIDTH = 4096, 32, 1024
-# `lax.ragged_dot` multiplies all rows by all experts, so it is timed on this share of the width.
+# `lax.ragged_dot` multiplies all rows by all experts, so it is timed on smaller experts.
 _RAGGED_WIDTH = WIDTH // 4
 _ROUNDS = 5
-# Quantization noise for the floor, whose operands are unquantized; bfloat16 rounding for peers.
+# Tolerances: the baseline is not quantized, and other libraries round differently.
 _NOISE, _ROUNDING = 0.15, 0.01
 _WEIGHT_ONLY = {"w8a16": aj.Quantizer("int8", "channel"), "w4a16": aj.Quantizer("int4", (1, 128))}
-# Over the floor, with a warm allocator and with the default one.
-_GOALS = dict.fromkeys(("bfloat16", "int8", "MXFP8"), Goal(peers.FLOOR, 1.15, 1.5))
-_GOALS |= dict.fromkeys(("per-block FP8", *_WEIGHT_ONLY), Goal(peers.FLOOR, 1.6, 1.8))
+# The limits relative to the baseline, with the warm allocator and with the default one.
+_GOALS = dict.fromkeys(("bfloat16", "int8", "MXFP8"), Goal(peers.BASELINE, 1.15, 1.5))
+_GOALS |= dict.fromkeys(("per-block FP8", *_WEIGHT_ONLY), Goal(peers.BASELINE, 1.6, 1.8))
 _DENSE = "one dense product"
 
 
 def _operands(scheme: str, x1: np.ndarray, x2: np.ndarray) -> tuple[Any, Any]:
-    """Two stacks of float matrices in the scheme's formats."""
+    """Converts two stacks of float matrices to the scheme's formats."""
     if scheme not in _WEIGHT_ONLY:
         return workloads.stack(x1, scheme, -1), workloads.stack(x2, scheme, 0)
     weights = [aj.quantize(w, _WEIGHT_ONLY[scheme], axis=0) for w in x2]
@@ -49,23 +49,23 @@ def _dot(x1: jax.Array, x2: jax.Array) -> jax.Array:
     return jnp.dot(x1, x2, preferred_element_type=jnp.float32)
 
 
-def _floor(
-    place: Callable[..., Any], bare: Any, x1: np.ndarray, x2: np.ndarray
+def _baseline(
+    place: Callable[..., Any], plain_dot: Any, x1: np.ndarray, x2: np.ndarray
 ) -> peers.Contenders:
-    """`bare` on float32 and on bfloat16 operands. The faster counts."""
+    """Returns `plain_dot` on float32 and on bfloat16 operands."""
     return {
-        name: place(bare, x1.astype(dtype), x2.astype(dtype))
-        for name, dtype in zip(peers.FLOOR, (jnp.float32, jnp.bfloat16), strict=True)
+        name: place(plain_dot, x1.astype(dtype), x2.astype(dtype))
+        for name, dtype in zip(peers.BASELINE, (jnp.float32, jnp.bfloat16), strict=True)
     }
 
 
-def _over_floor(work: str, ours: Any, floor: peers.Contenders, goal: Goal) -> Comparison:
-    tolerances = dict.fromkeys(floor, _NOISE)
-    return Comparison(work, {OURS: ours} | floor, [goal], tolerances, _ROUNDS)
+def _against_baseline(work: str, ours: Any, baseline: peers.Contenders, goal: Goal) -> Comparison:
+    tolerances = dict.fromkeys(baseline, _NOISE)
+    return Comparison(work, {OURS: ours} | baseline, [goal], tolerances, _ROUNDS)
 
 
 def _weight_only_on_950(x1: jax.Array, x2: Any) -> jax.Array:
-    """A chip rounds the weights to x1's dtype, where the ideal operator keeps them in float32."""
+    """Runs a weight-only product with a target, so that the weights are 16-bit and not float32."""
     scale = x2.scale.astype(x1.dtype)
     if len(scale) == 1:
         return aj.matmul(x1, x2.codes, x2_scale=scale[0], target="950")
@@ -74,18 +74,18 @@ def _weight_only_on_950(x1: jax.Array, x2: Any) -> jax.Array:
 
 def _dense() -> Iterator[Comparison]:
     x1, x2 = workloads.gaussian(RANKS, M, K), workloads.gaussian(RANKS, K, N)
-    one_card = _floor(_on_one_card, _dot, x1[0], x2[0])
-    summed = _floor(workloads.on_ranks, lambda a, b: lax.psum(_dot(a, b), "rank"), x1, x2)
+    one_card = _baseline(_on_one_card, _dot, x1[0], x2[0])
+    summed = _baseline(workloads.on_ranks, lambda a, b: lax.psum(_dot(a, b), "rank"), x1, x2)
     all_reduce = functools.partial(aj.matmul_all_reduce, axis_name="rank")
     for scheme, goal in _GOALS.items():
         operands = _operands(scheme, x1, x2)
         ours = _on_one_card(aj.matmul, *_first(operands))
-        yield _over_floor(f"matmul, {scheme}", ours, one_card, goal)
+        yield _against_baseline(f"matmul, {scheme}", ours, one_card, goal)
         ours = workloads.on_ranks(all_reduce, *operands)
-        yield _over_floor(f"matmul_all_reduce, {scheme}", ours, summed, goal)
+        yield _against_baseline(f"matmul_all_reduce, {scheme}", ours, summed, goal)
         if scheme in _WEIGHT_ONLY:
             ours = _on_one_card(_weight_only_on_950, *_first(operands))
-            yield _over_floor(f"matmul, {scheme}, on the 950", ours, one_card, goal)
+            yield _against_baseline(f"matmul, {scheme}, on the 950", ours, one_card, goal)
 
 
 def _grouped(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:
@@ -93,7 +93,7 @@ def _grouped(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:
 
 
 def _experts(width: int) -> tuple[Any, Any, np.ndarray]:
-    """int8 rows and experts, and uneven group sizes."""
+    """Returns int8 rows, int8 experts, and groups of different sizes."""
     rng = np.random.default_rng(0)
     sizes = rng.multinomial(ROWS, rng.dirichlet(np.full(EXPERTS, 4.0))).astype(np.int32)
     rows, experts = workloads.gaussian(1, ROWS, width), workloads.gaussian(EXPERTS, width, width)
@@ -107,7 +107,7 @@ def _ragged_dot(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:
 
 
 def _compiler(experts: int) -> Callable[[], Any]:
-    """Traces and compiles a grouped product. Each call has a new n, which no cache has seen."""
+    """Returns a function that compiles a grouped product. Each call has a new, uncached n."""
     widths, shape = itertools.count(WIDTH, 128), jax.ShapeDtypeStruct
 
     def grouped(x1: Any, x2: Any, sizes: Any, x1_scale: Any, x2_scale: Any) -> jax.Array:
@@ -124,14 +124,14 @@ def _compiler(experts: int) -> Callable[[], Any]:
 
 
 def suite() -> Iterator[Comparison]:
-    """The two dense operators in each scheme, then the experts."""
+    """Times the two dense operators in each scheme, and then the grouped one."""
     yield from _dense()
 
     x1, x2, sizes = _experts(WIDTH)
     contenders = {OURS: _on_one_card(_grouped, x1, x2, sizes)}
     contenders[_DENSE] = _on_one_card(aj.matmul, x1, _first(x2))
-    contenders |= _floor(_on_one_card, _dot, x1.codes, x2.codes[0])
-    goals = [Goal((_DENSE,), 2.2, 2.2), Goal(peers.FLOOR, 2.2, 2.2)]
+    contenders |= _baseline(_on_one_card, _dot, x1.codes, x2.codes[0])
+    goals = [Goal((_DENSE,), 2.2, 2.2), Goal(peers.BASELINE, 2.2, 2.2)]
     yield Comparison(f"grouped_matmul, int8, {EXPERTS} experts", contenders, goals, rounds=_ROUNDS)
 
     arrays = _experts(_RAGGED_WIDTH)

@@ -1,4 +1,4 @@
-"""The operator on 4 ranks, each (1024, 1024, 4096), and at the decode shape m = 32."""
+"""Times `matmul_reduce_scatter` on 4 ranks of (1024, 1024, 4096), and with m = 32."""
 
 from collections.abc import Iterator
 
@@ -6,44 +6,44 @@ from . import peers, workloads
 from .harness import OURS, Comparison, Goal
 
 M, K, N = 1024, 1024, 4096
-# Quantization noise for the floor, whose operands are unquantized; bfloat16 rounding for peers.
+# Tolerances: the baseline is not quantized, and other libraries round differently.
 _NOISE, _ROUNDING = 0.1, 0.01
 
 
 def suite() -> Iterator[Comparison]:
-    """Each scheme against the floor and the peers."""
-    floor = peers.floor(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
+    """Compares each scheme with a plain dot and with other libraries."""
+    baseline = peers.baseline(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
     for scheme in workloads.SCHEMES:
         x1, x2 = workloads.operands(scheme, M, K, N)
         warm, default = (1.5, 1.8) if scheme == "per-block FP8" else (1.15, 1.5)
         if scheme in ("bfloat16", "float16"):
-            rivals, goals = {}, [Goal(peers.FLOOR, 1.1, default)]
+            rivals, goals = {}, [Goal(peers.BASELINE, 1.1, default)]
             if scheme == "float16":
-                goals = [Goal(peers.FLOOR[:1], 1.1, default)]
+                goals = [Goal(peers.BASELINE[:1], 1.1, default)]
         else:
             rivals = (
-                peers.qwix_routes(x1, x2) | peers.scaled_dot(x1, x2) | peers.numpy_golden(x1, x2)
+                peers.qwix_methods(x1, x2) | peers.scaled_dot(x1, x2) | peers.numpy_golden(x1, x2)
             )
             goals = [
-                Goal(peers.FLOOR, warm, default),
+                Goal(peers.BASELINE, warm, default),
                 Goal(("lax.scaled_dot",), 1.0),
                 Goal(peers.QWIX[:2]),
                 Goal(peers.QWIX),
                 Goal(("NumPy golden",)),
             ]
-        tolerances = dict.fromkeys(floor, _NOISE) | dict.fromkeys(rivals, _ROUNDING)
-        contenders = {OURS: workloads.ours(x1, x2)} | floor | rivals
+        tolerances = dict.fromkeys(baseline, _NOISE) | dict.fromkeys(rivals, _ROUNDING)
+        contenders = {OURS: workloads.ours(x1, x2)} | baseline | rivals
         yield Comparison(f"operator, {scheme}", contenders, goals, tolerances)
 
     sparse = workloads.gaussian(4, M, K).copy()
     sparse[:, ::8], sparse[:, :, :64] = 0, 0
     x1, x2 = workloads.stack(sparse, "MXFP8", -1), workloads.operands("MXFP8", M, K, N)[1]
-    floor = peers.floor(sparse, workloads.gaussian(4, K, N))
+    baseline = peers.baseline(sparse, workloads.gaussian(4, K, N))
     yield Comparison(
         "MXFP8 with all-zero blocks",
-        {OURS: workloads.ours(x1, x2)} | floor,
-        [Goal(peers.FLOOR, 1.15, 1.5)],
-        dict.fromkeys(floor, _NOISE),
+        {OURS: workloads.ours(x1, x2)} | baseline,
+        [Goal(peers.BASELINE, 1.15, 1.5)],
+        dict.fromkeys(baseline, _NOISE),
     )
 
     yield _extreme_scales()
@@ -71,7 +71,7 @@ def suite() -> Iterator[Comparison]:
 
     for scheme in list(workloads.SCHEMES)[2:]:
         x1, x2 = workloads.operands(scheme, 32, K, N)
-        rivals = peers.qwix_routes(x1, x2) | peers.scaled_dot(x1, x2) | peers.numpy_golden(x1, x2)
+        rivals = peers.qwix_methods(x1, x2) | peers.scaled_dot(x1, x2) | peers.numpy_golden(x1, x2)
         yield Comparison(
             f"decode, {scheme}",
             {OURS: workloads.ours(x1, x2)} | rivals,
@@ -81,16 +81,16 @@ def suite() -> Iterator[Comparison]:
 
 
 def _extreme_scales() -> Comparison:
-    """One k-block is tiny in x1 and huge in x2, so the product goes block by block."""
+    """Times the slow MX path, with one k-block that is tiny in x1 and huge in x2."""
     x1, x2 = workloads.gaussian(4, M, K).copy(), workloads.gaussian(4, K, N).copy()
-    floor = peers.floor(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
+    baseline = peers.baseline(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
     # Below 2^-118 the quantizer would zero the block.
     x1[:, :, :32] *= 2.0**-115
     x2[:, :32] *= 2.0**115
     ours = workloads.ours(workloads.stack(x1, "MXFP8", -1), workloads.stack(x2, "MXFP8", -2))
     return Comparison(
         "MXFP8 with extreme scales",
-        {OURS: ours} | floor,
-        [Goal(peers.FLOOR)],
-        dict.fromkeys(floor, _NOISE),
+        {OURS: ours} | baseline,
+        [Goal(peers.BASELINE)],
+        dict.fromkeys(baseline, _NOISE),
     )

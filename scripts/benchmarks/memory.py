@@ -1,4 +1,4 @@
-"""Peak memory of whole processes, at the sizes of the vendor's own tests."""
+"""Measures the peak memory of whole processes, at the sizes of the vendor's own tests."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ ALLOCATORS = ("default",)
 
 
 def suite() -> Iterator[Footprint]:
-    """`simulate` on 8 ranks of (8192, 1536, 12288), and `verify` on 8 of (4096, 1024, 8192)."""
+    """Runs `simulate` on 8 ranks of (8192, 1536, 12288), and `verify` on (4096, 1024, 8192)."""
     for driver, limit in (("serial", 4), ("pmap", None)):
         for scheme in SCHEMES:
             call = f"run_large({scheme!r}, {driver!r}, 8, 8192, 1536, 12288)"

@@ -1,4 +1,4 @@
-"""A training step of a model from `quantize_model`, beside one with layers placed by hand."""
+"""Times a training step through `quantize_model` against the same model written with `linear`."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ Model = Callable[[Params, jax.Array], jax.Array]
 
 
 def suite() -> Iterator[Comparison]:
-    """The loss and every weight's gradient of a stack of MLPs, compiled and from scratch."""
+    """Times the loss and gradients of a stack of MLPs, after compilation and on the first call."""
     rng = np.random.default_rng(0)
     shapes = {"up": (BLOCKS, WIDTH, HIDDEN), "down": (BLOCKS, HIDDEN, WIDTH)}
     params = {

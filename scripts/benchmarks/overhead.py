@@ -1,4 +1,4 @@
-"""What an eager call and an import add."""
+"""Measures the extra time of a call outside `jit`, and of importing ascendjax."""
 
 import functools
 import subprocess
@@ -16,7 +16,7 @@ ALLOCATORS = ("warm",)
 
 
 def suite() -> Iterator[Comparison]:
-    """Eager against jitted calls, at a size where a call's cost shows, and imports."""
+    """Compares eager and jitted calls on small arrays, and then times the imports."""
     x = jax.numpy.asarray(workloads.gaussian(512, 512))
     for scheme in ("int8", "MXFP8"):
         q = aj.quantize(x, workloads.SCHEMES[scheme], axis=-1)

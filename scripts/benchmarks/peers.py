@@ -1,4 +1,4 @@
-"""The same matmul and ReduceScatter by other means."""
+"""Other implementations of the matmul and ReduceScatter, to compare ascendjax with."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +15,8 @@ from .workloads import on_ranks
 
 Contenders = dict[str, Callable[[], Any]]
 Layer = Callable[[jax.Array, jax.Array], jax.Array]
-FLOOR = ("floor (float32)", "floor (bfloat16)")
-# The last is not a route that qwix offers: it rounds the dequantized values to bfloat16.
+BASELINE = ("baseline (float32)", "baseline (bfloat16)")
+# The last is our own shortcut, not a part of qwix: it rounds the dequantized values to bfloat16.
 QWIX = ("qwix dot_general", "qwix dequantize, dot", "qwix dequantize, bfloat16 dot")
 
 
@@ -24,20 +24,20 @@ def _scatter(partial: jax.Array) -> jax.Array:
     return lax.psum_scatter(partial, "rank", tiled=True)
 
 
-def _bare(x1: jax.Array, x2: jax.Array) -> jax.Array:
+def _plain_product(x1: jax.Array, x2: jax.Array) -> jax.Array:
     return _scatter(jnp.dot(x1, x2, preferred_element_type=jnp.float32))
 
 
-def floor(x1: np.ndarray, x2: np.ndarray) -> Contenders:
-    """A bare dot and a float32 `psum_scatter`. The faster operand dtype counts."""
+def baseline(x1: np.ndarray, x2: np.ndarray) -> Contenders:
+    """Returns a plain dot with a float32 `psum_scatter`, on float32 and on bfloat16 operands."""
     return {
-        name: on_ranks(_bare, x1.astype(dtype), x2.astype(dtype))
-        for name, dtype in zip(FLOOR, (jnp.float32, jnp.bfloat16), strict=True)
+        name: on_ranks(_plain_product, x1.astype(dtype), x2.astype(dtype))
+        for name, dtype in zip(BASELINE, (jnp.float32, jnp.bfloat16), strict=True)
     }
 
 
 def _grid(q: aj.QuantizedArray) -> np.ndarray:
-    """Float32 scales, one per block, with as many axes as the codes."""
+    """Returns one float32 scale for each block, with as many axes as the codes."""
     scale = np.asarray(q.scale).astype(np.float32)
     if q.quantizer.granularity == "mx":
         scale = np.moveaxis(scale, -1, q.axis)
@@ -47,8 +47,8 @@ def _grid(q: aj.QuantizedArray) -> np.ndarray:
     return scale.reshape(-1, 1, 1) if q.quantizer.granularity == "tensor" else scale
 
 
-def qwix_routes(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
-    """qwix's routes to the product of the same codes and scales."""
+def qwix_methods(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
+    """Returns the ways in which qwix can multiply the same codes and scales."""
     qwix = optional("qwix")
     if qwix is None or x1.quantizer.format == "hifloat8":
         return {}
@@ -60,14 +60,14 @@ def qwix_routes(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
         return _scatter(qwix.dot_general(a, b, axes, preferred_element_type=jnp.float32))
 
     def dequantized(dtype: Any) -> Callable[..., jax.Array]:
-        return lambda a, b: _bare(*(qwix.dequantize(q).astype(dtype) for q in (a, b)))
+        return lambda a, b: _plain_product(*(qwix.dequantize(q).astype(dtype) for q in (a, b)))
 
     routes = [direct, dequantized(jnp.float32), dequantized(jnp.bfloat16)]
     return {name: on_ranks(route, *arrays) for name, route in zip(QWIX, routes, strict=True)}
 
 
 def scaled_dot(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
-    """JAX's own MX product."""
+    """Returns JAX's own MX product, if the operands are MX."""
     if x1.quantizer.granularity != "mx":
         return {}
 
@@ -100,7 +100,7 @@ def numpy_golden(x1: aj.QuantizedArray, x2: aj.QuantizedArray) -> Contenders:
 
 
 def qwix_layer(preset: str) -> dict[str, Layer]:
-    """qwix's layer for a preset. It is a private one: the public has no MX gradient."""
+    """Returns qwix's layer for a preset. Only its private API has an MX gradient."""
     training = optional("qwix._src.core.dot_general_qt")
     if training is None:
         return {}

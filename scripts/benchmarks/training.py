@@ -1,4 +1,4 @@
-"""A training step through `row_parallel_linear`, beside plain float32 and qwix."""
+"""Times a training step through `row_parallel_linear` against plain float32 and qwix."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -17,12 +17,12 @@ from . import peers
 from .harness import OURS, Comparison, Goal
 from .peers import Layer
 
-RANKS, M, K, N = 4, 1024, 1024, 4096  # K is one rank's.
+RANKS, M, K, N = 4, 1024, 1024, 4096  # K is the length of one rank's shard.
 _X, _W, _Y = P(None, "rank"), P("rank", None), P("rank", None)
 
 
 def suite() -> Iterator[Comparison]:
-    """The output and both gradients of one layer, with operands already on the devices."""
+    """Times the output and both gradients of one layer, with operands already on the devices."""
     mesh = Mesh(jax.devices()[:RANKS], ("rank",))
     rng = np.random.default_rng(0)
     arrays = [
@@ -39,7 +39,8 @@ def suite() -> Iterator[Comparison]:
         "row_parallel_linear, mxfp8, forward and backward",
         {name: functools.partial(_step(layer, mesh), *arrays) for name, layer in layers.items()},
         goals=(Goal(("float32",), 1.5), Goal(("qwix",), 1.0)),
-        tolerances={"float32": 0.06, "qwix": 0.06},  # Unquantized, and another rule for scales.
+        # float32 is not quantized, and qwix has another scale rule.
+        tolerances={"float32": 0.06, "qwix": 0.06},
         rounds=7,
     )
 

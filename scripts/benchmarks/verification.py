@@ -1,4 +1,4 @@
-"""What `verify` costs next to `simulate`, and what a diagnosis adds."""
+"""Times `verify` against `simulate`, and measures the extra time of a diagnosis."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from .harness import OURS, Comparison, Goal
 ALLOCATORS = ("default",)
 RANKS, M, K, N = 8, 4096, 1024, 8192
 AT_REAL_SIZES, ON_UNIFORM_INPUTS = Goal(("verify",), default=5), Goal(("verify",), default=10)
-# Each has the most work of its kind: eight rotations, twelve usual rank sums, 32 blocks a rank.
+# These are the slowest calls to verify. They have, in order, eight rotated rank orders, twelve
+# possible rank sums, and 32 blocks of scales on each rank.
 CALLS: dict[str, tuple[Granularity | None, dict[str, Any]]] = {
     "bfloat16": (None, {"target": "950"}),
     "int8": ("channel", {"target": "A3", "output_dtype": "float16"}),
@@ -25,7 +26,7 @@ CALLS: dict[str, tuple[Granularity | None, dict[str, Any]]] = {
 
 
 def operands(name: str, m: int = M) -> tuple[Any, Any]:
-    """x1 and x2 for one of CALLS, made a rank at a time to keep the peak of memory low."""
+    """Returns x1 and x2 for one of CALLS. They are made one rank at a time, to save memory."""
     rng, granularity = np.random.default_rng(0), CALLS[name][0]
 
     def one_rank(shape: tuple[int, int], axis: int) -> Any:
@@ -41,7 +42,7 @@ def operands(name: str, m: int = M) -> tuple[Any, Any]:
 
 
 def with_dropped_element(x1: Any) -> Any:
-    """x1 without one k index of one rank."""
+    """Returns x1 with one k index of one rank set to zero."""
     codes, *rest = jax.tree.leaves(x1)
     faulty = np.array(codes)
     faulty[2, :, 700] = 0
@@ -57,7 +58,7 @@ def judge(output: Any, x1: Any, x2: Any, name: str, cause: str | None = None) ->
 
 
 def verify_once(name: str = "bfloat16", faulty: bool = False) -> None:
-    """Makes operands and an output, and verifies it: the work whose peak memory is reported."""
+    """Makes operands and an output and verifies it, for the measurement of peak memory."""
     x1, x2 = operands(name)
     on_device = with_dropped_element(x1) if faulty else x1
     output = aj.simulate(on_device, x2, driver="serial", **CALLS[name][1])
@@ -65,7 +66,7 @@ def verify_once(name: str = "bfloat16", faulty: bool = False) -> None:
 
 
 def comparisons(name: str, m: int = M) -> Iterator[Comparison]:
-    """A right output against `simulate`, then a wrong one against the right one."""
+    """Times `verify` on a correct output against `simulate`, then on wrong outputs."""
     x1, x2 = operands(name, m)
     options = CALLS[name][1]
     faulty = aj.simulate(with_dropped_element(x1), x2, **options)
@@ -76,19 +77,22 @@ def comparisons(name: str, m: int = M) -> Iterator[Comparison]:
     goal = Goal(("simulate",), default=8 if name == "float8_e4m3fn" else 10)
     yield Comparison(f"verify, {size}", {OURS: right, "simulate": simulate}, [goal], rounds=1)
     yield Comparison(f"diagnose, {size}", {OURS: wrong, "verify": right}, [AT_REAL_SIZES], rounds=1)
-    if name == "int8":  # The first is asked every question. The second needs all intervals.
+    if name == "int8":
+        # A shuffled output goes through every search. A transposed one needs every interval.
         output = np.asarray(simulate())
-        for cause, spoiled in (
+        for cause, wrong_output in (
             ("unexplained", np.random.default_rng(1).permutation(output.ravel())),
             ("output_layout", output.reshape(m, N).T),
         ):
-            wrong = functools.partial(judge, spoiled.reshape(output.shape), x1, x2, name, cause)
+            wrong = functools.partial(
+                judge, wrong_output.reshape(output.shape), x1, x2, name, cause
+            )
             contenders = {OURS: wrong, "verify": right}
             yield Comparison(f"diagnose {cause}, {size}", contenders, [AT_REAL_SIZES], rounds=1)
 
 
 def uniform_comparisons(k: int = 4096) -> Iterator[Comparison]:
-    """Constant inputs, on which thousands of causes can tie."""
+    """Times the diagnosis on constant inputs, where thousands of faults fit equally well."""
     x1, x2 = np.ones((RANKS, 64, k), np.float16), np.ones((RANKS, k, 64), np.float16)
 
     def verify(value: int) -> np.ndarray:

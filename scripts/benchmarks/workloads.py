@@ -1,4 +1,4 @@
-"""The operands that the operator's suites run on, already on their devices."""
+"""Creates the operands for the operator's suites, and places them on their devices."""
 
 import functools
 from collections.abc import Callable
@@ -25,12 +25,12 @@ SCHEMES: dict[str, Any] = {
 
 @functools.lru_cache(maxsize=2)
 def gaussian(*shape: int) -> np.ndarray:
-    """Seeded float32 data."""
+    """Returns seeded Gaussian float32 data."""
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def stack(x: np.ndarray, scheme: str, axis: int) -> Any:
-    """Each rank's matrix in the scheme's format, on the host."""
+    """Converts each rank's matrix to the scheme's format, and stacks them on the host."""
     kind = SCHEMES[scheme]
     if not isinstance(kind, aj.Quantizer):
         return x.astype(kind)
@@ -39,26 +39,29 @@ def stack(x: np.ndarray, scheme: str, axis: int) -> Any:
 
 
 def operands(scheme: str, m: int, k: int, n: int, ranks: int = 4) -> tuple[Any, Any]:
-    """x1 and x2 with a leading rank axis, on the host."""
+    """Returns x1 and x2 with a leading rank axis, on the host."""
     return stack(gaussian(ranks, m, k), scheme, -1), stack(gaussian(ranks, k, n), scheme, 0)
 
 
 def on_ranks(rank: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
-    """A contender that runs `rank` on arrays placed beforehand: by pmap, or on one GPU by vmap."""
+    """Places the arrays on the devices, and returns a function that runs `rank` on them.
+
+    It uses pmap, or vmap if there are too few devices, as with one GPU.
+    """
     if jax.local_device_count() < len(jax.tree.leaves(arrays)[0]):
         return functools.partial(jax.jit(jax.vmap(rank, axis_name="rank")), *jax.device_put(arrays))
     return functools.partial(jax.pmap(rank, "rank"), *jax.pmap(lambda *xs: xs)(*arrays))
 
 
 def ours(x1: Any, x2: Any, **options: Any) -> Callable[[], Any]:
-    """The operator under pmap."""
+    """Returns a function that runs ascendjax's operator on all ranks."""
     return on_ranks(
         functools.partial(aj.matmul_reduce_scatter, axis_name="rank", **options), x1, x2
     )
 
 
 def run_large(scheme: str, driver: Driver, ranks: int, m: int, k: int, n: int) -> None:
-    """One `simulate`, for a memory measurement. Every rank holds the same data."""
+    """Runs `simulate` once, to measure its memory. Every rank holds the same data."""
     aj.use_virtual_devices(ranks)
     x1, x2 = jax.tree.map(lambda x: np.repeat(x, ranks, axis=0), operands(scheme, m, k, n, ranks=1))
     result = aj.simulate(x1, x2, driver=driver)

@@ -56,7 +56,7 @@ _PARTS = {
 
 
 def locate(model: str) -> Path:
-    """The folder of a model, downloading it if `model` is a name on the Hugging Face hub."""
+    """Returns a model's folder, after downloading it if `model` is a Hugging Face name."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
     hub = import_extra("huggingface_hub", "examples")
@@ -123,23 +123,25 @@ def _config(settings: dict[str, Any]) -> Config:
 
 
 def _reader(folder: Path) -> Reader:
-    homes: dict[str, tuple[Path, str]] = {}
+    locations: dict[str, tuple[Path, str]] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "numpy") as file:
             names = file.keys()
-        homes |= {n.removeprefix("model.").removeprefix("transformer."): (path, n) for n in names}
+        locations |= {
+            n.removeprefix("model.").removeprefix("transformer."): (path, n) for n in names
+        }
 
     def read(name: str) -> np.ndarray:
-        if name not in homes:
+        if name not in locations:
             raise aj.AscendError(f"No model*.safetensors in {folder} holds {name}.")
-        path, stored = homes[name]
+        path, stored = locations[name]
         return read_tensor(path, name=stored).astype(np.float32)
 
     return read
 
 
 def tokenize(folder: Path, path: Path) -> np.ndarray:
-    """The tokens of a UTF-8 text file."""
+    """Returns the tokens of a UTF-8 text file."""
     tokenizers = import_extra("tokenizers", "examples")
     if not (vocabulary := folder / "tokenizer.json").is_file():
         raise aj.AscendError(f"{folder} has no tokenizer.json; save the model's tokenizer there.")

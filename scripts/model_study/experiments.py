@@ -1,4 +1,4 @@
-"""What the study runs: a language model under each recipe, and on each number of cards."""
+"""Runs a language model with each recipe, and on each number of cards."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ import ascendjax as aj
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.layers.recipe import PRESETS
 
-PROJECTIONS = "layers/*"  # All but the head.
+PROJECTIONS = "layers/*"  # Every projection except the output head.
 DOWN = "layers/down/weight"
 MLP_PATHS = ("layers/gate/weight", "layers/up/weight", DOWN)
 CARDS = (1, 2, 4, 8)
@@ -33,12 +33,12 @@ CARD_ROWS: tuple[CardRow, ...] = (
 
 
 class Setting(NamedTuple):
-    """What the projections are computed with.
+    """How the projections are quantized.
 
     Attributes:
-        recipe: that of all projections.
+        recipe: the recipe of all projections.
         static: whether the activations' scales are calibrated.
-        dynamic_paths: those that compute their scales from the data even so.
+        dynamic_paths: the projections that still compute their scales from the data.
     """
 
     recipe: aj.Recipe
@@ -47,12 +47,12 @@ class Setting(NamedTuple):
 
 
 def settings() -> dict[str, Setting]:
-    """The presets and their variants, by name."""
+    """Returns the presets and their variants, by name."""
     ceil = aj.Quantizer("float8_e4m3fn", "mx", scale_rule="ceil")
     found = {}
     for name, recipe in PRESETS.items():
         found[name] = Setting(recipe)
-        if name == "mxfp8":  # The two scale rules stand side by side.
+        if name == "mxfp8":  # List the two scale rules next to each other.
             found["mxfp8_ceil"] = Setting(aj.Recipe(ceil, ceil))
     for name, symmetric in (("int8_static", True), ("int8_static_zero_point", False)):
         x = aj.Quantizer("int8", "tensor", symmetric=symmetric)
@@ -62,13 +62,13 @@ def settings() -> dict[str, Setting]:
 
 
 class Result(NamedTuple):
-    """One run against float32. Each figure is a mean over tokens.
+    """The errors of one run, compared with float32. Each figure is a mean over tokens.
 
     Attributes:
         kl: KL(float32 || run) of the next-token distributions, in nats.
         top1: how often both rank the same token first.
         mlp_error: each layer's relative L2 error, where its MLP gets the float32 model's input.
-        hidden_error: that of the residual stream after each layer, where errors accumulate.
+        hidden_error: the accumulated relative L2 error of the residual stream after each layer.
     """
 
     kl: float
@@ -79,7 +79,7 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass
 class Study:
-    """A model, the windows of tokens that it is scored on, and others to calibrate it on."""
+    """A model, with windows of tokens for scoring it and other windows for calibration."""
 
     config: Config
     weights: Weights
@@ -87,7 +87,7 @@ class Study:
     calibration: np.ndarray
 
     def model(self, weights: Weights, tokens: np.ndarray) -> Trace:
-        """The function that is transformed."""
+        """Runs the model. This is the function that `quantize_model` transforms."""
         return language_model.forward(self.config, weights, tokens)
 
     @functools.cached_property
@@ -95,7 +95,7 @@ class Study:
         return jax.jit(self.model)(self.weights, self.tokens)
 
     def with_recipe(self, setting: Setting) -> Result:
-        """Every projection under one recipe, on one card."""
+        """Scores the model with one recipe for every projection, on one card."""
         rules, scales = {PROJECTIONS: setting.recipe}, {}
         if setting.static:
             scales = aj.calibrate(self.model, rules, self.weights, [(self.calibration,)])
@@ -108,7 +108,7 @@ class Study:
         return score(self.reference, trace._replace(mlp_outputs=alone))
 
     def on_cards(self, row: CardRow, cards: int) -> Result:
-        """The down projections alone, in bfloat16 and row-parallel, as a chip computes them."""
+        """Scores the model with row-parallel bfloat16 down projections, in a chip's arithmetic."""
         name, target, comm_mode = row
         recipe = aj.Recipe(None, None) if name == "bfloat16" else name
         rules = {DOWN: aj.RowParallel(recipe, ranks=cards)}
@@ -123,12 +123,12 @@ class Study:
 
 
 def card_name(row: CardRow, cards: int) -> str:
-    """What a run of `on_cards` is saved as."""
+    """Returns the name under which a result of `on_cards` is saved."""
     return f"{' '.join(row)} on {cards} cards"
 
 
 def padded_mlps(layers: Weights) -> Weights:
-    """Adds hidden units of zeros, which change no output, until a chip takes each card's shard."""
+    """Pads each shard with zero hidden units, up to the smallest k that a chip accepts."""
     cards = max(CARDS)
 
     def pad(x: jax.Array, axis: int) -> jax.Array:

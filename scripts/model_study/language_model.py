@@ -1,4 +1,4 @@
-"""Llama and GPT-2 in plain JAX. It is an ordinary model, with no thought of quantization."""
+"""Llama and GPT-2 in plain JAX, with no code for quantization."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ Weights = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The static facts of a model. GPT-2 has no `rope_theta`."""
+    """The hyperparameters of a model. GPT-2 has no `rope_theta`."""
 
     family: str
     layers: int
@@ -25,7 +25,7 @@ class Config:
 
 
 class Trace(NamedTuple):
-    """A forward pass. All but the logits have a leading axis of layers."""
+    """The results of a forward pass. Each except the logits has a leading axis of layers."""
 
     logits: jax.Array
     hidden: jax.Array
@@ -34,7 +34,7 @@ class Trace(NamedTuple):
 
 
 def forward(config: Config, weights: Weights, tokens: jax.Array | np.ndarray) -> Trace:
-    """Runs tokens of shape `(batch, length)`."""
+    """Runs the model on tokens of shape `(batch, length)`."""
 
     def block(x: jax.Array, layer: Weights) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         x += _attention(config, layer, _norm(config, layer["norm1"], x))
@@ -50,7 +50,7 @@ def forward(config: Config, weights: Weights, tokens: jax.Array | np.ndarray) ->
 
 
 def each_mlp(weights: Weights, inputs: jax.Array) -> jax.Array:
-    """Each layer's MLP on an input of its own, so that no error is passed on."""
+    """Runs each layer's MLP on its own input, so that errors do not accumulate."""
     return lax.map(lambda pair: _mlp(*pair), (weights["layers"], inputs))
 
 
@@ -61,7 +61,7 @@ def _mlp(layer: Weights, x: jax.Array) -> jax.Array:
 
 
 def _project(part: Weights, x: jax.Array) -> jax.Array:
-    """A product in its weight's dtype. All else is float32."""
+    """Multiplies in the weight's dtype. The rest of the model uses float32."""
     return _add_bias(part, (x.astype(part["weight"].dtype) @ part["weight"]).astype(x.dtype))
 
 
@@ -90,7 +90,7 @@ def _attention(config: Config, layer: Weights, x: jax.Array) -> jax.Array:
 
 
 def _rotate(x: jax.Array, theta: float) -> jax.Array:
-    """Rotary positions, pairing each feature with the one half a head further on."""
+    """Applies rotary position embeddings, pairing feature i with feature i + size / 2."""
     _, length, _, size = x.shape
     angle = np.outer(np.arange(length), theta ** -(np.arange(0, size, 2) / size))[None, :, None]
     cos, sin = np.cos(angle).astype(np.float32), np.sin(angle).astype(np.float32)

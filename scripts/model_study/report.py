@@ -1,4 +1,4 @@
-"""The study's tables and its figure."""
+"""Formats the study's results as tables and a plot."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from rich.table import Table
 
 
 def recipe_table(results: Mapping[str, Result]) -> Table:
-    """One row for each recipe."""
+    """Returns a table with one row for each recipe."""
     table = Table("recipe", "KL (nats)", "top-1", "mean MLP error", "worst (layer)", box=None)
     for name, result in results.items():
         errors = np.array(result.mlp_error)
@@ -19,7 +19,7 @@ def recipe_table(results: Mapping[str, Result]) -> Table:
 
 
 def card_table(results: Mapping[str, Result]) -> Table:
-    """The KL divergence for each comm mode and each number of cards."""
+    """Returns a table of the KL divergence for each comm mode and number of cards."""
     counts = ["1 card" if cards == 1 else f"{cards} cards" for cards in CARDS]
     table = Table("down projection", "chip", "comm mode", *counts, box=None)
     for row in CARD_ROWS:
@@ -32,11 +32,12 @@ def draw(figure: Any, results: Mapping[str, Result], title: str) -> None:
     bars, alone, carried = figure.subplots(1, 3)
     for index, (name, result) in enumerate(results.items()):
         # There are ten colours, so later recipes are also dashed and hatched.
-        colour, again = f"C{index}", index >= 10
-        bar = bars.barh(name, result.kl, color=colour, hatch="//" * again, edgecolor="white")
+        colour, reused = f"C{index}", index >= 10
+        hatch = "//" if reused else ""
+        bar = bars.barh(name, result.kl, color=colour, hatch=hatch, edgecolor="white")
         bars.bar_label(bar, fmt="%.3f", padding=3)
         for axes, errors in ((alone, result.mlp_error), (carried, result.hidden_error)):
-            axes.plot(100 * np.array(errors), "--" if again else ".-", color=colour, label=name)
+            axes.plot(100 * np.array(errors), "--" if reused else ".-", color=colour, label=name)
     bars.set(title="KL divergence from float32", xlabel="nats per token", xscale="log")
     bars.margins(x=0.3)
     bars.invert_yaxis()

@@ -28,7 +28,7 @@ RESULTS_VERSION = 1
 
 
 def windows(found: np.ndarray, most: int, context: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts a text into windows to score, and about a fifth, from its end, to calibrate on."""
+    """Cuts a text into windows for scoring, and keeps about the last fifth for calibration."""
     length = min(WINDOW, most, context, len(found) // 2)
     whole = found[: len(found) // length * length].reshape(-1, length)
     held_out = min(max(len(whole) // 5, 1), max(most // length, 1))
@@ -38,7 +38,7 @@ def windows(found: np.ndarray, most: int, context: int) -> tuple[np.ndarray, np.
 def run_all(
     runs: Mapping[str, Callable[[], Result]], path: Path | None, about: Mapping[str, object]
 ) -> dict[str, Result]:
-    """Does each run that `path` does not hold yet, and saves its result there at once."""
+    """Runs what `path` has no result for, and saves each new result there immediately."""
     header = {"version": RESULTS_VERSION, **about}
     results = _saved(path, header) if path and path.exists() else {}
     missing = [name for name in runs if name not in results]
@@ -72,7 +72,7 @@ def main(
     ] = None,
     tokens: Annotated[int, typer.Option(min=LEAST_TOKENS, help="The most tokens to score.")] = 2048,
     recipe: Annotated[
-        list[str] | None, typer.Option(help="A row's name; repeat it for several. Default: all.")
+        list[str] | None, typer.Option(help="A recipe's name; repeat it for several. Default: all.")
     ] = None,
     hifloat8_max: Annotated[
         list[float] | None, typer.Option(help="Also try hifloat8 with this maximum; repeatable.")
@@ -123,7 +123,7 @@ def _chosen(names: list[str] | None, hifloat8_maxima: list[float]) -> dict[str, 
 
 
 def _check_plot(plot: Path, figure: Any, force: bool) -> None:
-    """Refuses before the long run what would fail after it."""
+    """Checks that the plot can be written, before the long run starts."""
     if plot.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise aj.AscendError(f"--plot is {plot}; give a name that ends in .png, .svg or .pdf.")
     if not plot.parent.is_dir():
