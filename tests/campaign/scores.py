@@ -1,4 +1,4 @@
-"""Runs and judges one case of the campaign, and sums many up."""
+"""Runs and judges single cases of the campaign, and summarizes their results."""
 
 import collections
 import dataclasses
@@ -25,7 +25,6 @@ from tests.campaign.jobs import (
 COUNTS = {"correct": 1000, "unusual": 100, "faulty": 20 * len(FAULTS)}
 _STANDARDS: tuple[StandardName, ...] = (
     "mixed_tolerance",
-    "mixed_tolerance_2026_07",
     "mere_mare",
     "dual_benchmark_l1",
     "sample_isclose",
@@ -42,8 +41,9 @@ def run_case(seed: int, group: str, number: int, longest_k: int = 4096) -> Recor
     fault = FAULTS[number % len(FAULTS)] if group == "faulty" else None
     while True:
         setup = draw_setup(rng, longest_k)
-        unknown = setup.comm_mode not in ("aiv", "ccu") and setup.shape[0] > 2
-        if fault.fits(setup) if fault else group == "correct" or unknown:
+        has_unknown_order = setup.comm_mode not in ("aiv", "ccu") and setup.shape[0] > 2
+        is_usable = fault.fits(setup) if fault else (group == "correct" or has_unknown_order)
+        if is_usable:
             break
     data = pick(rng, DATA[:2] if fault else DATA)
     job = draw_job(rng, setup, data)
@@ -70,12 +70,12 @@ def run_case(seed: int, group: str, number: int, longest_k: int = 4096) -> Recor
     }
 
 
-def _rate(records: Sequence[Record], holds: Callable[[Record], bool]) -> str:
-    count = sum(map(holds, records))
+def _rate(records: Sequence[Record], predicate: Callable[[Record], bool]) -> str:
+    count = sum(map(predicate, records))
     return f"{count} ({count / len(records):.1%})" if records else "-"
 
 
-def _is(*verdicts: str) -> Callable[[Record], bool]:
+def _has_verdict(*verdicts: str) -> Callable[[Record], bool]:
     return lambda record: record["verdict"] in verdicts
 
 
@@ -92,7 +92,7 @@ def _mode(record: Record) -> str:
 
 
 def _hccl_order(record: Record) -> str | None:
-    """The device's order, where it stands for HCCL on more than two ranks."""
+    """Returns the device's order if it models HCCL on more than two ranks, otherwise None."""
     by_hccl = record["setup"]["comm_mode"] == "ai_cpu" and not record["known"]
     return record["device"][1] if by_hccl else None
 
@@ -102,7 +102,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def _by(records: Iterable[Record], key: Callable[[Record], str]) -> dict[str, list[Record]]:
+def _group_by(records: Iterable[Record], key: Callable[[Record], str]) -> dict[str, list[Record]]:
     groups = collections.defaultdict(list)
     for record in records:
         groups[key(record)].append(record)
@@ -111,23 +111,26 @@ def _by(records: Iterable[Record], key: Callable[[Record], str]) -> dict[str, li
 
 def _fault_row(name: str, records: Sequence[Record]) -> list[object]:
     caught = [record for record in records if record["verdict"] != "pass"]
-    rates = _rate(records, _is("fail", "suspect")), _rate(records, _is("fail"))
+    rates = _rate(records, _has_verdict("fail", "suspect")), _rate(records, _has_verdict("fail"))
     return [name, len(records), *rates, _rate(caught, lambda record: record["right"])]
 
 
 def tables(records: Sequence[Record]) -> str:
-    """The results in Markdown."""
+    """Returns the results as Markdown tables."""
     correct, unusual, faulty = ([x for x in records if x["case"][1] == name] for name in COUNTS)
-    right = dict(sorted(_by(correct, _mode).items())) | {"**all**": correct}
+    right = dict(sorted(_group_by(correct, _mode).items())) | {"**all**": correct}
     for order, name in (("own_first", "mesh"), ("chunked_mesh", "chunked mesh"), ("nhr", "NHR")):
         right[f"of those, HCCL's {name}"] = [x for x in correct if _hccl_order(x) == order]
     right["random trees, order unknown"] = unusual
-    wrong = dict(sorted(_by(faulty, _mode).items()))
+    wrong = dict(sorted(_group_by(faulty, _mode).items()))
     wrong["**order known**"] = [x for x in faulty if x["known"]]
     wrong["**order unknown**"] = [x for x in faulty if not x["known"]]
-    by_fault = _by(faulty, lambda record: record["fault"])
+    by_fault = _group_by(faulty, lambda record: record["fault"])
     subtle = [*by_fault["one rank's scale off by 1%"], *by_fault["one k element dropped"]]
-    judges = {"`verify`: fail": _is("fail"), "`verify`: fail or suspect": _is("fail", "suspect")}
+    judges = {
+        "`verify`: fail": _has_verdict("fail"),
+        "`verify`: fail or suspect": _has_verdict("fail", "suspect"),
+    }
     judges |= {f"`{name}`": _rejected_by(name) for name in _STANDARDS}
     columns = ("cases", "not passed", "failed", "right cause first, of those not passed")
     groups = {"correct": correct, "faulty": faulty, "1% scale or dropped element": subtle}
@@ -136,7 +139,7 @@ def tables(records: Sequence[Record]) -> str:
             _table(
                 ("correct outputs", "cases", "failed", "suspect"),
                 (
-                    [n, len(x), _rate(x, _is("fail")), _rate(x, _is("suspect"))]
+                    [n, len(x), _rate(x, _has_verdict("fail")), _rate(x, _has_verdict("suspect"))]
                     for n, x in right.items()
                 ),
             ),
@@ -154,18 +157,18 @@ def tables(records: Sequence[Record]) -> str:
 
 
 def shortfalls(records: Sequence[Record]) -> list[str]:
-    """The goals that these results miss."""
+    """Returns the goals that these results miss."""
     correct, unusual, faulty = ([x for x in records if x["case"][1] == name] for name in COUNTS)
     known = [x for x in faulty if x["known"]]
     caught = [x for x in known if x["verdict"] != "pass"]
     goals = {
-        "no correct output fails": not any(map(_is("fail"), correct + unusual)),
+        "no correct output fails": not any(map(_has_verdict("fail"), correct + unusual)),
         "no correct output is given a cause": all(
             kind in ("unexplained", "arithmetic")
             for x in correct + unusual
             for kind, *_ in x["found"]
         ),
-        "at most 1% are suspect": sum(map(_is("suspect"), correct)) <= 0.01 * len(correct),
+        "at most 1% are suspect": sum(map(_has_verdict("suspect"), correct)) <= 0.01 * len(correct),
         "98% of faults do not pass": len(caught) >= 0.98 * len(known),
         "95% of those get the right cause": sum(x["right"] for x in caught) >= 0.95 * len(caught),
     }

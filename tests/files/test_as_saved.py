@@ -132,7 +132,7 @@ def test_an_index_leads_to_the_one_shard_that_is_needed(folder):
     shards = {"w": "one.safetensors", "v": "one.safetensors", "u": "two", "t": "../one"}
     (folder / "m.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     assert_same(read_tensor(folder / "m.index.json", name="w"), X)
-    for name, message in (("v", "no such tensor"), ("u", "not beside"), ("t", "outside")):
+    for name, message in (("v", "no such tensor"), ("u", "not in its folder"), ("t", "outside")):
         with pytest.raises(AscendError, match=message):
             read_tensor("m.index.json", name=name)
 

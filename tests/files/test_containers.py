@@ -134,7 +134,7 @@ def test_names(path):
     assert_same_bits(read_tensor(path, name="layers.7.weight"), X + 7)
     with pytest.raises(AscendError, match=r"21 tensors; give a name.*13 more"):
         read_tensor(path)
-    with pytest.raises(AscendError, match=r"it has 'layers\.17\.weight'"):
+    with pytest.raises(AscendError, match=r"similar names are 'layers\.17\.weight'"):
         read_tensor(path, name="layer.17.weights")
 
 
@@ -167,7 +167,7 @@ def npz_claiming(count, data):
     [
         (npy_header(2**40) + b"abc", "claims 1099511627776 bytes of data, but it holds 3"),
         (b"\x93NUMPY\2\0\xff\xff\xff\xff", "claims an .npy header"),
-        (npz_claiming(2**30, b"abc"), "cannot hold"),
+        (npz_claiming(2**30, b"abc"), "but stores only"),
         (npz_claiming(2**29, np.random.default_rng(0).bytes(2**20)), "would unpack to 536870912"),
         (npz_claiming(1000, b"abc"), "damaged"),
         (struct.pack("<Q", 2**30) + b'{"weight":{"dtype":"U8"', "claims a header"),
@@ -177,7 +177,7 @@ def npz_claiming(count, data):
         ),
         (
             safetensors_bytes({"dtype": "U8", "shape": [2**40], "data_offsets": [0, 1]}, b"a"),
-            "safetensors refuses",
+            "safetensors cannot read",
         ),
     ],
     ids=lambda value: "data" if isinstance(value, bytes) else None,

@@ -96,7 +96,7 @@ def test_a_refused_or_failed_save_keeps_the_old_file(path, monkeypatch):
     loop["again"] = loop
     for tree, message in [
         (nested(65), "over 64 deep"),
-        (loop, "holds itself"),
+        (loop, "contains itself"),
         ({"a": {"b": "text"}}, r"tree\['a'\]\['b'\] is a str"),
         ({1.5: None}, "strings or integers"),
         ({"z": np.ones(2, complex)}, "not a known type"),

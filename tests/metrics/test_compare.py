@@ -142,24 +142,19 @@ def test_each_side_of_each_limit(standard, passing, failing):
 
 
 @pytest.mark.parametrize(
-    ("standard", "dtype", "rtol", "atol", "limit"),
+    ("dtype", "rtol", "atol", "limit"),
     [
-        ("mixed_tolerance", "float16", 2**-10, 2**-10, 0.1),
-        ("mixed_tolerance", "bfloat16", 2**-7, 2**-7, 0.1),
-        ("mixed_tolerance", "float32", 2**-13, 2**-13, 0.01),
-        ("mixed_tolerance", "float8_e4m3fn", 2**-3, 2**-3, 1),
-        ("mixed_tolerance", "float8_e5m2", 2**-2, 2**-2, 1),
-        ("mixed_tolerance_2026_07", "float16", 2**-9, 2**-9, 0.1),
-        ("mixed_tolerance_2026_07", "bfloat16", 2**-6, 2**-6, 1),
-        ("mixed_tolerance_2026_07", "float32", 2**-10, 2**-16, 0.01),
-        ("mixed_tolerance_2026_07", "float8_e4m3fn", 2**-2, 2**-4, 1),
-        ("mixed_tolerance_2026_07", "float8_e5m2", 2**-1, 2**-3, 0.1),
+        ("float16", 2**-10, 2**-10, 0.1),
+        ("bfloat16", 2**-7, 2**-7, 0.1),
+        ("float32", 2**-13, 2**-13, 0.01),
+        ("float8_e4m3fn", 2**-3, 2**-3, 1),
+        ("float8_e5m2", 2**-2, 2**-2, 1),
     ],
 )
-def test_every_figure_of_both_mixed_tolerances(standard, dtype, rtol, atol, limit):
+def test_every_figure_of_the_mixed_tolerance(dtype, rtol, atol, limit):
     def judge(actual, golden):
         actual = np.asarray(actual).astype(getattr(ml_dtypes, dtype, dtype))
-        return compare(actual, golden, standard=standard).verdict
+        return compare(actual, golden, standard="mixed_tolerance").verdict
 
     for value in (1, 4):  # The golden at which `value` is off by just the tolerance.
         edge = (value - atol) / (1 + rtol)
@@ -170,10 +165,9 @@ def test_every_figure_of_both_mixed_tolerances(standard, dtype, rtol, atol, limi
     assert judge(one_off * 1.25 * limit, golden) == "fail"
 
 
-def test_the_default_is_the_revised_mixed_tolerance():
+def test_the_default_is_the_mixed_tolerance():
     result = compare(np.float32([1.0005]), np.float32([1]))
     assert (result.standard, result.verdict) == ("mixed_tolerance", "fail")
-    assert result.standards["mixed_tolerance_2026_07"].verdict == "pass"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Turns stored bytes into an array, where what the file says and what the caller says agree."""
+"""Turns the bytes of a stored tensor into an array.
+
+The file and the caller can each give a type, a shape and a layout. `interpret` combines the two,
+and raises an error where they disagree.
+"""
 
 import dataclasses
 import itertools
@@ -9,22 +13,22 @@ import numpy as np
 
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.files.limits import check_shape
-from ascendjax._src.files.stored import ReadError, Stored, is_widened, narrowed
+from ascendjax._src.files.stored import ReadError, StoredTensor, is_widened, narrow_tensor
 from ascendjax._src.formats.table import is_float, storage_dtype
 from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.nibbles import unpack_nibbles
 
-FP4 = "float4_e2m1fn"
-_NARROW_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", FP4)
-# Types that some tools lack travel as their bit patterns, in an integer of their width.
-_CARRIED = {
+_FP4 = "float4_e2m1fn"
+_NARROW_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8", "float8_e8m0fnu", _FP4)
+# A tool that lacks a type saves its bit patterns in an integer type of the same width.
+_BIT_PATTERN_TYPES = {
     "uint8": (*_NARROW_FLOATS, "int4"),
     "int8": _NARROW_FLOATS,
     "uint16": ("bfloat16", "float16"),
     "int16": ("bfloat16", "float16"),
 }
 NZ_LAYOUTS = ("fractal_nz", "fractal_nz_16")
-PACKED_TYPES = {"packed_fp4": FP4, "packed_int4": "int4"}
+PACKED_TYPES = {"packed_fp4": _FP4, "packed_int4": "int4"}
 LAYOUTS = (None, *NZ_LAYOUTS, *PACKED_TYPES)
 _TYPES_BY_BITS = {
     4: "FP4 with layout 'packed_fp4', or int4 with 'packed_int4'",
@@ -33,26 +37,26 @@ _TYPES_BY_BITS = {
     32: "a 32-bit dtype (float32, int32)",
     64: "a 64-bit dtype (float64, int64)",
 }
-# Past both of these, a tensor is unpacked only for a caller who states its shape.
-_FREE_BYTES = 2**28
-_FREE_EXPANSION = 100
+# A tensor that exceeds both of these limits is unpacked only if the caller gives its shape.
+_MAX_UNCONFIRMED_BYTES = 2**28
+_MAX_UNCONFIRMED_EXPANSION = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """What the caller says about a tensor; None leaves it to the file."""
+    """The type, shape and layout that the caller gives. For None, the file decides."""
 
     type: str | None
     shape: tuple[int, ...] | None
     layout: str | None
 
     def bits(self) -> int:
-        """The width of an element in the file."""
+        """Returns the width in bits of an element in the file."""
         assert self.type is not None
         return 4 if self.layout in PACKED_TYPES else 8 * storage_dtype(self.type).itemsize
 
     def stored_shape(self) -> tuple[int, ...]:
-        """The shape of the elements in the file, padding included."""
+        """Returns the shape of the elements in the file, including padding."""
         assert self.type is not None and self.shape is not None
         if self.layout in NZ_LAYOUTS:
             square = self.layout == "fractal_nz_16"
@@ -60,39 +64,29 @@ class ReadOptions:
         return self.shape
 
     def fits(self, nbytes: int) -> bool:
-        """Whether the options describe exactly this many bytes."""
+        """Returns whether the options describe exactly this many bytes."""
         if self.type is None or self.shape is None:
             return False
         return math.prod(self.stored_shape()) * self.bits() == 8 * nbytes
 
 
-def _regroups(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    """Whether one shape comes from the other by merging neighbouring axes, so none is swapped."""
-    cuts_a, cuts_b = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b))
-    return math.prod(a) == math.prod(b) and (cuts_a <= cuts_b or cuts_b <= cuts_a)
-
-
-def takes_label(stored: Stored, type_name: str | None) -> bool:
-    """Whether the caller may say that the elements have this type."""
-    return stored.type in (None, type_name) or type_name in _CARRIED.get(str(stored.type), ())
-
-
-def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
+def interpret(stored: StoredTensor, options: ReadOptions) -> tuple[np.ndarray, str]:
     """Returns the array and its element type. Every size is checked before the data is read."""
     if options.layout == "fractal_nz" and (stored.shape or ())[2:][-2:] == (16, 16):
-        options = dataclasses.replace(options, layout="fractal_nz_16")  # The file shows its tiles.
+        # The shape in the file shows that the tiles are 16 x 16.
+        options = dataclasses.replace(options, layout="fractal_nz_16")
     if options.layout == "packed_int4" and stored.type in ("int8", "int32"):
         stored = _as_bytes(stored)
     if options.type and options.layout not in PACKED_TYPES:
         if is_widened(stored.type, options.type):
             if options.shape is None:
                 _check_expansion(stored)
-            stored = narrowed(stored, options.type)
+            stored = narrow_tensor(stored, options.type)
         elif _is_raw_float32(stored, options):
             try:
                 return interpret(dataclasses.replace(stored, type="float32"), options)
             except ReadError:
-                raise _wrong_size(stored, options) from None
+                raise _wrong_size_error(stored, options) from None
     type_name = _element_type(stored, options)
     if stored.layout == "fractal_nz" and options.layout not in NZ_LAYOUTS:
         raise ReadError(
@@ -105,21 +99,22 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     if options.shape is None:
         _check_expansion(stored)
     options = ReadOptions(type_name, options.shape, options.layout or stored.layout)
-    options = dataclasses.replace(options, shape=_shape(stored, options))
+    options = dataclasses.replace(options, shape=_result_shape(stored, options))
     assert options.shape is not None
     check_shape("shape", options.shape)
 
     data = stored.read_data()
     if options.layout in PACKED_TYPES:
         return unpack_nibbles(data, storage_dtype(type_name)).reshape(options.shape), type_name
-    if type_name == FP4 and data.max(initial=0) > 15:
+    if type_name == _FP4 and data.max(initial=0) > 15:
         raise ReadError(
-            "it has bytes above 15, so it is not one FP4 code a byte; give layout 'packed_fp4'.",
+            "it has bytes above 15, so it is not one FP4 code per byte; give layout 'packed_fp4'.",
             option="layout",
         )
     if type_name == "int4" and data.max(initial=0) > 15:
         raise ReadError(
-            "it has bytes above 15, so it is not one int4 code a byte; give layout 'packed_int4'.",
+            "it has bytes above 15, so it is not one int4 code per byte; "
+            "give layout 'packed_int4'.",
             option="layout",
         )
     if type_name == "bool" and data.max(initial=0) > 1:
@@ -131,113 +126,152 @@ def interpret(stored: Stored, options: ReadOptions) -> tuple[np.ndarray, str]:
     return array, type_name
 
 
-def _as_bytes(stored: Stored) -> Stored:
-    """Integers that hold packed codes, as their bytes."""
+def can_view_as(stored: StoredTensor, type_name: str | None) -> bool:
+    """Returns whether the stored bits may be read as this type, without a conversion."""
+    return stored.type in (None, type_name) or type_name in _BIT_PATTERN_TYPES.get(
+        str(stored.type), ()
+    )
+
+
+def _only_merges_axes(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Returns whether one shape comes from the other by merging neighbouring axes."""
+    boundaries_a, boundaries_b = (
+        {1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b)
+    )
+    return math.prod(a) == math.prod(b) and (
+        boundaries_a <= boundaries_b or boundaries_b <= boundaries_a
+    )
+
+
+def _as_bytes(stored: StoredTensor) -> StoredTensor:
+    """Describes integers that hold packed codes as uint8."""
     assert stored.type is not None
     shape = stored.shape
     if shape is not None:
-        *lines, last = shape or (1,)
-        shape = (*lines, last * storage_dtype(stored.type).itemsize)
+        *leading, last = shape or (1,)
+        shape = (*leading, last * storage_dtype(stored.type).itemsize)
     return dataclasses.replace(stored, type="uint8", shape=shape)
 
 
-def _is_raw_float32(stored: Stored, options: ReadOptions) -> bool:
-    """Whether raw data has the size of the stated floats, had they been widened to float32."""
+def _is_raw_float32(stored: StoredTensor, options: ReadOptions) -> bool:
+    """Returns whether raw data has the size that the given shape would have in float32."""
     if stored.type or stored.itemsize or options.shape is None or options.type is None:
         return False
-    may_be = is_float(options.type) and is_widened("float32", options.type)
-    return may_be and 0 < stored.nbytes == 4 * math.prod(options.stored_shape())
+    could_be_widened = is_float(options.type) and is_widened("float32", options.type)
+    return could_be_widened and 0 < stored.nbytes == 4 * math.prod(options.stored_shape())
 
 
-def _element_type(stored: Stored, options: ReadOptions) -> str:
-    own, asked = stored.type, options.type
-    if asked is None and own is None:
+def _element_type(stored: StoredTensor, options: ReadOptions) -> str:
+    """Returns the element type, after checking the caller's type against the file's."""
+    file_type, given_type = stored.type, options.type
+    if given_type is None and file_type is None:
         if stored.itemsize is None:
             raise ReadError(
                 f"it is {stored.nbytes} raw bytes with no header; give a dtype, such as float16.",
                 option="dtype",
             )
         raise ReadError(
-            "NumPy saved its elements as bare bytes, without their type; "
+            "NumPy saved its elements as raw bytes, without their type; "
             f"give a dtype, such as {one_of(_NARROW_FLOATS)}.",
             option="dtype",
         )
-    if asked is None:
-        assert own is not None
-        return own
-    if own is None and stored.itemsize not in (None, storage_dtype(asked).itemsize):
+    if given_type is None:
+        assert file_type is not None
+        return file_type
+    if file_type is None and stored.itemsize not in (None, storage_dtype(given_type).itemsize):
         raise ReadError(
-            f"dtype is {asked}, but its elements are {stored.itemsize} byte wide; "
+            f"dtype is {given_type}, but its elements are {stored.itemsize} byte wide; "
             f"use {one_of(_NARROW_FLOATS)}.",
             option="dtype",
         )
-    if not takes_label(stored, asked):
+    if not can_view_as(stored, given_type):
         raise ReadError(
-            f"dtype is {asked}, but the file says {own}, which is neither its bits nor a wider "
-            f"type for its values. If the tensor is {own}, give that; if not, save it again.",
+            f"dtype is {given_type}, but the file says {file_type}, which cannot be read as "
+            f"{given_type}. If the tensor is {file_type}, give that dtype; if not, save it again.",
             option="dtype",
         )
-    return asked
+    return given_type
 
 
-def _shape(stored: Stored, options: ReadOptions) -> tuple[int, ...]:
-    own = stored.shape
-    if own is not None and options.layout in PACKED_TYPES and stored.layout is None:
-        own = (*own[:-1], 2 * own[-1]) if own else (2,)
+def _result_shape(stored: StoredTensor, options: ReadOptions) -> tuple[int, ...]:
+    """Returns the shape of the result, after checking the caller's shape against the file's."""
+    file_shape = stored.shape
+    if file_shape is not None and options.layout in PACKED_TYPES and stored.layout is None:
+        file_shape = (*file_shape[:-1], 2 * file_shape[-1]) if file_shape else (2,)
     if options.shape is None:
-        count, left = divmod(8 * stored.nbytes, options.bits())
-        if left:
+        count, remainder = divmod(8 * stored.nbytes, options.bits())
+        if remainder:
             raise ReadError(
-                f"it holds {stored.nbytes} bytes, which is no whole number of {options.type} "
+                f"it holds {stored.nbytes} bytes, which is not a whole number of {options.type} "
                 f"elements of {options.bits() // 8} bytes. Check the dtype, or copy it again.",
                 option="dtype",
             )
-        return (count,) if own is None else own
-    if own is None:
+        return (count,) if file_shape is None else file_shape
+    if file_shape is None:
         if not options.fits(stored.nbytes):
-            raise _wrong_size(stored, options)
-    elif not _regroups(own, options.stored_shape()):
-        as_nz = f", {options.stored_shape()} as FRACTAL_NZ" * (options.layout in NZ_LAYOUTS)
-        fix = "transpose the array" if options.shape == own[::-1] else "check the file"
+            raise _wrong_size_error(stored, options)
+    elif not _only_merges_axes(file_shape, options.stored_shape()):
+        as_nz = ""
+        if options.layout in NZ_LAYOUTS:
+            as_nz = f", {options.stored_shape()} as FRACTAL_NZ"
+        fix = "transpose the array" if options.shape == file_shape[::-1] else "check the file"
         raise AscendError(
-            f"shape is {options.shape}{as_nz}, but the file says {own}. Leave shape out, or {fix}."
+            f"shape is {options.shape}{as_nz}, but the file says {file_shape}. "
+            f"Leave shape out, or {fix}."
         )
     return options.shape
 
 
-def _wrong_size(stored: Stored, options: ReadOptions) -> AscendError:
-    assert options.shape is not None and options.type is not None
-    shape, held, bits = options.shape, 8 * stored.nbytes, options.bits()
-    fits = [text for width, text in _TYPES_BY_BITS.items() if width * math.prod(shape) == held]
-    if options.layout in NZ_LAYOUTS:
-        fits = ["no layout"] * (bits * math.prod(shape) == held)
-    elif stored.type is not None:
-        fits = []
-    if len(shape) > 1 and bits <= 32 and options.type not in (FP4, "int4"):
-        for layout in NZ_LAYOUTS if bits == 32 else NZ_LAYOUTS[:1]:
-            padded = dataclasses.replace(options, layout=layout)
-            fits += [f"layout {layout!r}"] * padded.fits(stored.nbytes)
-    if held % bits == 0:
-        count = held // bits
-        for axis in range(len(shape) if options.layout not in NZ_LAYOUTS else 0):
-            others = math.prod(shape[:axis] + shape[axis + 1 :])
-            if len(shape) > 1 and others and count % others == 0:
-                fits.append(f"shape {(*shape[:axis], count // others, *shape[axis + 1 :])}")
-        fits.append(f"shape {(count,)}")
-    needed = -(-math.prod(options.stored_shape()) * bits // 8)
+def _wrong_size_error(stored: StoredTensor, options: ReadOptions) -> AscendError:
+    """Returns the error for data whose size does not match the options."""
+    needed = -(-math.prod(options.stored_shape()) * options.bits() // 8)
+    layout = f" as {options.layout}" if options.layout else ""
+    message = (
+        f"it holds {stored.nbytes} bytes, but {options.type} of shape {options.shape}{layout} "
+        f"takes {needed}. "
+    )
+    if alternatives := _options_that_fit(stored, options):
+        message += f"What would fit: {'; '.join(alternatives)}. "
     return ReadError(
-        f"it holds {stored.nbytes} bytes, but {options.type} of shape {shape}"
-        f"{f' as {options.layout}' if options.layout else ''} takes {needed}. "
-        + (f"What would fit: {'; '.join(fits)}. " if fits else "")
-        + "Check the dtype and shape, and that the file is complete.",
-        option="dtype",
+        message + "Check the dtype and shape, and that the file is complete.", option="dtype"
     )
 
 
-def _check_expansion(stored: Stored) -> None:
-    room = stored.nbytes if stored.disk_bytes is None else stored.disk_bytes
-    if stored.nbytes > max(_FREE_BYTES, _FREE_EXPANSION * room):
+def _options_that_fit(stored: StoredTensor, options: ReadOptions) -> list[str]:
+    """Describes the other dtypes, layouts and shapes that would match the size of the data."""
+    assert options.shape is not None
+    shape, file_bits, bits = options.shape, 8 * stored.nbytes, options.bits()
+    is_nz = options.layout in NZ_LAYOUTS
+    alternatives = []
+    if is_nz:
+        if bits * math.prod(shape) == file_bits:
+            alternatives.append("no layout")
+    elif stored.type is None:
+        for width, text in _TYPES_BY_BITS.items():
+            if width * math.prod(shape) == file_bits:
+                alternatives.append(text)
+    if len(shape) > 1 and bits <= 32 and options.type not in (_FP4, "int4"):
+        layouts = NZ_LAYOUTS if bits == 32 else ("fractal_nz",)
+        for layout in layouts:
+            if dataclasses.replace(options, layout=layout).fits(stored.nbytes):
+                alternatives.append(f"layout {layout!r}")
+    if file_bits % bits == 0:
+        count = file_bits // bits
+        if len(shape) > 1 and not is_nz:
+            for axis in range(len(shape)):
+                others = math.prod(shape[:axis] + shape[axis + 1 :])
+                if others and count % others == 0:
+                    resized = (*shape[:axis], count // others, *shape[axis + 1 :])
+                    alternatives.append(f"shape {resized}")
+        alternatives.append(f"shape {(count,)}")
+    return alternatives
+
+
+def _check_expansion(stored: StoredTensor) -> None:
+    """Rejects a small file that would expand to a very large tensor."""
+    disk_bytes = stored.nbytes if stored.disk_bytes is None else stored.disk_bytes
+    if stored.nbytes > max(_MAX_UNCONFIRMED_BYTES, _MAX_UNCONFIRMED_EXPANSION * disk_bytes):
         raise AscendError(
-            f"{room} bytes in the file would unpack to {stored.nbytes}. "
+            f"{disk_bytes} bytes in the file would unpack to {stored.nbytes}. "
             f"If you expect that, confirm it by giving its shape, {stored.shape}."
         )

@@ -1,4 +1,7 @@
-"""The limits on what a file or a command may ask for, checked before any work."""
+"""Limits on the shapes and the memory that a file or a command may ask for.
+
+They are checked before any work starts.
+"""
 
 import contextlib
 import math
@@ -17,26 +20,8 @@ MAX_ELEMENTS = 2**59
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class _BriefRepr(reprlib.Repr):
-    def repr_int(self, x: int, level: int) -> str:
-        # Past 4300 digits, Python raises an error or prints an address, depending on its version.
-        if abs(x) >= 10**2000:
-            return "thousands of digits long"
-        return super().repr_int(x, level)
-
-
-def brief(value: object) -> str:
-    """A user's value for a message, cut short if it is long."""
-    return _BriefRepr().repr(value)
-
-
-def shape_is_within_limits(sizes: Sequence[int]) -> bool:
-    """Whether NumPy can make an array of this shape. A size of 0 does not excuse the others."""
-    return len(sizes) <= MAX_AXES and math.prod(size or 1 for size in sizes) < MAX_ELEMENTS
-
-
 def check_shape(argument: str, sizes: Sequence[int]) -> None:
-    """Refuses a shape that no tensor can have."""
+    """Raises an error if the shape has too many axes or elements."""
     if not shape_is_within_limits(sizes):
         raise AscendError(
             f"{argument} is {brief(sizes)}; a shape may have {MAX_AXES} axes and "
@@ -44,31 +29,28 @@ def check_shape(argument: str, sizes: Sequence[int]) -> None:
         )
 
 
+def shape_is_within_limits(sizes: Sequence[int]) -> bool:
+    """Returns whether NumPy can make an array of this shape.
+
+    The other sizes must be within the limit even if one size is 0.
+    """
+    return len(sizes) <= MAX_AXES and math.prod(size or 1 for size in sizes) < MAX_ELEMENTS
+
+
 def check_fits(needed: int) -> None:
-    """Refuses work that needs more bytes of memory than this process may have."""
-    available, holder = _installed_memory(), "the machine has"
+    """Raises an error if `needed` bytes are more memory than this process can use."""
+    available, limited_by = _installed_memory(), "the machine has"
     if (allowed := unused_address_space()) < available:
-        available, holder = allowed, "ulimit leaves"
+        available, limited_by = allowed, "ulimit leaves"
     if needed > available:
         raise AscendError(
-            f"This needs about {needed / 1e9:,.1f} GB of memory, and {holder} "
+            f"This needs about {needed / 1e9:,.1f} GB of memory, and {limited_by} "
             f"{available / 1e9:,.1f} GB. Use a smaller shape or fewer ranks."
         )
 
 
-def _installed_memory() -> float:
-    """The bytes of physical memory, or the container's limit if lower. Inf where unknown."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
-
-
 def unused_address_space() -> float:
-    """The bytes that `ulimit -v` and `ulimit -d` still allow, on Linux. Inf where unknown."""
+    """Returns the bytes that `ulimit -v` and `ulimit -d` still allow on Linux. Inf if unknown."""
     try:
         import resource
 
@@ -81,3 +63,27 @@ def unused_address_space() -> float:
         if limit != resource.RLIM_INFINITY:
             left = min(left, max(limit - int(pages_used) * resource.getpagesize(), 0))
     return left
+
+
+def brief(value: object) -> str:
+    """Returns the repr of a user's value for a message, shortened if it is long."""
+    return _BriefRepr().repr(value)
+
+
+class _BriefRepr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Past 4300 digits, Python raises an error or prints an address, depending on its version.
+        if abs(x) >= 10**2000:
+            return "thousands of digits long"
+        return super().repr_int(x, level)
+
+
+def _installed_memory() -> float:
+    """Returns the bytes of physical memory, or the container's limit if lower. Inf if unknown."""
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(ValueError, OSError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

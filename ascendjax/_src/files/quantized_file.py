@@ -1,6 +1,7 @@
-"""A tree of arrays and QuantizedArrays in one safetensors file.
+"""Saves and loads a tree of arrays and QuantizedArrays as one safetensors file.
 
-`docs/files.md` has the format. JAX is imported on use, so that `ascendjax.files` starts without it.
+`docs/files.md` describes the format. JAX is imported inside the functions that need it, so that
+importing `ascendjax.files` does not load JAX.
 """
 
 import json
@@ -17,14 +18,21 @@ import numpy as np
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files import binary
 from ascendjax._src.files.limits import brief, check_fits
-from ascendjax._src.files.stored import Stored, check_size, damaged, header_shape, naming, size_of
+from ascendjax._src.files.stored import (
+    StoredTensor,
+    check_size,
+    damaged_file_error,
+    errors_with_path,
+    file_size,
+    header_shape,
+)
 from ascendjax._src.files.write import write_bytes
 from ascendjax._src.formats.table import FOUR_BIT, dtype_name, storage_dtype
 from ascendjax._src.host_arrays import host_array
 from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 
-VERSION = 1
-MAX_DEPTH = 64
+_VERSION = 1
+_MAX_DEPTH = 64
 
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "ascendjax.version", "ascendjax.tree", "ascendjax.crc32"
 _LEAVES = ("codes", "scale", "zero_point")
@@ -38,10 +46,10 @@ def save_quantized(path: str | os.PathLike[str], tree: object, *, force: bool = 
     """Saves arrays and QuantizedArrays in one safetensors file, bit for bit.
 
     4-bit codes are packed two to a byte. The write is atomic: an existing file is replaced only
-    once the new one is whole, and keeps its mode.
+    after the new one is complete, and keeps its permissions.
 
     Args:
-        path: the file. Its folder is made if need be.
+        path: the file. Its folder is created if necessary.
         tree: dicts, lists and tuples, nested up to 64 deep, of arrays, QuantizedArrays and None.
             A key is any string or integer.
         force: also replace a file that `save_quantized` did not write, or a read-only one.
@@ -54,12 +62,12 @@ def save_quantized(path: str | os.PathLike[str], tree: object, *, force: bool = 
     """
     _check_path(path)
     tensors: dict[str, np.ndarray] = {}
-    description = json.dumps(_describe(tree, (), tensors))
+    description = json.dumps(_encode_tree(tree, (), tensors))
     checksum = _checksum(description, tensors)
-    metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: description, _CHECKSUM_KEY: checksum}
-    parts = binary.serialize(tensors, metadata)
+    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: description, _CHECKSUM_KEY: checksum}
+    parts = binary.serialize_safetensors(tensors, metadata)
     target = Path(os.path.expanduser(path))
-    with naming(path):
+    with errors_with_path(path):
         if not force and target.is_file():
             _check_replaceable(target)
     write_bytes(target, *parts, force=True)
@@ -70,7 +78,7 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
 
     Returns:
         The same tree, with JAX arrays. While x64 is off, a 64-bit array is a NumPy array, since
-        JAX would cut it.
+        JAX would reduce it to 32 bits.
 
     Raises:
         AscendError: the file is missing, damaged, of a newer version, or another kind of file.
@@ -82,23 +90,26 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
         True
     """
     _check_path(path)
-    with naming(path):
+    with errors_with_path(path):
         source = Path(os.path.expanduser(path))
         if not source.is_file():
             raise AscendError("there is no such file; check the path.")
-        with source.open("rb") as file:  # Opened once, since a save may replace it meanwhile.
-            metadata, found = binary.read_header(file)
+        # The file is opened only once, because a concurrent save may replace it.
+        with source.open("rb") as file:
+            metadata, found = binary.read_safetensors_header(file)
             _check_version(metadata.get(_VERSION_KEY))
-            check_fits(size_of(file))
-            tensors = {str(name): _read(stored) for name, stored in found.items()}
+            check_fits(file_size(file))
+            tensors = {str(name): _read_flat(stored) for name, stored in found.items()}
         description = metadata.get(_TREE_KEY, "")
         is_intact = metadata.get(_CHECKSUM_KEY) == _checksum(description, tensors)
         try:
-            tree = _build(json.loads(description), 0, tensors)
+            tree = _decode_tree(json.loads(description), 0, tensors)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise damaged(f"its tree cannot be built ({str(error).rstrip('.'):.200})") from None
+            raise damaged_file_error(
+                f"its tree cannot be built ({str(error).rstrip('.'):.200})"
+            ) from None
         if not is_intact:
-            raise damaged("its contents do not match their checksum")
+            raise damaged_file_error("its contents do not match their checksum")
         return tree
 
 
@@ -108,41 +119,46 @@ def _check_path(path: object) -> None:
 
 
 def _check_replaceable(path: Path) -> None:
-    """Passes an empty file, and one that starts as ours do, even if its end is damaged."""
-    ours = json.dumps({binary.METADATA: {_VERSION_KEY: ""}}).encode().rstrip(b'"}')
+    """Raises an error unless the file is writable, and is empty or from `save_quantized`.
+
+    Only the start of the file is checked, so a file with a damaged end can be replaced.
+    """
+    expected_start = (
+        json.dumps({binary.SAFETENSORS_METADATA_KEY: {_VERSION_KEY: ""}}).encode().rstrip(b'"}')
+    )
     with path.open("rb") as file:
-        start = file.read(8 + len(ours))
+        start = file.read(8 + len(expected_start))
     fix = "Choose another name, or pass force=True to replace it."
-    if start and start[8:] != ours:
+    if start and start[8:] != expected_start:
         raise AscendError(f"it exists, and save_quantized did not write it. {fix}")
     if not path.stat().st_mode & stat.S_IWUSR:
         raise AscendError(f"it is read-only. {fix}")
 
 
-def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:
-    """The JSON for a tree, whose arrays are added to `tensors`."""
+def _encode_tree(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:
+    """Returns the JSON description of a tree, and adds its arrays to `tensors`."""
     from ascendjax._src.quantization.array import QuantizedArray, check_intact, to_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
     where = "tree" + "".join(f"[{key!r}]" for key in keys)
-    if isinstance(x, Mapping | list | tuple) and len(keys) >= MAX_DEPTH:
-        raise AscendError(f"tree holds itself, or is nested over {MAX_DEPTH} deep; flatten it.")
+    if isinstance(x, Mapping | list | tuple) and len(keys) >= _MAX_DEPTH:
+        raise AscendError(f"tree contains itself, or is nested over {_MAX_DEPTH} deep; flatten it.")
     if x is None:
         return {"kind": "none"}
     if isinstance(x, Mapping):
         for key in x:
             if not isinstance(key, str | int):
                 raise AscendError(f"{where} has the key {brief(key)}; use strings or integers.")
-        items = [[key, _describe(x[key], (*keys, key), tensors)] for key in x]
+        items = [[key, _encode_tree(x[key], (*keys, key), tensors)] for key in x]
         made_for = {"made_for": x.made_for} if isinstance(x, Calibrated) else {}
         return {"kind": "dict", "items": items} | made_for
     if isinstance(x, list | tuple):
         if type(x) not in _SEQUENCES.values():
             raise AscendError(f"{where} is a {type(x).__name__}; convert it to a dict.")
-        nodes = [_describe(item, (*keys, i), tensors) for i, item in enumerate(x)]
+        nodes = [_encode_tree(item, (*keys, i), tensors) for i, item in enumerate(x)]
         return {"kind": type(x).__name__, "items": nodes}
     if isinstance(x, QuantizedArray):
-        leaves = {name: _describe(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
+        leaves = {name: _encode_tree(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
         check_intact(x, where)
         fields = to_json((x.quantizer, x.axis, x.k, x.kept, x.axis_source))
         return {"kind": "quantized"} | fields | leaves
@@ -154,20 +170,20 @@ def _describe(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndar
     array = host_array(x, where)
     type_name = dtype_name(array.dtype, f"The dtype of {where}")
     name = _unused_name(keys, tensors)
-    tensors[name] = _packed(array) if type_name in FOUR_BIT else array
+    tensors[name] = _pack_codes(array) if type_name in FOUR_BIT else array
     return {"kind": "array", "tensor": name, "dtype": type_name, "shape": array.shape}
 
 
 def _unused_name(keys: tuple[str | int, ...], taken: Mapping[str, object]) -> str:
-    """A tensor's name. It only helps other tools, since the tree has the keys themselves."""
+    """Returns a unique tensor name. It is for other tools; loading uses the keys in the tree."""
     name = "/".join(map(str, keys)).encode(errors="replace").decode() or "array"
-    while name in taken or name == binary.METADATA:
+    while name in taken or name == binary.SAFETENSORS_METADATA_KEY:
         name += f"#{len(taken)}"
     return name
 
 
-def _packed(codes: np.ndarray) -> np.ndarray:
-    """Two codes a byte, along the last axis if that is even, and otherwise flat."""
+def _pack_codes(codes: np.ndarray) -> np.ndarray:
+    """Packs two codes per byte: along the last axis if its size is even, otherwise flattened."""
     if codes.ndim == 0 or codes.shape[-1] % 2:
         codes = np.concatenate([codes.reshape(-1), np.zeros(codes.size % 2, codes.dtype)])
     return pack_nibbles(codes)
@@ -186,37 +202,39 @@ def _check_version(version: str | None) -> None:
             "it is a safetensors file that save_quantized did not write. Read its tensors with "
             "read_tensor, and wrap them with QuantizedArray.from_codes."
         )
-    if version != str(VERSION):
+    if version != str(_VERSION):
         raise AscendError(
-            f"its format version is {brief(version)}, and this release reads version {VERSION}. "
+            f"its format version is {brief(version)}, and this release reads version {_VERSION}. "
             "If it is newer, upgrade ascendjax."
         )
 
 
-def _read(examine: Callable[[], Stored]) -> np.ndarray:
-    stored = examine()
+def _read_flat(describe_tensor: Callable[[], StoredTensor]) -> np.ndarray:
+    stored = describe_tensor()
     return stored.read_data().view(storage_dtype(str(stored.type)))
 
 
-def _build(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
-    """The tree that a node describes. Each flat tensor is used once, and leaves `tensors`."""
+def _decode_tree(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
+    """Builds the tree that a node describes, and removes each tensor it uses from `tensors`."""
     import jax
 
     from ascendjax._src.quantization.array import QuantizedArray, check_intact, from_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
     kind = node["kind"]
-    if kind in ("dict", *_SEQUENCES) and depth >= MAX_DEPTH:
-        raise AscendError(f"it is nested over {MAX_DEPTH} deep")
+    if kind in ("dict", *_SEQUENCES) and depth >= _MAX_DEPTH:
+        raise AscendError(f"it is nested over {_MAX_DEPTH} deep")
     if kind == "none":
         return None
     if kind == "dict":
-        items = [(key, _build(item, depth + 1, tensors)) for key, item in node["items"]]
+        items = [(key, _decode_tree(item, depth + 1, tensors)) for key, item in node["items"]]
         return Calibrated(str(node["made_for"]), items) if "made_for" in node else dict(items)
     if kind in _SEQUENCES:
-        return _SEQUENCES[kind](_build(item, depth + 1, tensors) for item in node["items"])
+        return _SEQUENCES[kind](_decode_tree(item, depth + 1, tensors) for item in node["items"])
     if kind == "quantized":
-        codes, scale, zero_point = (_build(node[name], depth + 1, tensors) for name in _LEAVES)
+        codes, scale, zero_point = (
+            _decode_tree(node[name], depth + 1, tensors) for name in _LEAVES
+        )
         quantizer, axis, k, kept, source = from_json(node)
         q = QuantizedArray(codes, scale, quantizer, axis, k, kept, zero_point, source)  # type: ignore[arg-type]
         check_intact(q, "A QuantizedArray")

@@ -1,6 +1,7 @@
-"""Tells what kind of file this is. The content decides, as suffixes often lie.
+"""Reads one tensor from a file of any supported format.
 
-Reads one tensor from any of the files that people hold.
+`read_tensor` and `read_file_tensor` check the arguments and select a tensor. `_file_contents`
+detects the format from the content of the file, because suffixes are often wrong.
 """
 
 import codecs
@@ -22,134 +23,46 @@ from ascendjax._src.files.interpret import (
     NZ_LAYOUTS,
     PACKED_TYPES,
     ReadOptions,
+    can_view_as,
     interpret,
-    takes_label,
 )
 from ascendjax._src.files.limits import MAX_AXES, MAX_ELEMENTS, brief, check_fits
-from ascendjax._src.files.stored import Contents, ReadError, Stored, damaged, naming, size_of, span
+from ascendjax._src.files.stored import (
+    FileContents,
+    ReadError,
+    StoredTensor,
+    bytes_reader,
+    damaged_file_error,
+    errors_with_path,
+    file_size,
+)
 from ascendjax._src.files.text import decode_text, dump_tensor_contents, is_dump_tensor_log
 from ascendjax._src.formats.table import dtype_name
 
 _HEAD_BYTES = 2**16
-_BYTES_PER_CHARACTER = 4  # The copies that reading text holds at once.
+_BYTES_PER_CHARACTER = 4  # Reading text keeps this many copies of it in memory.
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
 _TEXT_SUFFIXES = (".txt", ".log", ".csv", ".tsv", ".json")
-_HEADED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+_SUFFIXES_WITH_HEADER = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _ROW_OF_NUMBERS = re.compile(r'^(?=.*[0-9])(?:[-+.,;0-9eE \t"]|nan|inf)+$', re.MULTILINE)
-_SAFETENSORS = re.compile(rb'.{4}\0{4}\{\s*("[^\0]{16}|\}\s*\Z)', re.DOTALL)
+_SAFETENSORS_START = re.compile(rb'.{4}\0{4}\{\s*("[^\0]{16}|\}\s*\Z)', re.DOTALL)
 # A protocol, then a frame, a global, a container or the number that old torch files start with.
-_PICKLE = re.compile(
+_PICKLE_START = re.compile(
     rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02\x03](c[\w.]+\n\w+\n|[}\]]q\0|\x8a\nl\xfc\x9cF)",
     re.DOTALL,
 )
-
-
-def file_contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack) -> Contents:
-    """Lists the tensors in a file of any supported kind.
-
-    The file stays open in `opened`, so header and data are of one file even if a save replaces it.
-    """
-    if path.is_dir():
-        names = sorted(entry.name for entry in path.iterdir())
-        raise AscendError(f"it is a folder; name a file in it. It holds {names[:8]}.")
-    if not path.is_file():
-        raise AscendError(
-            "it is a pipe or a device; save its data to a file first."
-            if path.exists()
-            else "there is no such file; check the path."
-        )
-    file = opened.enter_context(path.open("rb"))
-    size, suffix, head = size_of(file), path.suffix.lower(), file.read(_HEAD_BYTES)
-
-    if head.startswith(binary.MAGIC):
-        return binary.npy_contents(file)
-    if binary.is_atb_dump(head):
-        return binary.atb_contents(file, opened)
-    if head.startswith(b"version https://git-lfs"):
-        raise AscendError("it is a Git LFS pointer, not the data; run `git lfs pull`.")
-    if _SAFETENSORS.match(head) or (suffix == ".safetensors" and head[8:9] == b"{"):
-        return binary.safetensors_contents(file)
-    if _PICKLE.match(head):
-        raise AscendError(
-            "it is a pickle, which could run code when read. Save the tensor with np.save, "
-            "safetensors, or torch.save in its default zip format."
-        )
-    raw: Contents = {None: lambda: Stored(nbytes=size, read_data=span(file, 0, size))}
-    # Raw data can start with a short signature by chance. A size that fits exactly settles it.
-    fits = options.fits(size)
-    if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
-        return _archive_contents(file)
-    if is_dump_tensor_log(head) or (size and suffix in _TEXT_SUFFIXES):
-        return _text_contents(file, options, opened)
-    is_stated_raw = suffix == ".raw" or (suffix == ".bin" and fits)
-    if not is_stated_raw and _may_be_text(head, any_words=suffix != ".bin"):
-        if fits or suffix in _RAW_SUFFIXES:
-            raise AscendError(
-                f"it could be text or raw data: it starts with {head[:24]!r}. "
-                "Give it the suffix .txt if it is text, or .raw if it is raw data."
-            )
-        if suffix not in _HEADED_SUFFIXES:
-            return _text_contents(file, options, opened)
-    if fits:
-        return raw
-    if size == 0:
-        raise AscendError("it is empty; check that the program that writes it ran to the end.")
-    if head.startswith(b"\x1f\x8b\x08"):
-        raise AscendError("it is compressed with gzip; unpack it first.")
-    if suffix in _HEADED_SUFFIXES:
-        raise ReadError(
-            f"its {size} bytes do not start as a {suffix} file does. If they are raw data, give "
-            "a dtype and shape of that size; otherwise copy or write the file again.",
-            option="dtype",
-        )
-    return raw
-
-
-def _may_be_text(head: bytes, *, any_words: bool) -> bool:
-    """Whether a file starts as text with a row of numbers, or with `any_words` as any lines do."""
-    text = decode_text(head).replace("\r", "\n")
-    if tables.CONTROL_CHARACTER.search(text):
-        return False
-    if _ROW_OF_NUMBERS.search(text) and re.search(r"[ \t\n,;]", text):
-        return True
-    # Small 16-bit integers decode as UTF-16. The head may end inside a character.
-    is_encoded = b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return any_words and is_encoded and "\n" in text.lstrip() and "\ufffd" not in text[:-1]
-
-
-def _text_contents(file: BinaryIO, options: ReadOptions, opened: contextlib.ExitStack) -> Contents:
-    check_fits(_BYTES_PER_CHARACTER * size_of(file))
-    path = Path(file.name)
-    file.seek(0)
-    text = re.sub(r"\r+\n|\r", "\n", decode_text(file.read()))
-    if dumps := dump_tensor_contents(text):
-        return dumps
-    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-        return binary.safetensors_index_contents(text, path.parent, opened)
-    return tables.table_contents(text, options, is_csv=path.suffix.lower() in (".csv", ".tsv"))
-
-
-def _archive_contents(file: BinaryIO) -> Contents:
-    with binary.open_zip(file) as archive:
-        members = archive.infolist()
-    if any(member.filename.endswith("/data.pkl") for member in members):
-        return binary.torch_contents(file, members)
-    if len({member.filename for member in members}) < len(members):
-        raise damaged("the archive has two members of one name")
-    return binary.npz_contents(file, members)
-
 
 _NAMES_SHOWN = 8
 
 
 class FileTensor(NamedTuple):
-    """A tensor and what else its file says.
+    """A tensor, with the other information that its file gives.
 
     Attributes:
         array: as `read_tensor` returns it.
-        type: its element type, which for HiFloat8 is not its dtype.
-        caveat: what the file's format has lost.
-        uncertainty: how far that may have moved an element, where it is known.
+        type: its element type. For HiFloat8 this differs from the dtype, which is uint8.
+        caveat: a note for the user, if the file's format has lost information.
+        uncertainty: the largest error that this loss can cause in an element, or 0 if unknown.
         named: whether the file names its tensors.
     """
 
@@ -183,11 +96,11 @@ def read_tensor(
         name: the tensor, in a file that holds several. For DumpTensor text it is the desc, and
             "5.0", "5.1" and so on where desc 5 repeats.
         layout: "fractal_nz", with the matrix's `shape`; "fractal_nz_16" for 32-bit elements in
-            tiles of 16 x 16; or "packed_fp4" or "packed_int4", two codes a byte.
+            tiles of 16 x 16; or "packed_fp4" or "packed_int4", two codes per byte.
 
     Returns:
         A writable NumPy array in C order and native byte order. bfloat16, FP8, E8M0 and FP4 have
-        their ml_dtypes dtype, HiFloat8 codes are uint8, and 64-bit integers are whole.
+        their ml_dtypes dtype, HiFloat8 codes are uint8, and 64-bit integers keep all bits.
 
     Raises:
         AscendError: the file is missing, damaged or unsafe, or contradicts the arguments.
@@ -213,31 +126,34 @@ def read_file_tensor(
     default_dtype: DTypeLike | None = None,
     default_name: str | None = None,
 ) -> FileTensor:
-    """`read_tensor` for callers that apply one dtype or name to files of several kinds.
+    """Like `read_tensor`, but returns a `FileTensor` and accepts defaults.
 
-    `default_dtype` counts only where the file gives no type, holds that type's bit patterns or
-    is text with its values, and `default_name` only where it names its tensors.
+    The defaults are for callers that apply one dtype or name to files of several formats.
+    `default_dtype` is used only if the file gives no type, holds the bit patterns of that type, or
+    is text with values of that type. `default_name` is used only if the file names its tensors.
     """
     if not isinstance(path, str | os.PathLike):
         raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path.")
     options = _read_options(dtype, shape, layout)
-    assumed = options
+    with_default = options
     if options.type is None and default_dtype is not None:
-        assumed = _read_options(default_dtype, shape, layout)
-    with naming(path), contextlib.ExitStack() as opened:
+        with_default = _read_options(default_dtype, shape, layout)
+    with errors_with_path(path), contextlib.ExitStack() as opened:
         file = Path(os.path.expanduser(path))
-        found = file_contents(file, assumed, opened)
-        named = None not in found
-        wanted = str(name) if name is not None else default_name if named else None
+        contents = _file_contents(file, with_default, opened)
+        named = None not in contents
+        wanted = default_name if named else None
+        if name is not None:
+            wanted = str(name)
         try:
-            stored = _pick(found, wanted)
+            stored = _select_tensor(contents, wanted)
         except ReadError as error:
-            if assumed is options or error.option != "dtype":
+            if with_default is options or error.option != "dtype":
                 raise
-            # Text with values that the default cannot hold, such as a golden in float32.
-            stored = _pick(file_contents(file, options, opened), wanted)
-        if takes_label(stored, assumed.type):
-            options = assumed
+            # The file is text with values outside the default dtype, such as a float32 golden.
+            stored = _select_tensor(_file_contents(file, options, opened), wanted)
+        if can_view_as(stored, with_default.type):
+            options = with_default
         return FileTensor(*interpret(stored, options), stored.caveat, stored.uncertainty, named)
 
 
@@ -256,7 +172,7 @@ def _read_options(
         if type_name not in (None, codes):
             raise AscendError(f"layout is {layout!r}, but dtype is {type_name}; use {codes}.")
         type_name = codes
-    sizes = None if shape is None else _sizes(shape)
+    sizes = None if shape is None else _checked_shape(shape)
     if layout in NZ_LAYOUTS and len(sizes or ()) < 2:
         raise AscendError(
             f"shape is {sizes}, but layout {layout!r} needs the matrix's (rows, columns), "
@@ -265,7 +181,8 @@ def _read_options(
     return ReadOptions(type_name, sizes, layout)
 
 
-def _sizes(shape: object) -> tuple[int, ...]:
+def _checked_shape(shape: object) -> tuple[int, ...]:
+    """Checks the caller's shape, and returns it as a tuple."""
     given = shape.tolist() if hasattr(shape, "tolist") else shape
     listed = given if isinstance(given, list | tuple | range) else [given]
     if len(listed) > MAX_AXES or not all(
@@ -278,27 +195,131 @@ def _sizes(shape: object) -> tuple[int, ...]:
     return tuple(static_int("A size in shape", size) for size in listed)
 
 
-def _pick(found: Contents, name: str | None) -> Stored:
-    if name in found:
-        return found[name]()
-    if name is None and len(found) == 1:
-        return next(iter(found.values()))()
-    if not found:
+def _select_tensor(contents: FileContents, name: str | None) -> StoredTensor:
+    """Returns the tensor with this name, or the only tensor if no name is given."""
+    if name in contents:
+        return contents[name]()
+    if name is None and len(contents) == 1:
+        return next(iter(contents.values()))()
+    if not contents:
         raise AscendError("it holds no tensors.")
-    if None in found:
+    if None in contents:
         raise ReadError(
-            f"name is {name!r}, but it holds one nameless tensor; leave name out.", option="name"
+            f"name is {name!r}, but it holds one unnamed tensor; leave name out.", option="name"
         )
-    names = [str(key) for key in found]
+    names = [str(key) for key in contents]
     if name is not None:
         containing = [key for key in names if name.lower() in key.lower()]
-        near = difflib.get_close_matches(name, names, _NAMES_SHOWN, cutoff=0.0)
-        names = list(dict.fromkeys(containing + near + names))
+        similar = difflib.get_close_matches(name, names, _NAMES_SHOWN, cutoff=0.0)
+        names = list(dict.fromkeys(containing + similar + names))
     listed = ", ".join(map(repr, names[:_NAMES_SHOWN]))
     if len(names) > _NAMES_SHOWN:
         listed += f" and {len(names) - _NAMES_SHOWN} more"
     if name is None:
         raise ReadError(f"it holds {len(names)} tensors; give a name: {listed}.", option="name")
     raise ReadError(
-        f"it has no tensor named {name!r}. Nearest first, it has {listed}.", option="name"
+        f"it has no tensor named {name!r}. The most similar names are {listed}.", option="name"
     )
+
+
+def _file_contents(path: Path, options: ReadOptions, opened: contextlib.ExitStack) -> FileContents:
+    """Detects the format of a file, and lists its tensors.
+
+    The file stays open in `opened`. So the header and the data come from the same file, even if a
+    concurrent save replaces it.
+    """
+    if path.is_dir():
+        names = sorted(entry.name for entry in path.iterdir())
+        raise AscendError(f"it is a folder; pass a file in it. It holds {names[:8]}.")
+    if not path.is_file():
+        raise AscendError(
+            "it is a pipe or a device; save its data to a file first."
+            if path.exists()
+            else "there is no such file; check the path."
+        )
+    file = opened.enter_context(path.open("rb"))
+    size, suffix, head = file_size(file), path.suffix.lower(), file.read(_HEAD_BYTES)
+
+    if head.startswith(binary.NPY_MAGIC):
+        return binary.npy_contents(file)
+    if binary.is_atb_dump(head):
+        return binary.atb_contents(file, opened)
+    if head.startswith(b"version https://git-lfs"):
+        raise AscendError("it is a Git LFS pointer, not the data; run `git lfs pull`.")
+    if _SAFETENSORS_START.match(head) or (suffix == ".safetensors" and head[8:9] == b"{"):
+        return binary.safetensors_contents(file)
+    if _PICKLE_START.match(head):
+        raise AscendError(
+            "it is a pickle, which could run code when read. Save the tensor with np.save, "
+            "safetensors, or torch.save in its default zip format."
+        )
+    raw: FileContents = {
+        None: lambda: StoredTensor(nbytes=size, read_data=bytes_reader(file, 0, size))
+    }
+    # Raw data can start with a short signature by chance. An exact size shows that it is raw.
+    fits = options.fits(size)
+    if head.startswith((b"PK\3\4", b"PK\5\6")) and not (fits and suffix in _RAW_SUFFIXES):
+        return _archive_contents(file)
+    if is_dump_tensor_log(head) or (size and suffix in _TEXT_SUFFIXES):
+        return _text_contents(file, options, opened)
+    is_known_raw = suffix == ".raw" or (suffix == ".bin" and fits)
+    if not is_known_raw and _may_be_text(head, any_words=suffix != ".bin"):
+        if fits or suffix in _RAW_SUFFIXES:
+            raise AscendError(
+                f"it could be text or raw data: it starts with {head[:24]!r}. "
+                "Give it the suffix .txt if it is text, or .raw if it is raw data."
+            )
+        if suffix not in _SUFFIXES_WITH_HEADER:
+            return _text_contents(file, options, opened)
+    if fits:
+        return raw
+    if size == 0:
+        raise AscendError("it is empty; check that the program that writes it ran to the end.")
+    if head.startswith(b"\x1f\x8b\x08"):
+        raise AscendError("it is compressed with gzip; unpack it first.")
+    if suffix in _SUFFIXES_WITH_HEADER:
+        raise ReadError(
+            f"its {size} bytes do not start as a {suffix} file does. If they are raw data, give "
+            "a dtype and shape of that size; otherwise copy or write the file again.",
+            option="dtype",
+        )
+    return raw
+
+
+def _may_be_text(head: bytes, *, any_words: bool) -> bool:
+    """Returns whether the start of a file looks like text that has a row of numbers.
+
+    With `any_words`, lines of any text are enough.
+    """
+    text = decode_text(head).replace("\r", "\n")
+    if tables.CONTROL_CHARACTER.search(text):
+        return False
+    if _ROW_OF_NUMBERS.search(text) and re.search(r"[ \t\n,;]", text):
+        return True
+    # Small 16-bit integers decode as UTF-16. The head may end inside a character.
+    is_encoded = b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return any_words and is_encoded and "\n" in text.lstrip() and "\ufffd" not in text[:-1]
+
+
+def _text_contents(
+    file: BinaryIO, options: ReadOptions, opened: contextlib.ExitStack
+) -> FileContents:
+    check_fits(_BYTES_PER_CHARACTER * file_size(file))
+    path = Path(file.name)
+    file.seek(0)
+    text = re.sub(r"\r+\n|\r", "\n", decode_text(file.read()))
+    if dumps := dump_tensor_contents(text):
+        return dumps
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        return binary.safetensors_index_contents(text, path.parent, opened)
+    return tables.table_contents(text, options, is_csv=path.suffix.lower() in (".csv", ".tsv"))
+
+
+def _archive_contents(file: BinaryIO) -> FileContents:
+    with binary.open_zip(file) as archive:
+        members = archive.infolist()
+    if any(member.filename.endswith("/data.pkl") for member in members):
+        return binary.torch_contents(file, members)
+    if len({member.filename for member in members}) < len(members):
+        raise damaged_file_error("the archive has two members of one name")
+    return binary.npz_contents(file, members)

@@ -1,6 +1,7 @@
-"""What a file says about a tensor, before any of its data is read.
+"""`StoredTensor`, which describes a tensor in a file before its data is read.
 
-Elements that a file holds in a wider type than their own, as after `y.float().numpy()`.
+The checks and errors that all readers share come after it. The last functions convert values that
+were saved in a wider type, as by `y.float().numpy()`, back to their own type.
 """
 
 import contextlib
@@ -18,33 +19,11 @@ from ascendjax._src.files.limits import shape_is_within_limits
 from ascendjax._src.formats.table import FORMATS, is_float, storage_dtype, values_of
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 
-
-class ReadError(AscendError):
-    """A refused file. `option` is the argument that may cure it, so a command can name its flag."""
-
-    def __init__(
-        self, message: str, option: Literal["dtype", "name", "layout"] | None = None
-    ) -> None:
-        super().__init__(message)
-        self.option = option
-
-
-@contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Turns whatever stops a file from being read into a refusal that starts with its path."""
-    try:
-        yield
-    except AscendError as error:
-        option = error.option if isinstance(error, ReadError) else None
-        raise ReadError(f"{os.fspath(path)}: {error}", option) from None
-    except OSError as error:
-        raise AscendError(f"{os.fspath(path)}: {error.strerror or error}.") from None
-    except MemoryError:
-        raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
+_SIGNED_INTEGERS = ("int8", "int16", "int32", "int64")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Stored:
+class StoredTensor:
     """One tensor in a file. Its reader has checked that the file holds what the header claims.
 
     Attributes:
@@ -54,9 +33,9 @@ class Stored:
         shape: None where the file does not say.
         itemsize: the width of an element whose type the file does not name.
         layout: "fractal_nz" or "packed_fp4", where the file says so.
-        disk_bytes: the room that the data takes in the file, where that may be less than nbytes.
-        caveat: what the file's format has lost.
-        uncertainty: how far that may have moved an element, where it is known.
+        disk_bytes: the size of the data in the file, where that may be less than nbytes.
+        caveat: a note for the user, if the file's format has lost information.
+        uncertainty: the largest error that this loss can cause in an element, or 0 if unknown.
     """
 
     nbytes: int
@@ -70,82 +49,104 @@ class Stored:
     uncertainty: float = 0.0
 
 
-# A tensor is examined only once it is picked, so an odd one does not spoil its neighbours.
-# A file that holds one nameless tensor lists it under None.
-Contents = Mapping[str | None, Callable[[], Stored]]
+# The tensors of a file, by name. A single unnamed tensor is listed under None. Each is checked only
+# when it is selected, so one unsupported tensor does not prevent reading the others.
+FileContents = Mapping[str | None, Callable[[], StoredTensor]]
+
+
+class ReadError(AscendError):
+    """An error in reading a file.
+
+    `option` is the argument that may fix it, so that a command can name the matching flag.
+    """
+
+    def __init__(
+        self, message: str, option: Literal["dtype", "name", "layout"] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+@contextlib.contextmanager
+def errors_with_path(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns any error in reading a file into an AscendError that starts with the path."""
+    try:
+        yield
+    except AscendError as error:
+        option = error.option if isinstance(error, ReadError) else None
+        raise ReadError(f"{os.fspath(path)}: {error}", option) from None
+    except OSError as error:
+        raise AscendError(f"{os.fspath(path)}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
 
 
 def header_shape(sizes: object) -> tuple[int, ...]:
-    """Checks a shape that a header gives."""
+    """Checks a shape from a file's header, and returns it as a tuple."""
     if not (
         isinstance(sizes, list | tuple)
         and all(type(size) is int and size >= 0 for size in sizes)
         and shape_is_within_limits(sizes)
     ):
-        raise damaged(f"its header gives the shape {sizes!r:.80}")
+        raise damaged_file_error(f"its header gives the shape {sizes!r:.80}")
     return tuple(sizes)
 
 
-def damaged(symptom: str) -> AscendError:
-    """The refusal of a file that contradicts itself."""
-    return AscendError(f"{symptom}. The file is cut short or damaged; copy or write it again.")
+def check_size(claimed: int, actual: int) -> None:
+    """Raises an error if the data does not have the size that its header gives."""
+    if claimed != actual:
+        raise damaged_file_error(
+            f"its header claims {claimed} bytes of data, but it holds {actual}"
+        )
 
 
-def check_size(claimed: int, held: int) -> None:
-    """Refuses data that is not as long as its header says."""
-    if claimed != held:
-        raise damaged(f"its header claims {claimed} bytes of data, but it holds {held}")
+def damaged_file_error(problem: str) -> AscendError:
+    """Returns the error for a file whose contents are inconsistent."""
+    return AscendError(f"{problem}. The file is cut short or damaged; copy or write it again.")
 
 
-def size_of(file: BinaryIO) -> int:
-    """The bytes of an open file. Its path may name another file by now."""
+def file_size(file: BinaryIO) -> int:
+    """Returns the size of an open file. Its path may refer to another file by now."""
     return os.fstat(file.fileno()).st_size
 
 
-def span(file: BinaryIO, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
-    """A function that reads this run of bytes, for `Stored.read_data`."""
-    return functools.partial(_read_span, file, offset, nbytes)
+def bytes_reader(file: BinaryIO, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
+    """Returns a function that reads this range of bytes, for `StoredTensor.read_data`."""
+    return functools.partial(_read_bytes, file, offset, nbytes)
 
 
-def _read_span(file: BinaryIO, offset: int, nbytes: int) -> np.ndarray:
-    file.seek(offset)
-    data = np.fromfile(file, np.uint8, count=nbytes)
-    check_size(nbytes, data.size)
-    return data
-
-
-_SIGNED_INTEGERS = ("int8", "int16", "int32", "int64")
-
-
-def is_widened(own: str | None, asked: str) -> bool:
-    """Whether elements of type `own` may be the values of the narrower type `asked`."""
-    if own is None or _bits(asked) >= _bits(own):
+def is_widened(file_type: str | None, given_type: str) -> bool:
+    """Returns whether elements of type `file_type` can be widened `given_type` values."""
+    if file_type is None or _bits(given_type) >= _bits(file_type):
         return False
-    if asked in FORMATS and FORMATS[asked].kind == "int":
-        return own in (*FLOAT_DTYPES, *_SIGNED_INTEGERS)
-    return is_float(asked) and own in FLOAT_DTYPES
+    if given_type in FORMATS and FORMATS[given_type].kind == "int":
+        return file_type in (*FLOAT_DTYPES, *_SIGNED_INTEGERS)
+    return is_float(given_type) and file_type in FLOAT_DTYPES
 
 
-def narrowed(stored: Stored, asked: str) -> Stored:
-    """The tensor as if it had been saved as `asked`. Reading refuses a value that would change."""
+def narrow_tensor(stored: StoredTensor, given_type: str) -> StoredTensor:
+    """Describes the tensor as if it had been saved as `given_type`.
+
+    Reading its data raises an error if the conversion would change a value.
+    """
     assert stored.type is not None
-    own = storage_dtype(stored.type)
+    file_dtype = storage_dtype(stored.type)
 
     def read_data() -> np.ndarray:
-        values = stored.read_data().view(own)
-        elements = nearest(values, asked)
-        if (changed := differs(elements, asked, values)).any():
+        values = stored.read_data().view(file_dtype)
+        elements = round_to_type(values, given_type)
+        if (changed := differs(elements, given_type, values)).any():
             first = int(changed.argmax())
-            raise cannot_hold(asked, repr(float(values[first])), first, stored.shape)
+            raise unrepresentable_error(given_type, repr(float(values[first])), first, stored.shape)
         return elements.view(np.uint8)
 
-    nbytes = stored.nbytes // own.itemsize * storage_dtype(asked).itemsize
-    return dataclasses.replace(stored, type=asked, nbytes=nbytes, read_data=read_data)
+    nbytes = stored.nbytes // file_dtype.itemsize * storage_dtype(given_type).itemsize
+    return dataclasses.replace(stored, type=given_type, nbytes=nbytes, read_data=read_data)
 
 
 @np.errstate(all="ignore")
-def nearest(values: np.ndarray, type_name: str) -> np.ndarray:
-    """The nearest elements of this type. Where there is none near, the result is arbitrary."""
+def round_to_type(values: np.ndarray, type_name: str) -> np.ndarray:
+    """Rounds values to this type. For a value outside its range, the result is arbitrary."""
     if type_name != "hifloat8":
         wide = values.astype(np.float32) if values.dtype.name == "bfloat16" else values
         return wide.astype(storage_dtype(type_name))
@@ -158,20 +159,29 @@ def nearest(values: np.ndarray, type_name: str) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def differs(elements: np.ndarray, type_name: str, values: np.ndarray) -> np.ndarray:
-    """Where the elements do not have these values. NaN equals NaN."""
-    held, wanted = values_of(elements, type_name), values.astype(np.float64)
-    return (held != wanted) & ~(np.isnan(held) & np.isnan(wanted))
+    """Returns a mask of the elements that differ from these values. NaN equals NaN."""
+    represented, wanted = values_of(elements, type_name), values.astype(np.float64)
+    return (represented != wanted) & ~(np.isnan(represented) & np.isnan(wanted))
 
 
-def cannot_hold(type_name: str, value: str, place: int, shape: tuple[int, ...] | None) -> ReadError:
-    """The refusal of a value, at this place in C order, that the stated type does not have."""
-    index = np.unravel_index(place, shape) if shape and math.prod(shape) else (place,)
+def unrepresentable_error(
+    type_name: str, value: str, flat_index: int, shape: tuple[int, ...] | None
+) -> ReadError:
+    """Returns the error for a value that the type cannot represent. `flat_index` is in C order."""
+    index = np.unravel_index(flat_index, shape) if shape and math.prod(shape) else (flat_index,)
     return ReadError(
         f"dtype is {type_name}, but element {list(map(int, index))} is {value}, which {type_name} "
-        "cannot hold, and nothing is rounded. Save the tensor as the device held it, or give the "
-        "dtype that it had there.",
+        "cannot hold, and nothing is rounded. Save the tensor in the dtype that it had on "
+        "the device, or give that dtype.",
         option="dtype",
     )
+
+
+def _read_bytes(file: BinaryIO, offset: int, nbytes: int) -> np.ndarray:
+    file.seek(offset)
+    data = np.fromfile(file, np.uint8, count=nbytes)
+    check_size(nbytes, data.size)
+    return data
 
 
 def _bits(type_name: str) -> int:

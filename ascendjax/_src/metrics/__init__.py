@@ -1,1 +1,1 @@
-"""How far a tensor is from a golden, and the vendor's standards for that. Imports no JAX."""
+"""Compares a tensor with a golden under the vendor's accuracy standards, without JAX."""

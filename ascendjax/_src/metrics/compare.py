@@ -1,6 +1,7 @@
-"""Measures a tensor against a golden, when only the two are at hand.
+"""`compare`, which measures a tensor against a golden without the operator's inputs.
 
-The result of `compare`, as data and as text.
+Its result types, `Comparison` and `Mismatch`, come first. `standards.py` computes the errors and
+applies the standards.
 """
 
 import dataclasses
@@ -21,11 +22,11 @@ from ascendjax._src.metrics.standards import (
     Scorer,
     StandardName,
     Typed,
+    as_typed_array,
     choose_standard,
     chunks,
     differences,
     refuse_bool,
-    typed,
 )
 from ascendjax._src.vector.addressing import BLOCK_BYTES, REPEAT_BYTES
 
@@ -64,7 +65,7 @@ class Comparison:
 
     Attributes:
         verdict: "pass" if `standard` passes and every NaN and Inf matches, else "fail". Unless a
-            standard was named, a gross error fails too.
+            standard was named, it is also "fail" if `has_gross_error` is true.
         standard: the name of the standard that decided.
         standards: each standard's `.verdict` and `.reason`, by name.
         shape, actual_dtype, golden_dtype: what was compared.
@@ -72,10 +73,12 @@ class Comparison:
         nonfinite_mismatches: those of them with a NaN or Inf on either side.
         has_gross_error: whether an error, beyond a correct rounding, is above a quarter of both
             its own golden value and the golden's root mean square.
-        max_abs_error, mean_abs_error, rmse: of |actual - golden|.
-        max_rel_error, mean_rel_error: of that over |golden| + 1e-7; the vendor's MARE and MERE.
-        max_ulp_error, mean_ulp_error: of that over the spacing of actual's type at golden.
-        cosine: of the angle between the two; NaN if only one is all zero.
+        max_abs_error, mean_abs_error, rmse: statistics of the absolute error |actual - golden|.
+        max_rel_error, mean_rel_error: statistics of the absolute error divided by |golden| + 1e-7.
+            The vendor calls them MARE and MERE.
+        max_ulp_error, mean_ulp_error: statistics of the absolute error divided by the spacing of
+            actual's type at golden.
+        cosine: the cosine similarity of the two tensors. It is NaN if only one is all zero.
         worst: the largest absolute errors, NaN and Inf first; for integers, the first mismatches.
         lanes: for integers, every lane that has a mismatch in some repeat.
 
@@ -109,7 +112,7 @@ class Comparison:
         refuse_bool("A comparison")
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, fit for strict JSON: NaN and Inf become "nan", "inf" and "-inf"."""
+        """Returns the fields as strict JSON data: NaN and Inf become "nan", "inf" and "-inf"."""
         return jsonable(self)
 
     def __str__(self) -> str:
@@ -119,7 +122,7 @@ class Comparison:
         ]
         if self.nonfinite_mismatches:
             lines.append(
-                f"{self.nonfinite_mismatches} of them by a NaN or Inf, which always fails; "
+                f"{self.nonfinite_mismatches} of them have a NaN or Inf, which always fails; "
                 "the errors below leave those out"
             )
         if not is_float(self.actual_dtype):
@@ -148,10 +151,12 @@ class Comparison:
             )
             for x in self.worst
         ]
-        lines += [*_table(errors), f"cosine {self.cosine:.8f}, RMSE {self.rmse:.4g}"]
-        lines += _table([("standard", "verdict", "figures (limits)"), *outcomes])
+        lines += [*_format_table(errors), f"cosine {self.cosine:.8f}, RMSE {self.rmse:.4g}"]
+        lines += _format_table([("standard", "verdict", "figures (limits)"), *outcomes])
         if worst:
-            lines += _table([("worst", "actual", "golden", "absolute", "relative", "ULP"), *worst])
+            lines += _format_table(
+                [("worst", "actual", "golden", "absolute", "relative", "ULP"), *worst]
+            )
         return "\n".join(lines)
 
     def _integer_lines(self) -> list[str]:
@@ -159,10 +164,11 @@ class Comparison:
             return []
         rows = [("index", "repeat", "block", "lane", "actual", "golden")]
         for x in self.worst:
-            actual, golden = _with_bits(x.actual, self.actual_dtype), x.golden
-            place = (str(list(x.index)), str(x.repeat), str(x.block), str(x.lane))
-            rows.append((*place, actual, _with_bits(golden, self.golden_dtype)))
-        lines = [f"lanes with a mismatch: {_runs(self.lanes)}", *_table(rows)]
+            actual = _format_with_bits(x.actual, self.actual_dtype)
+            golden = _format_with_bits(x.golden, self.golden_dtype)
+            position = (str(list(x.index)), str(x.repeat), str(x.block), str(x.lane))
+            rows.append((*position, actual, golden))
+        lines = [f"lanes with a mismatch: {_format_ranges(self.lanes)}", *_format_table(rows)]
         if hidden := self.mismatches - len(self.worst):
             lines.append(f"and {hidden} more; set worst to {self.mismatches} to list them all")
         return lines
@@ -183,7 +189,7 @@ def compare(
     |golden| + 1e-7, and the error in ULP by the spacing of actual's type at golden. Integers are
     compared exactly, 64-bit ones too. NaN matches NaN, Inf matches Inf of its sign, and -0 matches
     0; any other NaN or Inf fails. It runs on the host, in chunks, so it has no gradient and does
-    not work under `jit`. Where the operator's inputs are at hand, `verify` is the better judge.
+    not work under `jit`. If you have the operator's inputs, `verify` is more precise.
 
     Args:
         actual: the device's output, in the device's dtype, which selects each standard's limits.
@@ -208,16 +214,17 @@ def compare(
         >>> result.standards["sample_isclose"].verdict
         'pass'
     """
-    label = None if dtype is None else dtype_name(dtype)
-    codes = label if label in FORMATS and FORMATS[label].kind != "int" else None
+    type_name = None if dtype is None else dtype_name(dtype)
+    code_format = type_name if type_name in FORMATS and FORMATS[type_name].kind != "int" else None
     given = {"actual": actual, "golden": golden}
     if benchmark is not None:
         given["benchmark"] = benchmark
-    tensors = [typed(x, argument, codes) for argument, x in given.items()]
-    if label is not None and label not in (x.type for x in tensors):
+    tensors = [as_typed_array(x, argument, code_format) for argument, x in given.items()]
+    if type_name is not None and type_name not in (x.type for x in tensors):
         raise AscendError(
-            f"dtype is {label}, but actual is {tensors[0].type} and golden is {tensors[1].type}. "
-            "dtype only names the format of uint8 codes; to convert values, use .astype."
+            f"dtype is {type_name}, but actual is {tensors[0].type} and golden is "
+            f"{tensors[1].type}. dtype only names the format of uint8 codes; "
+            "to convert values, use .astype."
         )
     return compare_typed(*tensors, standard=standard, worst=worst)
 
@@ -231,35 +238,37 @@ def compare_typed(
     worst: int = 10,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Comparison:
-    """`compare` for arrays whose types are settled. `progress` counts elements."""
+    """Runs `compare` on arrays with known element types. `progress` counts elements."""
     check_choice("standard", standard, (None, *STANDARDS))
     worst = static_int("worst", worst, 0)
-    others = {"golden": golden} | ({} if benchmark is None else {"benchmark": benchmark})
-    _check_alike(actual, others)
+    others = {"golden": golden}
+    if benchmark is not None:
+        others["benchmark"] = benchmark
+    _check_comparable(actual, others)
 
     scorer = Scorer(actual.type, golden.type)
     lanes = np.zeros(REPEAT_BYTES // actual.array.itemsize, bool)
-    places, severities = np.zeros(0, np.int64), np.zeros(0)
+    flat_indices, severities = np.zeros(0, np.int64), np.zeros(0)
     with np.errstate(all="ignore"):
-        for run in chunks(actual, *others.values()):
+        for chunk in chunks(actual, *others.values()):
             start = scorer.totals.size
-            severity = scorer.add(*run).severity()
+            severity = scorer.add(*chunk).severity()
             if not is_float(actual.type):
                 severity = np.sign(severity)  # All are equally wrong, so the first are listed.
                 lanes[(start + np.flatnonzero(severity)) % lanes.size] = True
             if worst:
                 least_listed = severities[-1] if severities.size == worst else 0
                 new = np.flatnonzero(severity > least_listed)
-                places = np.append(places, start + new)
+                flat_indices = np.append(flat_indices, start + new)
                 severities = np.append(severities, severity[new])
                 kept = np.argsort(-severities, kind="stable")[:worst]
-                places, severities = places[kept], severities[kept]
+                flat_indices, severities = flat_indices[kept], severities[kept]
             progress(start + severity.size, actual.array.size)
-        listed = _mismatches(actual, golden, places)
+        listed = _mismatches(actual, golden, flat_indices)
 
     totals, outcomes = scorer.totals, scorer.outcomes()
     chosen = choose_standard(standard, outcomes)
-    passed = outcomes[chosen].verdict == "pass" and not totals.special_mismatches
+    passed = outcomes[chosen].verdict == "pass" and not totals.nonfinite_mismatches
     if standard is None and totals.has_gross_error:
         passed = False
     return Comparison(
@@ -270,7 +279,7 @@ def compare_typed(
         actual_dtype=actual.type,
         golden_dtype=golden.type,
         mismatches=totals.mismatches,
-        nonfinite_mismatches=totals.special_mismatches,
+        nonfinite_mismatches=totals.nonfinite_mismatches,
         has_gross_error=totals.has_gross_error,
         max_abs_error=totals.max_absolute,
         mean_abs_error=totals.mean(totals.sum_absolute),
@@ -285,7 +294,19 @@ def compare_typed(
     )
 
 
-def _check_alike(actual: Typed, others: dict[str, Typed]) -> None:
+def jsonable(value: object) -> Any:
+    """Converts dataclasses, mappings and tuples to data that strict JSON can represent."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [jsonable(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _check_comparable(actual: Typed, others: dict[str, Typed]) -> None:
+    """Raises an error unless the tensors have one non-empty shape and comparable types."""
     shape = actual.array.shape
     for argument, other in others.items():
         if other.array.shape != shape:
@@ -307,53 +328,45 @@ def _check_alike(actual: Typed, others: dict[str, Typed]) -> None:
         raise AscendError(f"actual has shape {shape}, so there is nothing to compare.")
 
 
-def _mismatches(actual: Typed, golden: Typed, places: np.ndarray) -> tuple[Mismatch, ...]:
-    if not places.size:
+def _mismatches(actual: Typed, golden: Typed, flat_indices: np.ndarray) -> tuple[Mismatch, ...]:
+    """Describes the elements at these flat indices."""
+    if not flat_indices.size:
         return ()
-    pair = [Typed(x.array.flat[places], x.type) for x in (actual, golden)]
-    part = differences(*pair)
+    pair = [Typed(x.array.flat[flat_indices], x.type) for x in (actual, golden)]
+    diff = differences(*pair)
     actuals, goldens = ((x.values() if is_float(x.type) else x.array).tolist() for x in pair)
     absolutes, relatives, ulps = (
-        np.where(part.special_mismatch, np.inf, error).tolist()
-        for error in (part.absolute, part.relative, part.absolute / part.ulp)
+        np.where(diff.nonfinite_mismatch, np.inf, error).tolist()
+        for error in (diff.absolute, diff.relative, diff.absolute / diff.ulp)
     )
     listed = []
-    for i, place in enumerate(places.tolist()):
-        index = tuple(map(int, np.unravel_index(place, actual.array.shape)))
+    for i, position in enumerate(flat_indices.tolist()):
+        index = tuple(map(int, np.unravel_index(position, actual.array.shape)))
         mismatch = Mismatch(index, actuals[i], goldens[i], absolutes[i], relatives[i], ulps[i])
         if not is_float(actual.type):
-            repeat, offset = divmod(place * actual.array.itemsize, REPEAT_BYTES)
+            repeat, offset = divmod(position * actual.array.itemsize, REPEAT_BYTES)
             block, lane = offset // BLOCK_BYTES, offset // actual.array.itemsize
             mismatch = dataclasses.replace(mismatch, repeat=repeat, block=block, lane=lane)
         listed.append(mismatch)
     return tuple(listed)
 
 
-def _with_bits(value: int | float, type_name: str) -> str:
+def _format_with_bits(value: int | float, type_name: str) -> str:
+    """Formats a value. An integer is followed by its bits in hexadecimal."""
     if "int" not in type_name:
         return str(value)
     bits = int(type_name.rpartition("int")[2])
     return f"{value} (0x{int(value) % 2**bits:0{bits // 4}x})"
 
 
-def _runs(numbers: Sequence[int]) -> str:
+def _format_ranges(numbers: Sequence[int]) -> str:
+    """Formats sorted numbers as ranges, such as "0 to 3, 7"."""
     groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in group] for _, group in groups]
     return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A blank line, then the rows in aligned columns."""
+def _format_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a blank line, and then the rows in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-
-
-def jsonable(value: object) -> Any:
-    """Turns dataclasses, mappings and tuples into what strict JSON can hold."""
-    if dataclasses.is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        return {key: jsonable(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [jsonable(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
