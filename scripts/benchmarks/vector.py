@@ -1,4 +1,7 @@
-"""Ands on 256 buffers under vmap, against a bare `&` and against NumPy indexing; and sweeps."""
+"""Times `ands` on 256 buffers under vmap against a plain `&` and NumPy indexing.
+
+It also measures the memory of long sweeps of eager calls.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,7 +32,7 @@ SPARSE_FORMS: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
 
 
 def suite() -> Iterator[Comparison | Footprint]:
-    """The dense forms, the masked and strided ones, compile time, and the memory of sweeps."""
+    """Yields the dense, masked and strided forms, the compile time, and the memory of sweeps."""
     yield from _dense()
     yield from _eager()
     for name, (mask, strides) in SPARSE_FORMS.items():
@@ -41,7 +44,7 @@ def suite() -> Iterator[Comparison | Footprint]:
 
 
 def sweep(kind: str) -> None:
-    """Eager calls that all differ in one kind of argument. Only new lengths are compiled."""
+    """Makes eager calls that differ in one kind of argument. Only new lengths are compiled."""
     x, view = np.arange(2**15, dtype=np.uint16), vector.LocalTensor(0, "uint16", 2**15)
     ub = vector.UnifiedBuffer.zeros()
     calls: dict[str, Callable[[int], Any]] = {
@@ -124,10 +127,13 @@ def _masked(mask: Any, repeats: int, strides: tuple[int, ...]) -> Callable[..., 
 
 
 def _compile_time() -> Comparison:
-    def compile_afresh(repeats: int) -> None:
+    def compile_without_cache(repeats: int) -> None:
         jax.clear_caches()
         dst, src = (jax.ShapeDtypeStruct((BUFFERS, n * repeats), jnp.uint16) for n in (128, 256))
         jax.jit(jax.vmap(_masked(100, repeats, (1, 2, 8, 16)))).lower(dst, src).compile()
 
-    contenders = {OURS: lambda: compile_afresh(REPEATS), "one repeat": lambda: compile_afresh(1)}
+    contenders = {
+        OURS: lambda: compile_without_cache(REPEATS),
+        "one repeat": lambda: compile_without_cache(1),
+    }
     return Comparison("ands, compiling 255 repeats", contenders, [Goal(("one repeat",), 2.0)])

@@ -8,8 +8,7 @@ import pytest
 import ascendjax as aj
 from ascendjax._src.formats.table import storage_dtype
 from tests.oracles.numbers import DTYPES, assert_same, raw
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 INT8 = aj.Quantizer("int8", "channel")
 ROUNDINGS = {"rint": "ties_even", "round": "ties_away", "floor": "floor"}
@@ -37,7 +36,9 @@ def quantizer_of(case):
     return aj.Quantizer(params["dst"], "mx", rounding=rounding, scale_rule=rule), params["axis"]
 
 
-@pytest.mark.parametrize("op", ["dynamic_quant", "dynamic_block_quant", "dynamic_mx_quant"])
+@pytest.mark.parametrize(
+    "op", quick_cases(["dynamic_quant", "dynamic_block_quant", "dynamic_mx_quant"], "dynamic_quant")
+)
 def test_quantizers_equal_the_vendors_eagerly_and_under_jit(vectors, op):
     cases, arrays = vectors
     chosen = [case for case in cases if case["op"] == op]
@@ -95,7 +96,10 @@ def test_the_static_quantizer_equals_the_vendors(conformance_dir):
             np.testing.assert_array_equal(codes, a["output"], case["name"], strict=True)
 
 
-@pytest.mark.parametrize(("target", "expected"), [("950", "output"), ("A2", "output_kernel")])
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    quick_cases([("950", "output"), ("A2", "output_kernel")], "A2", name=lambda case: case[0]),
+)
 def test_each_chips_dynamic_quantizer(conformance_dir, target, expected):
     for _, a in sibling_cases(conformance_dir, lambda case: case["op"] == "dynamic_quant"):
         assert (a["output"] != a["output_kernel"]).any()
@@ -117,7 +121,7 @@ def printed(folder, name):
     return json.loads((folder / "printed" / f"{name}.json").read_text())
 
 
-@pytest.mark.parametrize("target", ["950", "A2"])
+@pytest.mark.parametrize("target", quick_cases(["950", "A2"], "950"))
 def test_the_manuals_dynamic_examples(conformance_dir, target):
     case = printed(conformance_dir, "npu_dynamic_quant")
     plain, to_smooth = (np.float16(case[key]).reshape(3, 3) for key in ("x", "x_b"))
@@ -130,7 +134,11 @@ def test_the_manuals_dynamic_examples(conformance_dir, target):
 
 @pytest.mark.parametrize(
     ("key", "dtype", "scale"),
-    [("bf16", "bfloat16", 0.1), ("f32", "float32", 3), ("f16", "float16", 3)],
+    quick_cases(
+        [("bf16", "bfloat16", 0.1), ("f32", "float32", 3), ("f16", "float16", 3)],
+        "bf16",
+        name=lambda case: case[0],
+    ),
 )
 def test_the_manuals_static_examples(conformance_dir, key, dtype, scale):
     case = printed(conformance_dir, "npu_static_quantize")

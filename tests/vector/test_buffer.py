@@ -200,7 +200,7 @@ F, Q = T.reinterpret("float32"), T.reinterpret("int64")
         (lambda: ands(T, np.zeros(256, np.int16)), "src0, in a buffer, is ndarray"),
         (
             lambda: vector.ands(T, T[128], 1, 256, buffer=small()),
-            "count form works exactly in place",
+            "must be the same view as dst or not overlap it",
         ),
         (lambda: vector.ands(T, T, 1, 4), "give the instruction buffer="),
         (lambda: accumulate(F, F, F[128], 0, 0, 8), "dst and src0 overlap across"),

@@ -1,6 +1,7 @@
 """A sweep over a call's static arguments keeps no program for each call, and stays exact."""
 
 import gc
+import itertools
 
 import jax
 import numpy as np
@@ -12,8 +13,10 @@ from ascendjax import vector
 from ascendjax._src.vector import programs
 from ascendjax.vector import LocalTensor, MaskRegister, UnifiedBuffer
 from tests.oracles import vector as oracle
+from tests.selection import quick_cases
 
 STEPS = 12
+FORMS = {"counts": ["count"], "masks": ["mask", "mask", "counter"]}
 # Each is an element type and a lane's result, from the vector sources and then the scalar.
 INSTRUCTIONS = {
     "ands": ("uint16", np.bitwise_and),
@@ -74,11 +77,21 @@ def variant(name, form, i):
     return options | lanes, oracle.schedule(dtype, **lanes), pairs
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("in_buffer", [False, True], ids=["arrays", "buffer"])
-@pytest.mark.parametrize("forms", [["count"], ["mask", "mask", "counter"]], ids=["count", "masks"])
-@pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_new_static_arguments_compile_nothing(rng, compilations, name, forms, in_buffer):
+@pytest.mark.parametrize(
+    ("name", "swept", "storage"),
+    quick_cases(
+        itertools.product(INSTRUCTIONS, FORMS, ["arrays", "buffer"]),
+        "ands-counts-arrays",
+        "ands-masks-arrays",
+        "ands-masks-buffer",
+        "muls-counts-buffer",
+        "duplicate-masks-arrays",
+        "add-masks-buffer",
+        name="-".join,
+    ),
+)
+def test_new_static_arguments_compile_nothing(rng, compilations, name, swept, storage):
+    forms, in_buffer = FORMS[swept], storage == "buffer"
     dtype, lane = INSTRUCTIONS[name]
     memory = rng.integers(0, 999, 3 * 1024).astype(dtype)
     whole = LocalTensor(0, dtype, len(memory))
@@ -157,8 +170,8 @@ def test_calls_that_do_nothing_compile_once(compilations):
 
 
 def test_programs_of_old_shapes_are_freed(monkeypatch):
-    monkeypatch.setattr(programs, "PROGRAMS_KEPT", 2)
-    shift = programs.bounded_jit(lambda by, x: x >> by)
+    monkeypatch.setattr(programs, "MAX_CACHED_PROGRAMS", 2)
+    shift = programs.lru_jit(lambda by, x: x >> by)
 
     def live_after(lengths):
         for length in lengths:

@@ -9,8 +9,7 @@ import ascendjax as aj
 from ascendjax import vector
 from tests.mapping import AXIS
 from tests.oracles.numbers import assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 LOW_HALVES = [0x5555555555555555] * 2
 M, K, N = 8, 256, 6
@@ -25,12 +24,12 @@ def mx_exponents(x, max_exponent):
     return jnp.where(largest == 255, 255, codes).astype(jnp.uint8)
 
 
-def cut_arrays(scales):
+def truncate_arrays(scales):
     h = scales.view(jnp.uint16)
     return aj.ands(h, h, 0xE000, mask=LOW_HALVES, repeat_time=len(h) // 128).view(jnp.float32)
 
 
-def cut_in_a_buffer(scales):
+def truncate_in_a_buffer(scales):
     view = vector.LocalTensor(32, "float32", len(scales))
     h, ub = view.reinterpret("uint16"), vector.UnifiedBuffer.zeros().write(view, scales)
     ub = aj.ands(h, h, 0xE000, mask=LOW_HALVES, repeat_time=len(scales) // 64, buffer=ub)
@@ -38,7 +37,12 @@ def cut_in_a_buffer(scales):
 
 
 @pytest.mark.parametrize(
-    ("format", "max_exponent"), [("float8_e4m3fn", 8), ("float8_e5m2", 15), ("float4_e2m1fn", 2)]
+    ("format", "max_exponent"),
+    quick_cases(
+        [("float8_e4m3fn", 8), ("float8_e5m2", 15), ("float4_e2m1fn", 2)],
+        "float8_e4m3fn",
+        name=lambda case: case[0],
+    ),
 )
 def test_mx_exponents_from_ands_are_those_of_quantize(rng, format, max_exponent):
     ranks, mx = 4, aj.Quantizer(format, "mx")
@@ -64,8 +68,13 @@ def test_mx_exponents_from_ands_are_those_of_quantize(rng, format, max_exponent)
     assert np.isnan(np.float32(y)).reshape(M, N).any(axis=1).nonzero()[0].tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("cut", [cut_arrays, cut_in_a_buffer])
-def test_scales_cut_by_a_bitwise_mask_are_the_950s(rng, cut):
+@pytest.mark.parametrize(
+    "truncate",
+    quick_cases(
+        [truncate_arrays, truncate_in_a_buffer], "truncate_arrays", name=lambda f: f.__name__
+    ),
+)
+def test_scales_truncated_by_a_bitwise_mask_are_the_950s(rng, truncate):
     ranks = 2  # One addition, so the order of the rank sum does not matter.
     x1, x2 = (
         rng.integers(-8, 9, (ranks, *shape)).astype(jnp.float8_e4m3fn) for shape in ((M, K), (K, N))
@@ -77,13 +86,13 @@ def test_scales_cut_by_a_bitwise_mask_are_the_950s(rng, cut):
             options = {"output_dtype": "float32", "target": target, "axis_name": AXIS}
             return aj.matmul_reduce_scatter(x1, x2, x1_scale=a, x2_scale=b, **options)
 
-        scales, own = cut(s1 * s2), (s1[-1:], s2[-1:])
+        scales, own = truncate(s1 * s2), (s1[-1:], s2[-1:])
         by_ands = product(np.ones(1, np.float32), scales[-1:], None)
         return scales, by_ands, product(*own, "950"), product(*own, None)
 
-    scales, by_ands, chip, uncut = jax.pmap(kernel, axis_name=AXIS)(x1, x2, s1, s2)
+    scales, by_ands, chip, untruncated = jax.pmap(kernel, axis_name=AXIS)(x1, x2, s1, s2)
     fraction, exponent = np.frexp(s1 * s2)
     assert_same(scales, np.ldexp(np.trunc(fraction * 2**11), exponent - 11))
     assert_same(scales, aj.aclnn.unpack_scale(aj.aclnn.pack_scale(s1 * s2)))
     assert_same(by_ands, chip)
-    assert (np.asarray(uncut) != np.asarray(chip)).mean() > 0.9
+    assert (np.asarray(untruncated) != np.asarray(chip)).mean() > 0.9

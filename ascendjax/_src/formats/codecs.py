@@ -1,13 +1,11 @@
-"""Casts from floats to the codes of a low-precision format.
+"""Converts floats to the codes of a low-precision format, and codes back to floats.
 
-The values of low-precision codes.
+`encode` and `decode` are the public functions. After them come the functions that other modules
+use, then the encoders of each kind of format, the rounding step that they share, and the decoders.
 
-HiFloat8: a sign, a prefix that gives the exponent's width, the exponent, the mantissa.
-
-The further the exponent is from 0, the fewer mantissa bits remain. The exponent is
-sign-magnitude, so codes are not ordered by value.
-
-The integer steps that the casts share.
+A HiFloat8 code has a sign, a prefix that gives the width of the exponent, the exponent and the
+mantissa. The further the exponent is from 0, the fewer mantissa bits remain. The exponent is
+stored as sign and magnitude, so codes are not ordered by value.
 """
 
 import functools
@@ -36,6 +34,14 @@ from ascendjax._src.formats.table import (
 )
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.meshes import on_any_mesh
+
+_HIFLOAT8 = FORMATS["hifloat8"]
+_HIFLOAT8_IGNORED_BITS = 19
+_HIFLOAT8_UNDERFLOW_BITS = np.float32(2.0**-23).view(np.int32)
+
+
+# A significand has 24 bits, so all longer shifts round the same way. 1 << 30 still fits int32.
+_MAX_SHIFT = 30
 
 
 def encode(
@@ -84,119 +90,6 @@ def encode(
     return _encode(values, spec, saturate, mode, key)
 
 
-def _round_to_odd(x: Array) -> Array:
-    """Float64 to float32: of two neighbours, the odd one, which no later rounding can notice."""
-    xp = x.__array_namespace__()
-    with np.errstate(over="ignore"):
-        near = x.astype(np.float32)
-    error = xp.abs(near.astype(np.float64)) - xp.abs(xp.where(xp.isfinite(x), x, 0))
-    inexact = xp.isfinite(x) & (error != 0)
-    toward_zero = near.view(np.int32) - (error > 0).astype(np.int32)
-    return xp.where(inexact, (toward_zero | 1).view(np.float32), near)
-
-
-def _integers_as_float32(x: Array) -> Array:
-    """The leading 24 bits or fewer of each, the last of them set if any that follows was.
-
-    So a later rounding gives what it would give the integer. NumPy input stays on the host, as JAX
-    would cut int64 to its low half.
-    """
-    xp = x.__array_namespace__()
-    _, length = xp.frexp(x.astype(np.float32))
-    dropped = xp.maximum(length - 24, 0).astype(x.dtype)
-    kept = x >> dropped
-    is_inexact = kept << dropped != x
-    return ((kept | is_inexact.astype(x.dtype)) << dropped).astype(np.float32)
-
-
-@on_any_mesh()
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _encode(
-    x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
-) -> jax.Array:
-    x = refuse_gradient(x, "encode has no gradient. For a straight-through one, use fake_quantize.")
-    return cast(exact.opaque(x), format, saturate, rounding, key)
-
-
-def cast(
-    x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
-) -> jax.Array:
-    """`encode` on checked arguments, free to fuse with what computes `x`."""
-    if format.kind == "hifloat8":
-        return encode_hifloat8(x, saturate, rounding, key)
-    bits = exact.to_bits(exact.widen(x))
-    if format.kind == "int":
-        return _encode_int(bits, format, saturate, rounding, key)
-    if format.kind == "exponent":
-        return codes_from_bytes(_encode_e8m0(bits, saturate, rounding, key), format)
-    return codes_from_bytes(_encode_minifloat(bits, format, saturate, rounding, key), format)
-
-
-def _encode_minifloat(
-    bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
-) -> jax.Array:
-    magnitude = bits & exact.MAGNITUDE
-    if rounding == "ties_even":
-        code = _nearest_code(magnitude, format)
-    else:
-        step = jnp.maximum((magnitude >> 23) - (127 + format.mantissa_bits), format.min_exponent)
-        count = round_magnitude(bits, step, rounding, key)
-        code = ((step - format.min_exponent) << format.mantissa_bits) + count
-    sign = lax.shift_right_logical(bits & exact.SIGN, np.int32(32 - format.bits))
-    is_nan = magnitude > exact.INFINITY
-    if saturate or format.nan_code is None or format.overflow_code is None:
-        max_code = int(np.array(format.max, format.dtype).view(np.uint8))
-        code = jnp.where(is_nan, 0, jnp.minimum(code, max_code) | sign)
-    else:
-        code = jnp.where(is_nan, format.nan_code, jnp.minimum(code, format.overflow_code)) | sign
-    return code.astype(jnp.uint8)
-
-
-def _nearest_code(magnitude: jax.Array, format: Format) -> jax.Array:
-    """Ties to even with constant shifts only, which is twice as fast."""
-    least_field = 127 + format.min_exponent + format.mantissa_bits
-    normal = exact.shift_ties_even(magnitude, 23 - format.mantissa_bits)
-    # Adding a number whose last bit is the format's least value rounds to a multiple of that.
-    anchor = np.float32(2.0 ** (format.min_exponent + 23))
-    subnormal = exact.to_bits(exact.from_bits(magnitude) + anchor) - anchor.view(np.int32)
-    is_subnormal = magnitude < least_field << 23
-    return jnp.where(is_subnormal, subnormal, normal - ((least_field - 1) << format.mantissa_bits))
-
-
-def _encode_e8m0(
-    bits: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
-) -> jax.Array:
-    magnitude = bits & exact.MAGNITUDE
-    field = magnitude >> 23
-    count = round_magnitude(magnitude, field - E8M0_BIAS, rounding, key)
-    code = jnp.maximum(field + count - 1, 0)
-    if saturate:
-        code = jnp.where(magnitude > exact.INFINITY, E8M0_NAN, jnp.minimum(code, E8M0_NAN - 1))
-    else:
-        code = jnp.where(bits <= 0, E8M0_NAN, jnp.minimum(code, E8M0_NAN))
-    return code.astype(jnp.uint8)
-
-
-def _encode_int(
-    bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
-) -> jax.Array:
-    if saturate and rounding == "ties_even":  # The usual case, in a fifth of the operations.
-        # A float32 this large is whole, so the sum is rounded, and has the code in its low byte.
-        total = exact.from_bits(bits).clip(format.min, format.max) + np.float32(1.5 * 2**23)
-        low_byte = jnp.where(jnp.isnan(total), 0, exact.to_bits(total)).astype(jnp.int8)
-        return low_byte.astype(format.dtype)
-    magnitude = bits & exact.MAGNITUDE
-    size, top = exact.from_bits(magnitude), int(format.max)
-    # From 2**23 on every float32 is whole, and from 2**31 on a multiple of 256.
-    whole = jnp.where(size < 2.0**31, size, 0).astype(jnp.int32)
-    count = jnp.where(size < 2.0**23, round_magnitude(bits, 0, rounding, key), whole)
-    clamps = size >= top + 1 if saturate else magnitude == exact.INFINITY
-    count = jnp.where(clamps, top + 1, count)
-    positive = jnp.where(clamps | saturate, count.clip(max=top), count)
-    value = jnp.where(bits < 0, -count, positive)
-    return jnp.where(magnitude > exact.INFINITY, 0, value).astype(format.dtype)
-
-
 def decode(codes: ArrayLike, format: DTypeLike | None = None) -> jax.Array:
     """Returns the float32 value of each code, exactly.
 
@@ -217,14 +110,22 @@ def decode(codes: ArrayLike, format: DTypeLike | None = None) -> jax.Array:
     return _decode(plain_codes(given), get_format(name, "The type of codes"))
 
 
-@on_any_mesh()
-@functools.partial(jax.jit, static_argnums=1)
-def _decode(codes: jax.Array, format: Format) -> jax.Array:
-    return element_values(exact.opaque(codes), format.name)
+def cast(
+    x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    """Encodes as `encode` does, without checks. XLA may fuse it with the computation of `x`."""
+    if format.kind == "hifloat8":
+        return _encode_hifloat8(x, saturate, rounding, key)
+    bits = exact.to_bits(exact.widen(x))
+    if format.kind == "int":
+        return _encode_int(bits, format, saturate, rounding, key)
+    if format.kind == "exponent":
+        return codes_from_bytes(_encode_e8m0(bits, saturate, rounding, key), format)
+    return codes_from_bytes(_encode_minifloat(bits, format, saturate, rounding, key), format)
 
 
 def element_values(x: jax.Array, name: str) -> jax.Array:
-    """Widens an array whose elements have type `name`, a format or a wide float, to float32."""
+    """Returns `x` as float32. `name` is its element type: a format or a wide float type."""
     if name not in FORMATS:
         return exact.widen(x)
     x = refuse_code_gradient(x, name)
@@ -236,33 +137,13 @@ def element_values(x: jax.Array, name: str) -> jax.Array:
         return _e8m0_values(codes)
     if format.kind == "minifloat":
         return _minifloat_values(codes, format)
-    table = np.full(256, exact.NAN)  # A byte that is no code of a 4-bit format gives NaN.
+    table = np.full(256, exact.NAN)  # A byte that is not a valid 4-bit code gives NaN.
     table[: 2**format.bits] = format.values()
     return look_up(table, codes)
 
 
-def _e8m0_values(codes: jax.Array) -> jax.Array:
-    """A code is a float32's exponent field, but for code 0, whose 2**-127 is subnormal."""
-    bits = jnp.maximum(codes.astype(jnp.int32) << 23, exact.IMPLICIT_ONE >> 1)
-    return jnp.where(codes == E8M0_NAN, exact.NAN, exact.from_bits(bits))
-
-
-def _minifloat_values(codes: jax.Array, format: Format) -> jax.Array:
-    """Moves the fields into a float16: XLA's own conversion is half as fast (CPU, JAX 0.10)."""
-    spare, fields = 8 - format.bits, 2 ** (format.bits - 1) - 1
-    shift = 10 - format.mantissa_bits
-    sign_and_fields = np.int16(-0x8000 | fields << shift)
-    signed = (codes << spare).view(jnp.int8).astype(jnp.int16)
-    half = (signed << (shift - spare)) & sign_and_fields
-    # Code 1 has become the float16 2**(shift - 24), and must be 2**min_exponent.
-    rebias = 2.0 ** (format.min_exponent + 24 - shift)
-    values = half.view(jnp.float16).astype(jnp.float32) * rebias
-    is_nan = codes >> format.bits != 0 if spare else codes & fields == format.nan_code
-    return jnp.where(is_nan, exact.NAN, values)
-
-
 def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
-    """Returns `x`, which cannot then be differentiated if it holds the codes of a format."""
+    """Returns `x`. If `name` is a format, differentiating the result raises an error."""
     message = (
         f"{name} codes have no gradient: it would be rounded to {name}. Differentiate with respect "
         "to the scale alone, or keep the values in floats and use fake_quantize or a layer."
@@ -271,21 +152,24 @@ def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
 
 
 def packed_by_mistake(codes: Array, name: str) -> Array | Literal[False]:
-    """Marks bytes that hold two 4-bit codes. Traced ones cannot be refused, so they become NaN."""
+    """Marks the bytes that hold two 4-bit codes instead of one.
+
+    Traced values cannot be refused, so callers turn the marked elements into NaN.
+    """
     return codes > 15 if may_be_packed(codes.dtype, name) else False
 
 
 def check_unpacked(codes: object, name: str, argument: str) -> None:
-    """Refuses packed 4-bit codes where the values are known."""
+    """Refuses packed 4-bit codes, unless their values are traced."""
     if is_known(codes) and may_be_packed(codes.dtype, name):
         refuse_packed(np.asarray(codes), name, argument)
 
 
 def bytes_from_codes(x: jax.Array) -> jax.Array:
-    """The uint8 bit patterns of FP8, FP4 and int4. Other arrays stay as they are.
+    """Returns the uint8 bit patterns of FP8, FP4 and int4 codes, and other arrays unchanged.
 
-    Move codes as bytes: XLA on CPU converts FP8 even to select, pad or join it, and so rewrites
-    E5M2's NaN code 0x7D as 0x7F (JAX 0.10) or 0x7E (JAX 0.12).
+    Codes must be moved as bytes. XLA on CPU converts FP8 even to select, pad or concatenate it,
+    which changes E5M2's NaN code 0x7D to 0x7F (JAX 0.10) or 0x7E (JAX 0.12).
     """
     if x.dtype.name in FOUR_BIT:
         return x.view(jnp.uint4).astype(jnp.uint8)
@@ -293,97 +177,191 @@ def bytes_from_codes(x: jax.Array) -> jax.Array:
 
 
 def codes_from_bytes(x: jax.Array, format: Format) -> jax.Array:
-    """Gives uint8 bit patterns, one code each, the format's dtype."""
+    """Converts uint8 bit patterns, with one code in each, to the format's dtype."""
     if x.dtype == format.dtype:
         return x
     return lax.bitcast_convert_type(x.astype(jnp.uint4) if format.bits == 4 else x, format.dtype)
 
 
 def plain_codes(x: Array) -> Array:
-    """Views an array of en_dtypes' hifloat8, which JAX refuses, as its uint8 codes."""
+    """Views an array of en_dtypes' hifloat8, which JAX does not accept, as uint8 codes."""
     return x.view(np.uint8) if x.dtype.name == "hifloat8" else x
 
 
-_FORMAT = FORMATS["hifloat8"]
-_IGNORED_BITS = 19
-_UNDERFLOW_BITS = np.float32(2.0**-23).view(np.int32)
+@on_any_mesh()
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _encode(
+    x: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    x = refuse_gradient(x, "encode has no gradient. For a straight-through one, use fake_quantize.")
+    return cast(exact.opaque(x), format, saturate, rounding, key)
 
 
-def _step(exponent: jax.Array) -> jax.Array:
-    """log2 of the distance between values that have this exponent."""
+def _round_to_odd(x: Array) -> Array:
+    """Rounds float64 to the odd float32 neighbour, so that a later rounding stays correct."""
+    xp = x.__array_namespace__()
+    with np.errstate(over="ignore"):
+        nearest = x.astype(np.float32)
+    error = xp.abs(nearest.astype(np.float64)) - xp.abs(xp.where(xp.isfinite(x), x, 0))
+    inexact = xp.isfinite(x) & (error != 0)
+    toward_zero = nearest.view(np.int32) - (error > 0).astype(np.int32)
+    return xp.where(inexact, (toward_zero | 1).view(np.float32), nearest)
+
+
+def _integers_as_float32(x: Array) -> Array:
+    """Converts integers to float32 with round-to-odd, so that a later rounding stays correct.
+
+    It keeps at most the leading 24 bits, and sets the last one if any dropped bit was set. NumPy
+    input stays on the host, because JAX would truncate int64 to its low 32 bits.
+    """
+    xp = x.__array_namespace__()
+    _, length = xp.frexp(x.astype(np.float32))
+    dropped = xp.maximum(length - 24, 0).astype(x.dtype)
+    kept = x >> dropped
+    is_inexact = kept << dropped != x
+    return ((kept | is_inexact.astype(x.dtype)) << dropped).astype(np.float32)
+
+
+def _encode_minifloat(
+    bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    magnitude = bits & exact.MAGNITUDE
+    if rounding == "ties_even":
+        code = _minifloat_code_ties_even(magnitude, format)
+    else:
+        step = jnp.maximum((magnitude >> 23) - (127 + format.mantissa_bits), format.min_exponent)
+        count = _round_magnitude(bits, step, rounding, key)
+        code = ((step - format.min_exponent) << format.mantissa_bits) + count
+    sign = lax.shift_right_logical(bits & exact.SIGN, np.int32(32 - format.bits))
+    is_nan = magnitude > exact.INFINITY
+    if saturate or format.nan_code is None or format.overflow_code is None:
+        max_code = int(np.array(format.max, format.dtype).view(np.uint8))
+        code = jnp.where(is_nan, 0, jnp.minimum(code, max_code) | sign)
+    else:
+        code = jnp.where(is_nan, format.nan_code, jnp.minimum(code, format.overflow_code)) | sign
+    return code.astype(jnp.uint8)
+
+
+def _minifloat_code_ties_even(magnitude: jax.Array, format: Format) -> jax.Array:
+    """Rounds ties to even with constant shifts, twice as fast as the general method."""
+    min_normal_field = 127 + format.min_exponent + format.mantissa_bits
+    normal = exact.shift_ties_even(magnitude, 23 - format.mantissa_bits)
+    # The ulp of `offset` is the format's smallest value, so the sum is rounded to a multiple of it.
+    offset = np.float32(2.0 ** (format.min_exponent + 23))
+    subnormal = exact.to_bits(exact.from_bits(magnitude) + offset) - offset.view(np.int32)
+    is_subnormal = magnitude < min_normal_field << 23
+    return jnp.where(
+        is_subnormal, subnormal, normal - ((min_normal_field - 1) << format.mantissa_bits)
+    )
+
+
+def _encode_e8m0(
+    bits: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    magnitude = bits & exact.MAGNITUDE
+    field = magnitude >> 23
+    count = _round_magnitude(magnitude, field - E8M0_BIAS, rounding, key)
+    code = jnp.maximum(field + count - 1, 0)
+    if saturate:
+        code = jnp.where(magnitude > exact.INFINITY, E8M0_NAN, jnp.minimum(code, E8M0_NAN - 1))
+    else:
+        code = jnp.where(bits <= 0, E8M0_NAN, jnp.minimum(code, E8M0_NAN))
+    return code.astype(jnp.uint8)
+
+
+def _encode_int(
+    bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    if saturate and rounding == "ties_even":  # The usual case, in a fifth of the operations.
+        # A float32 this large is an integer, so the sum is rounded and its low byte is the code.
+        total = exact.from_bits(bits).clip(format.min, format.max) + np.float32(1.5 * 2**23)
+        low_byte = jnp.where(jnp.isnan(total), 0, exact.to_bits(total)).astype(jnp.int8)
+        return low_byte.astype(format.dtype)
+    magnitude = bits & exact.MAGNITUDE
+    size, max_code = exact.from_bits(magnitude), int(format.max)
+    # Every float32 from 2**23 up is an integer, and from 2**31 up it is a multiple of 256.
+    whole = jnp.where(size < 2.0**31, size, 0).astype(jnp.int32)
+    count = jnp.where(size < 2.0**23, _round_magnitude(bits, 0, rounding, key), whole)
+    clamps = (size >= max_code + 1) if saturate else (magnitude == exact.INFINITY)
+    count = jnp.where(clamps, max_code + 1, count)
+    positive = jnp.where(clamps | saturate, count.clip(max=max_code), count)
+    value = jnp.where(bits < 0, -count, positive)
+    return jnp.where(magnitude > exact.INFINITY, 0, value).astype(format.dtype)
+
+
+def _encode_hifloat8(
+    x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
+) -> jax.Array:
+    """Rounds float16, bfloat16 or float32 values to uint8 codes."""
+    wide = exact.widen(x)
+    bits = exact.to_bits(wide) if rounding == "ties_away" else _round_to_hifloat8(x, rounding, key)
+    top_bits = lax.shift_right_logical(bits, np.int32(_HIFLOAT8_IGNORED_BITS))
+    code = look_up(_hifloat8_code_table(saturate), top_bits)
+    return jnp.where(jnp.isnan(wide), np.uint8(0 if saturate else 0x80), code)
+
+
+def _round_to_hifloat8(x: jax.Array, rounding: str, key: jax.Array | None) -> jax.Array:
+    """Returns the float32 bits of `x` rounded to HiFloat8's precision. Overflow is not clamped."""
+    bits = exact.to_bits(exact.widen(x))
+    step = _hifloat8_step(((bits & exact.MAGNITUDE) >> 23) - 127)
+    if rounding == "hybrid":
+        count = _round_hybrid(x, bits, step)
+    else:
+        count = _round_magnitude(bits, step, rounding, key)
+    return exact.to_bits(count.astype(jnp.float32) * exact.power_of_two(step)) | (bits & exact.SIGN)
+
+
+def _hifloat8_step(exponent: jax.Array) -> jax.Array:
+    """Returns log2 of the spacing of the HiFloat8 values that have this exponent."""
     size = jnp.abs(exponent)
     width = 3 - (size >= 4).astype(jnp.int32) - (size >= 8).astype(jnp.int32)
     subnormal = exponent < HIFLOAT8_MIN_NORMAL_EXPONENT
-    return jnp.where(subnormal, jnp.maximum(exponent, _FORMAT.min_exponent), exponent - width)
+    return jnp.where(subnormal, jnp.maximum(exponent, _HIFLOAT8.min_exponent), exponent - width)
 
 
 def _round_hybrid(x: jax.Array, bits: jax.Array, step: jax.Array) -> jax.Array:
-    """Ties away near 1; elsewhere the input's own low bits serve as a random threshold."""
+    """Rounds ties away near 1. Elsewhere, the low bits of the input are a random threshold."""
     magnitude = bits & exact.MAGNITUDE
     exponent = (magnitude >> 23) - 127
     if x.dtype == jnp.float16:
         compared, threshold = 2, 2 * (x.view(jnp.int16).astype(jnp.int32) & 1) + 1
     else:
         compared, threshold = 14, magnitude & 0x3FFF
-    fine = round_magnitude(magnitude, step - compared, "floor", None)
+    fine = _round_magnitude(magnitude, step - compared, "floor", None)
     dithered = (fine >> compared) + ((fine & (2**compared - 1)) >= threshold).astype(jnp.int32)
-    nearest = round_magnitude(bits, step, "ties_away", None)
-    return jnp.where((jnp.abs(exponent) <= 3) | (magnitude < _UNDERFLOW_BITS), nearest, dithered)
+    nearest = _round_magnitude(bits, step, "ties_away", None)
+    return jnp.where(
+        (jnp.abs(exponent) <= 3) | (magnitude < _HIFLOAT8_UNDERFLOW_BITS), nearest, dithered
+    )
 
 
-def _nearest_codes(saturate: bool) -> np.ndarray:
-    """The code, rounded ties away, of each pattern of a float32's top 13 bits.
+def _hifloat8_code_table(saturate: bool) -> np.ndarray:
+    """Returns the code, rounded ties away, for each pattern of the top 13 bits of a float32.
 
     Every tie has 4 mantissa bits at most, so the lower bits cannot change the code.
     """
-    table = _FORMAT.values()[:128].astype(np.float64)
-    table[_FORMAT.overflow_code] = 1.5 * _FORMAT.max  # The value whose place Inf has.
+    table = _HIFLOAT8.values()[:128].astype(np.float64)
+    table[_HIFLOAT8.overflow_code] = 1.5 * _HIFLOAT8.max  # Its value if it were finite.
     order = np.argsort(table)[: 127 if saturate else 128]
     ties = (table[order[1:]] + table[order[:-1]]) / 2
-    patterns = np.arange(2**12) << _IGNORED_BITS
+    patterns = np.arange(2**12) << _HIFLOAT8_IGNORED_BITS
     positive = order[np.searchsorted(ties.astype(np.float32).view(np.int32), patterns, "right")]
     return np.concatenate([positive, np.where(positive, positive | 0x80, 0)]).astype(np.uint8)
 
 
-def _round(x: jax.Array, rounding: str, key: jax.Array | None) -> jax.Array:
-    """The float32 pattern of `x`, rounded to a value of the format or past its largest."""
-    bits = exact.to_bits(exact.widen(x))
-    step = _step(((bits & exact.MAGNITUDE) >> 23) - 127)
-    if rounding == "hybrid":
-        count = _round_hybrid(x, bits, step)
-    else:
-        count = round_magnitude(bits, step, rounding, key)
-    return exact.to_bits(count.astype(jnp.float32) * exact.power_of_two(step)) | (bits & exact.SIGN)
-
-
-def encode_hifloat8(
-    x: jax.Array, saturate: bool, rounding: str, key: jax.Array | None
-) -> jax.Array:
-    """Rounds float16, bfloat16 or float32 values to uint8 codes."""
-    wide = exact.widen(x)
-    bits = exact.to_bits(wide) if rounding == "ties_away" else _round(x, rounding, key)
-    top_bits = lax.shift_right_logical(bits, np.int32(_IGNORED_BITS))
-    code = look_up(_nearest_codes(saturate), top_bits)
-    return jnp.where(jnp.isnan(wide), np.uint8(0 if saturate else 0x80), code)
-
-
-# A significand has 24 bits, so any longer shift rounds alike; this one still fits int32.
-_LONGEST_SHIFT = 30
-
-
-def round_magnitude(
+def _round_magnitude(
     bits: jax.Array, step: jax.Array | int, rounding: str, key: jax.Array | None
 ) -> jax.Array:
     """Rounds |x| / 2**step to an integer, where `bits` is x's float32 pattern.
 
-    The step must be coarser than x's own. "floor" is toward minus infinity, so it rounds the
+    2**step must exceed the ulp of x. "floor" is toward minus infinity, so it rounds the
     magnitude of a negative number up.
     """
     magnitude = bits & exact.MAGNITUDE
     field = jnp.maximum(magnitude >> 23, 1)
     significand = magnitude - ((field - 1) << 23)
     wanted = step + 150 - field
-    shift = jnp.minimum(wanted, _LONGEST_SHIFT)
+    shift = jnp.minimum(wanted, _MAX_SHIFT)
     if rounding == "ties_even":
         return exact.shift_ties_even(significand, shift)
     if rounding == "ties_away":
@@ -396,7 +374,37 @@ def round_magnitude(
     return ((significand >> jnp.minimum(wanted - shift, 24)) + (noise & dropped)) >> shift
 
 
+@on_any_mesh()
+@functools.partial(jax.jit, static_argnums=1)
+def _decode(codes: jax.Array, format: Format) -> jax.Array:
+    return element_values(exact.opaque(codes), format.name)
+
+
+def _e8m0_values(codes: jax.Array) -> jax.Array:
+    """Decodes E8M0. A code is a float32 exponent field, except 0, whose 2**-127 is subnormal."""
+    bits = jnp.maximum(codes.astype(jnp.int32) << 23, exact.IMPLICIT_ONE >> 1)
+    return jnp.where(codes == E8M0_NAN, exact.NAN, exact.from_bits(bits))
+
+
+def _minifloat_values(codes: jax.Array, format: Format) -> jax.Array:
+    """Decodes by moving the fields into a float16.
+
+    This is twice as fast as XLA's own conversion (CPU, JAX 0.10).
+    """
+    unused_bits, fields = 8 - format.bits, 2 ** (format.bits - 1) - 1
+    shift = 10 - format.mantissa_bits
+    sign_and_fields = np.int16(-0x8000 | fields << shift)
+    signed = (codes << unused_bits).view(jnp.int8).astype(jnp.int16)
+    half = (signed << (shift - unused_bits)) & sign_and_fields
+    # Code 1 has become the float16 2**(shift - 24), and must be 2**min_exponent.
+    rebias = 2.0 ** (format.min_exponent + 24 - shift)
+    values = half.view(jnp.float16).astype(jnp.float32) * rebias
+    # The 4-bit format has no NaN code. For it, a byte that is not a valid code gives NaN.
+    is_nan = (codes >> format.bits != 0) if unused_bits else (codes & fields == format.nan_code)
+    return jnp.where(is_nan, exact.NAN, values)
+
+
 def look_up(table: np.ndarray, index: jax.Array) -> jax.Array:
-    """`table[index]` for indices that are known to be in range."""
+    """Returns `table[index]` for indices that are known to be in range."""
     entries = jnp.asarray(table).at[index.astype(jnp.int32)]
     return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)

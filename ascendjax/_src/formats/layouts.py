@@ -1,6 +1,6 @@
 """How a device lays matrices out in memory: 4-bit codes and FRACTAL_NZ.
 
-These only move bytes. JAX input gives JAX output, and NumPy or torch input gives NumPy output.
+Only bytes are moved. JAX input gives JAX output, and NumPy or torch input gives NumPy output.
 """
 
 from typing import cast
@@ -14,13 +14,6 @@ from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.nibbles import SameKind, pack_nibbles, unpack_nibbles
-
-
-def _array(x: SameKind, argument: str) -> SameKind:
-    x = cast(SameKind, from_torch(x, argument))
-    if not hasattr(x, "__array_namespace__"):
-        raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy, JAX or torch array.")
-    return x
 
 
 @on_any_mesh()
@@ -38,7 +31,7 @@ def pack_fp4(codes: SameKind) -> SameKind:
         >>> hex(aj.aclnn.pack_fp4(codes)[0])
         '0xf1'
     """
-    codes = _array(codes, "codes")
+    codes = _checked_array(codes, "codes")
     if codes.dtype != ml_dtypes.float4_e2m1fn or codes.ndim == 0 or codes.shape[-1] % 2:
         raise AscendError(
             f"codes is {codes.dtype}{list(codes.shape)}; packing takes float4_e2m1fn with an even "
@@ -55,7 +48,7 @@ def unpack_fp4(packed: SameKind) -> SameKind:
         >>> aj.decode(aj.aclnn.unpack_fp4(np.uint8([0xF1]))).tolist()
         [0.5, -6.0]
     """
-    packed = _array(packed, "packed")
+    packed = _checked_array(packed, "packed")
     if packed.dtype != np.uint8 or packed.ndim == 0:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass uint8 with at least one axis."
@@ -68,7 +61,7 @@ def pack_int4(codes: SameKind) -> SameKind:
     """Packs int4 codes eight to an int32 along the last axis, element i in bits 4i to 4i + 3.
 
     Args:
-        codes: `(..., 8 * n)`, int4. Untraced, any signed integers from -8 to 7 will do.
+        codes: `(..., 8 * n)`, int4. Outside `jit`, any signed integers from -8 to 7 are accepted.
 
     Returns:
         `(..., n)` int32. Its bytes hold two codes each, the even index in the low nibble.
@@ -77,12 +70,12 @@ def pack_int4(codes: SameKind) -> SameKind:
         >>> hex(aj.aclnn.pack_int4(np.int8([1, 2, 3, 4, 5, -8, -1, 7]))[0])
         '0x7f854321'
     """
-    codes = _array(codes, "codes")
+    codes = _checked_array(codes, "codes")
     if codes.dtype.kind == "i" and is_known(codes):
         if ((codes < -8) | (codes > 7)).any():
             raise AscendError(
                 f"codes runs from {codes.min()} to {codes.max()}, but int4 holds -8 to 7. "
-                "Take 8 from unsigned codes, or use encode to saturate."
+                "Subtract 8 from unsigned codes, or use encode to saturate."
             )
         codes = codes.astype(ml_dtypes.int4)
     if codes.dtype != ml_dtypes.int4 or codes.ndim == 0 or codes.shape[-1] % 8:
@@ -103,7 +96,7 @@ def unpack_int4(packed: SameKind) -> SameKind:
         >>> aj.decode(aj.aclnn.unpack_int4(np.uint8([0xF1]))).tolist()
         [1.0, -1.0]
     """
-    packed = _array(packed, "packed")
+    packed = _checked_array(packed, "packed")
     if packed.dtype not in (np.int32, np.int8, np.uint8) or packed.ndim == 0:
         raise AscendError(
             f"packed is {packed.dtype}{list(packed.shape)}; pass int32, int8 or uint8 with at "
@@ -126,12 +119,15 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
         >>> aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8)).shape
         (2, 2, 16, 32)
     """
-    matrix = _array(matrix, "matrix")
+    matrix = _checked_array(matrix, "matrix")
     xp = matrix.__array_namespace__()
-    *batch, across, down, height, width = fractal_nz_shape(matrix.shape, matrix.dtype)
+    *batch, column_tiles, row_tiles, height, width = fractal_nz_shape(matrix.shape, matrix.dtype)
     rows, columns = matrix.shape[-2:]
-    padding = [(0, 0)] * len(batch) + [(0, down * height - rows), (0, across * width - columns)]
-    tiles = xp.pad(matrix, padding).reshape(*batch, down, height, across, width)
+    padding = [(0, 0)] * len(batch) + [
+        (0, row_tiles * height - rows),
+        (0, column_tiles * width - columns),
+    ]
+    tiles = xp.pad(matrix, padding).reshape(*batch, row_tiles, height, column_tiles, width)
     return xp.moveaxis(tiles, -2, -4).copy()
 
 
@@ -139,15 +135,22 @@ def pack_fractal_nz(matrix: SameKind) -> SameKind:
 def unpack_fractal_nz(nz: SameKind, shape: tuple[int, int]) -> SameKind:
     """The inverse of `pack_fractal_nz`. `shape` is the matrix's `(rows, columns)` as stored.
 
-    32-bit elements may also be in tiles of 16 x 16, as the matrix unit leaves its results.
+    32-bit elements may also be in tiles of 16 x 16, as in the output of the matrix unit.
 
     Examples:
         >>> nz = aj.aclnn.pack_fractal_nz(np.ones((20, 40), np.int8))
         >>> aj.aclnn.unpack_fractal_nz(nz, (20, 40)).shape
         (20, 40)
     """
-    nz = _array(nz, "nz")
+    nz = _checked_array(nz, "nz")
     if np.shape(shape) != (2,):
         raise AscendError(f"shape is {shape!r}; pass the matrix's (rows, columns).")
     rows, columns = (static_int("shape", size, 0) for size in shape)
     return untile(nz, rows, columns)
+
+
+def _checked_array(x: SameKind, argument: str) -> SameKind:
+    x = cast(SameKind, from_torch(x, argument))
+    if not hasattr(x, "__array_namespace__"):
+        raise AscendError(f"{argument} is a {type(x).__name__}; pass a NumPy, JAX or torch array.")
+    return x

@@ -1,4 +1,4 @@
-"""The int64 scale word: a float32 cut to 19 bits, packed with an offset and a flag."""
+"""The int64 scale word: a float32 truncated to 19 bits, packed with an offset and a flag."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -19,12 +19,6 @@ WORD_TYPES = ("int64", "uint64", "int32", "uint32")
 _TOP_19_BITS = np.int32(-(2**13))
 _OFFSET_SHIFT = 37
 _SIGNED_OUTPUT_FLAG = 1 << 46
-
-
-def truncate_to_19_bits(x: jax.Array) -> jax.Array:
-    """Cuts float32 toward zero to 10 mantissa bits. The gradient passes straight through."""
-    cut = exact.from_bits(exact.to_bits(lax.stop_gradient(x)) & _TOP_19_BITS)
-    return straight_through(cut, x)
 
 
 def pack_scale(
@@ -51,9 +45,15 @@ def pack_scale(
         '0x40003f800000'
     """
     static_int("round_mode", round_mode, 0, 1)
-    scales, offsets = _finite("scale", scale), _finite("offset", 0.0 if offset is None else offset)
+    scales, offsets = (
+        _finite_float32("scale", scale),
+        _finite_float32("offset", 0.0 if offset is None else offset),
+    )
     if 1 not in (scales.size, offsets.size) and scales.shape != offsets.shape:
-        raise AscendError(f"scale is {scales.shape} and offset {offsets.shape}; make them alike.")
+        raise AscendError(
+            f"scale is {scales.shape} and offset {offsets.shape}; give them the same shape, "
+            "or give one a single value."
+        )
     bits = scales.view(np.uint32).astype(np.int64)
     if round_mode == 1:
         nearest = bits + 0xFFF + ((bits >> 13) & 1)
@@ -64,7 +64,7 @@ def pack_scale(
 
 @on_any_mesh()
 def unpack_scale(words: ArrayLike, *, truncate: bool = True) -> jax.Array:
-    """The float32 scale in each int64 word, or in its low half. There is no gradient.
+    """Returns the float32 scale in each int64 word, or in its low half. There is no gradient.
 
     Args:
         words: from `pack_scale`, or from msmodelslim, which stores all 32 bits of the scale.
@@ -81,7 +81,13 @@ def unpack_scale(words: ArrayLike, *, truncate: bool = True) -> jax.Array:
     return truncate_to_19_bits(scale) if truncate else scale
 
 
-def _finite(argument: str, values: object) -> np.ndarray:
+def truncate_to_19_bits(x: jax.Array) -> jax.Array:
+    """Truncates float32 to 10 mantissa bits. The gradient passes straight through."""
+    truncated = exact.from_bits(exact.to_bits(lax.stop_gradient(x)) & _TOP_19_BITS)
+    return straight_through(truncated, x)
+
+
+def _finite_float32(argument: str, values: object) -> np.ndarray:
     if isinstance(values, jax.core.Tracer):
         raise AscendError(
             f"{argument} is traced, but words are packed on the host: call this outside jit."
@@ -89,5 +95,7 @@ def _finite(argument: str, values: object) -> np.ndarray:
     with np.errstate(over="ignore"):
         array = np.asarray(as_array(values, argument), np.float32)
     if not np.isfinite(array).all():
-        raise AscendError(f"{argument} holds NaN or Inf, which a word cannot; pass finite values.")
+        raise AscendError(
+            f"{argument} holds NaN or Inf, which a scale word cannot store; pass finite values."
+        )
     return array

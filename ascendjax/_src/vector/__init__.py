@@ -1,1 +1,1 @@
-"""The masked, strided vector engine: addressing, the unified buffer and the instructions."""
+"""The vector unit: masked and strided instructions, their addressing, and the unified buffer."""

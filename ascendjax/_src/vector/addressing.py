@@ -1,4 +1,8 @@
-"""Which element each lane of each repeat touches. All of it is static, and done in NumPy."""
+"""Computes which element each lane of each repeat reads or writes.
+
+A repeat processes 8 blocks of 32 bytes, and a lane is one element position in a repeat. Addresses
+are static, so this file uses NumPy only and does not import JAX.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -13,7 +17,7 @@ REPEAT_BYTES = BLOCK_BYTES * BLOCKS_PER_REPEAT
 
 
 class Layout(NamedTuple):
-    """How one operand is walked: strides in blocks, from element `start` of its array."""
+    """The addressing of one operand: strides in blocks, from element `start` of its array."""
 
     block_stride: int = 1
     repeat_stride: int = BLOCKS_PER_REPEAT
@@ -22,7 +26,7 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """The lanes that a call activates, which all its operands share.
+    """The active lanes of each repeat of a call. All operands of the call share them.
 
     Attributes:
         itemsize: bytes in an element.
@@ -38,83 +42,86 @@ class Sweep:
 
     @classmethod
     def masked(cls, itemsize: int, lanes: int, repeats: int) -> "Sweep":
-        """The same lanes in every repeat."""
+        """Returns a schedule with the same active lanes in every repeat."""
         return cls(itemsize, repeats if lanes else 0, lanes, lanes)
 
     @classmethod
     def counted(cls, itemsize: int, count: int) -> "Sweep":
-        """`count` lanes in all: full repeats, then what is left."""
+        """Returns a schedule of `count` lanes in total. Only its last repeat may be partial."""
         width = REPEAT_BYTES // itemsize
         last = (count - 1) % width + 1
         return cls(itemsize, -(-count // width), (1 << width) - 1, (1 << last) - 1)
 
     @property
     def block(self) -> int:
-        """Elements in a block."""
+        """The number of elements in a block."""
         return BLOCK_BYTES // self.itemsize
 
     @property
     def width(self) -> int:
-        """Lanes in a repeat."""
+        """The number of lanes in a repeat."""
         return REPEAT_BYTES // self.itemsize
 
     def active(self, first: int = 0) -> np.ndarray:
-        """Whether each (repeat, lane) is active, for the repeats from `first` on."""
+        """Returns whether each (repeat, lane) is active, starting at repeat `first`."""
         words = (self.lanes, self.last_lanes)
         packed = np.frombuffer(b"".join(w.to_bytes(32, "little") for w in words), np.uint8)
-        rows = np.unpackbits(packed, bitorder="little").reshape(2, -1)[:, : self.width]
+        masks = np.unpackbits(packed, bitorder="little").reshape(2, -1)[:, : self.width]
         is_last = np.arange(first, self.repeats) == self.repeats - 1
-        return rows.astype(bool)[is_last.astype(int)]
+        return masks.astype(bool)[is_last.astype(int)]
 
     def elements(self, layout: Layout, first: int = 0) -> np.ndarray:
-        """The element of each (repeat, lane), active or not, for the repeats from `first` on."""
+        """Returns the element index of every (repeat, lane), starting at repeat `first`."""
         block, within = np.divmod(np.arange(self.width), self.block)
         blocks = np.arange(first, self.repeats)[:, None] * layout.repeat_stride
         return layout.start + (blocks + block * layout.block_stride) * self.block + within
 
     def touched(self, layout: Layout, first: int = 0) -> np.ndarray:
-        """The elements of the active lanes, in the order in which they are issued."""
+        """Returns the element indices of the active lanes, in the order of execution."""
         return self.elements(layout, first)[self.active(first)]
 
     def touched_in(self, repeat: int, layout: Layout) -> np.ndarray:
-        """The elements of one repeat's active lanes."""
+        """Returns the element indices of the active lanes of one repeat."""
         lanes = self.last_lanes if repeat == self.repeats - 1 else self.lanes
         return Sweep.masked(self.itemsize, lanes, repeat + 1).touched(layout, repeat)
 
     def extent(self, layout: Layout) -> int:
-        """One past the highest element that an active lane touches; 0 if there is none."""
+        """Returns the highest element index of an active lane plus 1, or 0 if none is active."""
         if self.repeats and self.is_dense(layout):
             return layout.start + (self.repeats - 1) * self.width + self.last_lanes.bit_length()
         return int(self.touched(layout, max(self.repeats - 2, 0)).max(initial=-1)) + 1
 
     def is_dense(self, layout: Layout) -> bool:
-        """Whether the lanes touch consecutive elements from the layout's start, once each."""
+        """Returns whether the lanes access consecutive elements from `layout.start`, once each."""
         full = self.repeats <= 1 or self.lanes == (1 << self.width) - 1
         no_gaps = self.last_lanes & (self.last_lanes + 1) == 0
         return full and no_gaps and layout[:2] == Layout()[:2]
 
 
 def check_extent(
-    argument: str, length: int, sweep: Sweep, layout: Layout, verb: str, hint: str = ""
+    argument: str, length: int, schedule: Sweep, layout: Layout, verb: str, hint: str = ""
 ) -> None:
-    """Refuses a tensor that an active lane would overrun, naming the first repeat that does."""
-    needed = sweep.extent(layout)
+    """Refuses a tensor that is too short for the call, and names the first repeat that overruns."""
+    needed = schedule.extent(layout)
     if needed <= length:
         return
-    # No repeat before this one reaches the end, and a count may be far too large to list.
-    reach = dataclasses.replace(sweep, repeats=1, last_lanes=sweep.lanes).extent(layout)
-    step = layout.repeat_stride * sweep.block
-    repeat = max(0, -(-(length + 1 - reach) // step)) if step else 0
-    elements = sweep.touched_in(repeat, layout)
+    # Compute the first repeat that overruns: a count may be too large to list all its lanes.
+    first_extent = dataclasses.replace(schedule, repeats=1, last_lanes=schedule.lanes).extent(
+        layout
+    )
+    step = layout.repeat_stride * schedule.block
+    repeat = max(0, -(-(length + 1 - first_extent) // step)) if step else 0
+    elements = schedule.touched_in(repeat, layout)
+    past_end = describe_bytes(elements[elements >= length], schedule)
     raise AscendError(
-        f"{argument} has {length} elements ({length * sweep.itemsize} bytes), but the call needs "
-        f"{needed}: repeat {repeat} {verb} {describe_bytes(elements[elements >= length], sweep)} "
+        f"{argument} has {length} elements ({length * schedule.itemsize} bytes), but the call "
+        f"needs {needed}: repeat {repeat} {verb} {past_end} "
         f"of it, past its end. Lengthen {argument}, or lower the count, repeats or strides.{hint}"
     )
 
 
 def runs_of(numbers: np.ndarray) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers, in ascending order."""
+    """Returns the first and last number of each run of consecutive numbers, in ascending order."""
     numbers = np.unique(numbers)
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     return [(int(run[0]), int(run[-1])) for run in runs]
@@ -126,7 +133,7 @@ def describe_runs(numbers: np.ndarray, limit: int) -> str:
     return ", ".join(texts if len(texts) <= limit else [*texts[: limit - 1], "...", texts[-1]])
 
 
-def describe_bytes(elements: np.ndarray, sweep: Sweep) -> str:
-    """Names the bytes that these elements occupy."""
-    occupied = elements[:, None] * sweep.itemsize + np.arange(sweep.itemsize)
+def describe_bytes(elements: np.ndarray, schedule: Sweep) -> str:
+    """Returns text for a message that lists the bytes that these elements occupy."""
+    occupied = elements[:, None] * schedule.itemsize + np.arange(schedule.itemsize)
     return f"bytes {describe_runs(occupied, 4)}"

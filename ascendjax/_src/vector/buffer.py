@@ -1,14 +1,10 @@
-"""The unified buffer, and static views of it.
+"""The unified buffer, and `LocalTensor`, a static view of it.
 
-Carries out a sweep on arrays.
-
-`run_sweep` has no loop over repeats and no scatter. The sweep is inverted while tracing, into the
-source element that each element of dst takes. What is left for XLA is a slice or a gather of whole
-blocks, the arithmetic and one select, which it fuses into a single pass.
+The two public classes come first, then the checks of arrays and views, then the functions that
+read and write elements in the buffer's 16-bit words.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +20,9 @@ from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.host_arrays import from_torch
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.targets.chips import get_target
-from ascendjax._src.vector.addressing import Layout, Sweep
 from ascendjax._src.vector.arithmetic import is_float_dtype
 from ascendjax._src.vector.params import check_type
-from ascendjax._src.vector.programs import bounded_jit, is_compiling, is_traced
+from ascendjax._src.vector.programs import is_compiling, is_traced, lru_jit
 
 WORD = np.dtype(np.uint16)
 
@@ -89,7 +84,7 @@ class LocalTensor:
         return LocalTensor(self.offset + kept.start * self.dtype.itemsize, self.dtype, len(kept))
 
     def reinterpret(self, dtype: DTypeLike) -> "LocalTensor":
-        """The same bytes as elements of another type, little-endian."""
+        """Returns a view of the same bytes as little-endian elements of another type."""
         dtype = _element_type(dtype)
         size = self.end - self.offset
         if size % dtype.itemsize:
@@ -121,7 +116,7 @@ class UnifiedBuffer:
 
     @classmethod
     def zeros(cls, target: TargetName = "950") -> "UnifiedBuffer":
-        """A cleared buffer with the capacity of this chip: "A2", "A3" or "950"."""
+        """Returns a buffer of zeros with the capacity of the chip "A2", "A3" or "950"."""
         return cls(jnp.zeros(get_target(target).unified_buffer_bytes // WORD.itemsize, WORD))
 
     @property
@@ -130,9 +125,12 @@ class UnifiedBuffer:
         return self.words.shape[-1] * WORD.itemsize
 
     def read(self, view: LocalTensor) -> Array:
-        """The view's elements. With x64 off, 64-bit ones come as NumPy, outside jit only."""
+        """Returns the view's elements.
+
+        With x64 off, 64-bit elements are returned as a NumPy array, and only outside `jit`.
+        """
         check_view("view", view, self)
-        if not lacks_x64(view.dtype):
+        if not needs_x64_enabled(view.dtype):
             return read_elements(self.words, view)
         if is_traced(self.words):
             raise AscendError(
@@ -142,37 +140,23 @@ class UnifiedBuffer:
         return np.frombuffer(np.array(self.words), view.dtype, view.length, view.offset)
 
     def write(self, view: LocalTensor, values: Array) -> "UnifiedBuffer":
-        """A new buffer with `values`, a flat array of the view's type and length, in the view."""
+        """Returns a new buffer whose view holds `values`, a flat array of its type and length."""
         check_view("view", view, self)
         values = check_flat("values", values)
         if values.dtype.name != view.dtype.name or len(values) != view.length:
+            hint = truncation_hint(values.dtype) if needs_x64_enabled(view.dtype) else ""
             raise AscendError(
                 f"values is {len(values)} elements of {values.dtype.name}, but the view is "
                 f"{view.length} of {view.dtype}. Slice or reinterpret the view, or convert the "
-                f"values.{truncation_hint(values.dtype) if lacks_x64(view.dtype) else ''}"
+                f"values.{hint}"
             )
-        if isinstance(values, np.ndarray) or lacks_x64(view.dtype):
+        if isinstance(values, np.ndarray) or needs_x64_enabled(view.dtype):
             values = np.ascontiguousarray(values, view.dtype).view(np.uint8)
         return UnifiedBuffer(write_elements(self.words, values, view.offset))
 
 
-def lacks_x64(dtype: np.dtype) -> bool:
-    """Whether JAX would now cut elements of this type in half."""
-    return jax.dtypes.canonicalize_dtype(dtype) != dtype
-
-
-def truncation_hint(dtype: np.dtype) -> str:
-    """Explains a 32-bit type that may have been a 64-bit one, if it may."""
-    if dtype.name not in ("int32", "uint32") or not lacks_x64(np.dtype(np.int64)):
-        return ""
-    return (
-        " If this was 64-bit data, jit or another JAX call made it 32-bit, because x64 is off: "
-        "pass the NumPy arrays outside jit, or enable x64."
-    )
-
-
 def check_flat(argument: str, tensor: object) -> Array:
-    """Returns `tensor`, refusing anything but a flat array."""
+    """Returns `tensor` as an array, and refuses anything that is not a one-dimensional array."""
     if isinstance(tensor, LocalTensor):
         raise AscendError(
             f"{argument} is a LocalTensor, which holds no data; give the instruction buffer=, "
@@ -193,12 +177,12 @@ def check_flat(argument: str, tensor: object) -> Array:
 
 
 def check_view(argument: str, view: object, buffer: UnifiedBuffer) -> LocalTensor:
-    """Returns `view`, refusing anything but a view that lies within one buffer."""
+    """Returns `view` after checking that it is a `LocalTensor` within a single buffer."""
     words = buffer.words
     if getattr(words, "ndim", None) != 1 or words.dtype != WORD:
-        came = f"{words.dtype}{list(words.shape)}" if hasattr(words, "shape") else repr(words)
+        found = f"{words.dtype}{list(words.shape)}" if hasattr(words, "shape") else repr(words)
         raise AscendError(
-            f"the buffer's words are {came}; one buffer is a flat uint16 array. Make it with "
+            f"the buffer's words are {found}; one buffer is a flat uint16 array. Make it with "
             "UnifiedBuffer.zeros(), and use a batch of buffers through jax.vmap."
         )
     view = check_type(f"{argument}, in a buffer,", view, LocalTensor)
@@ -210,8 +194,23 @@ def check_view(argument: str, view: object, buffer: UnifiedBuffer) -> LocalTenso
     return view
 
 
+def needs_x64_enabled(dtype: np.dtype) -> bool:
+    """Returns whether `dtype` is a 64-bit type and x64 is off, so that JAX would truncate it."""
+    return jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def truncation_hint(dtype: np.dtype) -> str:
+    """Returns a hint for a message if JAX may have truncated 64-bit data to `dtype`, or ""."""
+    if dtype.name not in ("int32", "uint32") or not needs_x64_enabled(np.dtype(np.int64)):
+        return ""
+    return (
+        " If this was 64-bit data, jit or another JAX call made it 32-bit, because x64 is off: "
+        "pass the NumPy arrays outside jit, or enable x64."
+    )
+
+
 def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
-    """The elements of a checked view."""
+    """Returns the elements of a view that has been checked."""
     if is_traced(words) and is_compiling():
         return _read(view, words, None)
     skipped = view.offset % WORD.itemsize
@@ -220,15 +219,48 @@ def read_elements(words: jax.Array, view: LocalTensor) -> jax.Array:
 
 
 def write_elements(words: jax.Array, values: Array, offset: int) -> jax.Array:
-    """The words with `values` in place from byte `offset`."""
+    """Returns the words with `values` written at byte `offset`."""
     if is_traced(words, values) and is_compiling():
         return _write(offset, words, values, None)
     return _write(offset % WORD.itemsize, words, values, np.int32(offset // WORD.itemsize))
 
 
-# In an eager call, offsets count from the word `first`, which is data: one program serves them all.
+def read_at(words: jax.Array, offset: int, dtype: np.dtype, length: int) -> jax.Array:
+    """Returns `length` elements from byte `offset`. Use it inside a compiled function."""
+    covering = words[offset // 2 : (offset + length * dtype.itemsize + 1) // 2]
+    return bitcast_flat(covering, dtype)[offset % 2 : offset % 2 + length]
+
+
+def write_at(words: jax.Array, offset: int, values: jax.Array) -> jax.Array:
+    """Returns the words with `values` written at byte `offset`. Use it in a compiled function."""
+    if values.dtype.itemsize == 1:
+        covering = words[offset // 2 : (offset + len(values) + 1) // 2]
+        values = replace_slice(
+            bitcast_flat(covering, np.uint8), bitcast_flat(values, np.uint8), offset % 2
+        )
+    return replace_slice(words, bitcast_flat(values, WORD), offset // 2)
+
+
+def bitcast_flat(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Returns the same bytes as a flat array of `dtype`."""
+    ratio = np.dtype(dtype).itemsize // x.dtype.itemsize
+    return lax.bitcast_convert_type(x.reshape(-1, ratio) if ratio > 1 else x, dtype).reshape(-1)
+
+
+def replace_slice(whole: jax.Array, piece: jax.Array, start: int) -> jax.Array:
+    """Returns `whole` with `piece` written at index `start`.
+
+    Under vmap, this is faster than `dynamic_update_slice`.
+    """
+    if len(piece) == len(whole):
+        return piece
+    return jnp.concatenate([whole[:start], piece, whole[start + len(piece) :]])
+
+
+# In an eager call, `_read` and `_write` count offsets from the word `first`. It is a run-time
+# argument, so that all offsets share one compiled program.
 @on_any_mesh()
-@bounded_jit
+@lru_jit
 def _read(view: LocalTensor, words: jax.Array, first: jax.Array | None) -> jax.Array:
     if first is not None:
         words = lax.dynamic_slice(words, [first], [(view.end + 1) // 2])
@@ -236,7 +268,7 @@ def _read(view: LocalTensor, words: jax.Array, first: jax.Array | None) -> jax.A
 
 
 @on_any_mesh()
-@bounded_jit
+@lru_jit
 def _write(offset: int, words: jax.Array, values: jax.Array, first: jax.Array | None) -> jax.Array:
     if is_float_dtype(values.dtype):
         values = refuse_gradient(values, NO_GRADIENT)
@@ -248,132 +280,8 @@ def _write(offset: int, words: jax.Array, values: jax.Array, first: jax.Array | 
     return lax.dynamic_update_slice(words, write_at(covering, offset, values), [first])
 
 
-def read_at(words: jax.Array, offset: int, dtype: np.dtype, length: int) -> jax.Array:
-    """`length` elements from byte `offset`, as a step of a compiled program."""
-    covering = words[offset // 2 : (offset + length * dtype.itemsize + 1) // 2]
-    return regroup(covering, dtype)[offset % 2 : offset % 2 + length]
-
-
-def write_at(words: jax.Array, offset: int, values: jax.Array) -> jax.Array:
-    """The words with `values` in place from byte `offset`, as a step of a compiled program."""
-    if values.dtype.itemsize == 1:
-        covering = words[offset // 2 : (offset + len(values) + 1) // 2]
-        values = splice(regroup(covering, np.uint8), regroup(values, np.uint8), offset % 2)
-    return splice(words, regroup(values, WORD), offset // 2)
-
-
-def regroup(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The same bytes as a flat array of `dtype`."""
-    merged = np.dtype(dtype).itemsize // x.dtype.itemsize
-    return lax.bitcast_convert_type(x.reshape(-1, merged) if merged > 1 else x, dtype).reshape(-1)
-
-
 def _element_type(dtype: DTypeLike) -> np.dtype:
     name = dtype_name(dtype)
     if name in ("bool", *FOUR_BIT):
         raise AscendError(f"dtype is {name}, which does not fill a byte; view it as uint8.")
     return storage_dtype(name)
-
-
-Compute = Callable[..., jax.Array]
-
-# Selecting over all of dst takes one pass where splicing a piece into it takes two. It pays if
-# the piece is a fair share of dst, and dst is small enough to tabulate.
-_WHOLE_SHARE = 4
-_WHOLE_LIMIT = 2**20
-
-
-def run_sweep(
-    compute: Compute,
-    sweep: Sweep,
-    layouts: Sequence[Layout],
-    dst: jax.Array,
-    sources: Sequence[jax.Array],
-) -> jax.Array:
-    """Returns dst with `compute(like, *source lanes)` in the active lanes; the last repeat wins.
-
-    `like` is the piece of dst being replaced, for its shape. Layouts are dst's, then the sources'.
-    """
-    if not sweep.repeats:
-        return dst
-    target, *others = layouts
-    start, stop = target.start, sweep.extent(target)
-    span = stop - start
-    if len(dst) <= min(_WHOLE_SHARE * span, _WHOLE_LIMIT):
-        start, stop = 0, len(dst)
-    old = dst[start:stop]
-    pairs = list(zip(sources, others, strict=True))
-    if len(old) == span and all(map(sweep.is_dense, layouts)):
-        new = compute(old, *(x[layout.start : layout.start + span] for x, layout in pairs))
-    else:
-        writer = np.full(len(old), -1)
-        targets = sweep.touched(target) - start
-        np.maximum.at(writer, targets, np.arange(len(targets)))
-        written = writer >= 0
-        lanes = [_fetch(x, sweep.touched(at)[writer], written, sweep.block) for x, at in pairs]
-        new = compute(old, *lanes) if written.all() else compute_where(written, compute, old, lanes)
-    return splice(dst, new, start)
-
-
-def compute_where(
-    active: Array, compute: Compute, old: jax.Array, lanes: Sequence[jax.Array]
-) -> jax.Array:
-    """`compute(old, *lanes)` where `active`, and `old` elsewhere."""
-    if jnp.issubdtype(old.dtype, jnp.floating):
-        # An Inf or NaN in an inactive lane would turn its zero cotangent into NaN.
-        lanes = [lax.select(active, lane, jnp.zeros_like(lane)) for lane in lanes]
-    return lax.select(active, compute(old, *lanes), old)
-
-
-def run_listed(
-    compute: Compute, places: Sequence[Array], dst: jax.Array, sources: Sequence[jax.Array]
-) -> jax.Array:
-    """`run_sweep` from each operand's element for each lane. A negative one is skipped.
-
-    No two lanes may have the same element of dst.
-    """
-    lanes = [
-        x.at[place].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        for x, place in zip((dst, *sources), places, strict=True)
-    ]
-    return dst.at[places[0]].set(
-        compute(*lanes), mode="drop", unique_indices=True, wrap_negative_indices=False
-    )
-
-
-def run_in_order(compute: Compute, places: Sequence[Array], memory: jax.Array) -> jax.Array:
-    """`run_listed` within one array, a row of `places` at a time: a row reads what others wrote."""
-
-    def repeat(memory: jax.Array, row: list[jax.Array]) -> tuple[jax.Array, None]:
-        return run_listed(compute, row, memory, [memory] * len(row[1:])), None
-
-    return lax.scan(repeat, memory, list(map(jnp.asarray, places)))[0]
-
-
-def splice(whole: jax.Array, piece: jax.Array, start: int) -> jax.Array:
-    """Replaces `whole[start:start + len(piece)]`. Under vmap this beats `dynamic_update_slice`."""
-    if len(piece) == len(whole):
-        return piece
-    return jnp.concatenate([whole[:start], piece, whole[start + len(piece) :]])
-
-
-def _fetch(source: jax.Array, picks: np.ndarray, written: np.ndarray, block: int) -> jax.Array:
-    """`source[picks]` where `written`, and anything elsewhere, by the cheapest means."""
-    size = len(picks)
-    places = np.flatnonzero(written)
-    shifts = picks[places] - places
-    shift = int(shifts[0])
-    if (shifts == shift).all() and 0 <= shift <= len(source) - size:
-        return source[shift : shift + size]
-    # A lane keeps its place within a block, so whole blocks can move, unless the source ends
-    # inside one that is read, or colliding repeats fill one block of dst from two.
-    whole_blocks = len(source) // block
-    rows = np.zeros(-(-size // block), int)
-    rows[places // block] = picks[places] // block
-    if rows.max() < whole_blocks and (rows[places // block] == picks[places] // block).all():
-        return _take(source[: whole_blocks * block].reshape(-1, block), rows).reshape(-1)[:size]
-    return _take(source, picks)
-
-
-def _take(x: jax.Array, indices: np.ndarray) -> jax.Array:
-    return x.at[indices.astype(np.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)

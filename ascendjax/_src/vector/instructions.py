@@ -1,4 +1,4 @@
-"""The public instructions: each names its row of the table and its operands, and nothing more."""
+"""The public vector instructions. Each passes its entry in `plan.py` and its operands on."""
 
 from collections.abc import Mapping
 from typing import cast
@@ -10,6 +10,7 @@ from ascendjax._src.vector import plan
 from ascendjax._src.vector.addressing import Layout
 from ascendjax._src.vector.arithmetic import Scalar
 from ascendjax._src.vector.buffer import UnifiedBuffer
+from ascendjax._src.vector.execute import execute
 from ascendjax._src.vector.params import (
     BinaryConfig,
     BinaryRepeatParams,
@@ -20,7 +21,7 @@ from ascendjax._src.vector.params import (
     check_type,
     layouts_of,
 )
-from ascendjax._src.vector.plan import Source, Tensor, VectorCall, execute, split_sources
+from ascendjax._src.vector.plan import ArrayOrView, TensorOrScalar, VectorCall, split_sources
 
 # An instruction returns a buffer if it is given one, and otherwise an array.
 Result = TypeVar("Result", bound=jax.Array | UnifiedBuffer, default=jax.Array)
@@ -31,9 +32,9 @@ _SCALAR_LAST = BinaryConfig()
 
 
 def ands(
-    dst: Tensor,
-    src0: Source,
-    src1: Source,
+    dst: ArrayOrView,
+    src0: TensorOrScalar,
+    src1: TensorOrScalar,
     count: int | None = None,
     *,
     mask: MaskLike | None = None,
@@ -81,13 +82,15 @@ def ands(
         Array([0, 2, 0, 4], dtype=int16)
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(plan.ANDS, dst, src0, src1, form, repeat_params, config, buffer)
+    return _run_with_scalar_on_either_side(
+        plan.ANDS, dst, src0, src1, form, repeat_params, config, buffer
+    )
 
 
 def ors(
-    dst: Tensor,
-    src0: Source,
-    src1: Source,
+    dst: ArrayOrView,
+    src0: TensorOrScalar,
+    src1: TensorOrScalar,
     count: int | None = None,
     *,
     mask: MaskLike | None = None,
@@ -98,7 +101,7 @@ def ors(
     mask_register: MaskRegister | None = None,
     buffer: Result | None = None,
 ) -> Result:
-    """Returns dst with `vector | scalar` in the active lanes. All else is as for `ands`.
+    """Returns dst with `vector | scalar` in the active lanes. Arguments are as for `ands`.
 
     Examples:
         >>> x = np.uint16([1, 2, 3, 4])
@@ -106,13 +109,15 @@ def ors(
         Array([1, 3, 3, 5], dtype=uint16)
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(plan.ORS, dst, src0, src1, form, repeat_params, config, buffer)
+    return _run_with_scalar_on_either_side(
+        plan.ORS, dst, src0, src1, form, repeat_params, config, buffer
+    )
 
 
 def adds(
-    dst: Tensor,
-    src0: Source,
-    src1: Source,
+    dst: ArrayOrView,
+    src0: TensorOrScalar,
+    src1: TensorOrScalar,
     count: int | None = None,
     *,
     mask: MaskLike | None = None,
@@ -139,13 +144,15 @@ def adds(
         (Array([     2, -32768], dtype=int16), Array([    2, 32767], dtype=int16))
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(plan.ADDS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
+    return _run_with_scalar_on_either_side(
+        plan.ADDS, dst, src0, src1, form, repeat_params, config, buffer, saturate
+    )
 
 
 def muls(
-    dst: Tensor,
-    src0: Source,
-    src1: Source,
+    dst: ArrayOrView,
+    src0: TensorOrScalar,
+    src1: TensorOrScalar,
     count: int | None = None,
     *,
     mask: MaskLike | None = None,
@@ -168,12 +175,14 @@ def muls(
         3.0
     """
     form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _either_side(plan.MULS, dst, src0, src1, form, repeat_params, config, buffer, saturate)
+    return _run_with_scalar_on_either_side(
+        plan.MULS, dst, src0, src1, form, repeat_params, config, buffer, saturate
+    )
 
 
 def shift_right(
-    dst: Tensor,
-    src: Tensor,
+    dst: ArrayOrView,
+    src: ArrayOrView,
     scalar: Scalar,
     count: int | None = None,
     *,
@@ -205,8 +214,8 @@ def shift_right(
 
 
 def duplicate(
-    dst: Tensor,
-    scalar: Source,
+    dst: ArrayOrView,
+    scalar: TensorOrScalar,
     count: int | None = None,
     *,
     mask: MaskLike | None = None,
@@ -233,9 +242,9 @@ def duplicate(
 
 
 def add(
-    dst: Tensor,
-    src0: Tensor,
-    src1: Tensor,
+    dst: ArrayOrView,
+    src0: ArrayOrView,
+    src1: ArrayOrView,
     count: int | None = None,
     *,
     mask: MaskLike | None = None,
@@ -262,11 +271,11 @@ def add(
     return _run(plan.ADD, tensors, layouts, None, form, buffer, saturate)
 
 
-def _either_side(
-    row: plan.Instruction,
-    dst: Tensor,
-    src0: Source,
-    src1: Source,
+def _run_with_scalar_on_either_side(
+    instruction: plan.Instruction,
+    dst: ArrayOrView,
+    src0: TensorOrScalar,
+    src1: TensorOrScalar,
     form: Form,
     repeat_params: UnaryRepeatParams,
     config: BinaryConfig,
@@ -275,19 +284,19 @@ def _either_side(
 ) -> Result:
     vector, scalar = split_sources(src0, src1, config)
     layouts = layouts_of(repeat_params, UnaryRepeatParams)
-    return _run(row, {"dst": dst, **vector}, layouts, scalar, form, buffer, saturate)
+    return _run(instruction, {"dst": dst, **vector}, layouts, scalar, form, buffer, saturate)
 
 
 def _run(
-    row: plan.Instruction,
-    tensors: Mapping[str, Source],
+    instruction: plan.Instruction,
+    tensors: Mapping[str, TensorOrScalar],
     layouts: tuple[Layout, ...],
-    scalar: tuple[str, Source] | None,
+    scalar: tuple[str, TensorOrScalar] | None,
     form: Form,
     buffer: Result | None,
     saturate: bool = False,
     round_en: bool = False,
 ) -> Result:
     memory = None if buffer is None else check_type("buffer", buffer, UnifiedBuffer)
-    call = VectorCall(row, tensors, layouts, scalar, form, memory, saturate, round_en)
+    call = VectorCall(instruction, tensors, layouts, scalar, form, memory, saturate, round_en)
     return cast(Result, execute(call))

@@ -1,6 +1,7 @@
-"""The static arguments of an instruction. Each is a pytree with no leaves, so `jit` takes it.
+"""The static arguments of an instruction: strides, masks, counts and the scalar's side.
 
-From `count`, `mask` and `repeat_time`, as users give them, to the lanes that run.
+The public classes come first. Each is a pytree with no leaves, so it can be passed through `jit`.
+`Form` checks `count`, `mask` and `repeat_time`, and converts them to the active lanes.
 """
 
 import dataclasses
@@ -14,32 +15,18 @@ from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.vector.addressing import REPEAT_BYTES, Layout, Sweep
 
-T = TypeVar("T")
-
-U8 = 2**8 - 1
-U16 = 2**16 - 1
+_T = TypeVar("_T")
 
 
-def _checked_stride(name: str, value: object, high: int) -> int:
-    """Returns a stride as a Python int, refusing what its field on the chip cannot hold."""
-    stride = static_int(name, value)
-    if name == "dst_blk_stride" and stride == 0:
-        raise AscendError(
-            "dst_blk_stride is 0, so all 8 blocks of a repeat would write one block, which the "
-            "vendor leaves undefined. Use 1 for consecutive blocks."
-        )
-    if not 0 <= stride <= high:
-        raise AscendError(
-            f"{name} is {stride}; it must be from 0 to {high}. "
-            "Strides count 32-byte blocks, not elements or bytes."
-        )
-    return stride
+# A mask is a count of lanes, or words with a bit for each lane. `_Mask` is the checked form.
+MaskLike = int | Sequence[int] | np.ndarray
+_Mask = int | tuple[int, ...]
 
+_UINT8_MAX = 2**8 - 1
+_UINT16_MAX = 2**16 - 1
 
-def _check_strides(params: object, highest_block_stride: int) -> None:
-    for name, value in list(vars(params).items()):
-        high = highest_block_stride if name.endswith("blk_stride") else U8
-        object.__setattr__(params, name, _checked_stride(name, value, high))
+_MASK_WORD_BITS = 64
+_MAX_COUNT = 2**31 - 1
 
 
 @jax.tree_util.register_static
@@ -64,7 +51,7 @@ class UnaryRepeatParams:
     src_rep_stride: int = 8
 
     def __post_init__(self) -> None:
-        _check_strides(self, U16)
+        _check_strides(self, _UINT16_MAX)
 
 
 @jax.tree_util.register_static
@@ -87,13 +74,13 @@ class BinaryRepeatParams:
     src1_rep_stride: int = 8
 
     def __post_init__(self) -> None:
-        _check_strides(self, U8)
+        _check_strides(self, _UINT8_MAX)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class BinaryConfig:
-    """Says which source is the scalar when both are tensors.
+    """Selects which source is the scalar when both are tensors.
 
     Attributes:
         scalar_tensor_index: 1 takes element 0 of `src1` as the scalar, and 0 that of `src0`.
@@ -109,52 +96,6 @@ class BinaryConfig:
     def __post_init__(self) -> None:
         index = static_int("scalar_tensor_index", self.scalar_tensor_index, 0, 1)
         object.__setattr__(self, "scalar_tensor_index", index)
-
-
-def check_type(argument: str, value: object, expected: type[T]) -> T:
-    """Returns a parameter object, refusing one of the wrong class."""
-    if not isinstance(value, expected):
-        came = repr(value) if isinstance(value, tuple | int | None) else type(value).__name__
-        raise AscendError(f"{argument} is {came}; it must be a {expected.__name__}.")
-    return value
-
-
-def layouts_of(params: object, expected: type) -> tuple[Layout, ...]:
-    """Each operand's layout, dst first, from repeat parameters of the class `expected`."""
-    check_type("repeat_params", params, expected)
-    strides = list(vars(params).values())
-    operands = len(strides) // 2
-    return tuple(map(Layout, strides[:operands], strides[operands:]))
-
-
-# A mask as users give it, and as it is kept: a count of lanes, or words with a bit for each lane.
-MaskLike = int | Sequence[int] | np.ndarray
-Mask = int | tuple[int, ...]
-
-_WORD = 64
-_LARGEST_COUNT = 2**31 - 1
-
-
-def _read_mask(mask: MaskLike) -> Mask:
-    """Returns a contiguous mask as an int, and a bitwise one as a tuple of its words."""
-    if isinstance(mask, int) or (not isinstance(mask, list | tuple) and np.ndim(mask) == 0):
-        return static_int("mask", mask, 0)
-    if len(mask) not in (1, 2):
-        raise AscendError(
-            f"mask has {len(mask)} entries; a bitwise mask is two 64-bit words, [low, high], "
-            "with one bit for each lane."
-        )
-    if isinstance(mask, np.ndarray | jax.Array) and mask.dtype.kind == "f":
-        raise AscendError(
-            f"mask is a {mask.dtype} array, which cannot hold 64 bits exactly. "
-            "Pass a list of ints, or build the array with dtype=np.uint64."
-        )
-    if isinstance(mask, jax.Array) and mask.dtype.itemsize < 8:
-        raise AscendError(
-            f"mask is a JAX array of {mask.dtype}, so its words may have lost their top halves. "
-            "Pass a list of Python ints, known while tracing."
-        )
-    return tuple(static_int(f"mask[{i}]", word, 0, 2**_WORD - 1) for i, word in enumerate(mask))
 
 
 @jax.tree_util.register_static
@@ -187,44 +128,9 @@ class MaskRegister:
             object.__setattr__(self, "mask", _read_mask(self.mask))
 
 
-def _lanes(mask: Mask, dtype: np.dtype) -> int:
-    width = REPEAT_BYTES // dtype.itemsize
-    if isinstance(mask, int):
-        if mask > width:
-            raise AscendError(
-                f"mask is {mask}, but a repeat has {width} lanes of {dtype}; it must be from 0 to "
-                f"{width}. A contiguous mask counts the lanes of one repeat: for a total, give "
-                "count or use counter mode; for a bit pattern, give [low, high]."
-            )
-        return (1 << mask) - 1
-    if len(mask) * _WORD < width:
-        raise AscendError(
-            f"mask has one word, but a repeat has {width} lanes of {dtype}; give [low, high]."
-        )
-    lanes = sum(word << (_WORD * i) for i, word in enumerate(mask))
-    if lanes >> width:
-        raise AscendError(
-            f"mask[1] is {mask[1]:#x}, but a repeat has only {width} lanes of {dtype}; it must be "
-            "0. The order is [low, high]."
-        )
-    return lanes
-
-
-def _repeats(repeat_time: int | None) -> int:
-    if repeat_time is None:
-        raise AscendError(f"repeat_time is missing; with a mask, give it too, from 0 to {U8}.")
-    repeats = static_int("repeat_time", repeat_time, 0)
-    if repeats > U8:
-        raise AscendError(
-            f"repeat_time is {repeats}; it must be from 0 to {U8}, and the chip would read it as "
-            f"{repeats % (U8 + 1)}. Split the call, or use count or counter mode."
-        )
-    return repeats
-
-
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """The arguments that say which lanes run, as the caller gave them."""
+    """The arguments that select the count form or a masked form, as the caller gave them."""
 
     count: int | None = None
     mask: MaskLike | None = None
@@ -233,7 +139,7 @@ class Form:
     mask_register: MaskRegister | None = None
 
     def sweep(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
-        """Checks the arguments and returns their lanes, for elements of this type."""
+        """Checks the arguments and returns the active lanes, for elements of `dtype`."""
         is_set_mask = flag(self.is_set_mask, "is_set_mask")
         register = MaskRegister() if self.mask_register is None else self.mask_register
         check_type("mask_register", register, MaskRegister)
@@ -253,8 +159,8 @@ class Form:
         mask = None if given is None else _read_mask(given)
         width = REPEAT_BYTES // dtype.itemsize
         if not register.counter:
-            lanes = _lanes(width if mask is None else mask, dtype)
-            return Sweep.masked(dtype.itemsize, lanes, _repeats(self.repeat_time))
+            lanes = _lane_bits(width if mask is None else mask, dtype)
+            return Sweep.masked(dtype.itemsize, lanes, _checked_repeat_time(self.repeat_time))
         if mask is None:
             raise AscendError(
                 "mask_register is in counter mode but holds no count; "
@@ -262,11 +168,12 @@ class Form:
             )
         total = mask if isinstance(mask, int) else mask[0]
         return Sweep.counted(
-            dtype.itemsize, static_int("mask, a count in counter mode,", total, 0, U16 * width)
+            dtype.itemsize,
+            static_int("mask, a count in counter mode,", total, 0, _UINT16_MAX * width),
         )
 
-    def check_same_on_every_chip(self) -> None:
-        """Refuses a count that the 950 would use, where A2 and A3 would use another mask."""
+    def refuse_chip_dependent_count(self) -> None:
+        """Refuses a count that the 950 would use while A2 and A3 would use a different mask."""
         if self.count is None or self.is_set_mask:
             return
         if self.mask_register != MaskRegister(self.count, counter=True):
@@ -287,4 +194,105 @@ class Form:
                 "count and strides are both given, but the count form takes consecutive elements. "
                 "For strides, give mask and repeat_time, or use counter mode."
             )
-        return Sweep.counted(dtype.itemsize, static_int("count", self.count, 0, _LARGEST_COUNT))
+        return Sweep.counted(dtype.itemsize, static_int("count", self.count, 0, _MAX_COUNT))
+
+
+def layouts_of(params: object, expected: type) -> tuple[Layout, ...]:
+    """Returns each operand's layout, dst first. `params` must be an instance of `expected`."""
+    check_type("repeat_params", params, expected)
+    strides = list(vars(params).values())
+    operands = len(strides) // 2
+    return tuple(map(Layout, strides[:operands], strides[operands:]))
+
+
+def check_type(argument: str, value: object, expected: type[_T]) -> _T:
+    """Returns `value` after checking that it is an instance of `expected`."""
+    if not isinstance(value, expected):
+        found = repr(value) if isinstance(value, tuple | int | None) else type(value).__name__
+        raise AscendError(f"{argument} is {found}; it must be a {expected.__name__}.")
+    return value
+
+
+def _checked_stride(name: str, value: object, high: int) -> int:
+    """Returns a stride as a Python int, and refuses one that does not fit the chip's field."""
+    stride = static_int(name, value)
+    if name == "dst_blk_stride" and stride == 0:
+        raise AscendError(
+            "dst_blk_stride is 0, so all 8 blocks of a repeat would write one block, which the "
+            "vendor leaves undefined. Use 1 for consecutive blocks."
+        )
+    if not 0 <= stride <= high:
+        raise AscendError(
+            f"{name} is {stride}; it must be from 0 to {high}. "
+            "Strides count 32-byte blocks, not elements or bytes."
+        )
+    return stride
+
+
+def _check_strides(params: object, highest_block_stride: int) -> None:
+    for name, value in list(vars(params).items()):
+        high = highest_block_stride if name.endswith("blk_stride") else _UINT8_MAX
+        object.__setattr__(params, name, _checked_stride(name, value, high))
+
+
+def _read_mask(mask: MaskLike) -> _Mask:
+    """Returns a contiguous mask as an int, and a bitwise one as a tuple of its words."""
+    if isinstance(mask, int) or (not isinstance(mask, list | tuple) and np.ndim(mask) == 0):
+        return static_int("mask", mask, 0)
+    if len(mask) not in (1, 2):
+        raise AscendError(
+            f"mask has {len(mask)} entries; a bitwise mask is two 64-bit words, [low, high], "
+            "with one bit for each lane."
+        )
+    if isinstance(mask, np.ndarray | jax.Array) and mask.dtype.kind == "f":
+        raise AscendError(
+            f"mask is a {mask.dtype} array, which cannot hold 64 bits exactly. "
+            "Pass a list of ints, or build the array with dtype=np.uint64."
+        )
+    if isinstance(mask, jax.Array) and mask.dtype.itemsize < 8:
+        raise AscendError(
+            f"mask is a JAX array of {mask.dtype}, so its words may have lost their top halves. "
+            "Pass a list of Python ints, known while tracing."
+        )
+    return tuple(
+        static_int(f"mask[{i}]", word, 0, 2**_MASK_WORD_BITS - 1) for i, word in enumerate(mask)
+    )
+
+
+def _lane_bits(mask: _Mask, dtype: np.dtype) -> int:
+    """Checks a mask, and returns an int in which bit j is set if lane j is active."""
+    width = REPEAT_BYTES // dtype.itemsize
+    if isinstance(mask, int):
+        if mask > width:
+            raise AscendError(
+                f"mask is {mask}, but a repeat has {width} lanes of {dtype}; it must be from 0 to "
+                f"{width}. A contiguous mask counts the lanes of one repeat: for a total, give "
+                "count or use counter mode; for a bit pattern, give [low, high]."
+            )
+        return (1 << mask) - 1
+    if len(mask) * _MASK_WORD_BITS < width:
+        raise AscendError(
+            f"mask has one word, but a repeat has {width} lanes of {dtype}; give [low, high]."
+        )
+    lanes = sum(word << (_MASK_WORD_BITS * i) for i, word in enumerate(mask))
+    if lanes >> width:
+        raise AscendError(
+            f"mask[1] is {mask[1]:#x}, but a repeat has only {width} lanes of {dtype}; it must be "
+            "0. The order is [low, high]."
+        )
+    return lanes
+
+
+def _checked_repeat_time(repeat_time: int | None) -> int:
+    if repeat_time is None:
+        raise AscendError(
+            f"repeat_time is missing; with a mask, give it too, from 0 to {_UINT8_MAX}."
+        )
+    repeats = static_int("repeat_time", repeat_time, 0)
+    if repeats > _UINT8_MAX:
+        raise AscendError(
+            f"repeat_time is {repeats}; it must be from 0 to {_UINT8_MAX}, and the chip would "
+            f"read it as {repeats % (_UINT8_MAX + 1)}. Split the call, "
+            "or use count or counter mode."
+        )
+    return repeats

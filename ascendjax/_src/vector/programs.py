@@ -1,4 +1,4 @@
-"""When a call is compiled, and how long its program is kept."""
+"""Detects whether a call is being compiled, and limits how many compiled programs are kept."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -10,23 +10,23 @@ import numpy as np
 from ascendjax._src import exact
 
 # A program takes about 1 MB, and `jax.jit` alone would keep thousands.
-PROGRAMS_KEPT = 64
+MAX_CACHED_PROGRAMS = 64
 
 
 def is_compiling() -> bool:
-    """Whether the caller is traced to be compiled, as by jit or scan. vmap and grad do not."""
+    """Returns whether the caller is traced for compilation: by jit or scan, not vmap or grad."""
     return isinstance(exact.opaque(np.False_), jax.core.Tracer)
 
 
 def is_traced(*operands: object) -> bool:
-    """Whether any of these is an array that a transformation traces."""
+    """Returns whether any operand is a JAX tracer."""
     return any(isinstance(x, jax.core.Tracer) for x in operands)
 
 
-def bounded_jit(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """`jax.jit` with a static first argument, which keeps only the programs that were used last."""
+def lru_jit(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Like `jax.jit` with a static first argument, but frees the least recently used programs."""
 
-    @functools.lru_cache(maxsize=PROGRAMS_KEPT)
+    @functools.lru_cache(maxsize=MAX_CACHED_PROGRAMS)
     def program(static: Hashable, *_: Hashable) -> Callable[..., jax.Array]:
         # JAX frees what it compiled for a function together with that function.
         return jax.jit(functools.partial(function, static))
