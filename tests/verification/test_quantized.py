@@ -1,4 +1,4 @@
-"""`verify_quantized` on kernels written in NumPy, right and wrong."""
+"""Tests `verify_quantized` on correct and faulty kernels that are written in NumPy."""
 
 import dataclasses
 import json
@@ -23,20 +23,23 @@ CEIL = aj.Quantizer(E4M3, "mx", scale_rule="ceil")
 AFFINE8, AFFINE4 = (aj.Quantizer(name, "channel", symmetric=False) for name in ("int8", "int4"))
 
 
-def off(x, direction):
+def one_ulp_off(x, direction):
     return np.nextafter(x, x * F(1 + direction))
 
 
-RIGHT = {
+CORRECT = {
     "divides": Kernel(),
     "950": Kernel(scale=lambda a, top: a * (F(1) / top)),
     "A2": Kernel(scale=lambda a, top: F(1) / (top / a), quotient=lambda x, s, a, t: x * (t / a)),
     "A2 blocks": Kernel(quotient=lambda x, s, a, top: x * (F(1) / a * top)),
     "normalises": Kernel(quotient=lambda x, s, a, top: x / a * top),
     "ulp up": Kernel(
-        scale=lambda a, t: off(a / t, 1), quotient=lambda x, s, *_: x * off(F(1) / s, 1)
+        scale=lambda a, t: one_ulp_off(a / t, 1),
+        quotient=lambda x, s, *_: x * one_ulp_off(F(1) / s, 1),
     ),
-    "ulp down": Kernel(scale=lambda a, t: off(a / t, -1), quotient=lambda x, s, *_: off(x / s, -1)),
+    "ulp down": Kernel(
+        scale=lambda a, t: one_ulp_off(a / t, -1), quotient=lambda x, s, *_: one_ulp_off(x / s, -1)
+    ),
 }
 ON_CHIP = Kernel(amax=np.ptp, zero_point=lambda x, s, top: top - x.max() / s)
 ROUNDED = Kernel(
@@ -46,9 +49,9 @@ ROUNDED = Kernel(
 
 
 @pytest.mark.parametrize("quantizer", [INT8, INT4, FP8, BLOCKS, HIF8], ids=lambda q: q.format)
-def test_every_legal_form_passes(quantizer):
-    outputs = [kernel(X, quantizer) for kernel in RIGHT.values()]
-    for name, q in zip(RIGHT, outputs, strict=True):
+def test_every_correct_formula_passes(quantizer):
+    outputs = [kernel(X, quantizer) for kernel in CORRECT.values()]
+    for name, q in zip(CORRECT, outputs, strict=True):
         report = aj.verify_quantized(q, X, target=None)
         assert (name, report.verdict, report.findings) == (name, "pass", ())
     assert len({np.asarray(q.scale).tobytes() for q in outputs}) > 1
@@ -107,11 +110,11 @@ def test_quantize_passes_on_extreme_blocks(quantizer, target, rng):
     assert report.verdict == "pass", str(report)
 
 
-def away(quotient, format):
+def round_ties_away(quotient, format):
     return numbers.round_saturating(quotient, format, "ties_away")
 
 
-def but(kernel, **steps):
+def with_steps(kernel, **steps):
     return dataclasses.replace(kernel, **steps)
 
 
@@ -124,9 +127,14 @@ MX = Kernel(scale=floor_rule)
 WRONG = [
     (Kernel(round=lambda q, _: np.trunc(q)), INT8, "rounding", "toward zero"),
     (Kernel(round=lambda q, _: np.floor(q)), INT4, "rounding", "down (floor)"),
-    (but(MX, round=away), MX4, "rounding", "ties away"),
+    (with_steps(MX, round=round_ties_away), MX4, "rounding", "ties away"),
     (Kernel(quotient=lambda x, s, *_: F((x / s).astype(BF16))), INT8, "rounding", "bfloat16"),
-    (but(MX, round=lambda q, _: q.astype(ml_dtypes.float8_e4m3fn)), MX8, "rounding", "saturate"),
+    (
+        with_steps(MX, round=lambda q, _: q.astype(ml_dtypes.float8_e4m3fn)),
+        MX8,
+        "rounding",
+        "saturate",
+    ),
     (Kernel(scale=lambda a, _: a / F(128)), INT8, "maximum", "amax / 128,"),
     (Kernel(scale=lambda a, _: a / F(240)), FP8, "maximum", "amax / 240,"),
     (Kernel(scale=lambda a, _: a / F(32768)), HIF8, "maximum", "must be amax / 15"),
@@ -140,10 +148,25 @@ WRONG = [
     (Kernel(scale=ceil_rule), MX8, "scale_rule", 'the "ceil" rule'),
     (MX, CEIL, "scale_rule", 'the "floor" rule'),
     (Kernel(scale=lambda a, _: floor_rule(a, 57344)), MX8, "scale_rule", "off by -7"),
-    (but(MX, stored=lambda c, s: (c, s.T.reshape(s.shape))), MX8, "scale_layout", "wrong places"),
+    (
+        with_steps(MX, stored=lambda c, s: (c, s.T.reshape(s.shape))),
+        MX8,
+        "scale_layout",
+        "wrong places",
+    ),
     (Kernel(stored=zero_tail), INT8, "unwritten", "columns 128:160"),
-    (but(MX, stored=lambda c, s: (c[:, np.arange(160) ^ 1], s)), MX4, "output_layout", "nibble"),
-    (but(ROUNDED, zero_point=lambda *a: -ROUNDED.zero_point(*a)), AFFINE8, "zero_point", "sign"),
+    (
+        with_steps(MX, stored=lambda c, s: (c[:, np.arange(160) ^ 1], s)),
+        MX4,
+        "output_layout",
+        "nibble",
+    ),
+    (
+        with_steps(ROUNDED, zero_point=lambda *a: -ROUNDED.zero_point(*a)),
+        AFFINE8,
+        "zero_point",
+        "sign",
+    ),
     (Kernel(round=lambda q, _: np.trunc(q + 0.5)), INT8, "rounding", "adding 0.5"),
     (Kernel(quotient=lambda x, *_: x), BLOCKS, "scale_layout", "not scaled"),
     (Kernel(quotient=lambda x, s, *_: abs(x) / s), FP8, "format", "lost their sign"),
@@ -154,11 +177,11 @@ WRONG = [
 ]
 
 
-@pytest.mark.parametrize(("kernel", "quantizer", "kind", "words"), WRONG)
-def test_a_wrong_kernel_is_named(kernel, quantizer, kind, words):
+@pytest.mark.parametrize(("kernel", "quantizer", "kind", "text"), WRONG)
+def test_a_wrong_kernel_is_named(kernel, quantizer, kind, text):
     report = aj.verify_quantized(kernel(X, quantizer), X, target=None)
     assert (report.verdict, [finding.kind for finding in report.findings]) == ("fail", [kind])
-    assert words in report.findings[0].message
+    assert text in report.findings[0].message
 
 
 def test_a_fault_in_the_scales_and_one_in_the_codes_are_both_named():
@@ -167,7 +190,7 @@ def test_a_fault_in_the_scales_and_one_in_the_codes_are_both_named():
     assert [finding.kind for finding in report.findings] == ["maximum", "rounding"]
 
 
-def test_the_report_on_one_stray_code():
+def test_the_report_on_one_wrong_code():
     q = Kernel()(X, INT8)
     codes = np.array(q.codes)
     right, codes[3, 7] = int(codes[3, 7]), codes[3, 7] - 5

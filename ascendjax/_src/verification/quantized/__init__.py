@@ -1,1 +1,1 @@
-"""The verdict on a quantizer kernel: its scales, its codes, and why they are wrong."""
+"""Verifies a quantizer kernel's scales and codes, and finds the cause of a failure."""

@@ -1,6 +1,8 @@
-"""Why a kernel's scales or zero points are wrong. A cause must account for every one of them.
+"""Searches for the cause of a quantizer kernel's wrong scales, zero points or codes.
 
-Why a kernel's codes are wrong. A cause must account for every one of them.
+Each entry point tries a list of known faults in order, and returns the first that explains the
+data. The checks for scales come first in this file, and then the checks for codes. Each check is a
+generator that yields a finding if its fault fits.
 """
 
 import dataclasses
@@ -13,292 +15,26 @@ import numpy as np
 from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
 from ascendjax._src.formats.tiles import fractal_nz_shape, untile
 from ascendjax._src.verification.quantized.legal import (
-    SLACK,
+    QUOTIENT_TOLERANCE,
     CodeRule,
-    Legal,
-    Sample,
-    all_follow,
-    as_rows,
-    extent_of,
+    LegalRange,
+    QuantizerCall,
+    Ranges,
+    all_follow_rule,
+    block_ranges,
+    broadcast_blocks,
     legal_codes,
     legal_scales,
+    matrix_shape,
     quotients,
     reduce_blocks,
     span_and_steps,
-    spread,
 )
 from ascendjax._src.verification.report import Finding
 
-_Extent = tuple[np.ndarray, np.ndarray]
-# With fewer blocks than this, a fitted number explains anything.
-_ENOUGH_BLOCKS = 3
+# A constant that is fitted to fewer blocks than this can match by chance.
+_MIN_BLOCKS = 3
 _LARGEST_MX_OFFSET = 16
-
-
-def scale_cause(sample: Sample, extent: _Extent, legal: Legal, target: str | None) -> Finding:
-    """The first cause that fits, or what was seen."""
-    wrong = ~legal.holds(sample.scale)
-    rules = _mx_rules(sample, extent[1]) if sample.is_mx else _formulas(sample, extent, legal)
-    causes = itertools.chain(
-        _special_blocks(sample, legal, wrong),
-        _moved(sample, legal, wrong),
-        rules,
-        _other_maxima(sample, extent, target),
-        _constant_scale(sample, legal, wrong),
-        _partial_maximum(sample, extent),
-        _borrowed(sample, extent, legal, wrong),
-    )
-    unexplained = "No other maximum, rule, width or order of the scales gives these."
-    return next(causes, Finding("unexplained", unexplained))
-
-
-def zero_point_cause(sample: Sample, legal: Legal, extent: _Extent) -> Finding:
-    """The same for zero points, where the scales are right."""
-    means_something = np.isfinite(legal.low)
-    given, right = sample.zero_point[means_something], legal.exact[means_something]
-    unrounded = (sample.format.max - extent[1] / sample.scale)[means_something]
-    guesses = {
-        "have the wrong sign; a value is (code - zero_point) * scale": -right,
-        "are those of unsigned codes": right - sample.format.min,
-        "are not rounded to a code, as a chip's are not; give its target": unrounded,
-        "are rounded to a code, which a chip does not do": np.rint(unrounded),
-        "are rounded toward zero": np.trunc(unrounded),
-        "are rounded down": np.floor(unrounded),
-        "are multiplied by the scale, and must count codes": right * sample.scale[means_something],
-        "are all 0": 0 * right,
-    }
-    for words, guess in guesses.items():
-        if np.allclose(given, guess, rtol=0, atol=1e-3):
-            return Finding("zero_point", f"The zero points {words}.")
-    return Finding("unexplained", "No other sign, offset or rounding gives these zero points.")
-
-
-def _close(scale: np.ndarray, guess: np.ndarray, usual: np.ndarray, rtol: float = SLACK) -> bool:
-    return bool(np.allclose(scale[usual], guess[usual], rtol=2 * rtol, atol=0))
-
-
-def _special_blocks(sample: Sample, legal: Legal, wrong: np.ndarray) -> Iterator[Finding]:
-    if np.isnan(legal.exact[wrong]).all():
-        yield Finding(
-            "maximum",
-            "Only blocks with a NaN or Inf are wrong. Those must reach the maximum, and make the "
-            "scale NaN or Inf.",
-        )
-    elif not sample.x[wrong[sample.block_of]].any():
-        zero = "code 0" if sample.is_mx else "0, with no epsilon"
-        yield Finding("scale_rule", f"Only blocks of zeros are wrong. Their scale must be {zero}.")
-
-
-def _moved(sample: Sample, legal: Legal, wrong: np.ndarray) -> Iterator[Finding]:
-    if np.count_nonzero(wrong) < 2:
-        return
-    order = np.argsort(legal.exact)
-    if Legal(*(end[order] for end in legal)).holds(np.sort(sample.scale)).all():
-        yield Finding(
-            "scale_layout",
-            "The scales are the right ones in the wrong places. Check whether their grid is "
-            "transposed, and how MX scales are paired.",
-        )
-
-
-def _mx_rules(sample: Sample, amax: np.ndarray) -> Iterator[Finding]:
-    """Each known rule, as it is or with a wrong constant."""
-    format = sample.format
-    top, step = format.max_exponent, 2.0**-format.mantissa_bits
-    usual = np.isfinite(amax) & (amax > 2.0**-100)
-    if not usual.any():
-        return
-    amax, given = amax[usual], np.log2(sample.scale[usual])
-    rules = {
-        f'the "floor" rule, floor(log2(amax)) - {top}': np.floor(np.log2(amax)) - top,
-        f'the "ceil" rule, ceil(log2(amax / {format.max:g}))': np.ceil(np.log2(amax / format.max)),
-        f"ceil(log2(amax)) - {top}": np.ceil(np.log2(amax)) - top,
-        f"round(log2(amax)) - {top}": np.rint(np.log2(amax)) - top,
-        f"floor(log2(amax / {format.max:g}))": np.floor(np.log2(amax / format.max)),
-        f"round(log2(amax / {format.max:g}))": np.rint(np.log2(amax / format.max)),
-        "the floor rule after rounding amax to the format's mantissa": (
-            np.floor(np.log2(amax / (1 - step / 4))) - top
-        ),
-        "the floor rule after rounding amax to bfloat16": (
-            np.floor(np.log2(amax.astype(ml_dtypes.bfloat16).astype(np.float64))) - top
-        ),
-    }
-    own = f'scale_rule "{sample.quantizer.scale_rule}"'
-    offsets = {words: np.unique(given - exponent) for words, exponent in rules.items()}
-    fitting = {words: float(found[0]) for words, found in offsets.items() if found.size == 1}
-    for words, offset in sorted(fitting.items(), key=lambda item: item[1] != 0):
-        if offset == 0:
-            if f'"{sample.quantizer.scale_rule}"' not in words:
-                yield Finding("scale_rule", f"The scales follow {words}, and not {own}.")
-            return
-        if abs(offset) <= _LARGEST_MX_OFFSET and amax.size >= _ENOUGH_BLOCKS:
-            yield Finding(
-                "scale_rule",
-                f"The scales follow {words}, but each exponent is off by {offset:+g}. Check the "
-                f"format's maximum, {format.max:g}, and the bias of E8M0, {E8M0_BIAS}.",
-                factor=2.0**offset,
-            )
-
-
-def _formulas(sample: Sample, extent: _Extent, legal: Legal) -> Iterator[Finding]:
-    """Other ways from a block's range to a float32 scale."""
-    scale, right = sample.scale, legal.exact
-    span, steps = span_and_steps(sample, extent)
-    usual = right > 0
-    if not usual.any() or legal.holds(scale)[usual].all():
-        return
-    if _close(scale, 1 / right, usual):
-        yield Finding(
-            "scale_rule",
-            f"The scales are the reciprocals, {steps:g} / amax. A value is code * scale.",
-        )
-    # The largest code is a number of few bits, which tells it from a fit even in a single block.
-    top = float(np.median((span / scale)[usual]))
-    is_round = np.isclose(top, float(np.float32(top).astype(np.float16)), rtol=2 * SLACK, atol=0)
-    is_fitted = np.unique(span[usual]).size >= _ENOUGH_BLOCKS
-    is_other = not np.isclose(top, steps, rtol=1e-5)
-    if (is_round or is_fitted) and is_other and top > 0 and _close(scale, span / top, usual):
-        covered = "amax" if sample.quantizer.symmetric else "range"
-        yield Finding(
-            "maximum",
-            f"The scales are {covered} / {top:.6g}, and must be {covered} / {steps:g}: the kernel "
-            f"has the wrong maximum for {sample.format.name}.",
-            factor=steps / top,
-        )
-    exponent = np.log2(scale[usual])
-    if (exponent % 1 == 0).all() and (np.abs(exponent - np.log2(right[usual])) < 1.2).all():
-        yield Finding(
-            "scale_rule", "The scales are rounded to powers of two; keep them in float32."
-        )
-    for dtype in (ml_dtypes.bfloat16, np.float16):
-        info, name = ml_dtypes.finfo(dtype), np.dtype(dtype).name
-        is_near = np.isclose(scale, right, 2 * float(info.eps), float(info.smallest_subnormal))
-        if is_near[usual].all() and (scale.astype(dtype).astype(float) == scale)[usual].all():
-            yield Finding("rounding", f"The scales have only {name}'s precision; use float32.")
-        if _close(scale, span.astype(dtype).astype(float) / steps, usual):
-            yield Finding("rounding", f"The maximum is rounded to {name} before the division.")
-    epsilon = float((scale - right)[usual][right[usual].argmin()])
-    if is_fitted and epsilon > 0 and _close(scale, right + epsilon, usual):
-        yield Finding("scale_rule", f"An epsilon, about {epsilon:.2g}, is added to each scale.")
-
-
-def _other_maxima(sample: Sample, extent: _Extent, target: str | None) -> Iterator[Finding]:
-    """The right formula, on another range than each block's own."""
-    for words, other in _other_extents(sample, extent, target):
-        if legal_scales(sample, other, target).holds(sample.scale).all():
-            yield Finding("maximum", f"The scales come from {words}.")
-
-
-def _other_extents(
-    sample: Sample, extent: _Extent, target: str | None
-) -> Iterator[tuple[str, _Extent]]:
-    if sample.quantizer.symmetric:
-        signed = np.abs(sample.reduce(np.maximum, sample.x))
-        yield "the largest value, and not the largest magnitude: abs is missing", (-signed, signed)
-    elif target is None:
-        yield "a range that is not widened to hold 0, as on a chip", extent_of(sample, "950")
-    else:
-        yield "a range that is widened to hold 0, which a chip does not do", extent_of(sample, None)
-
-    def merged(block: tuple[int, ...]) -> _Extent:
-        low, high = (
-            spread(reduce_blocks(ufunc, end.reshape(sample.grid), block), block, sample.grid)
-            for ufunc, end in zip((np.minimum, np.maximum), extent, strict=True)
-        )
-        return low.ravel(), high.ravel()
-
-    yield "the maximum of the whole tensor, and not of each block", merged(sample.grid)
-    for axis, count in enumerate(sample.grid):
-        for together in sorted({x for x in (2, 4, 8, 128, count) if 1 < x <= count}):
-            block = tuple(together if i == axis else 1 for i in range(len(sample.grid)))
-            yield f"one maximum for {together} blocks along axis {axis}", merged(block)
-    if sample.quantizer.symmetric and sample.quantizer.granularity == "channel":
-        magnitudes = np.abs(sample.x).reshape(sample.shape)
-        for axis, length in enumerate(sample.shape):
-            if length == sample.shape[sample.axis] and sample.grid[axis] > 1:
-                amax = magnitudes.max(axis=axis).ravel().astype(np.float64)
-                yield f"the maximum along axis {axis}, which is the wrong one", (-amax, amax)
-
-
-def _constant_scale(sample: Sample, legal: Legal, wrong: np.ndarray) -> Iterator[Finding]:
-    value, *others = np.unique(sample.scale[wrong])
-    if others:
-        return
-    right = legal.exact
-    if not value > 2.0**-127:
-        yield Finding("unwritten", f"Every wrong scale is {value:g}, as if it was never written.")
-    elif np.count_nonzero(wrong) >= _ENOUGH_BLOCKS:
-        if not wrong.all() and ((right < value * (1 - SLACK)) == wrong).all():
-            yield Finding("scale_rule", f"The scales have a floor of {value:.6g}; there is none.")
-        elif not wrong.all() and ((right > value * (1 + SLACK)) == wrong).all():
-            yield Finding("scale_rule", f"The scales are capped at {value:.6g}.")
-        elif not legal.holds(np.full_like(right, value)).any():
-            yield Finding(
-                "unwritten",
-                f"Every wrong scale is {value:.9g}, as if it was never written. "
-                "For a scale that is meant to be fixed, pass static=True.",
-            )
-
-
-def _borrowed(
-    sample: Sample, extent: _Extent, legal: Legal, wrong: np.ndarray
-) -> Iterator[Finding]:
-    """Whether each wrong scale comes from another block, or from another element of its own.
-
-    Powers of two would also do so by chance.
-    """
-    if sample.is_mx or not sample.quantizer.symmetric or np.count_nonzero(wrong) < _ENOUGH_BLOCKS:
-        return
-    top = span_and_steps(sample, extent)[1]
-    implied = (sample.scale * top)[sample.block_of]
-    is_source = np.isclose(np.abs(sample.x), implied, rtol=2 * SLACK, atol=0)
-    if sample.reduce(np.maximum, is_source)[wrong].all():
-        words = (
-            "Each wrong scale comes from a smaller element of its block: the maximum skips some."
-        )
-        yield Finding("maximum", words)
-    order = np.argsort(legal.high)
-    nearest = order[np.searchsorted(legal.high[order], sample.scale).clip(max=order.size - 1)]
-    if Legal(*(end[nearest] for end in legal)).holds(sample.scale).all():
-        yield Finding(
-            "scale_layout",
-            "Each wrong scale equals another block's. Check the index of the scales, and that the "
-            "maximum starts afresh for each block.",
-        )
-
-
-def _partial_maximum(sample: Sample, extent: _Extent) -> Iterator[Finding]:
-    """Whether each scale is right for a part of its block, which leaves the same places out."""
-    if not sample.quantizer.symmetric:
-        return
-    scale, magnitudes = sample.scale[sample.block_of], np.abs(sample.x)
-    top = span_and_steps(sample, extent)[1]
-    if sample.is_mx and sample.quantizer.scale_rule == "floor":
-        top = 2.0 ** (sample.format.max_exponent + 1) * (1 - 2.0**-24)
-    too_large = (magnitudes > scale * top * (1 + 2 * SLACK * (not sample.is_mx))).reshape(
-        sample.shape
-    )
-    for axis, size in enumerate(sample.block):
-        others = tuple(i for i in range(len(sample.shape)) if i != axis)
-        place = np.arange(sample.shape[axis]) % size
-        missed = place[too_large.any(axis=others)]
-        if not missed.size:
-            return
-        first, last = int(missed.min()), int(missed.max())
-        for start, stop in ((first, size), (0, last + 1)):
-            is_seen = np.expand_dims((place < start) | (place >= stop), others)
-            amax = sample.reduce(np.maximum, np.where(is_seen, magnitudes.reshape(sample.shape), 0))
-            if (
-                is_seen.any()
-                and legal_scales(sample, (-amax, amax), None).holds(sample.scale).all()
-            ):
-                yield Finding(
-                    "maximum",
-                    f"The maximum leaves out elements {start} to {stop - 1} of each block, along "
-                    f"axis {axis}. Check the loop's tail and its mask.",
-                )
-
-
 _ROUNDINGS = {
     "ties_even": "to nearest with ties to even",
     "ties_away": "to nearest with ties away from zero",
@@ -312,27 +48,324 @@ _ROUNDINGS = {
     "stochastic": "to either neighbour, as stochastic rounding does",
     "hybrid": "in HiFloat8's hybrid mode",
 }
-# With fewer wrong codes than this, "some neighbour" or "one constant" would explain anything.
-_ENOUGH_CODES = 8
+# With fewer wrong codes than this, a loose cause such as one constant can match by chance.
+_MIN_CODES = 8
 
 
-def code_cause(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Finding | None:
-    """The first cause that fits. `wrong` holds the positions of the codes that break the rule."""
+def scale_cause(
+    call: QuantizerCall, ranges: Ranges, legal: LegalRange, target: str | None
+) -> Finding:
+    """Returns the first fault that explains the scales, or an "unexplained" finding."""
+    wrong = ~legal.contains(call.scale)
+    rules = _other_mx_rules(call, ranges[1]) if call.is_mx else _other_formulas(call, ranges, legal)
     causes = itertools.chain(
-        _special_values(sample, rule, wrong),
-        _other_roundings(sample, rule, wrong),
-        _limits(sample, rule, wrong),
-        _other_bytes(sample, rule, wrong),
-        _other_factors(sample, rule, wrong),
-        _narrow_quotients(sample, rule, wrong),
-        _constant_code(sample, wrong),
-        _one_region(sample, wrong),
+        _special_blocks(call, legal, wrong),
+        _permuted_scales(call, legal, wrong),
+        rules,
+        _other_maxima(call, ranges, target),
+        _constant_scale(call, legal, wrong),
+        _partial_maximum(call, ranges),
+        _scales_from_other_data(call, ranges, legal, wrong),
+    )
+    unexplained = "No other maximum, rule, width or order of the scales gives these."
+    return next(causes, Finding("unexplained", unexplained))
+
+
+def zero_point_cause(call: QuantizerCall, legal: LegalRange, ranges: Ranges) -> Finding:
+    """Returns the first fault that explains the zero points. The scales must be correct."""
+    is_meaningful = np.isfinite(legal.low)
+    given, right = call.zero_point[is_meaningful], legal.exact[is_meaningful]
+    unrounded = (call.format.max - ranges[1] / call.scale)[is_meaningful]
+    guesses = {
+        "have the wrong sign; a value is (code - zero_point) * scale": -right,
+        "are those of unsigned codes": right - call.format.min,
+        "are not rounded to a code, as a chip's are not; give its target": unrounded,
+        "are rounded to a code, which a chip does not do": np.rint(unrounded),
+        "are rounded toward zero": np.trunc(unrounded),
+        "are rounded down": np.floor(unrounded),
+        "are multiplied by the scale, and must count codes": right * call.scale[is_meaningful],
+        "are all 0": 0 * right,
+    }
+    for text, guess in guesses.items():
+        if np.allclose(given, guess, rtol=0, atol=1e-3):
+            return Finding("zero_point", f"The zero points {text}.")
+    return Finding("unexplained", "No other sign, offset or rounding gives these zero points.")
+
+
+def code_cause(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Finding | None:
+    """Returns the first fault that explains the codes, or None.
+
+    `wrong` holds the flat indices of the codes that break the rule.
+    """
+    causes = itertools.chain(
+        _special_values(call, rule, wrong),
+        _other_roundings(call, rule, wrong),
+        _range_faults(call, rule, wrong),
+        _other_layouts_and_formats(call, rule, wrong),
+        _other_scales(call, rule, wrong),
+        _imprecise_quotients(call, rule, wrong),
+        _constant_code(call, wrong),
+        _one_region(call, wrong),
     )
     return next(causes, None)
 
 
-def _special_values(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
-    if np.isnan(quotients(sample, rule, wrong)[0]).all():
+def bounding_box(call: QuantizerCall, wrong: np.ndarray) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns the (start, stop) of the rows and of the columns that contain these positions."""
+    rows, columns = ((int(x.min()), int(x.max()) + 1) for x in np.divmod(wrong, call.shape[-1]))
+    return rows, columns
+
+
+def _close(
+    scale: np.ndarray, guess: np.ndarray, checked: np.ndarray, rtol: float = QUOTIENT_TOLERANCE
+) -> bool:
+    return bool(np.allclose(scale[checked], guess[checked], rtol=2 * rtol, atol=0))
+
+
+def _special_blocks(call: QuantizerCall, legal: LegalRange, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks whether only blocks of zeros, or only blocks with NaN or Inf, are wrong."""
+    if np.isnan(legal.exact[wrong]).all():
+        yield Finding(
+            "maximum",
+            "Only blocks with a NaN or Inf are wrong. Those must reach the maximum, and make the "
+            "scale NaN or Inf.",
+        )
+    elif not call.x[wrong[call.block_of]].any():
+        zero = "code 0" if call.is_mx else "0, with no epsilon"
+        yield Finding("scale_rule", f"Only blocks of zeros are wrong. Their scale must be {zero}.")
+
+
+def _permuted_scales(
+    call: QuantizerCall, legal: LegalRange, wrong: np.ndarray
+) -> Iterator[Finding]:
+    """Checks for the correct scales in the wrong order."""
+    if np.count_nonzero(wrong) < 2:
+        return
+    order = np.argsort(legal.exact)
+    if LegalRange(*(end[order] for end in legal)).contains(np.sort(call.scale)).all():
+        yield Finding(
+            "scale_layout",
+            "The scales are the right ones in the wrong places. Check whether their grid is "
+            "transposed, and how MX scales are paired.",
+        )
+
+
+def _other_mx_rules(call: QuantizerCall, amax: np.ndarray) -> Iterator[Finding]:
+    """Checks for another MX scale rule, or a rule with a constant error in the exponent."""
+    format = call.format
+    max_exponent, step = format.max_exponent, 2.0**-format.mantissa_bits
+    checked = np.isfinite(amax) & (amax > 2.0**-100)
+    if not checked.any():
+        return
+    amax, given = amax[checked], np.log2(call.scale[checked])
+    floor_rule, ceil_rule = (
+        np.floor(np.log2(amax)) - max_exponent,
+        np.ceil(np.log2(amax / format.max)),
+    )
+    required = floor_rule if call.quantizer.scale_rule == "floor" else ceil_rule
+    rules = {
+        f'the "floor" rule, floor(log2(amax)) - {max_exponent}': floor_rule,
+        f'the "ceil" rule, ceil(log2(amax / {format.max:g}))': ceil_rule,
+        f"ceil(log2(amax)) - {max_exponent}": np.ceil(np.log2(amax)) - max_exponent,
+        f"round(log2(amax)) - {max_exponent}": np.rint(np.log2(amax)) - max_exponent,
+        f"floor(log2(amax / {format.max:g}))": np.floor(np.log2(amax / format.max)),
+        f"round(log2(amax / {format.max:g}))": np.rint(np.log2(amax / format.max)),
+        "the floor rule after rounding amax to the format's mantissa": (
+            np.floor(np.log2(amax / (1 - step / 4))) - max_exponent
+        ),
+        "the floor rule after rounding amax to bfloat16": (
+            np.floor(np.log2(amax.astype(ml_dtypes.bfloat16).astype(np.float64))) - max_exponent
+        ),
+    }
+    required_name = f'scale_rule "{call.quantizer.scale_rule}"'
+    offsets = {text: np.unique(given - exponent) for text, exponent in rules.items()}
+    fitting = {text: float(found[0]) for text, found in offsets.items() if found.size == 1}
+    for text, offset in sorted(fitting.items(), key=lambda item: item[1] != 0):
+        if offset == 0:
+            if rules[text] is not required:
+                yield Finding("scale_rule", f"The scales follow {text}, and not {required_name}.")
+            return
+        if abs(offset) <= _LARGEST_MX_OFFSET and amax.size >= _MIN_BLOCKS:
+            yield Finding(
+                "scale_rule",
+                f"The scales follow {text}, but each exponent is off by {offset:+g}. Check the "
+                f"format's maximum, {format.max:g}, and the bias of E8M0, {E8M0_BIAS}.",
+                factor=2.0**offset,
+            )
+
+
+def _other_formulas(call: QuantizerCall, ranges: Ranges, legal: LegalRange) -> Iterator[Finding]:
+    """Checks for a wrong formula from a block's range to its float32 scale."""
+    scale, right = call.scale, legal.exact
+    span, steps = span_and_steps(call, ranges)
+    checked = right > 0
+    if not checked.any() or legal.contains(scale)[checked].all():
+        return
+    if _close(scale, 1 / right, checked):
+        yield Finding(
+            "scale_rule",
+            f"The scales are the reciprocals, {steps:g} / amax. A value is code * scale.",
+        )
+    # A wrong maximum, such as 128 or 240, has few significant bits. If the fitted value does too,
+    # one block is enough evidence.
+    max_code = float(np.median((span / scale)[checked]))
+    is_round = np.isclose(
+        max_code,
+        float(np.float32(max_code).astype(np.float16)),
+        rtol=2 * QUOTIENT_TOLERANCE,
+        atol=0,
+    )
+    is_fitted = np.unique(span[checked]).size >= _MIN_BLOCKS
+    is_other = not np.isclose(max_code, steps, rtol=1e-5)
+    if (
+        (is_round or is_fitted)
+        and is_other
+        and max_code > 0
+        and _close(scale, span / max_code, checked)
+    ):
+        covered = "amax" if call.quantizer.symmetric else "range"
+        yield Finding(
+            "maximum",
+            f"The scales are {covered} / {max_code:.6g}, and must be {covered} / {steps:g}: "
+            f"the kernel has the wrong maximum for {call.format.name}.",
+            factor=steps / max_code,
+        )
+    exponent = np.log2(scale[checked])
+    if (exponent % 1 == 0).all() and (np.abs(exponent - np.log2(right[checked])) < 1.2).all():
+        yield Finding(
+            "scale_rule", "The scales are rounded to powers of two; keep them in float32."
+        )
+    for dtype in (ml_dtypes.bfloat16, np.float16):
+        info, name = ml_dtypes.finfo(dtype), np.dtype(dtype).name
+        is_near = np.isclose(scale, right, 2 * float(info.eps), float(info.smallest_subnormal))
+        if is_near[checked].all() and (scale.astype(dtype).astype(float) == scale)[checked].all():
+            yield Finding("rounding", f"The scales have only {name}'s precision; use float32.")
+        if _close(scale, span.astype(dtype).astype(float) / steps, checked):
+            yield Finding("rounding", f"The maximum is rounded to {name} before the division.")
+    epsilon = float((scale - right)[checked][right[checked].argmin()])
+    if is_fitted and epsilon > 0 and _close(scale, right + epsilon, checked):
+        yield Finding("scale_rule", f"An epsilon, about {epsilon:.2g}, is added to each scale.")
+
+
+def _other_maxima(call: QuantizerCall, ranges: Ranges, target: str | None) -> Iterator[Finding]:
+    """Checks for the correct formula applied to the wrong range of values."""
+    for text, other in _other_ranges(call, ranges, target):
+        if legal_scales(call, other, target).contains(call.scale).all():
+            yield Finding("maximum", f"The scales come from {text}.")
+
+
+def _other_ranges(
+    call: QuantizerCall, ranges: Ranges, target: str | None
+) -> Iterator[tuple[str, Ranges]]:
+    """Yields ranges that a kernel could use by mistake, each with its description."""
+    if call.quantizer.symmetric:
+        signed = np.abs(call.reduce(np.maximum, call.x))
+        yield "the largest value, and not the largest magnitude: abs is missing", (-signed, signed)
+    elif target is None:
+        yield "a range that is not widened to hold 0, as on a chip", block_ranges(call, "950")
+    else:
+        yield (
+            "a range that is widened to hold 0, which a chip does not do",
+            block_ranges(call, None),
+        )
+
+    def merged(block: tuple[int, ...]) -> Ranges:
+        low, high = (
+            broadcast_blocks(reduce_blocks(ufunc, end.reshape(call.grid), block), block, call.grid)
+            for ufunc, end in zip((np.minimum, np.maximum), ranges, strict=True)
+        )
+        return low.ravel(), high.ravel()
+
+    yield "the maximum of the whole tensor, and not of each block", merged(call.grid)
+    for axis, count in enumerate(call.grid):
+        for together in sorted({x for x in (2, 4, 8, 128, count) if 1 < x <= count}):
+            block = tuple(together if i == axis else 1 for i in range(len(call.grid)))
+            yield f"one maximum for {together} blocks along axis {axis}", merged(block)
+    if call.quantizer.symmetric and call.quantizer.granularity == "channel":
+        magnitudes = np.abs(call.x).reshape(call.shape)
+        for axis, length in enumerate(call.shape):
+            if length == call.shape[call.axis] and call.grid[axis] > 1:
+                amax = magnitudes.max(axis=axis).ravel().astype(np.float64)
+                yield f"the maximum along axis {axis}, which is the wrong one", (-amax, amax)
+
+
+def _constant_scale(call: QuantizerCall, legal: LegalRange, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks whether all wrong scales are equal, from a limit or from unwritten memory."""
+    value, *others = np.unique(call.scale[wrong])
+    if others:
+        return
+    right = legal.exact
+    if not value > 2.0**-127:
+        yield Finding("unwritten", f"Every wrong scale is {value:g}, as if it was never written.")
+    elif np.count_nonzero(wrong) >= _MIN_BLOCKS:
+        if not wrong.all() and ((right < value * (1 - QUOTIENT_TOLERANCE)) == wrong).all():
+            yield Finding("scale_rule", f"The scales have a floor of {value:.6g}; there is none.")
+        elif not wrong.all() and ((right > value * (1 + QUOTIENT_TOLERANCE)) == wrong).all():
+            yield Finding("scale_rule", f"The scales are capped at {value:.6g}.")
+        elif not legal.contains(np.full_like(right, value)).any():
+            yield Finding(
+                "unwritten",
+                f"Every wrong scale is {value:.9g}, as if it was never written. "
+                "For a scale that is meant to be fixed, pass static=True.",
+            )
+
+
+def _scales_from_other_data(
+    call: QuantizerCall, ranges: Ranges, legal: LegalRange, wrong: np.ndarray
+) -> Iterator[Finding]:
+    """Checks whether each wrong scale comes from another block, or from a smaller element.
+
+    MX scales are skipped, because powers of two would often match by chance.
+    """
+    if call.is_mx or not call.quantizer.symmetric or np.count_nonzero(wrong) < _MIN_BLOCKS:
+        return
+    max_code = span_and_steps(call, ranges)[1]
+    implied = (call.scale * max_code)[call.block_of]
+    is_source = np.isclose(np.abs(call.x), implied, rtol=2 * QUOTIENT_TOLERANCE, atol=0)
+    if call.reduce(np.maximum, is_source)[wrong].all():
+        text = "Each wrong scale comes from a smaller element of its block: the maximum skips some."
+        yield Finding("maximum", text)
+    order = np.argsort(legal.high)
+    nearest = order[np.searchsorted(legal.high[order], call.scale).clip(max=order.size - 1)]
+    if LegalRange(*(end[nearest] for end in legal)).contains(call.scale).all():
+        yield Finding(
+            "scale_layout",
+            "Each wrong scale equals another block's. Check the index of the scales, and that the "
+            "maximum starts afresh for each block.",
+        )
+
+
+def _partial_maximum(call: QuantizerCall, ranges: Ranges) -> Iterator[Finding]:
+    """Checks whether the maximum skips the same first or last elements of every block."""
+    if not call.quantizer.symmetric:
+        return
+    scale, magnitudes = call.scale[call.block_of], np.abs(call.x)
+    max_code = span_and_steps(call, ranges)[1]
+    if call.is_mx and call.quantizer.scale_rule == "floor":
+        max_code = 2.0 ** (call.format.max_exponent + 1) * (1 - 2.0**-24)
+    margin = 0 if call.is_mx else 2 * QUOTIENT_TOLERANCE
+    too_large = (magnitudes > scale * max_code * (1 + margin)).reshape(call.shape)
+    for axis, size in enumerate(call.block):
+        others = tuple(i for i in range(len(call.shape)) if i != axis)
+        place = np.arange(call.shape[axis]) % size
+        missed = place[too_large.any(axis=others)]
+        if not missed.size:
+            return
+        first, last = int(missed.min()), int(missed.max())
+        for start, stop in ((first, size), (0, last + 1)):
+            is_seen = np.expand_dims((place < start) | (place >= stop), others)
+            amax = call.reduce(np.maximum, np.where(is_seen, magnitudes.reshape(call.shape), 0))
+            if is_seen.any() and legal_scales(call, (-amax, amax), None).contains(call.scale).all():
+                yield Finding(
+                    "maximum",
+                    f"The maximum leaves out elements {start} to {stop - 1} of each block, along "
+                    f"axis {axis}. Check the loop's tail and its mask.",
+                )
+
+
+def _special_values(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks whether only the codes of NaN quotients are wrong."""
+    if np.isnan(quotients(call, rule, wrong)[0]).all():
         yield Finding(
             "rounding",
             "Only codes whose quotient is NaN are wrong, as 0 / 0 is in a block of zeros. The cast "
@@ -340,32 +373,33 @@ def _special_values(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterat
         )
 
 
-def _other_roundings(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
+def _other_roundings(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks for another deterministic rounding mode."""
     for mode in [mode for mode in _ROUNDINGS if mode not in ("stochastic", "hybrid")]:
-        if all_follow(sample, rule._replace(rounding=mode), wrong):
-            yield _rounded(mode, rule)
+        if all_follow_rule(call, rule._replace(rounding=mode), wrong):
+            yield _rounding_finding(mode, rule)
 
 
-def _rounded(mode: str, rule: CodeRule) -> Finding:
+def _rounding_finding(mode: str, rule: CodeRule) -> Finding:
     found, wanted = _ROUNDINGS[mode], _ROUNDINGS[rule.rounding]
     return Finding("rounding", f"The codes are rounded {found}, and must be rounded {wanted}.")
 
 
-def _limits(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
-    """Faults at the ends of the format's range."""
-    format, given = sample.format, sample.values(wrong)
-    low, high = quotients(sample, rule, wrong)
+def _range_faults(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks for overflow, a wrong clamp, and subnormal codes that are flushed to zero."""
+    format, given = call.format, call.values(wrong)
+    low, high = quotients(call, rule, wrong)
     is_beyond = (high > format.max) | (low < format.min) | np.isnan(low)
     if is_beyond.all() and (~np.isfinite(given) | (given * high < 0)).all():
         yield Finding(
             "rounding",
             f"Only values beyond {format.max:g} are wrong: the cast overflows, and must saturate.",
         )
-    right = np.minimum(*map(np.abs, legal_codes(sample, rule, wrong)))
+    right = np.minimum(*map(np.abs, legal_codes(call, rule, wrong)))
     limit, *others = np.unique(np.abs(given))
     if not others and 0 < limit < right.min() and (given * high > 0).all():
         side = np.sign(given[0]) if np.ptp(given) == 0 else None
-        values = sample.values(slice(None))
+        values = call.values(slice(None))
         if not ((np.abs(values) if side is None else side * values) > limit).any():
             yield Finding(
                 "maximum",
@@ -377,92 +411,99 @@ def _limits(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Findi
         yield Finding("rounding", f"The subnormals of {format.name} are flushed to zero.")
 
 
-def _narrow_quotients(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
-    """Codes that are at most a little further from their quotients than they may be."""
-    if len(wrong) < _ENOUGH_CODES:
+def _imprecise_quotients(
+    call: QuantizerCall, rule: CodeRule, wrong: np.ndarray
+) -> Iterator[Finding]:
+    """Checks for a 16-bit quotient, or for stochastic rounding."""
+    if len(wrong) < _MIN_CODES:
         return
     for dtype in (np.float16, ml_dtypes.bfloat16):
-        slack = 1.5 * float(ml_dtypes.finfo(dtype).eps)
-        if all_follow(sample, rule._replace(slack=slack), wrong):
+        tolerance = 1.5 * float(ml_dtypes.finfo(dtype).eps)
+        if all_follow_rule(call, rule._replace(tolerance=tolerance), wrong):
             yield Finding(
                 "rounding",
                 f"The codes fit a quotient that has the precision of {np.dtype(dtype).name}. "
                 "Divide in float32, and round once.",
             )
-    if all_follow(sample, rule._replace(rounding="stochastic"), wrong):
-        yield _rounded("stochastic", rule)
+    if all_follow_rule(call, rule._replace(rounding="stochastic"), wrong):
+        yield _rounding_finding("stochastic", rule)
 
 
-def _other_bytes(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
-    """The right codes in another order or another format."""
-    for finding, other in _readings(sample):
-        if all_follow(other, rule, wrong):
+def _other_layouts_and_formats(
+    call: QuantizerCall, rule: CodeRule, wrong: np.ndarray
+) -> Iterator[Finding]:
+    """Checks for the correct codes in another order or another format."""
+    for finding, other in _reinterpretations(call):
+        if all_follow_rule(other, rule, wrong):
             yield finding
 
 
-def _readings(sample: Sample) -> Iterator[tuple[Finding, Sample]]:
-    def with_codes(codes: np.ndarray) -> Sample:
-        return dataclasses.replace(sample, codes=codes.ravel())
+def _reinterpretations(call: QuantizerCall) -> Iterator[tuple[Finding, QuantizerCall]]:
+    """Yields each fault of layout or format, together with the call with that fault undone."""
 
-    format, codes, (rows, columns) = sample.format, sample.codes, as_rows(sample.shape)
+    def with_codes(codes: np.ndarray) -> QuantizerCall:
+        return dataclasses.replace(call, codes=codes.ravel())
+
+    format, codes, (rows, columns) = call.format, call.codes, matrix_shape(call.shape)
     if columns % 2 == 0:
-        words = "Neighbouring codes are swapped; packed, the even index is in the low nibble."
-        yield Finding("output_layout", words), with_codes(codes.reshape(-1, 2)[:, ::-1])
-    words = "The codes are transposed."
-    yield Finding("output_layout", words), with_codes(codes.reshape(columns, rows).T)
+        text = "Neighbouring codes are swapped; packed, the even index is in the low nibble."
+        yield Finding("output_layout", text), with_codes(codes.reshape(-1, 2)[:, ::-1])
+    text = "The codes are transposed."
+    yield Finding("output_layout", text), with_codes(codes.reshape(columns, rows).T)
     if format.bits == 8 and rows % 16 == 0 and columns % 32 == 0:
         tiles = codes.reshape(fractal_nz_shape((rows, columns), codes.dtype))
-        words = "The codes are laid out as FRACTAL_NZ."
-        yield Finding("output_layout", words), with_codes(untile(tiles, rows, columns))
-    words = "The codes have lost their sign."
-    yield Finding("format", words), dataclasses.replace(sample, x=np.abs(sample.x))
+        text = "The codes are laid out as FRACTAL_NZ."
+        yield Finding("output_layout", text), with_codes(untile(tiles, rows, columns))
+    text = "The codes have lost their sign."
+    yield Finding("format", text), dataclasses.replace(call, x=np.abs(call.x))
     if format.kind == "int":
-        words = f"The codes are unsigned: each is {-format.min:g} too large."
-        yield Finding("format", words), with_codes(codes ^ np.uint8(-format.min))
+        text = f"The codes are unsigned: each is {-format.min:g} too large."
+        yield Finding("format", text), with_codes(codes ^ np.uint8(-format.min))
         return
     for other in FORMATS.values():
         if (
             other.bits == format.bits
             and other.kind in ("minifloat", "hifloat8")
-            and not (other == format or (other.kind == "hifloat8" and sample.is_mx))
+            and not (other == format or (other.kind == "hifloat8" and call.is_mx))
         ):
             quantizer = dataclasses.replace(
-                sample.quantizer, format=other.name, rounding=None, dst_type_max=None
+                call.quantizer, format=other.name, rounding=None, dst_type_max=None
             )
-            words = f"The codes are {other.name}, and not {format.name}."
-            yield Finding("format", words), dataclasses.replace(sample, quantizer=quantizer)
+            text = f"The codes are {other.name}, and not {format.name}."
+            yield Finding("format", text), dataclasses.replace(call, quantizer=quantizer)
 
 
-def _other_factors(sample: Sample, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
-    """Codes that were made with another scale or zero point than the one beside them."""
-    grid = rule.scales[0].reshape(sample.grid)
+def _other_scales(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks for codes made with another scale or zero point than the one returned."""
+    grid = rule.scales[0].reshape(call.grid)
     divisors = {"are not scaled at all": grid**0, "are multiplied by the scale": 1 / grid}
-    for axis in (axis for axis, count in enumerate(grid.shape) if count > 1):
+    for axis, count in enumerate(grid.shape):
+        if count <= 1:
+            continue
         first = np.broadcast_to(grid.take([0], axis), grid.shape)
         divisors[f"all use the scale of the first block along axis {axis}"] = first
-        for words, shift in (("previous", 1), ("next", -1)):
-            divisors[f"use the {words} block's scale along axis {axis}"] = np.roll(
-                grid, shift, axis
-            )
-    for words, divisor in divisors.items():
-        if all_follow(sample, rule._replace(scales=(divisor.ravel(),)), wrong):
-            yield Finding("scale_layout", f"The codes {words}; each must be divided by its own.")
-    if sample.quantizer.symmetric:
+        for text, shift in (("previous", 1), ("next", -1)):
+            divisors[f"use the {text} block's scale along axis {axis}"] = np.roll(grid, shift, axis)
+    for text, divisor in divisors.items():
+        if all_follow_rule(call, rule._replace(scales=(divisor.ravel(),)), wrong):
+            yield Finding("scale_layout", f"The codes {text}; each must be divided by its own.")
+    if call.quantizer.symmetric:
         return
     guesses = {
         "leave the zero point out": 0 * rule.zero_point,
         "subtract the zero point, and must add it": -rule.zero_point,
         "add a rounded zero point, and must add it before the rounding": np.rint(rule.zero_point),
     }
-    for words, guess in guesses.items():
-        if all_follow(sample, rule._replace(zero_point=guess), wrong):
-            yield Finding("zero_point", f"The codes {words}.")
+    for text, guess in guesses.items():
+        if all_follow_rule(call, rule._replace(zero_point=guess), wrong):
+            yield Finding("zero_point", f"The codes {text}.")
 
 
-def _constant_code(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
-    byte, *others = np.unique(sample.codes[wrong])
-    if not others and len(wrong) >= _ENOUGH_CODES:
-        rows, columns = bounds(sample, wrong)
+def _constant_code(call: QuantizerCall, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks whether all wrong codes are equal, as in memory that was never written."""
+    byte, *others = np.unique(call.codes[wrong])
+    if not others and len(wrong) >= _MIN_CODES:
+        rows, columns = bounding_box(call, wrong)
         yield Finding(
             "unwritten",
             f"Every wrong code is {int(byte):#04x}, as if it was never written.",
@@ -471,15 +512,10 @@ def _constant_code(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
         )
 
 
-def _one_region(sample: Sample, wrong: np.ndarray) -> Iterator[Finding]:
-    rows, columns = bounds(sample, wrong)
+def _one_region(call: QuantizerCall, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks whether the wrong codes fill most of one rectangle."""
+    rows, columns = bounding_box(call, wrong)
     area = (rows[1] - rows[0]) * (columns[1] - columns[0])
-    if len(wrong) >= max(_ENOUGH_CODES, area / 2) and area <= sample.x.size / 2:
-        words = "One rectangle is wrong and the rest is right. Check its tile, tail or core."
-        yield Finding("region", words, rows=rows, columns=columns)
-
-
-def bounds(sample: Sample, wrong: np.ndarray) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The (start, stop) of the rows, and of the columns, in which these positions lie."""
-    rows, columns = ((int(x.min()), int(x.max()) + 1) for x in np.divmod(wrong, sample.shape[-1]))
-    return rows, columns
+    if len(wrong) >= max(_MIN_CODES, area / 2) and area <= call.x.size / 2:
+        text = "One rectangle is wrong and the rest is right. Check its tile, tail or core."
+        yield Finding("region", text, rows=rows, columns=columns)
