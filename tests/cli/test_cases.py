@@ -166,6 +166,7 @@ def test_a_case_written_by_its_user(cli, own_dumps, encoding, newline):
     [
         ("version = 1", "version = 2", "Upgrade"),
         ("version = 1", "", "version = 1"),
+        ("version = 1", 'version = "1"', "because it is in quotes"),
         ("target = 950", "", "target is missing"),
         ("transpose_x2", "Transpose", "use transpose_x2"),
         ("true", '"false"', "true or false"),

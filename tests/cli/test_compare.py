@@ -115,7 +115,7 @@ def test_plot_is_not_overwritten_without_force(run, tmp_path):
 
 def test_pooling_keeps_each_cells_worst(rng):
     errors = rng.random((300, 1001))
-    cells, (down, across) = error_map.pool(errors)
+    cells, (down, across) = error_map.max_pool(errors)
     for i, j in np.ndindex(cells.shape):
         assert cells[i, j] == errors[i * down :, j * across :][:down, :across].max()
     assert cells.shape == (math.ceil(300 / down), math.ceil(1001 / across))

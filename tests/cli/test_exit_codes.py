@@ -71,7 +71,7 @@ def test_an_empty_output_is_no_failure(cli):
 
 def test_running_out_of_memory_is_bad_input(cli, monkeypatch):
     monkeypatch.setattr(np.random, "default_rng", lambda seed: np.empty(2**58, np.uint8))
-    assert "more memory" in cli(f"gen case {GEN}", exit_code=2)
+    assert "not enough memory" in cli(f"gen case {GEN}", exit_code=2)
 
 
 def test_a_crash_has_a_code_of_its_own(cli, monkeypatch, capsys):

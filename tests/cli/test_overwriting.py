@@ -24,7 +24,7 @@ def test_nothing_is_overwritten_without_force(cli):
     assert "--force" in cli(f"{GEN} --seed 1", exit_code=2)
     assert snapshot() == before
     printed = cli(f"{GEN} --seed 1 --force")
-    assert "left alone" in printed and "no case.toml listed them: rank0/input/x1_gm.bin" in printed
+    assert "not changed" in printed and "no case.toml listed them: rank0/input/x1_gm.bin" in printed
     unchanged = [name for name, data in snapshot().items() if data and before.get(name) == data]
     assert unchanged == ["case/rank0/output/output.bin"]
 
@@ -41,7 +41,7 @@ def test_force_removes_what_the_earlier_case_listed_and_says_so(cli):
 def test_force_keeps_a_file_that_no_case_listed(cli):
     cli(GEN)
     Path("case/rank1/input/bias_gm.bin").write_bytes(b"mine")
-    assert "left alone: rank1/input/bias_gm.bin" in cli(f"{GEN} --force")
+    assert "not changed: rank1/input/bias_gm.bin" in cli(f"{GEN} --force")
     assert Path("case/rank1/input/bias_gm.bin").read_bytes() == b"mine"
 
 

@@ -62,7 +62,7 @@ def test_actual_is_the_ranks_shard_or_the_whole(cli, held):
     for file in ("bits.npy", "wide.bin", "shard.csv", "whole.bin"):
         assert "of rank 1" in cli(f"verify . --rank 1 --actual {file} --order ASCENDING")
     cli("verify . --rank 0 --actual bits.npy", exit_code=1)
-    assert "say whose with --rank" in cli("verify . --actual bits.npy", exit_code=2)
+    assert "output, give --rank" in cli("verify . --actual bits.npy", exit_code=2)
     np.save("y.npy", np.float32(y) + np.float32(0.001))
     assert "nothing is rounded" in cli("verify .", exit_code=2)
 

@@ -1,1 +1,1 @@
-"""Case folders, the inputs generated for them, and the survey of all schemes."""
+"""Case folders, their generated inputs, and the comparison of all schemes."""

@@ -1,4 +1,7 @@
-"""case.toml: what a folder of dumps holds. `docs/command-line.md` describes the format."""
+"""Reads and writes case.toml, which describes the tensors in a folder of dumps.
+
+`docs/command-line.md` describes the format.
+"""
 
 import dataclasses
 import difflib
@@ -19,11 +22,11 @@ from ascendjax._src.ops.group_list import read_group_list_type
 from ascendjax._src.ops.operators import REDUCE_SCATTER, get_operator
 from ascendjax._src.targets.chips import TARGETS, get_target
 
-VERSION = 1
+_VERSION = 1
 FILE_NAME = "case.toml"
 INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale", "x2_offset", "residual", "group_list")
 NO_TARGET = "none"
-MAX_FILE_BYTES = 2**16
+_MAX_FILE_BYTES = 2**16
 _RANK = re.compile(r"\{rank(?::(0?[1-9]?d?))?\}")
 
 _SETTINGS: dict[str, tuple[type, ...]] = {
@@ -50,7 +53,8 @@ _TYPE_NAMES = {
     list: "a list such as [64, 256]",
     dict: "a [table]",
 }
-# What other tools call our keys. By spelling alone, world_size would suggest group_size.
+# The names that other tools use for our keys. Without these, the suggestion for world_size would
+# be group_size, which has the most similar spelling.
 _SYNONYMS = {
     "ranks": "world_size rank_size rank_num rank_count num_ranks tp tp_size devices",
     "operator": "op op_type op_name",
@@ -68,13 +72,13 @@ _SYNONYMS = {
     "layout": "format",
 }
 
-# tomllib's values, whose types `_check_table` checks.
-_Table = dict[str, Any]
+# A table from tomllib. `_check_table` checks the types of its values.
+_TomlTable = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """Where a tensor is, and `read_tensor`'s arguments.
+    """The file of a tensor, and the other arguments for `read_tensor`.
 
     `{rank}` stands for a rank's number, and `{rank:02d}` for the same with two digits.
     """
@@ -91,7 +95,7 @@ class Tensor:
         return _RANK.search(f"{self.file} {self.name}") is not None
 
     def of_rank(self, rank: int) -> "Tensor":
-        """The same tensor, with `{rank}` filled in."""
+        """Returns the same tensor, with `{rank}` replaced by this rank."""
 
         def fill(text: str) -> str:
             return _RANK.sub(lambda field: format(rank, field[1] or ""), text)
@@ -102,7 +106,7 @@ class Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One call of an operator, on every rank. A one-card operator has one rank."""
+    """One call of an operator on all ranks. An operator that runs on one card has one rank."""
 
     target: str | None
     ranks: int
@@ -114,8 +118,18 @@ class Case:
     group_list_type: str | None = None
 
 
+def read_case(path: Path) -> Case:
+    """Reads a case.toml, and checks it without opening the files that it names."""
+    if not path.is_file():
+        raise AscendError(f"There is no {path}. Make one with `ascendjax gen`, or write your own.")
+    try:
+        return _case_from_table(_parse_toml(path))
+    except AscendError as error:
+        raise AscendError(f"{path}: {error}") from None
+
+
 def format_case(case: Case, comment: str) -> str:
-    """The text of case.toml."""
+    """Returns the text of a case.toml."""
 
     def lines(fields: Mapping[str, object]) -> list[str]:
         return [
@@ -123,28 +137,16 @@ def format_case(case: Case, comment: str) -> str:
         ]
 
     settings = (
-        {"version": VERSION} | vars(case) | {"target": case.target or NO_TARGET, "tensors": None}
+        {"version": _VERSION} | vars(case) | {"target": case.target or NO_TARGET, "tensors": None}
     )
-    if case.operator == REDUCE_SCATTER.name:
-        del settings["operator"]  # Releases that know no other operator can then read the file.
     text = [f"# {comment}", *lines(settings)]
     for name, tensor in case.tensors.items():
         text += ["", f"[{name}]", *lines(vars(tensor))]
     return "\n".join(text) + "\n"
 
 
-def read_case(path: Path) -> Case:
-    """Reads a case.toml, and checks all that can be checked without opening the files it names."""
-    if not path.is_file():
-        raise AscendError(f"There is no {path}. Make one with `ascendjax gen`, or write your own.")
-    try:
-        return _case(_parse(path))
-    except AscendError as error:
-        raise AscendError(f"{path}: {error}") from None
-
-
 def check_comm_mode_name(argument: str, name: str | None) -> None:
-    """Refuses a name that no chip knows. Whether a given chip has the mode is for its plan."""
+    """Rejects a mode that no chip has. The plan later checks it for the chosen chip."""
     supports = [support for chip in TARGETS.values() for support in chip.operators.values()]
     modes = [mode for support in supports for mode in support.comm_modes]
     if name is not None:
@@ -153,11 +155,11 @@ def check_comm_mode_name(argument: str, name: str | None) -> None:
         )
 
 
-def _parse(path: Path) -> _Table:
-    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+def _parse_toml(path: Path) -> _TomlTable:
+    if (size := path.stat().st_size) > _MAX_FILE_BYTES:
         raise AscendError(
-            f"it holds {size} bytes, and a {FILE_NAME} may have {MAX_FILE_BYTES}. "
-            f"Name the case's folder or its {FILE_NAME}."
+            f"it holds {size} bytes, and a {FILE_NAME} may have {_MAX_FILE_BYTES}. "
+            f"Pass the case's folder or its {FILE_NAME}."
         )
     lines = decode_text(path.read_bytes()).splitlines()
     try:
@@ -170,16 +172,14 @@ def _parse(path: Path) -> _Table:
     except ValueError:
         raise AscendError("it has a number that is thousands of digits long.") from None
     except RecursionError:
-        raise AscendError("it nests lists or tables hundreds deep; a shape is flat.") from None
+        raise AscendError(
+            "it nests lists or tables hundreds deep; a shape is a flat list."
+        ) from None
 
 
-def _case(table: _Table) -> Case:
-    version = table.get("version")
-    if version != VERSION:
-        newer = isinstance(version, int) and version > VERSION
-        fix = "Upgrade ascendjax" if newer else f"Start the file with: version = {VERSION}"
-        found = "missing" if version is None else brief(version)
-        raise AscendError(f"version is {found}, and this release reads version {VERSION}. {fix}")
+def _case_from_table(table: _TomlTable) -> Case:
+    """Checks the parsed TOML, and converts it to a Case."""
+    _check_version(table.get("version"))
     _check_table(table, _SETTINGS, ("target", "x1", "x2", "output"), "")
     operator = get_operator(table.get("operator", REDUCE_SCATTER.name).lower())
     if not operator.has_ranks and table.setdefault("ranks", 1) != 1:
@@ -203,7 +203,7 @@ def _case(table: _Table) -> Case:
     return Case(
         target=None if target.lower() == NO_TARGET else get_target(target).name,
         ranks=table["ranks"],
-        tensors={name: _tensor(name, table[name]) for name in names},
+        tensors={name: _tensor_from_table(name, table[name]) for name in names},
         comm_mode=table.get("comm_mode"),
         transpose_x2=table.get("transpose_x2", False),
         group_size=table.get("group_size"),
@@ -212,7 +212,21 @@ def _case(table: _Table) -> Case:
     )
 
 
-def _tensor(name: str, table: _Table) -> Tensor:
+def _check_version(version: object) -> None:
+    if isinstance(version, str):
+        raise AscendError(
+            f"version is {brief(version)}, which is text because it is in quotes. "
+            f"Write it without quotes: version = {_VERSION}"
+        )
+    if version != _VERSION:
+        is_newer = isinstance(version, int) and version > _VERSION
+        fix = "Upgrade ascendjax" if is_newer else f"Start the file with: version = {_VERSION}"
+        found = "missing" if version is None else brief(version)
+        raise AscendError(f"version is {found}, and this release reads version {_VERSION}. {fix}")
+
+
+def _tensor_from_table(name: str, table: _TomlTable) -> Tensor:
+    """Checks the table of one tensor, and converts it to a Tensor."""
     where = f" in [{name}]"
     _check_table(table, _TENSOR_KEYS, ("file", "dtype") if name == "output" else ("file",), where)
     if any(character < " " for character in table["file"]):
@@ -223,7 +237,7 @@ def _tensor(name: str, table: _Table) -> Tensor:
     tensor = Tensor(**table | {"file": table["file"].replace("\\", "/")})
     if tensor.layout is not None:
         tensor = dataclasses.replace(tensor, layout=tensor.layout.lower())
-    if name == "golden":  # It is never read, so a mistake in it must not keep a case shut.
+    if name == "golden":  # It is never read, so a mistake in it must not stop the case.
         return tensor
     check_choice(f"layout{where}", tensor.layout, LAYOUTS)
     if tensor.dtype is not None:
@@ -241,11 +255,14 @@ def _tensor(name: str, table: _Table) -> Tensor:
 
 
 def _check_table(
-    table: _Table, types: dict[str, tuple[type, ...]], required: Collection[str], where: str
+    table: _TomlTable, types: dict[str, tuple[type, ...]], required: Collection[str], where: str
 ) -> None:
+    """Rejects unknown keys, values of the wrong type and missing keys."""
     for key, value in table.items():
         if key not in types:
-            raise AscendError(f"{brief(key)}{where} is not known; {_advice(key, types, where)}.")
+            raise AscendError(
+                f"{brief(key)}{where} is not known; {_unknown_key_advice(key, types, where)}."
+            )
         if type(value) not in types[key]:
             expected = _TYPE_NAMES[types[key][0]]
             raise AscendError(f"{key}{where} is {brief(value)}; it must be {expected}.")
@@ -253,25 +270,27 @@ def _check_table(
             if isinstance(item, list | dict) and item is not value:
                 raise AscendError(f"{key}{where} is {brief(value)}; give a flat list of numbers.")
             if isinstance(item, int) and abs(item) >= 2**63:
-                raise AscendError(f"{key}{where} is {brief(value)}, past TOML's 64-bit integers.")
+                raise AscendError(
+                    f"{key}{where} is {brief(value)}, outside TOML's 64-bit integers."
+                )
     for key in required:
         if key not in table:
             raise AscendError(f"{key}{where} is missing; add it, as {_TYPE_NAMES[types[key][0]]}.")
 
 
-def _advice(key: str, known: Collection[str], where: str) -> str:
-    """What to do about an unknown key."""
+def _unknown_key_advice(key: str, known: Collection[str], where: str) -> str:
+    """Returns advice on how to fix an unknown key."""
     if where and key in _SETTINGS:
         return "move it above the first [table]"
     if key == "output_dtype":
         return "give that as dtype in [output]"
-    # In a tensor's table, a setting is as likely to be misnamed as to be misplaced.
+    # A key in a tensor's table may be a top-level setting that is also misnamed.
     meanings = {name: name for name in known}
     for name, synonyms in _SYNONYMS.items():
         if name in known or name in _SETTINGS:
             meanings |= dict.fromkeys(synonyms.split(), name)
-    near = difflib.get_close_matches(key.lower(), meanings, 1)
-    if not near:
+    similar = difflib.get_close_matches(key.lower(), meanings, 1)
+    if not similar:
         return f"use {one_of(known)}"
-    meant = meanings[near[0]]
+    meant = meanings[similar[0]]
     return f"use {meant}" if meant in known else f"use {meant}, above the first [table]"

@@ -1,6 +1,7 @@
-"""Reads the tensors of a case folder.
+"""Reads and writes the tensors of a case folder.
 
-Writes a case folder, and decides what becomes of the files that were there.
+The functions for `verify` come first, and read the inputs and the output. Those for `gen` follow:
+they write a case, and decide what happens to the files of an earlier case.
 """
 
 import dataclasses
@@ -25,12 +26,33 @@ from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.operators import Operator, get_operator
 from ascendjax._src.ops.plan import Plan, plan_call
 
-# Judging holds about this many copies of the tensors that it reads.
-_COPIES = 3
+# Verifying keeps about this many copies of the tensors in memory.
+_COPIES_IN_MEMORY = 3
+
+# Where the vendor's samples look for each tensor.
+_DEFAULT_PATHS = {name: f"rank{{rank}}/input/{name}_gm.bin" for name in INPUTS} | {
+    "output": "rank{rank}/output/output.bin",
+    "golden": "rank{rank}/output/golden.bin",
+}
+_PACKED_LAYOUTS = {type_name: layout for layout, type_name in PACKED_TYPES.items()}
+
+
+class Changes(NamedTuple):
+    """What happened to earlier files. Paths are relative to the folder.
+
+    Attributes:
+        removed: files of the earlier case that the new case does not use.
+        replaced: links, and files that were overwritten although no earlier case listed them.
+        kept: inputs that belong to neither case. A kernel might read them by mistake.
+    """
+
+    removed: list[str]
+    replaced: list[str]
+    kept: list[str]
 
 
 def check_case_fits(folder: Path, case: Case) -> None:
-    """Refuses a case whose files are too large for the memory, without reading any."""
+    """Raises an error if a case's files are too large for the memory. It reads none of them."""
     total = 0
     for name, tensor in case.tensors.items():
         path = _path(folder, tensor.of_rank(0))
@@ -38,11 +60,14 @@ def check_case_fits(folder: Path, case: Case) -> None:
         if name != "golden" and tensor.name is None and path.is_file():
             read_once = name == "output" and not tensor.per_rank
             total += path.stat().st_size * (1 if read_once else case.ranks)
-    check_fits(_COPIES * total)
+    check_fits(_COPIES_IN_MEMORY * total)
 
 
 def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array], dict[str, str]]:
-    """Reads a case's inputs and plans its call. Also gives, by input, what its text has lost."""
+    """Reads a case's inputs and plans its call.
+
+    It also returns a caveat for each input whose text file has lost information.
+    """
     caveats = {}
     operator = get_operator(case.operator)
     operands: dict[str, Any] = {
@@ -58,7 +83,7 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array], dict
         stack, type_name = found.array, found.type
         if found.caveat:
             caveats[name] = found.caveat
-            _check_not_vanished(name, found)
+            _check_not_printed_as_zero(name, found)
         operands[name] = stack if operator.has_ranks else stack[0]
         if name not in ("x1", "x2"):
             continue
@@ -71,8 +96,46 @@ def read_inputs(folder: Path, case: Case) -> tuple[Plan, Inputs[jax.Array], dict
     return *plan_call(operator, normalize_scales=True, **operands), caveats
 
 
-def cannot_judge(caveats: Mapping[str, str], finding: str) -> AscendError:
-    """The refusal of a verdict that may come from what text files have lost."""
+def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> FileTensor:
+    """Reads the outputs of all ranks joined along the rows, or the output of one rank.
+
+    A single file holds the whole output. If `rank` is given, it may hold only that rank's output
+    instead. After an AllReduce, it may hold one copy of the sum that every rank has.
+    """
+    ranks, rows_per_rank, n = plan.ranks, plan.output_rows, plan.n
+    if rank is not None and not 0 <= rank < ranks:
+        raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
+    rows = rows_per_rank if tensor.per_rank else ranks * rows_per_rank
+    sizes = (rows * n, rows_per_rank * n) if plan.operator.all_reduces else (rows * n,)
+    if tensor.shape is not None and (
+        math.prod(tensor.shape) not in sizes or tensor.shape[-1:] != [n]
+    ):
+        expected = list(plan.output_shape) if rows_per_rank * n in sizes else [rows, n]
+        raise AscendError(f"shape in [output] is {tensor.shape}, but the inputs give {expected}.")
+    shard, whole = (
+        dataclasses.replace(tensor, shape=[m, n]) for m in (rows_per_rank, ranks * rows_per_rank)
+    )
+    if tensor.per_rank:
+        wanted = range(ranks) if rank is None else [rank]
+        shards = _read_stack(folder, "output", shard, wanted)
+        return shards._replace(array=shards.array.reshape(len(wanted) * rows_per_rank, n))
+    if rank is None and not plan.operator.all_reduces:
+        try:
+            return _read_tensor(folder, "output", whole)
+        except AscendError as error:
+            if _read_if_it_fits(folder, shard) is None:
+                raise
+            raise AscendError(f"{error} If it is one rank's output, give --rank.") from None
+    try:
+        return _read_tensor(folder, "output", shard)
+    except AscendError:
+        if (joined := _read_if_it_fits(folder, whole)) is None:
+            raise
+        return joined if rank is None else joined._replace(array=joined.array[plan.rows_of(rank)])
+
+
+def cannot_judge_error(caveats: Mapping[str, str], finding: str) -> AscendError:
+    """Returns the error for a verdict that may be caused by the limited precision of text files."""
     losses = " ".join(f"[{name}] {caveat}" for name, caveat in caveats.items())
     return AscendError(
         f"The output cannot be judged. {losses} {finding} Give the values as the device held "
@@ -80,12 +143,41 @@ def cannot_judge(caveats: Mapping[str, str], finding: str) -> AscendError:
     )
 
 
-def _check_not_vanished(name: str, found: FileTensor) -> None:
-    """Refuses factors that may only have been printed as zero: an output of zeros would pass."""
+def describe_tensor(name: str, type_name: str, shape: tuple[int, ...]) -> Tensor:
+    """Describes one rank's tensor, at its default path."""
+    layout = _PACKED_LAYOUTS.get(type_name) if shape[-1] % 2 == 0 else None
+    return Tensor(_DEFAULT_PATHS[name], type_name, list(shape), layout=layout)
+
+
+def check_folder_writable(folder: Path, case: Case, *, force: bool) -> None:
+    """Raises the errors of `write_folder` early, before any work is done."""
+    check_set(folder, [FILE_NAME, *sorted(_generated_files(case))], force=force)
+
+
+def write_folder(
+    folder: Path, case: Case, stacks: Mapping[str, np.ndarray], comment: str, *, force: bool
+) -> Changes:
+    """Writes each rank's tensors and the case.toml. On failure, the folder is not changed."""
+
+    def contents() -> Iterator[tuple[str, bytes]]:
+        for name, stack in stacks.items():
+            tensor = case.tensors[name]
+            for rank, array in enumerate(stack):
+                stored = pack_nibbles(array) if tensor.layout else array
+                yield tensor.of_rank(rank).file, stored.tobytes()
+        yield FILE_NAME, format_case(case, comment).encode()
+
+    changes = _find_changes(folder, case)
+    write_set(folder, contents(), remove=changes.removed, force=force)
+    return changes
+
+
+def _check_not_printed_as_zero(name: str, found: FileTensor) -> None:
+    """Rejects small inputs that may have been printed as zero. An output of zeros would pass."""
     is_zero = np.abs(values_of(found.array, found.type)) <= 2.0**-127  # E8M0 has no zero.
     is_scale, is_matrix = name in ("x1_scale", "x2_scale"), name in ("x1", "x2")
     if found.uncertainty and ((is_scale and is_zero.any()) or (is_matrix and is_zero.all())):
-        raise cannot_judge({name: str(found.caveat)}, "Values that read as 0 may not be 0.")
+        raise cannot_judge_error({name: str(found.caveat)}, "Values that read as 0 may not be 0.")
 
 
 def _check_axes(operator: Operator, name: str, shape: tuple[int, ...]) -> None:
@@ -102,62 +194,26 @@ def _check_axes(operator: Operator, name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def read_output(folder: Path, tensor: Tensor, plan: Plan, rank: int | None) -> FileTensor:
-    """The ranks' results joined along the rows, or one rank's.
-
-    A single file holds the whole, or for one rank it may hold just that rank's result. After
-    an AllReduce, it may hold the one sum that every rank has.
-    """
-    ranks, share, n = plan.ranks, plan.output_rows, plan.n
-    if rank is not None and not 0 <= rank < ranks:
-        raise AscendError(f"rank is {rank}, but the case has ranks 0 to {ranks - 1}.")
-    rows = share if tensor.per_rank else ranks * share
-    sizes = (rows * n, share * n) if plan.operator.all_reduces else (rows * n,)
-    if tensor.shape is not None and (
-        math.prod(tensor.shape) not in sizes or tensor.shape[-1:] != [n]
-    ):
-        expected = list(plan.output_shape) if share * n in sizes else [rows, n]
-        raise AscendError(f"shape in [output] is {tensor.shape}, but the inputs give {expected}.")
-    shard, whole = (dataclasses.replace(tensor, shape=[m, n]) for m in (share, ranks * share))
-    if tensor.per_rank:
-        wanted = range(ranks) if rank is None else [rank]
-        shards = _read_stack(folder, "output", shard, wanted)
-        return shards._replace(array=shards.array.reshape(len(wanted) * share, n))
-    if rank is None and not plan.operator.all_reduces:
-        try:
-            return _read(folder, "output", whole)
-        except AscendError as error:
-            if _read_if_it_fits(folder, shard) is None:
-                raise
-            raise AscendError(f"{error} If it is one rank's, say whose with --rank.") from None
-    try:
-        return _read(folder, "output", shard)
-    except AscendError:
-        if (joined := _read_if_it_fits(folder, whole)) is None:
-            raise
-        return joined if rank is None else joined._replace(array=joined.array[plan.rows_of(rank)])
-
-
 def _read_if_it_fits(folder: Path, tensor: Tensor) -> FileTensor | None:
     try:
-        return _read(folder, "output", tensor)
+        return _read_tensor(folder, "output", tensor)
     except AscendError:
         return None
 
 
 def _read_stack(folder: Path, name: str, tensor: Tensor, ranks: Sequence[int]) -> FileTensor:
-    """These ranks' tensors along a new first axis, with the caveat of the least certain one."""
-    first = least_certain = _read(folder, name, tensor.of_rank(ranks[0]))
-    check_fits(_COPIES * len(ranks) * first.array.nbytes)
+    """Stacks these ranks' tensors on a new first axis, with the caveat of the least certain one."""
+    first = least_certain = _read_tensor(folder, name, tensor.of_rank(ranks[0]))
+    check_fits(_COPIES_IN_MEMORY * len(ranks) * first.array.nbytes)
     stack = np.empty((len(ranks), *first.array.shape), first.array.dtype)
     for index, rank in enumerate(ranks):
         is_new = index > 0 and tensor.per_rank
-        shard = _read(folder, name, tensor.of_rank(rank)) if is_new else first
+        shard = _read_tensor(folder, name, tensor.of_rank(rank)) if is_new else first
         if (shard.type, shard.array.shape) != (first.type, first.array.shape):
             raise AscendError(
-                f"[{name}] must be alike on every rank, but is {first.type} of shape "
-                f"{first.array.shape} on rank {ranks[0]} and {shard.type} of shape "
-                f"{shard.array.shape} on rank {rank}."
+                f"[{name}] must have the same dtype and shape on every rank, but is "
+                f"{first.type} of shape {first.array.shape} on rank {ranks[0]} and "
+                f"{shard.type} of shape {shard.array.shape} on rank {rank}."
             )
         stack[index] = shard.array
         if shard.caveat and shard.uncertainty >= least_certain.uncertainty:
@@ -165,7 +221,7 @@ def _read_stack(folder: Path, name: str, tensor: Tensor, ranks: Sequence[int]) -
     return least_certain._replace(array=stack)
 
 
-def _read(folder: Path, name: str, tensor: Tensor) -> FileTensor:
+def _read_tensor(folder: Path, name: str, tensor: Tensor) -> FileTensor:
     try:
         return read_file_tensor(
             _path(folder, tensor),
@@ -182,75 +238,25 @@ def _path(folder: Path, tensor: Tensor) -> Path:
     return folder / os.path.expanduser(tensor.file)
 
 
-# Where the vendor's samples look for each tensor.
-_PLACES = {name: f"rank{{rank}}/input/{name}_gm.bin" for name in INPUTS} | {
-    "output": "rank{rank}/output/output.bin",
-    "golden": "rank{rank}/output/golden.bin",
-}
-_PACKED_LAYOUTS = {type_name: layout for layout, type_name in PACKED_TYPES.items()}
-
-
-class Changes(NamedTuple):
-    """What became of earlier files, by their paths inside the folder.
-
-    Attributes:
-        removed: those of the earlier case that the new one has no use for.
-        replaced: those that were overwritten although no earlier case listed them, and links.
-        kept: inputs that belong to neither case, which a kernel might take for the new one's.
-    """
-
-    removed: list[str]
-    replaced: list[str]
-    kept: list[str]
-
-
-def describe_tensor(name: str, type_name: str, shape: tuple[int, ...]) -> Tensor:
-    """One rank's tensor, in its usual place."""
-    layout = _PACKED_LAYOUTS.get(type_name) if shape[-1] % 2 == 0 else None
-    return Tensor(_PLACES[name], type_name, list(shape), layout=layout)
-
-
-def check_free(folder: Path, case: Case, *, force: bool) -> None:
-    """Refuses, before any work, a folder that `write_folder` would refuse."""
-    check_set(folder, [FILE_NAME, *sorted(_generated_files(case))], force=force)
-
-
-def write_folder(
-    folder: Path, case: Case, stacks: Mapping[str, np.ndarray], comment: str, *, force: bool
-) -> Changes:
-    """Writes each rank's tensors and the case.toml, or on failure leaves the folder as it was."""
-
-    def contents() -> Iterator[tuple[str, bytes]]:
-        for name, stack in stacks.items():
-            tensor = case.tensors[name]
-            for rank, array in enumerate(stack):
-                stored = pack_nibbles(array) if tensor.layout else array
-                yield tensor.of_rank(rank).file, stored.tobytes()
-        yield FILE_NAME, format_case(case, comment).encode()
-
-    changes = _changes(folder, case)
-    write_set(folder, contents(), remove=changes.removed, force=force)
-    return changes
-
-
 def _generated_files(case: Case) -> set[str]:
-    """A case's inputs and goldens, where they are in their usual places.
+    """Returns the paths of a case's inputs and goldens that are at their default paths.
 
-    A case.toml may name any file, such as a checkpoint, and those are never ours to remove.
-    Nor is a device's output.
+    Only these files may be removed. A case.toml can name any file, such as a checkpoint, and
+    neither those files nor a device's output may be removed.
     """
     return {
         tensor.of_rank(rank).file
         for name, tensor in case.tensors.items()
-        if name != "output" and tensor.file == _PLACES[name]
+        if name != "output" and tensor.file == _DEFAULT_PATHS[name]
         for rank in range(case.ranks)
     }
 
 
-def _changes(folder: Path, case: Case) -> Changes:
+def _find_changes(folder: Path, case: Case) -> Changes:
+    """Finds the existing files that writing this case would remove, replace or leave."""
     try:
         earlier = _generated_files(read_case(folder / FILE_NAME))
-    except (AscendError, OSError):  # With no case.toml to say which files are its own, none are.
+    except (AscendError, OSError):  # Without a readable case.toml, no file may be removed.
         earlier = set()
     new = _generated_files(case)
     removed = [

@@ -1,6 +1,7 @@
-"""The schemes by name, and their operands from float matrices.
+"""`CaseSpec`, which describes the call that `gen` makes inputs for.
 
-The call that `gen` makes inputs for: the user's choices, completed from the chip's rows.
+The user gives some of its options, and `complete_spec` chooses the others from the signatures of
+the chip. The tables at the top give the storage of x1 and x2 for each scheme name.
 """
 
 import contextlib
@@ -27,50 +28,31 @@ from ascendjax._src.quantization.tiling import PER_LINE, PER_TENSOR, Shape, Tili
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.schema import FLOATS, HALF_FLOATS, Signature
 
-# How a matrix is held: by a quantizer, or unquantized in the dtype of this name.
-Storage = Quantizer | str
-# Every rank's matrix, along a first axis.
+# How a matrix is stored: its quantizer, or the name of its dtype if it is not quantized.
+MatrixStorage = Quantizer | str
+# The matrices of all ranks, stacked on the first axis.
 Shards = QuantizedArray | np.ndarray
 
-# The schemes that hold x1 and x2 alike, quantized or not, and how.
-CASE_PRESETS: dict[str, tuple[Storage, Storage]] = {name: (name, name) for name in WIDE_FLOATS} | {
-    name: (recipe.x, recipe.w) for name, recipe in PRESETS.items() if recipe.x and recipe.w
-}
-# The schemes that leave x1 in 16 bits, and how they hold x2.
+# The storage of x1 and x2 in the schemes that quantize both or neither.
+CASE_PRESETS: dict[str, tuple[MatrixStorage, MatrixStorage]] = {
+    name: (name, name) for name in WIDE_FLOATS
+} | {name: (recipe.x, recipe.w) for name, recipe in PRESETS.items() if recipe.x and recipe.w}
+# The storage of x2 in the schemes that leave x1 in 16 bits.
 WEIGHT_ONLY_PRESETS = {
     name: recipe.w for name, recipe in PRESETS.items() if recipe.w and not recipe.x
 }
-
-
-def preset_name(text: str) -> str:
-    """A scheme's own name, from any letter case, or any spelling of a dtype such as bf16."""
-    name = text.strip().lower()
-    with contextlib.suppress(AscendError):
-        if dtype_name(name) in CASE_PRESETS:
-            return dtype_name(name)
-    return ALIASES.get(name, name)
-
-
-def convert_shards(shards: np.ndarray, storage: Storage, axis: int) -> Shards:
-    """Casts or quantizes each rank's matrix by itself, as that rank would. Stays on the host."""
-    if isinstance(storage, str):
-        with np.errstate(over="ignore"):
-            return shards.astype(storage_dtype(storage))
-    quantized = [quantize(shard, storage, axis=axis) for shard in shards]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *quantized)
-
 
 _ArrayOrShape = np.ndarray | jax.ShapeDtypeStruct
 
 
 @dataclasses.dataclass(frozen=True)
 class CaseSpec:
-    """A call. m, k and n are one rank's, and a dtype of None is the scheme's usual one.
+    """The options of a call. m, k and n are per rank, and a dtype of None is the default.
 
     Attributes:
         bias, x1_scale, x2_scale, x2_offset, residual: whether the call has that input. The scales
             are there only if the scheme has them.
-        scale_dtype: x2_scale's. "int64" stands for packed words.
+        scale_dtype: the dtype of x2_scale. "int64" means scales packed into 64-bit words.
         repeats_scales: whether a per-tensor scale is given once for each token or channel.
         experts: 0 for an operator that has none.
     """
@@ -101,8 +83,8 @@ class CaseSpec:
         return self.scheme in WEIGHT_ONLY_PRESETS
 
     @property
-    def storages(self) -> tuple[Storage, Storage]:
-        """How x1 and x2 are held. A weight-only call has one 16-bit dtype throughout."""
+    def storages(self) -> tuple[MatrixStorage, MatrixStorage]:
+        """How x1 and x2 are stored. A weight-only call uses a single 16-bit dtype."""
         if not self.is_weight_only:
             return CASE_PRESETS[self.scheme]
         stated = (self.output_dtype, self.scale_dtype, self.bias_dtype)
@@ -122,20 +104,20 @@ class CaseSpec:
 
     @property
     def scale_type(self) -> str:
-        """x2_scale's, unless it is an MX scale."""
-        as_x1 = self.is_weight_only and self.operator.takes_weight_only
-        return self.scale_dtype or (self.types[0] if as_x1 else "float32")
+        """The dtype of x2_scale, unless it is an MX scale."""
+        has_x1_dtype = self.is_weight_only and self.operator.takes_weight_only
+        return self.scale_dtype or (self.types[0] if has_x1_dtype else "float32")
 
     @property
     def weights(self) -> int:
-        """How many matrices x2 holds, over all ranks or experts."""
+        """The number of matrices in x2, over all ranks or experts."""
         return self.experts or self.ranks
 
     @property
     def tilings(self) -> tuple[Tiling | None, ...]:
         """How the scales of x1 and x2 are stored."""
 
-        def stored(storage: Storage) -> Tiling | None:
+        def stored(storage: MatrixStorage) -> Tiling | None:
             if isinstance(storage, str):
                 return None
             tiling = tiling_of(storage.granularity)
@@ -148,7 +130,7 @@ class CaseSpec:
 
     @property
     def group_size(self) -> list[int] | int | None:
-        """(M, N, K) where float scales lie on blocks, or a weight-only call's group along k."""
+        """(M, N, K) for per-block float scales, or the group along k of a weight-only call."""
         x1, x2 = self.tilings
         if x2 is None or x2.powers_of_two or not x2.varies_along_k:
             return None
@@ -173,38 +155,40 @@ class CaseSpec:
 
     @property
     def peak_bytes(self) -> int:
-        """About the most memory that making the inputs and their golden needs."""
+        """An estimate of the peak memory for making the inputs and their golden."""
         output_rows = self.ranks * self.operator.output_rows(self.m, self.ranks)
         lines = self.ranks * self.m + self.weights * self.n
         return 16 * self.k * lines + 24 * output_rows * self.n
 
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The tensors, with a rank axis. By these it can be planned with nothing allocated."""
+        """Returns the shapes of the tensors with a rank axis, for planning without allocating."""
         m, k, n = self.m, self.k, self.n
-        each_expert = (self.experts,) if self.experts else ()
+        expert_axis = (self.experts,) if self.experts else ()
         x2_shape, k_axis = ((n, k), -1) if self.transpose_x2 else ((k, n), -2)
         found: dict[str, tuple[Shape, str]] = {
             "x1": ((m, k), self.types[0]),
-            "x2": (each_expert + x2_shape, self.types[1]),
+            "x2": (expert_axis + x2_shape, self.types[1]),
         }
         if self.bias:
-            found["bias"] = (*each_expert, n), self.bias_type
-        first, second = self.tilings
+            found["bias"] = (*expert_axis, n), self.bias_type
+        x1_tiling, x2_tiling = self.tilings
         is_flat = self.operator.has_1d_scales
-        if first:
-            shape = (m,) if first == PER_LINE and is_flat else first.stored_shape((m, k), -1)
-            found["x1_scale"] = shape, E8M0 if first.powers_of_two else "float32"
-        if second:
-            shape = second.stored_shape(x2_shape, k_axis)
-            if second == PER_LINE:
+        if x1_tiling:
+            shape = (
+                (m,) if x1_tiling == PER_LINE and is_flat else x1_tiling.stored_shape((m, k), -1)
+            )
+            found["x1_scale"] = shape, E8M0 if x1_tiling.powers_of_two else "float32"
+        if x2_tiling:
+            shape = x2_tiling.stored_shape(x2_shape, k_axis)
+            if x2_tiling == PER_LINE:
                 shape = (n,) if is_flat else (1, n)
-            type_name = E8M0 if second.powers_of_two else self.scale_type
-            found["x2_scale"] = each_expert + shape, type_name
+            type_name = E8M0 if x2_tiling.powers_of_two else self.scale_type
+            found["x2_scale"] = expert_axis + shape, type_name
         if self.x2_offset:
             found["x2_offset"] = found["x2_scale"]
         if self.experts:
             pair = (2,) if self.group_list_type == "pairs" else ()
-            found["group_list"] = each_expert + pair, "int64"
+            found["group_list"] = expert_axis + pair, "int64"
         structs = {
             name: jax.ShapeDtypeStruct((self.ranks, *shape), storage_dtype(type_name))
             for name, (shape, type_name) in found.items()
@@ -220,7 +204,7 @@ class CaseSpec:
         return plan_call(self.operator, x1, x2, **keywords)
 
     def call(self, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Call:
-        """The call on these shapes, which a chip may yet refuse."""
+        """Describes the call on these shapes, without checking whether the chip accepts it."""
         x1, x2, keywords = self._arguments(shapes)
         return read_call(self.operator, x1, x2, None, keywords)[0]
 
@@ -229,54 +213,73 @@ class CaseSpec:
         return arrays.pop("x1"), arrays.pop("x2"), cast(Keywords, {**arrays, **self.options})
 
 
-def _only_rank(x: _ArrayOrShape) -> _ArrayOrShape:
-    return x[0] if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+def complete_spec(spec: CaseSpec) -> CaseSpec:
+    """Returns the most similar call that the chip accepts, or `spec` itself if there is none.
 
-
-def completed(spec: CaseSpec) -> CaseSpec:
-    """The nearest call that the chip takes, or if there is none the spec itself.
-
-    Only what the user left open is changed.
+    Only options that the user did not set are changed.
     """
     _check_options(spec)
     if spec.target is None:
         return spec
     support = get_target(spec.target).operators.get(spec.operator.name)
-    signatures = [s for mode in (support.comm_modes if support else ()) for s in mode.signatures]
+    comm_modes = support.comm_modes if support else ()
+    signatures = [s for mode in comm_modes for s in mode.signatures]
     variants = [v for s in signatures if takes_types(s, *spec.types) for v in _variants(spec, s)]
 
     def distance(variant: CaseSpec) -> tuple[int, ...]:
-        """A lost scale changes the arithmetic most, then a packed or narrower one."""
-        lost_scales = (not variant.x1_scale) + (not variant.x2_scale)
+        """Ranks a variant. Dropping a scale matters most, then packing or narrowing one."""
+        dropped_scales = (not variant.x1_scale) + (not variant.x2_scale)
         changes = sum(value != vars(spec)[name] for name, value in vars(variant).items())
-        return lost_scales, variant.scale_type != spec.scale_type, changes
+        return dropped_scales, variant.scale_type != spec.scale_type, changes
 
     nearest_first = sorted(dict.fromkeys([spec, *variants]), key=distance)
     return next((v for v in nearest_first if try_plan(v.call(v.shapes()))), spec)
 
 
-def _variants(spec: CaseSpec, row: Signature) -> Iterator[CaseSpec]:
-    """The spec with its open choices made in each way that a chip's row suggests."""
+def preset_name(text: str) -> str:
+    """Returns the canonical name of a scheme. It accepts any letter case, and aliases like bf16."""
+    name = text.strip().lower()
+    with contextlib.suppress(AscendError):
+        if dtype_name(name) in CASE_PRESETS:
+            return dtype_name(name)
+    return ALIASES.get(name, name)
+
+
+def convert_shards(shards: np.ndarray, storage: MatrixStorage, axis: int) -> Shards:
+    """Casts or quantizes each rank's matrix separately, as that rank would. Returns NumPy data."""
+    if isinstance(storage, str):
+        with np.errstate(over="ignore"):
+            return shards.astype(storage_dtype(storage))
+    quantized = [quantize(shard, storage, axis=axis) for shard in shards]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *quantized)
+
+
+def _only_rank(x: _ArrayOrShape) -> _ArrayOrShape:
+    return x[0] if isinstance(x, np.ndarray) else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+
+
+def _variants(spec: CaseSpec, signature: Signature) -> Iterator[CaseSpec]:
+    """Yields the spec with its unset options filled in each way that a signature allows."""
 
     def choices(stated: str | None, listed: Iterable[str]) -> list[str | None]:
         return [stated] if stated else [None, *listed]
 
     needs_x2_scale = spec.scale_dtype is not None or spec.x2_offset
     for output, scale, bias, repeats in itertools.product(
-        choices(spec.output_dtype, (t for t in row.outputs if t in FLOATS)),
-        choices(spec.scale_dtype, (t for t in row.x2_scale.types if t in FLOATS)),
-        choices(spec.bias_dtype, row.bias if spec.bias else ()),
+        choices(spec.output_dtype, (t for t in signature.outputs if t in FLOATS)),
+        choices(spec.scale_dtype, (t for t in signature.x2_scale.types if t in FLOATS)),
+        choices(spec.bias_dtype, signature.bias if spec.bias else ()),
         (False, True),
     ):
         yield dataclasses.replace(
             spec,
             output_dtype=output,
             scale_dtype=scale,
-            bias_dtype=(output or row.outputs[0]) if bias == "output" else bias,
+            bias_dtype=(output or signature.outputs[0]) if bias == "output" else bias,
             repeats_scales=repeats,
-            transpose_x2=spec.transpose_x2 or row.needs_transposed_x2,
-            x1_scale=spec.x1_scale and bool(row.x1_scale.types or spec.is_weight_only),
-            x2_scale=bool(row.x2_scale.types) or needs_x2_scale,
+            transpose_x2=spec.transpose_x2 or signature.needs_transposed_x2,
+            x1_scale=spec.x1_scale and bool(signature.x1_scale.types or spec.is_weight_only),
+            x2_scale=bool(signature.x2_scale.types) or needs_x2_scale,
         )
 
 

@@ -1,4 +1,4 @@
-"""One row-parallel layer in every scheme: what each loses, and what it costs."""
+"""Runs one row-parallel layer in every scheme, and measures its error, size and time."""
 
 import time
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from ascendjax._src.quantization.array import split_k
 _TIMED_CALLS = 3
 
 
-class Row(NamedTuple):
-    """A scheme's figures. Errors are against float64, and bytes are one rank's."""
+class SchemeResult(NamedTuple):
+    """The measurements of one scheme. Errors are against float64, and bytes are per rank."""
 
     scheme: str
     output_dtype: str
@@ -26,17 +26,12 @@ class Row(NamedTuple):
     seconds: float
 
 
-def peak_bytes(m: int, k: int, n: int, ranks: int) -> int:
-    """About the most memory that `survey` needs."""
-    return 24 * (m * k + k * n) + (24 + 10 * ranks) * m * n
-
-
-def survey(x: np.ndarray, w: np.ndarray, ranks: int) -> Iterator[Row]:
-    """Runs `x @ w` under pmap with k split over the ranks, padded with zeros if need be."""
+def survey(x: np.ndarray, w: np.ndarray, ranks: int) -> Iterator[SchemeResult]:
+    """Runs `x @ w` under pmap with k split over the ranks, padded with zeros if necessary."""
     reference = x.astype(np.float64) @ w.astype(np.float64)
-    extra = -len(w) % ranks
-    x_shards = split_k(np.pad(x, ((0, 0), (0, extra))), ranks)
-    w_shards = split_k(np.pad(w, ((0, extra), (0, 0))), ranks, axis=0)
+    padding = -len(w) % ranks
+    x_shards = split_k(np.pad(x, ((0, 0), (0, padding))), ranks)
+    w_shards = split_k(np.pad(w, ((0, padding), (0, 0))), ranks, axis=0)
     for scheme, (x_storage, w_storage) in CASE_PRESETS.items():
         x1, x2 = convert_shards(x_shards, x_storage, -1), convert_shards(w_shards, w_storage, 0)
         seconds = []
@@ -46,7 +41,7 @@ def survey(x: np.ndarray, w: np.ndarray, ranks: int) -> Iterator[Row]:
             seconds.append(time.perf_counter() - start)
         error = np.asarray(result).reshape(reference.shape).astype(np.float64) - reference
         weight_bits = sum(x.size * jax.dtypes.itemsize_bits(x.dtype) for x in jax.tree.leaves(x2))
-        yield Row(
+        yield SchemeResult(
             scheme,
             result.dtype.name,
             float(np.linalg.norm(error) / (np.linalg.norm(reference) or 1)),
@@ -55,3 +50,8 @@ def survey(x: np.ndarray, w: np.ndarray, ranks: int) -> Iterator[Row]:
             result.nbytes // ranks * (ranks - 1),
             min(seconds[1:]),
         )
+
+
+def peak_bytes(m: int, k: int, n: int, ranks: int) -> int:
+    """Estimates the peak memory of `survey`."""
+    return 24 * (m * k + k * n) + (24 + 10 * ranks) * m * n

@@ -1,1 +1,1 @@
-"""The command line. Modules here import JAX inside commands only, so `--help` is instant."""
+"""The command line. JAX is imported only inside the commands, so that `--help` is fast."""

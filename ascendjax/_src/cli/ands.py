@@ -1,4 +1,4 @@
-"""`ascendjax ands`: which elements a call touches, as a table or a picture, and its golden."""
+"""`ascendjax ands`: shows the elements that a call reads and writes, and writes its golden."""
 
 import io
 import os
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ascendjax._src.cli.console import print_lines, refusing
-from ascendjax._src.cli.startup import JAX_BYTES, make_room
+from ascendjax._src.cli.startup import JAX_BYTES, prepare_address_space
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import brief, check_fits
 
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
     from ascendjax._src.vector.addressing import Layout, Sweep
 
-# As many as repeat_time can ask for. Only a count reaches more, and its repeats are all alike.
+# The largest repeat_time. Only a count gives more repeats, and those all follow one pattern.
 _REPEATS_SHOWN = 255
 _REPEATS_WHEN_FOLDED = 8
 _RUNS_SHOWN = 8
-_LONGEST_INTEGER = 200  # Characters: room for 64 bits in binary, with separators.
-_COPIES = 4  # Of dst, that making a golden holds at once.
-_BLOCKS = "in 32-byte blocks"
+_MAX_INTEGER_LENGTH = 200  # Enough characters for 64 binary digits with separators.
+_DST_COPIES = 4  # Making a golden keeps this many copies of dst in memory.
+_STRIDE_UNIT = "in 32-byte blocks"
 
 
 @refusing
@@ -31,22 +31,40 @@ def ands(
     dtype: Annotated[str, typer.Option(help="int16 or uint16; with --count also int64 or uint64.")],
     mask: Annotated[
         str | None,
-        typer.Option(help="Leading lanes of each repeat (64), or bits as LOW,HIGH (0xFF00,0)."),
+        typer.Option(
+            help="The number of active lanes in each repeat, such as 64, or a bit mask as "
+            "LOW,HIGH, such as 0xFF00,0."
+        ),
     ] = None,
     repeat_time: Annotated[
-        int | None, typer.Option(help="Repeats, from 0 to 255. Goes with --mask.")
+        int | None, typer.Option(help="The number of repeats, from 0 to 255. Use it with --mask.")
     ] = None,
-    count: Annotated[int | None, typer.Option(help="Leading elements, in place of --mask.")] = None,
+    count: Annotated[
+        int | None,
+        typer.Option(help="The number of elements to process. Use it instead of --mask."),
+    ] = None,
     counter: Annotated[
-        bool, typer.Option("--counter", help="Counter mode: --mask is the total of elements.")
+        bool,
+        typer.Option("--counter", help="Counter mode: --mask is the total number of elements."),
     ] = False,
-    dst_blk_stride: Annotated[int, typer.Option(help=f"Block to block of dst, {_BLOCKS}.")] = 1,
-    src_blk_stride: Annotated[int, typer.Option(help=f"Block to block of src, {_BLOCKS}.")] = 1,
-    dst_rep_stride: Annotated[int, typer.Option(help=f"Repeat to repeat of dst, {_BLOCKS}.")] = 8,
-    src_rep_stride: Annotated[int, typer.Option(help=f"Repeat to repeat of src, {_BLOCKS}.")] = 8,
-    plot: Annotated[Path | None, typer.Option(help="Draw it, as .png, .svg or .pdf.")] = None,
+    dst_blk_stride: Annotated[
+        int, typer.Option(help=f"Stride between blocks of dst, {_STRIDE_UNIT}.")
+    ] = 1,
+    src_blk_stride: Annotated[
+        int, typer.Option(help=f"Stride between blocks of src, {_STRIDE_UNIT}.")
+    ] = 1,
+    dst_rep_stride: Annotated[
+        int, typer.Option(help=f"Stride between repeats of dst, {_STRIDE_UNIT}.")
+    ] = 8,
+    src_rep_stride: Annotated[
+        int, typer.Option(help=f"Stride between repeats of src, {_STRIDE_UNIT}.")
+    ] = 8,
+    plot: Annotated[
+        Path | None, typer.Option(help="Save a plot of the table as .png, .svg or .pdf.")
+    ] = None,
     source: Annotated[
-        Path | None, typer.Option("--input", help="src: raw bytes, .npy or another tensor file.")
+        Path | None,
+        typer.Option("--input", help="The file with src: raw bytes, .npy or another format."),
     ] = None,
     scalar: Annotated[str | None, typer.Option(help="The scalar, such as 0x7F80 or -2.")] = None,
     golden: Annotated[
@@ -54,11 +72,11 @@ def ands(
     ] = None,
     dst: Annotated[
         Path | None,
-        typer.Option(help="dst before the call. Default: zeros, as many as the call needs."),
+        typer.Option(help="The file with dst before the call. By default dst is all zeros."),
     ] = None,
     dst_length: Annotated[
         int | None,
-        typer.Option(min=0, help="The golden's elements, to match a dump of the whole buffer."),
+        typer.Option(min=0, help="The golden's length, to match a dump of the whole buffer."),
     ] = None,
     unfold: Annotated[
         bool, typer.Option("--unfold", help=f"List up to {_REPEATS_SHOWN} repeats of a long table.")
@@ -69,7 +87,7 @@ def ands(
 
     For the golden, give --input, --scalar and --golden.
     """
-    make_room(JAX_BYTES)
+    prepare_address_space(JAX_BYTES)
     import numpy as np
 
     from ascendjax._src.cli.ands_plot import draw
@@ -85,7 +103,7 @@ def ands(
         {"--input": source, "--scalar": scalar, "--golden": golden}, dst or dst_length, plot
     )
     if dst is not None and dst_length is not None:
-        raise AscendError("--dst gives the golden its length; leave --dst-length out.")
+        raise AscendError("--dst sets the length of the golden; leave --dst-length out.")
     if mask is None and count is None:
         raise AscendError("give --mask with --repeat-time, or --count.")
     if counter and count is not None:
@@ -103,14 +121,14 @@ def ands(
         files[plot] = draw(sweep, layouts, name, shown, plot.suffix)
     if source is not None and scalar is not None and golden is not None:
         element = checked_scalar("--scalar", _parse_int(scalar, "--scalar"), np.dtype(name), False)
-        src = _read("--input", source, name, sweep, layouts[1], "reads")
+        src = _read_operand("--input", source, name, sweep, layouts[1], "reads")
         if dst is None:
             length = sweep.extent(layouts[0]) if dst_length is None else dst_length
             check_extent("--dst-length", length, sweep, layouts[0], "writes")
-            check_fits(_COPIES * length * sweep.itemsize)
+            check_fits(_DST_COPIES * length * sweep.itemsize)
             before = np.zeros(length, name)
         else:
-            before = _read("--dst", dst, name, sweep, layouts[0], "writes")
+            before = _read_operand("--dst", dst, name, sweep, layouts[0], "writes")
         result = np.asarray(
             instructions.ands(before, src, element, repeat_params=params, **vars(form))
         )
@@ -126,13 +144,14 @@ def ands(
         notes.append(f"Wrote {path}")
     if not unfold and sweep.repeats > 2 * _REPEATS_WHEN_FOLDED:
         shown = _REPEATS_WHEN_FOLDED
-        notes.insert(0, f"The table of {sweep.repeats} repeats is folded; --unfold lists more.")
-    print_lines(*_describe(sweep, layouts, name, shown), *notes)
+        notes.insert(0, f"The table of {sweep.repeats} repeats is shortened; --unfold lists more.")
+    print_lines(*_table_lines(sweep, layouts, name, shown), *notes)
 
 
 def _check_files(
     for_golden: dict[str, Path | str | None], dst: Path | int | None, plot: Path | None
 ) -> None:
+    """Rejects incomplete options for the golden, and one path for both golden and plot."""
     missing = [flag for flag, value in for_golden.items() if value is None]
     if missing and (dst is not None or len(missing) < len(for_golden)):
         raise AscendError(
@@ -144,10 +163,10 @@ def _check_files(
 
 
 def _parse_int(text: str, flag: str) -> int:
-    if len(text) > _LONGEST_INTEGER:
+    if len(text) > _MAX_INTEGER_LENGTH:
         raise AscendError(f"{flag} has {brief(text)}; give an integer of at most 64 bits.")
     try:
-        # Kernels write 0xFFULL; no integer's own digits end in u or l.
+        # Kernels write 0xFFULL; u and l are never digits, so they are safe to remove.
         return int(text.strip().rstrip("uUlL"), 0)
     except ValueError:
         raise AscendError(
@@ -163,7 +182,7 @@ def _parse_mask(text: str | None) -> int | list[int] | None:
     return words[0] if len(words) == 1 and inner == text.strip() else words
 
 
-def _read(
+def _read_operand(
     flag: str, path: Path, dtype: str, sweep: "Sweep", layout: "Layout", verb: str
 ) -> "np.ndarray":
     from ascendjax._src.files.read import read_tensor
@@ -184,7 +203,10 @@ def _serialize(array: "np.ndarray", path: Path) -> bytes:
     return file.getvalue()
 
 
-def _describe(sweep: "Sweep", layouts: "tuple[Layout, ...]", dtype: str, shown: int) -> list[str]:
+def _table_lines(
+    sweep: "Sweep", layouts: "tuple[Layout, ...]", dtype: str, shown: int
+) -> list[str]:
+    """Returns the lines of the table of repeats, and the sizes that src and dst need."""
     from ascendjax._src.vector.addressing import describe_runs
 
     dst, src = layouts

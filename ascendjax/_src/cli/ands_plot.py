@@ -6,12 +6,12 @@ from ascendjax._src.cli.error_map import PLOT_SUFFIXES
 from ascendjax._src.errors import check_choice, import_extra
 from ascendjax._src.vector.addressing import Layout, Sweep, runs_of
 
-# Block boundaries are drawn while they are far enough apart to read.
-_MOST_BLOCK_LINES = 96
+# Block boundaries are drawn only if they are far enough apart to read.
+_MAX_BLOCK_LINES = 96
 
 
 def draw(sweep: Sweep, layouts: tuple[Layout, ...], dtype: str, shown: int, suffix: str) -> bytes:
-    """The picture of the first `shown` repeats, in the format of this file suffix."""
+    """Returns a plot of the first `shown` repeats, in the format of this file suffix."""
     check_choice("--plot's suffix", suffix.lower(), PLOT_SUFFIXES)
     figures = import_extra("matplotlib.figure", "plot")
     ticker = import_extra("matplotlib.ticker", "plot")
@@ -39,7 +39,7 @@ def draw(sweep: Sweep, layouts: tuple[Layout, ...], dtype: str, shown: int, suff
     blocks = -(-right // sweep.block)
     axes.set_xlim(0, blocks * sweep.block)
     axes.xaxis.set_major_locator(ticker.MultipleLocator(sweep.block << (blocks // 10).bit_length()))
-    if blocks <= _MOST_BLOCK_LINES:
+    if blocks <= _MAX_BLOCK_LINES:
         axes.xaxis.set_minor_locator(ticker.MultipleLocator(sweep.block))
     axes.set_xlabel(f"{dtype} element ({sweep.block} to a 32-byte block)")
     file = io.BytesIO()

@@ -53,7 +53,7 @@ for _command in (run, check, gen, verify, compare, ands):
 def main() -> None:
     """Runs the command line."""
     if hasattr(signal, "SIGPIPE"):
-        # When a reader such as `head` leaves, end as other commands do. Python would exit with 1.
+        # End by SIGPIPE when a reader such as `head` closes the pipe. Python would exit with 1.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -61,6 +61,6 @@ def main() -> None:
         app(prog_name="ascendjax")
     except Exception:
         with contextlib.suppress(OSError, MemoryError):
-            advice = "ascendjax crashed, which says nothing about the kernel."
+            advice = "ascendjax crashed. This does not mean that the kernel is wrong."
             print_lines(*traceback.format_exc().split("\n"), advice, stderr=True)
         sys.exit(Exit.CRASH)

@@ -1,4 +1,4 @@
-"""`ascendjax check`."""
+"""`ascendjax check`: reports whether a chip accepts a call, and how it computes the result."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from ascendjax._src.cli.options import (
     read_list_type,
     read_ranks,
 )
-from ascendjax._src.cli.startup import JAX_BYTES, make_room
+from ascendjax._src.cli.startup import JAX_BYTES, prepare_address_space
 from ascendjax._src.errors import AscendError
 
 if TYPE_CHECKING:
@@ -24,19 +24,22 @@ if TYPE_CHECKING:
     from ascendjax._src.targets.schema import Step
 
 _TENSOR = "DTYPE:SHAPE"
-_CAVEATS = {
+_RANK_SUM_NOTES = {
     "same": "",
     "rotated": " (on the chip, each element may start at another rank)",
     "hccl": " (on the chip, HCCL may choose another order)",
-    "unknown": " (the chip's own is not known)",
+    "unknown": " (the chip's order is not known)",
 }
 
 
 @refusing
 def check(
     target: Annotated[str, typer.Option(help="A2, A3 or 950.")],
-    x1: Annotated[str, typer.Option(metavar=_TENSOR, help="One rank's, as in int8:4096x640.")],
-    x2: Annotated[str, typer.Option(metavar=_TENSOR, help="As it is stored.")],
+    x1: Annotated[str, typer.Option(metavar=_TENSOR, help="One rank's x1, such as int8:4096x640.")],
+    x2: Annotated[
+        str,
+        typer.Option(metavar=_TENSOR, help="One rank's x2, with the shape in which it is stored."),
+    ],
     operator: OperatorOption = "matmul_reduce_scatter",
     ranks: RanksOption = None,
     bias: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
@@ -45,22 +48,24 @@ def check(
     x2_offset: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
     residual: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
     group_list: Annotated[
-        str | None, typer.Option(metavar=_TENSOR, help="By default, one that fits x2's experts.")
+        str | None,
+        typer.Option(metavar=_TENSOR, help="By default, a list with one entry for each expert."),
     ] = None,
     group_list_type: ListTypeOption = None,
     transpose_x2: Annotated[bool, typer.Option("--transpose-x2", help="x2 is (n, k).")] = False,
     group_size: Annotated[
-        str | None, typer.Option(help="MxNxK, the packed integer, or a weight-only group along k.")
+        str | None,
+        typer.Option(help="MxNxK, the packed integer, or a weight-only call's group size."),
     ] = None,
     output_dtype: OutputDtypeOption = None,
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Say whether a chip takes a call, from shapes and dtypes.
+    """Check whether a chip accepts a call, from its shapes and dtypes.
 
     Exit codes: 0 accepted, 1 refused, 2 bad input.
     """
-    make_room(JAX_BYTES)
+    prepare_address_space(JAX_BYTES)
     import warnings
 
     from ascendjax._src.cases.case import check_comm_mode_name
@@ -69,23 +74,23 @@ def check(
     from ascendjax._src.ops.plan import plan_call
     from ascendjax._src.targets.chips import get_target
 
-    # What no chip knows is a typing mistake. It is raised here, so that it is not a refusal.
+    # An unknown name is bad input. Check names first, so that they are not reported as refused.
     get_target(target)
-    row = get_operator(operator.lower())
-    ranks = read_ranks(ranks, row)
+    op = get_operator(operator.lower())
+    ranks = read_ranks(ranks, op)
     check_comm_mode_name("--comm-mode", comm_mode)
     given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
     given |= {"x2_offset": x2_offset, "residual": residual, "group_list": group_list}
-    list_type = read_list_type(group_list_type, row)
+    list_type = read_list_type(group_list_type, op)
     operands: dict[str, Any] = {"group_list_type": list_type}
     for name, text in given.items():
         if text is not None:
-            operands |= _tensor(name, text)
-    if row.has_experts and group_list is None:
+            operands |= _parse_tensor(name, text)
+    if op.has_experts and group_list is None:
         pair = "x2" if list_type == "pairs" else ""
-        operands |= _tensor("group_list", f"int64:{operands['x2'].shape[0]}{pair}")
+        operands |= _parse_tensor("group_list", f"int64:{operands['x2'].shape[0]}{pair}")
     tokens = operands["x1"].shape[:-1]
-    if row.all_reduces and len(tokens) == 2:
+    if op.all_reduces and len(tokens) == 2:
         operands |= _tokens_as_rows(operands, tokens)
     if group_size is not None:
         sizes = parse_shape(group_size, "--group-size")
@@ -96,7 +101,7 @@ def check(
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             plan, _ = plan_call(
-                row,
+                op,
                 **operands,
                 ranks=ranks,
                 target=target,
@@ -110,20 +115,20 @@ def check(
             status = f"status {error.status}" if error.status else "outside the documented contract"
             print_lines(f"refused ({status}): {error}")
         raise typer.Exit(Exit.FAIL) from None
-    shape = (*tokens, plan.n) if row.all_reduces else plan.output_shape
-    facts = _facts(plan, shape, [str(warning.message) for warning in caught])
+    shape = (*tokens, plan.n) if op.all_reduces else plan.output_shape
+    description = _describe_plan(plan, shape, [str(warning.message) for warning in caught])
     if as_json:
-        print_json({"accepted": True, "status": 0} | facts)
+        print_json({"accepted": True, "status": 0} | description)
         return
     print_lines(f"accepted by {plan.target}")
-    shown = {name: value for name, value in facts.items() if value}
+    shown = {name: value for name, value in description.items() if value}
     width = max(10, *map(len, shown))
     for name, value in shown.items():
         print_lines(f"  {name:<{width}} {'; '.join(value) if isinstance(value, list) else value}")
 
 
 def _tokens_as_rows(operands: dict[str, Any], tokens: tuple[int, ...]) -> dict[str, object]:
-    """The chip's AllReduce also takes an x1 of (b, s, k), which is one of (b * s, k)."""
+    """Reshapes x1 and the residual from 3-D (b, s, k) to (b * s, k), as the AllReduce does."""
     return {
         name: x.update(shape=(math.prod(tokens), x.shape[-1]))
         for name, x in operands.items()
@@ -131,27 +136,27 @@ def _tokens_as_rows(operands: dict[str, Any], tokens: tuple[int, ...]) -> dict[s
     }
 
 
-def _facts(
+def _describe_plan(
     plan: "Plan", output_shape: tuple[int, ...], warnings: list[str]
 ) -> dict[str, str | list[str] | None]:
-    """What the chip does with a call that it takes."""
+    """Describes how the chip computes a call that it accepts."""
     from ascendjax._src.ops.plan import IGNORED_BIAS
     from ascendjax._src.targets.schema import X2_SCALE_STEPS
 
     inputs, rounding = plan.inputs, f"{plan.output_dtype}(y)"
 
-    def words(steps: "tuple[Step, ...]") -> list[str]:
+    def step_texts(steps: "tuple[Step, ...]") -> list[str]:
         saturating = () if plan.saturates_at is None else X2_SCALE_STEPS
         texts = (f"saturate({x.value})" if x in saturating else x.value for x in steps)
         return [text.replace("output_dtype", plan.output_dtype.name) for text in texts]
 
     ending = [rounding] if inputs.residual is None else [rounding, "y + residual", rounding]
-    other_kernels = [", ".join(words(steps) + ending) for steps in plan.other_steps]
+    other_kernels = [", ".join(step_texts(steps) + ending) for steps in plan.other_steps]
     if plan.may_use_digit_kernel:
-        other_kernels.append("a digit kernel for few rows, which verify bounds")
+        other_kernels.append("a digit kernel for few rows, which verify allows for")
     rank_sum = None
     if plan.operator.sums_ranks and plan.sum_rule:
-        caveat = _CAVEATS[plan.sum_rule.on_chip]
+        caveat = _RANK_SUM_NOTES[plan.sum_rule.on_chip]
         rank_sum = f"{plan.rank_sum.order}, {plan.rank_sum.accumulate}{caveat}"
     notes = list(warnings)
     if plan.ignores_bias:
@@ -164,16 +169,16 @@ def _facts(
         "scheme": plan.scheme.name,
         "comm_mode": plan.comm_mode,
         "output": f"{plan.output_dtype}:{'x'.join(map(str, output_shape))}",
-        "weight_steps": [re.sub(r"\by\b", "x2", text) for text in words(plan.weight_steps)],
-        "steps": words(plan.steps) + ending,
+        "weight_steps": [re.sub(r"\by\b", "x2", text) for text in step_texts(plan.weight_steps)],
+        "steps": step_texts(plan.steps) + ending,
         "other_kernels": other_kernels,
         "rank_sum": rank_sum,
         "warnings": notes,
     }
 
 
-def _tensor(name: str, text: str) -> dict[str, object]:
-    """The keywords for one tensor: its shape and dtype, and for a matrix its label."""
+def _parse_tensor(name: str, text: str) -> dict[str, object]:
+    """Parses DTYPE:SHAPE into the keywords for one tensor. HiFloat8 also needs a dtype keyword."""
     import jax
 
     from ascendjax._src.formats.table import dtype_name, storage_dtype

@@ -1,4 +1,4 @@
-"""`ascendjax compare`."""
+"""`ascendjax compare`: compares two tensor files."""
 
 import functools
 from pathlib import Path
@@ -14,14 +14,14 @@ from ascendjax._src.cli.console import (
     progress,
     refusing,
 )
-from ascendjax._src.cli.startup import NUMPY_BYTES, make_room
+from ascendjax._src.cli.startup import NUMPY_BYTES, prepare_address_space
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import MAX_RANKS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ascendjax._src.metrics.standards import StandardName, Typed
+    from ascendjax._src.metrics.standards import StandardName, TypedArray
 
 
 @refusing
@@ -35,14 +35,15 @@ def compare(
         ),
     ] = None,
     golden_dtype: Annotated[
-        str | None, typer.Option(help="The element type of GOLDEN, where it differs.")
+        str | None, typer.Option(help="The element type of GOLDEN, if it differs.")
     ] = None,
     shape: Annotated[str | None, typer.Option(help="The shape, such as 64x256.")] = None,
     name: Annotated[
-        str | None, typer.Option(help="The tensor or DumpTensor desc, in files that name theirs.")
+        str | None,
+        typer.Option(help="The tensor's name or DumpTensor desc, if the files have names."),
     ] = None,
     golden_name: Annotated[
-        str | None, typer.Option(help="The tensor in GOLDEN, where its name differs.")
+        str | None, typer.Option(help="The tensor's name in GOLDEN, if it differs.")
     ] = None,
     layout: Annotated[
         str | None,
@@ -51,7 +52,7 @@ def compare(
     golden_layout: Annotated[str | None, typer.Option(help="How GOLDEN is stored.")] = None,
     benchmark: Annotated[
         Path | None,
-        typer.Option(help="Another result, stored as ACTUAL is, for the dual-benchmark standard."),
+        typer.Option(help="Another result, stored like ACTUAL, for the dual-benchmark standard."),
     ] = None,
     standard: Annotated[
         str | None,
@@ -64,7 +65,7 @@ def compare(
     worst: Annotated[int, typer.Option(min=0, help="How many mismatches to list.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     plot: Annotated[
-        Path | None, typer.Option(help="Draw where the errors lie, as .png, .svg or .pdf.")
+        Path | None, typer.Option(help="Save a map of the errors as .png, .svg or .pdf.")
     ] = None,
     ranks: Annotated[
         int, typer.Option(min=1, max=MAX_RANKS, help="In the plot, mark this many shards of rows.")
@@ -79,12 +80,12 @@ def compare(
     Reads raw .bin, .npy, .npz, safetensors, .pt, ATB dumps, CSV and DumpTensor text.
     Exit codes: 0 pass, 1 fail, 2 bad input.
     """
-    make_room(NUMPY_BYTES)
+    prepare_address_space(NUMPY_BYTES)
     from ascendjax._src.cli import error_map
     from ascendjax._src.files.read import read_file_tensor
     from ascendjax._src.files.stored import ReadError
     from ascendjax._src.metrics.compare import compare_typed
-    from ascendjax._src.metrics.standards import Typed
+    from ascendjax._src.metrics.standards import TypedArray
 
     layout, golden_layout, standard = (x and x.lower() for x in (layout, golden_layout, standard))
     sizes = None if shape is None else parse_shape(shape, "--shape")
@@ -105,14 +106,15 @@ def compare(
         if benchmark is not None:
             files.append(read(benchmark, layout=layout))
     except ReadError as error:
-        if (word := error.option) is None:
+        if (option := error.option) is None:
             raise
         raise AscendError(
-            f"{error} Give the {word} with --{word}, or with --golden-{word} for the golden alone."
+            f"{error} Give the {option} with --{option}, "
+            f"or with --golden-{option} for the golden alone."
         ) from None
     if name is not None and not any(file.named for file in files):
         raise AscendError(f"--name is {name!r}, but no file names its tensors; leave it out.")
-    # A flat file, as raw data is, takes the others' shape.
+    # A flat array, such as raw data, gets the shape of the other files.
     arrays = [file.array for file in files]
     shaped = max(arrays, key=lambda array: array.ndim)
     arrays = [x.reshape(shaped.shape) if x.shape == (shaped.size,) else x for x in arrays]
@@ -123,7 +125,7 @@ def compare(
             "same tensor. A golden of `ascendjax ands` ends at the last lane written: for a dump "
             f"of the whole buffer, write it with --dst-length {dumped.size}."
         )
-    tensors = [Typed(array, file.type) for array, file in zip(arrays, files, strict=True)]
+    tensors = [TypedArray(array, file.type) for array, file in zip(arrays, files, strict=True)]
 
     judge = functools.partial(compare_typed, standard=cast("StandardName | None", standard))
     with progress("Comparing") as report:
@@ -149,8 +151,8 @@ def compare(
     raise typer.Exit(Exit.PASS if result.verdict == "pass" else Exit.FAIL)
 
 
-def _nearest_golden(actual: "Typed", golden: "Typed", uncertainty: float) -> "Typed":
-    """The golden, with actual's own value wherever that is within `uncertainty` of it."""
+def _nearest_golden(actual: "TypedArray", golden: "TypedArray", uncertainty: float) -> "TypedArray":
+    """Returns the golden, with actual's value wherever that is within `uncertainty` of it."""
     import numpy as np
 
     values, expected = actual.values(), golden.values()
@@ -159,7 +161,11 @@ def _nearest_golden(actual: "Typed", golden: "Typed", uncertainty: float) -> "Ty
 
 
 def _figure(
-    actual: "Typed", golden: "Typed", title: str, ranks: int, block: tuple[int, ...] | None
+    actual: "TypedArray",
+    golden: "TypedArray",
+    title: str,
+    ranks: int,
+    block: tuple[int, ...] | None,
 ) -> "Figure":
     import numpy as np
 
@@ -171,7 +177,7 @@ def _figure(
     errors = ulp_errors(actual, golden)
     unit = "absolute error"
     if is_float(actual.type):
-        # Next to a golden of 0, any error is so many ULP that it would use up the colours.
+        # Next to a golden of 0, any error is a huge number of ULP, and would dominate the scale.
         errors = np.where(np.isfinite(errors), np.minimum(errors, 1e6), errors)
         unit = f"error in ULP of {actual.type}, up to a million"
     if errors.ndim < 2:

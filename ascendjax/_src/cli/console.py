@@ -1,4 +1,4 @@
-"""What every command shares: exit codes, refusals, output and shapes typed as text."""
+"""Code that all commands share: exit codes, error reporting, printing and parsing of shapes."""
 
 import contextlib
 import enum
@@ -23,7 +23,7 @@ _UNPRINTABLE = ("Cc", "Cf", "Zl", "Zp", "Cs")
 
 
 class Exit(enum.IntEnum):
-    """The exit codes. FAIL is a verdict, so nothing else may end in it, as Python's errors do."""
+    """The exit codes. FAIL is only for a verdict, so errors must not exit with Python's default."""
 
     PASS = 0
     FAIL = 1
@@ -32,13 +32,35 @@ class Exit(enum.IntEnum):
     CRASH = 4
 
 
+def refusing(command: Callable[_P, None]) -> Callable[_P, None]:
+    """Makes a command report bad input in one message, with no traceback."""
+
+    @functools.wraps(command)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("default", UserWarning)
+                warnings.showwarning = _show_warning
+                command(*args, **kwargs)
+            return
+        except MemoryError:
+            message = "There is not enough memory for this. Use a smaller shape or fewer ranks."
+        except (AscendError, OSError) as error:
+            message = str(error)
+        with contextlib.suppress(OSError):  # stderr may also be full or closed.
+            print_lines(f"error: {message}", stderr=True)
+        raise typer.Exit(Exit.BAD_INPUT)
+
+    return guarded
+
+
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints users' text as it is, never as markup."""
+    """Returns a console that prints text unchanged, and never interprets it as markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would act on, so that a name can neither hide nor forge a line."""
+    """Escapes control characters, so that a file or tensor name cannot hide or fake a line."""
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
         for character in text
@@ -59,35 +81,13 @@ def print_json(result: Mapping[str, object]) -> None:
 
 @contextlib.contextmanager
 def progress(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a `report(done, total)` that draws a bar on a terminal, gone when the work ends."""
+    """Yields a `report(done, total)` function that draws a temporary progress bar on a terminal."""
     from rich.progress import Progress
 
     errors = console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def refusing(command: Callable[_P, None]) -> Callable[_P, None]:
-    """Makes a command report bad input in one message, with no traceback."""
-
-    @functools.wraps(command)
-    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("default", UserWarning)
-                warnings.showwarning = _show_warning
-                command(*args, **kwargs)
-            return
-        except MemoryError:
-            message = "This needs more memory than there is. Use a smaller shape or fewer ranks."
-        except (AscendError, OSError) as error:
-            message = str(error)
-        with contextlib.suppress(OSError):  # stderr may be as full or closed as stdout is.
-            print_lines(f"error: {message}", stderr=True)
-        raise typer.Exit(Exit.BAD_INPUT)
-
-    return guarded
 
 
 def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
@@ -100,7 +100,7 @@ def parse_shape(text: str, flag: str) -> tuple[int, ...]:
     if not all(size.isdecimal() for size in sizes):
         raise AscendError(f"{flag} is {text!r}; give a shape, such as 64x256.")
     if max(map(len, sizes)) > 100:  # int() itself refuses thousands of digits.
-        raise AscendError(f"{flag} is {brief(text)}; no size has so many digits.")
+        raise AscendError(f"{flag} is {brief(text)}; a size has too many digits.")
     shape = tuple(map(int, sizes))
     check_shape(flag, shape)
     return shape

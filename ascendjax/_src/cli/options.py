@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ascendjax._src.ops.operators import Operator
 
 OperatorOption = Annotated[
-    str, typer.Option(help="The name of its function, such as matmul or all_gather_matmul.")
+    str, typer.Option(help="The operator's name, such as matmul or all_gather_matmul.")
 ]
 RanksOption = Annotated[
     int | None, typer.Option(min=1, max=MAX_RANKS, help="The world size of a collective operator.")
@@ -23,7 +23,7 @@ OutputDtypeOption = Annotated[str | None, typer.Option(help="float16, bfloat16, 
 
 
 def read_list_type(text: str | None, operator: "Operator") -> str | None:
-    """The kind of group list: by default the vendor's, and None for an operator without experts."""
+    """Returns the type of group list: the vendor's by default, and None if there are no experts."""
     from ascendjax._src.ops.group_list import read_group_list_type
 
     if not operator.has_experts:
@@ -35,14 +35,14 @@ def read_list_type(text: str | None, operator: "Operator") -> str | None:
 
 
 def read_dtype(text: str | None, flag: str) -> str | None:
-    """A dtype's own name, from any spelling."""
+    """Returns the canonical name of a dtype, from any spelling."""
     from ascendjax._src.formats.table import dtype_name
 
     return None if text is None else dtype_name(text, flag)
 
 
 def read_ranks(ranks: int | None, operator: "Operator", default: int | None = None) -> int:
-    """The number of ranks, which is 1 for a one-card operator."""
+    """Returns the number of ranks, which is 1 for an operator that runs on one card."""
     if not operator.has_ranks:
         if ranks not in (None, 1):
             raise AscendError(f"{operator.name} runs on one card; leave --ranks out.")

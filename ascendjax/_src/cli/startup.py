@@ -1,7 +1,7 @@
-"""Gets a command ready for `ulimit -v`, before it imports NumPy or JAX.
+"""Prepares a command to run under `ulimit -v`, before it imports NumPy or JAX.
 
-Out of address space, their native code cannot raise MemoryError. It ends the process, and OpenBLAS
-does so with exit code 1.
+When their native code runs out of address space, it cannot raise MemoryError. It ends the process,
+and OpenBLAS does so with exit code 1.
 """
 
 import ctypes
@@ -20,8 +20,8 @@ _BYTES_PER_BLAS_THREAD = 500_000_000
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
-def make_room(needed: int) -> None:
-    """Refuses a limit that is too low to start under, and economises under any other."""
+def prepare_address_space(needed: int) -> None:
+    """Rejects a limit that is too low to start. Under a higher limit, saves address space."""
     left = unused_address_space()
     if left == math.inf:
         return
@@ -30,7 +30,7 @@ def make_room(needed: int) -> None:
             f"This command needs {needed / 1e9:.2f} GB of address space to start, and ulimit "
             f"leaves {left / 1e9:.2f} GB. Raise ulimit -v or -d."
         )
-    # Both reserve tens of MB for each thread, which on a large machine is all that there is.
+    # OpenBLAS and malloc reserve tens of MB per thread, which can reach the limit with many cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(int(left // _BYTES_PER_BLAS_THREAD) or 1))
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

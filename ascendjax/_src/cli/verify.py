@@ -1,4 +1,4 @@
-"""`ascendjax verify`."""
+"""`ascendjax verify`: checks a device's output against the inputs of a case folder."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from ascendjax._src.cli.console import Exit, print_json, print_lines, progress, refusing
-from ascendjax._src.cli.startup import JAX_BYTES, make_room
+from ascendjax._src.cli.startup import JAX_BYTES, prepare_address_space
 
 if TYPE_CHECKING:
     import jax
@@ -27,33 +27,40 @@ def verify(
     actual: Annotated[
         str | None,
         typer.Option(
-            help="Judge this file in place of [output]'s: the whole output, or with --rank that "
-            "rank's shard. It is sought in DIR, then here, and may have {rank} in its name."
+            help="Check this file instead of the one in [output]. It holds the whole output, or "
+            "with --rank that rank's shard. The path is relative to DIR, or else to the current "
+            "folder, and may contain {rank}."
         ),
     ] = None,
-    rank: Annotated[int | None, typer.Option(help="Judge this rank's shard alone.")] = None,
+    rank: Annotated[int | None, typer.Option(help="Check only this rank's shard.")] = None,
     order: Annotated[
-        str | None, typer.Option(help="The rank order, if known, such as ring.")
+        str | None, typer.Option(help="The order of the rank sum, if known, such as ring.")
     ] = None,
     accumulate: Annotated[
-        str | None, typer.Option(help="The rank sum's width, if known: float32 or stepwise.")
+        str | None,
+        typer.Option(help="The precision of the rank sum, if known: float32 or stepwise."),
     ] = None,
     accumulator_bits: Annotated[
         int, typer.Option(help="Significant bits of the matrix unit's accumulator.")
     ] = 24,
     plot: Annotated[
-        Path | None, typer.Option(help="Draw where the errors lie, as .png, .svg or .pdf.")
+        Path | None, typer.Option(help="Save a map of the errors as .png, .svg or .pdf.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite the plot.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Judge a device's output against its inputs, and say why it is wrong.
+    """Check a device's output against its inputs, and explain any errors.
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
-    make_room(JAX_BYTES)
+    prepare_address_space(JAX_BYTES)
     from ascendjax._src.cases.case import FILE_NAME, read_case
-    from ascendjax._src.cases.folder import cannot_judge, check_case_fits, read_inputs, read_output
+    from ascendjax._src.cases.folder import (
+        cannot_judge_error,
+        check_case_fits,
+        read_inputs,
+        read_output,
+    )
     from ascendjax._src.cli import error_map
     from ascendjax._src.files.text import LAST_DECIMAL
     from ascendjax._src.verify import judge_call, read_values
@@ -85,7 +92,7 @@ def verify(
             progress=advance,
         )
         report = judge(output_uncertainty=output.uncertainty)
-        # A coarser allowance than DumpTensor's proves a fail, but could hide a fault in a pass.
+        # With more uncertainty than DumpTensor's, a fail is certain but a pass could hide a fault.
         if output.uncertainty > LAST_DECIMAL and report.verdict != "fail":
             report, caveats = judge(), caveats | {"output": str(output.caveat)}
     if caveats and report.first is not None:
@@ -93,7 +100,7 @@ def verify(
             f"With the values as read, {report.failing + report.suspect} of {report.elements} "
             f"elements do not verify, and the relative error is {report.relative_error:.3g}."
         )
-        raise cannot_judge(caveats, finding)
+        raise cannot_judge_error(caveats, finding)
     if as_json:
         print_json(report.to_dict())
     else:
@@ -113,7 +120,7 @@ def _figure(
     from ascendjax._src.verification.judge import golden
 
     joined = golden(plan, inputs).reshape(plan.ranks * plan.output_rows, plan.n)
-    # The output may be one rank's, or the one copy of an AllReduce that stands for all.
+    # The output may be one rank's, or a single copy of the result of an AllReduce.
     expected = joined[plan.rows_of(report.rank or 0).start :][: len(output)]
     with np.errstate(all="ignore"):
         errors = np.abs(output.astype(np.float32) - expected.astype(np.float32))

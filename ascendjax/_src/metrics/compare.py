@@ -21,7 +21,7 @@ from ascendjax._src.metrics.standards import (
     Outcome,
     Scorer,
     StandardName,
-    Typed,
+    TypedArray,
     as_typed_array,
     choose_standard,
     chunks,
@@ -230,9 +230,9 @@ def compare(
 
 
 def compare_typed(
-    actual: Typed,
-    golden: Typed,
-    benchmark: Typed | None = None,
+    actual: TypedArray,
+    golden: TypedArray,
+    benchmark: TypedArray | None = None,
     *,
     standard: StandardName | None = None,
     worst: int = 10,
@@ -305,7 +305,7 @@ def jsonable(value: object) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _check_comparable(actual: Typed, others: dict[str, Typed]) -> None:
+def _check_comparable(actual: TypedArray, others: dict[str, TypedArray]) -> None:
     """Raises an error unless the tensors have one non-empty shape and comparable types."""
     shape = actual.array.shape
     for argument, other in others.items():
@@ -328,11 +328,13 @@ def _check_comparable(actual: Typed, others: dict[str, Typed]) -> None:
         raise AscendError(f"actual has shape {shape}, so there is nothing to compare.")
 
 
-def _mismatches(actual: Typed, golden: Typed, flat_indices: np.ndarray) -> tuple[Mismatch, ...]:
+def _mismatches(
+    actual: TypedArray, golden: TypedArray, flat_indices: np.ndarray
+) -> tuple[Mismatch, ...]:
     """Describes the elements at these flat indices."""
     if not flat_indices.size:
         return ()
-    pair = [Typed(x.array.flat[flat_indices], x.type) for x in (actual, golden)]
+    pair = [TypedArray(x.array.flat[flat_indices], x.type) for x in (actual, golden)]
     diff = differences(*pair)
     actuals, goldens = ((x.values() if is_float(x.type) else x.array).tolist() for x in pair)
     absolutes, relatives, ulps = (

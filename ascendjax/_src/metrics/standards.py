@@ -112,7 +112,7 @@ class Outcome:
         refuse_bool("A standard's outcome")
 
 
-class Typed(NamedTuple):
+class TypedArray(NamedTuple):
     """An array and its element type, which distinguishes HiFloat8 codes from uint8 integers."""
 
     array: np.ndarray
@@ -230,7 +230,9 @@ class Scorer:
         self._counts = collections.Counter[str]()
         self._dual: dict[str, ErrorTotals] = {}
 
-    def add(self, actual: Typed, golden: Typed, benchmark: Typed | None = None) -> Differences:
+    def add(
+        self, actual: TypedArray, golden: TypedArray, benchmark: TypedArray | None = None
+    ) -> Differences:
         """Adds a chunk, and returns its differences."""
         diff = differences(actual, golden)
         self.totals.add(diff)
@@ -403,8 +405,8 @@ def choose_standard(
     return requested
 
 
-def as_typed_array(x: object, argument: str, code_format: str | None = None) -> Typed:
-    """Converts any array to a `Typed`. `code_format` is the format of its codes, if it is uint8."""
+def as_typed_array(x: object, argument: str, code_format: str | None = None) -> TypedArray:
+    """Converts any array to a `TypedArray`. A uint8 array holds `code_format` codes, if given."""
     array = host_array(x, argument)
     if (
         array.dtype == np.float64
@@ -418,19 +420,20 @@ def as_typed_array(x: object, argument: str, code_format: str | None = None) -> 
     if name == "uint8" and code_format is not None:
         name = code_format
         refuse_packed(array, name, argument)
-    return Typed(array.view(storage_dtype(name)), name)
+    return TypedArray(array.view(storage_dtype(name)), name)
 
 
-def chunks(*tensors: Typed) -> Iterator[list[Typed]]:
+def chunks(*tensors: TypedArray) -> Iterator[list[TypedArray]]:
     """Yields matching chunks of tensors of one shape in C order, without copying whole tensors."""
     flat = [x.array.reshape(-1) if x.array.flags.c_contiguous else x.array.flat for x in tensors]
     for start in range(0, tensors[0].array.size, CHUNK):
         yield [
-            Typed(run[start : start + CHUNK], x.type) for run, x in zip(flat, tensors, strict=True)
+            TypedArray(run[start : start + CHUNK], x.type)
+            for run, x in zip(flat, tensors, strict=True)
         ]
 
 
-def differences(actual: Typed, golden: Typed) -> Differences:
+def differences(actual: TypedArray, golden: TypedArray) -> Differences:
     """Returns the errors between two chunks of equal length."""
     a, g = actual.values(), golden.values()
     finite = np.isfinite(a) & np.isfinite(g)
@@ -457,7 +460,7 @@ def differences(actual: Typed, golden: Typed) -> Differences:
     )
 
 
-def ulp_errors(actual: Typed, golden: Typed) -> np.ndarray:
+def ulp_errors(actual: TypedArray, golden: TypedArray) -> np.ndarray:
     """Returns each element's error in ULP as float32, with Inf for a mismatched NaN or Inf."""
     errors = np.empty(actual.array.size, np.float32)
     limits = np.finfo(np.float32)
