@@ -54,7 +54,7 @@ def test_a_huge_number_is_bad_input(cli, ones, line, digits):
     cli(line.replace("N", "9" * digits), exit_code=2)
 
 
-def test_an_empty_output_is_no_failure(cli):
+def test_an_empty_output_is_bad_input(cli):
     Path("empty.bin").touch()
     Path("case.toml").write_text(
         """version = 1
@@ -65,8 +65,7 @@ def test_an_empty_output_is_no_failure(cli):
         output = {file = "empty.bin", dtype = "half"}"""
     )
     np.save("x1.npy", np.ones((2, 256), np.float16))
-    assert cli("verify .").startswith("pass")
-    assert "empty" in cli("verify . --plot map.png", exit_code=2)
+    assert "nothing to verify" in cli("verify .", exit_code=2)
 
 
 def test_running_out_of_memory_is_bad_input(cli, monkeypatch):
