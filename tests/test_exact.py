@@ -166,7 +166,7 @@ def test_straight_through_keeps_second_derivatives_inside_a_scan():
 
 
 def test_float16_keeps_its_rounding_before_a_widening_and_a_sum(abc):
-    """On a CPU, XLA keeps them unguarded too. `widen_sign_apart` is the guard for a GPU."""
+    """On a CPU, XLA keeps them unguarded too. `widen_float16_on_gpu` is the guard for a GPU."""
     a, b, _ = abc.astype(np.float16)
     assert_same(jax.jit(lambda a, b: exact.widen(a + b))(a, b), to_float32(a + b))
     x = abc[:2]
@@ -201,7 +201,7 @@ def test_a_corrected_quotient_has_the_gradient_of_a_division():
 
 def test_every_float16_widens_with_its_sign_and_its_gradient():
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    value, tangent = jax.jvp(jax.jit(exact.widen_sign_apart), (x,), (np.ones_like(x),))
+    value, tangent = jax.jvp(jax.jit(exact.widen_float16_on_gpu), (x,), (np.ones_like(x),))
     with np.errstate(invalid="ignore"):
         assert_same(value, x.astype(np.float32))
     np.testing.assert_array_equal(np.signbit(value), np.signbit(x))

@@ -1,4 +1,4 @@
-"""One reader for each kind of argument that users pass, and the types that name them."""
+"""Checks and converts each kind of argument that users pass, and defines the types for them."""
 
 from typing import Literal, TypeGuard, TypeVar
 
@@ -8,8 +8,8 @@ import numpy as np
 from ascendjax._src.errors import bad_argument
 from ascendjax._src.host_arrays import FLOAT_DTYPES, host_array
 
-# An array on a device or on the host. Readers keep NumPy arrays on the host, because JAX would
-# cut their 64-bit elements to 32 bits.
+# An array on a device or on the host. NumPy arrays are kept on the host, because JAX would
+# truncate their 64-bit elements to 32 bits.
 Array = jax.Array | np.ndarray
 AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)  # Either kind, and the same kind throughout.
 
@@ -20,12 +20,12 @@ Granularity = Literal["tensor", "channel", "mx"] | tuple[int, int]
 
 
 def as_array(x: object, argument: str) -> Array:
-    """Leaves JAX arrays alone and makes anything else a NumPy array, so no bit is lost yet."""
+    """Returns a JAX array unchanged, and anything else as a NumPy array, so that no bit is lost."""
     return x if isinstance(x, jax.Array) else host_array(x, argument)
 
 
 def float_array(x: object, argument: str) -> Array:
-    """An array of 16-bit or wider floats."""
+    """Returns `x` as an array, and refuses anything but floats of 16 bits or more."""
     array = as_array(x, argument)
     if array.dtype.name not in FLOAT_DTYPES:
         raise bad_argument(
@@ -37,7 +37,7 @@ def float_array(x: object, argument: str) -> Array:
 
 
 def scale_array(scale: object, argument: str, *, may_be_words: bool = False) -> Array:
-    """A scale. A Python number is a float32 value, never a code or a packed word."""
+    """Returns a scale as an array. A Python number is a float32 value, never a code or a word."""
     if type(scale) in (int, float):
         return np.asarray(scale, np.float32)
     array = as_array(scale, argument)
@@ -50,14 +50,14 @@ def scale_array(scale: object, argument: str, *, may_be_words: bool = False) -> 
 
 
 def flag(value: object, argument: str) -> bool:
-    """True or False, known while tracing."""
+    """Returns `value` as a Python bool, and refuses anything else, including a tracer."""
     if not isinstance(value, bool | np.bool_):
         raise bad_argument(argument, f"is {value!r}; pass True or False, static under jit.")
     return bool(value)
 
 
 def prng_key(key: object, *, needed: bool = False) -> jax.Array | None:
-    """One typed PRNG key, or None where none is given and none is `needed`."""
+    """Returns one typed PRNG key, or None if no key is given and none is `needed`."""
     if key is None and not needed:
         return None
     found = repr(key)
@@ -74,7 +74,7 @@ def prng_key(key: object, *, needed: bool = False) -> jax.Array | None:
 
 
 def is_known(x: object) -> TypeGuard[Array]:
-    """Whether `x` is an array whose values can be read now: not traced, and not a mere shape."""
+    """Returns whether `x` is an array whose values can be read now: not a tracer or a shape."""
     if isinstance(x, jax.Array):
         return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable
     return isinstance(x, np.ndarray | np.generic)

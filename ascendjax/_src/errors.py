@@ -1,4 +1,4 @@
-"""The error and the warning, and the checks that need no arrays."""
+"""`AscendError`, `AscendWarning`, and the argument checks that do not need arrays."""
 
 import contextlib
 import importlib
@@ -12,11 +12,11 @@ from typing import SupportsIndex
 
 
 class AscendError(ValueError):
-    """A refused call. The message names the argument, what came, what was expected and the fix.
+    """A refused call. The message names the argument, what is wrong with it, and the fix.
 
     Attributes:
         status: the aclnn status code of the same refusal, or None where there is none.
-        argument: the argument at fault, where the message starts with its name; otherwise None.
+        argument: the wrong argument, where the message starts with its name; otherwise None.
 
     Examples:
         >>> try:
@@ -44,7 +44,7 @@ class AscendWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Gives an AscendWarning that points at the user's line, however deep the call is."""
+    """Issues an AscendWarning that points at the user's line of code, however deep the call is."""
     level = 1
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -55,13 +55,13 @@ def warn(message: str) -> None:
 
 
 def bad_argument(argument: str, complaint: str, status: int | None = None) -> AscendError:
-    """The error "<argument> <complaint>", which `renaming` can put into a caller's words."""
+    """Returns the error "<argument> <complaint>". `renaming` can change the argument's name."""
     return AscendError(f"{argument} {complaint}", status, argument=argument)
 
 
 @contextlib.contextmanager
 def renaming(**names: str) -> Iterator[None]:
-    """Makes errors about an inner function's arguments speak of those that the user passed."""
+    """Renames the argument in errors from an inner function to the name that the user knows."""
     try:
         yield
     except AscendError as error:
@@ -103,7 +103,7 @@ def static_int(
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Imports an optional dependency, naming the extra that brings it if it is missing."""
+    """Imports an optional dependency. If it is missing, the error names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

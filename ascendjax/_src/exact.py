@@ -1,8 +1,8 @@
 """Float32 steps that XLA must not rewrite.
 
-Each guard names the wrong result that it prevents, and the JAX versions that give it on a CPU.
-The guards work only while XLA's optimiser cannot see through them, so `tests/test_exact.py` runs
-each beside its unguarded form. The GPU's faults were seen on an H200 with JAX 0.11.2.
+Each guard's docstring names the wrong result that it prevents, and the JAX versions that give it
+on a CPU. A guard works only while XLA's optimiser cannot remove it, so `tests/test_exact.py`
+compares each with its unguarded form. The GPU faults were seen on an H200 with JAX 0.11.2.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ LEAST_NORMAL = 2.0**-126
 
 
 def opaque(arrays: Tree) -> Tree:
-    """The identity, which hides from XLA that an array is a constant.
+    """Returns its input unchanged, but hides from XLA that an array is a constant.
 
     JAX 0.10 and 0.12 return the elements in the wrong order when they fold the bitcast of a
     constant that was transposed inside a loop. They also drop an addition of constant zeros, so
@@ -39,27 +39,27 @@ def opaque(arrays: Tree) -> Tree:
 
 
 def computed_apart(compute: Callable[[], Tree]) -> Tree:
-    """`compute()`, stored in memory before anything reads it.
+    """Returns `compute()`, and makes XLA store the result in memory before it is used.
 
-    XLA (JAX 0.10 and 0.12) would copy the computation into each of its readers, across any
+    XLA (JAX 0.10 and 0.12) would copy the computation into every consumer, across any
     barrier, and compile every copy. It cannot do so across a conditional.
     """
-    like = compute()  # Only its types are used.
-    return lax.cond(opaque(jnp.bool(True)), compute, lambda: jax.tree.map(jnp.zeros_like, like))
+    template = compute()  # Only its types are used.
+    return lax.cond(opaque(jnp.bool(True)), compute, lambda: jax.tree.map(jnp.zeros_like, template))
 
 
 def to_bits(x: jax.Array) -> jax.Array:
-    """The int32 pattern of a float32 array."""
+    """Returns the int32 bit pattern of a float32 array."""
     return lax.bitcast_convert_type(x, jnp.int32)
 
 
 def from_bits(bits: jax.Array) -> jax.Array:
-    """The float32 array with this 32-bit pattern."""
+    """Returns the float32 array with this 32-bit pattern."""
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def to_unsigned(x: jax.Array) -> jax.Array:
-    """The bit patterns of `x`, in which it can be moved unchanged.
+    """Returns the unsigned bit patterns of `x`, which XLA can move without changing them.
 
     XLA widens a narrow float even to concatenate it, which changes the bits of its NaNs: those of
     E5M2 in JAX 0.10 and 0.12, and of bfloat16 in 0.10.
@@ -73,26 +73,26 @@ def widen(x: jax.Array) -> jax.Array:
     In JAX 0.10 and 0.12, `(a + b).astype(float32)` of two bfloat16 arrays is the unrounded sum.
     """
     if x.dtype == jnp.float16:
-        return lax.platform_dependent(x, cpu=_cast, default=widen_sign_apart)
+        return lax.platform_dependent(x, cpu=_to_float32, default=widen_float16_on_gpu)
     if x.dtype != jnp.bfloat16:
         return x.astype(jnp.float32)
     half = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.uint16)
     return straight_through(from_bits(half.astype(jnp.int32) << 16), x.astype(jnp.float32))
 
 
-def _cast(x: jax.Array) -> jax.Array:
+def _to_float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32)
 
 
-def widen_sign_apart(x: jax.Array) -> jax.Array:
-    """`widen` for float16 on a GPU, whose cast may skip the rounding and loses a NaN's sign."""
+def widen_float16_on_gpu(x: jax.Array) -> jax.Array:
+    """Widens float16 on a GPU, whose cast may skip the rounding and loses the sign of a NaN."""
     half = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int16)
-    magnitude = to_bits(_cast((half & 0x7FFF).view(jnp.float16)))
-    return straight_through(from_bits(magnitude | (half.astype(jnp.int32) & SIGN)), _cast(x))
+    magnitude = to_bits(_to_float32((half & 0x7FFF).view(jnp.float16)))
+    return straight_through(from_bits(magnitude | (half.astype(jnp.int32) & SIGN)), _to_float32(x))
 
 
 def pin(x: jax.Array) -> jax.Array:
-    """The identity, but for one NaN payload. It makes XLA round `x` before the next operation.
+    """Makes XLA round `x` before the next operation. It changes only one NaN payload.
 
     JAX 0.10 and 0.12 round `a * b + c` once, as a fused multiply-add. 0.10 also computes
     `(a * c1) * c2` as `a * (c1 * c2)` for constants, and fuses across an `optimization_barrier`.
@@ -101,7 +101,7 @@ def pin(x: jax.Array) -> jax.Array:
 
 
 def add(y: jax.Array, term: jax.Array) -> jax.Array:
-    """`y + term`, also where the term is a constant zero.
+    """Returns `y + term`, correctly even if the term is a constant zero.
 
     JAX 0.10 drops that addition, even behind `opaque`, and so leaves -0 where the sum is +0.
     """
@@ -109,33 +109,39 @@ def add(y: jax.Array, term: jax.Array) -> jax.Array:
 
 
 def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
-    """The correctly rounded `a / b`.
+    """Returns the correctly rounded `a / b`.
 
     XLA computes `a * (1 / b)`, which can be an ulp off, where `b` is constant (JAX 0.10 and 0.12)
     or broadcast to a's shape (0.10). A divisor that depends on `a` is neither.
     """
     divisor = jnp.where(jnp.isnan(a), NAN, b)
-    return lax.platform_dependent(a, divisor, a / divisor, cpu=_as_it_is, default=correct_quotient)
+    return lax.platform_dependent(
+        a, divisor, a / divisor, cpu=_keep_quotient, default=correct_quotient
+    )
 
 
-def _as_it_is(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Array:
+def _keep_quotient(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Array:
     return quotient
 
 
 def correct_quotient(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Array:
-    """Rounds an `a / b` that is a few ulps off, as a GPU's is, if all three are normal numbers."""
+    """Corrects a quotient that is a few ulps off, as on a GPU, if all three inputs are normal."""
     a_bits, b_bits, bits = (to_bits(lax.stop_gradient(x)) for x in (a, b, quotient))
-    top, bottom, guess = ((x & FRACTION) | IMPLICIT_ONE for x in (a_bits, b_bits, bits))
-    a_field, b_field, guess_field = ((x & MAGNITUDE) >> 23 for x in (a_bits, b_bits, bits))
-    below_one = (top < bottom).astype(jnp.int32)
+    numerator, denominator, estimate = (
+        (x & FRACTION) | IMPLICIT_ONE for x in (a_bits, b_bits, bits)
+    )
+    a_field, b_field, estimate_field = ((x & MAGNITUDE) >> 23 for x in (a_bits, b_bits, bits))
+    below_one = (numerator < denominator).astype(jnp.int32)
     field = a_field - b_field + 127 - below_one
-    # The guess may lie across a power of two from the true quotient.
-    guess = jnp.select([guess_field > field, guess_field < field], [guess << 1, guess >> 1], guess)
+    # The estimate and the true quotient may be on different sides of a power of two.
+    estimate = jnp.select(
+        [estimate_field > field, estimate_field < field], [estimate << 1, estimate >> 1], estimate
+    )
     # Both terms wrap, but their difference is small. No quotient of two float32 values is a tie.
-    remainder = (top << (23 + below_one)) - guess * bottom
-    significand = guess + (2 * remainder + bottom) // (2 * bottom)
+    remainder = (numerator << (23 + below_one)) - estimate * denominator
+    significand = estimate + (2 * remainder + denominator) // (2 * denominator)
     corrected = from_bits((((field - 1) << 23) + significand) | (bits & SIGN))
-    fields = jnp.stack([a_field, b_field, guess_field, field])
+    fields = jnp.stack([a_field, b_field, estimate_field, field])
     normal = ((fields > 0) & (fields < 255)).all(axis=0)
     return straight_through(jnp.where(normal, corrected, lax.stop_gradient(quotient)), quotient)
 
@@ -151,7 +157,7 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
-    """2**exponent for int32 exponents from -126 to 127, and 0 for -127.
+    """Returns 2**exponent for int32 exponents from -126 to 127, and 0 for -127.
 
     In JAX 0.10, `exp2` is inexact for most integers.
     """
@@ -178,22 +184,23 @@ def split_scale(scale: Floats) -> SplitScale[Floats]:
 def times_scales(
     y: Floats, a: SplitScale[Floats], b: SplitScale[Floats], settle: Callable[[Floats], Floats]
 ) -> Floats:
-    """`y * (a * b)`, also where `a * b` alone would underflow or overflow in float32.
+    """Returns `y * (a * b)`, even where `a * b` alone would underflow or overflow in float32.
 
-    Two scales of 1e-20 would turn every y into 0. `settle` is `pin` for JAX arrays.
+    Two scales of 1e-20 would turn every y into 0. `settle` forces a rounding: it is `pin` for
+    JAX arrays.
     """
     return settle(y * settle(a.moderate * b.moderate) * (a.power * b.power))
 
 
 def shift_ties_even(value: jax.Array, shift: jax.Array | int) -> jax.Array:
-    """`value / 2**shift` rounded to nearest even, for non-negative int32 and shift >= 1."""
+    """Returns `value / 2**shift`, rounded ties to even, for int32 value >= 0 and shift >= 1."""
     return (value + ((1 << (shift - 1)) - 1) + ((value >> shift) & 1)) >> shift
 
 
 def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """The correctly rounded `x * 2**exponent`, with subnormal inputs and results kept.
+    """Returns the correctly rounded `x * 2**exponent`, and keeps subnormal inputs and results.
 
-    XLA's float arithmetic, `jnp.ldexp` included, takes subnormals for zero (JAX 0.10 and 0.12).
+    XLA's float arithmetic, `jnp.ldexp` included, treats subnormals as zero (JAX 0.10 and 0.12).
     """
     bits = to_bits(x)
     magnitude = bits & MAGNITUDE

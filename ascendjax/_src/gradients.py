@@ -1,4 +1,4 @@
-"""Ways to give a bit-exact value the derivative that it should have, or none."""
+"""Gives a bit-exact value the derivative of another function, or refuses to differentiate it."""
 
 import functools
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from ascendjax._src.errors import AscendError
 def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
     """Returns `value`, with the derivatives of `surrogate` to every order.
 
-    Compute `value` from `stop_gradient` of the inputs. Both have one shape and dtype. Under jit
-    the surrogate costs nothing unless it is differentiated.
+    Compute `value` from `stop_gradient` of the inputs. Both must have the same shape and dtype.
+    Under jit the surrogate costs nothing unless it is differentiated.
     """
-    # Selecting gives both one type, down to the vmap and mesh axes over which they vary.
+    # The selects give both the same type, including the vmap and mesh axes over which they vary.
     value, surrogate = lax.select(True, value, surrogate), lax.select(True, surrogate, value)
     return _straight_through_p.bind(value, surrogate)
 
@@ -32,8 +32,8 @@ def _straight_through_jvp(
     return straight_through(value, surrogate), surrogate_tangent
 
 
-# A primitive, because JAX 0.10 drops a custom_jvp rule inside a differentiated scan, which makes
-# second derivatives silently wrong. JAX 0.12 keeps the rule.
+# This is a primitive because JAX 0.10 drops a custom_jvp rule inside a differentiated scan, which
+# makes second derivatives silently wrong. JAX 0.12 keeps the rule.
 _straight_through_p = Primitive("straight_through")
 _straight_through_p.def_impl(lambda value, surrogate: value)
 _straight_through_p.def_abstract_eval(lambda value, surrogate: value)
@@ -63,7 +63,7 @@ refuse_gradient.defjvp(_refuse_gradient_jvp, symbolic_zeros=True)
 def refuse_forward_mode(*arrays: jax.Array, message: str) -> Sequence[jax.Array]:
     """Returns `arrays`, and raises `message` if anything but reverse mode differentiates them.
 
-    It stands before a `custom_vjp`, whose own refusal does not say which option caused it.
+    Call it before a `custom_vjp`, whose own error does not say which option caused it.
     """
     return _reverse_only_p.bind(*arrays, message=message)
 
@@ -72,7 +72,7 @@ def _raise(*_: object, message: str) -> NoReturn:
     raise AscendError(message)
 
 
-# The identity. It is no custom_jvp, as vmap would then batch the tangents' primitive, which raises.
+# The identity. With a custom_jvp instead, vmap would batch `_transpose_only_p`, which raises.
 _reverse_only_p = Primitive("reverse_only")
 _reverse_only_p.multiple_results = True
 _reverse_only_p.def_impl(lambda *arrays, message: arrays)
@@ -87,7 +87,7 @@ ad.primitive_jvps[_reverse_only_p] = lambda arrays, tangents, message: (
     _transpose_only_p.bind(*map(ad.instantiate_zeros, tangents), message=message),
 )
 
-# The identity on tangents. Reverse mode transposes it away, and only forward mode runs it.
+# The identity on tangents. Reverse mode removes it by transposition, so only forward mode runs it.
 _transpose_only_p: Primitive = Primitive("transpose_only")
 _transpose_only_p.multiple_results = True
 _transpose_only_p.def_abstract_eval(lambda *tangents, message: tangents)

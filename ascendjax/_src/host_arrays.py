@@ -1,6 +1,7 @@
-"""The one reader of arrays on the host, torch tensors included, and the way back to torch.
+"""Converts user input, including torch tensors, to NumPy arrays, and arrays to torch tensors.
 
-It imports no JAX, and torch only for `to_torch`: whoever holds a tensor has imported torch.
+This file does not import JAX. Only `to_torch` imports torch: a caller that passes a tensor has
+already imported it.
 """
 
 import sys
@@ -13,16 +14,16 @@ from ascendjax._src.errors import bad_argument, import_extra
 from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 
 _Other = TypeVar("_Other")
-_Tensor = Any  # torch is optional, and so are its types.
+_TorchTensor = Any  # torch is optional, and so are its types.
 
-# What a user may give values in. The operators have no float64, and round it to float32.
+# The float types that users may pass. The operators round float64 to float32.
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 TORCH_FP4 = "torch.float4_e2m1fn_x2"
 
 
 def host_array(x: object, argument: str) -> np.ndarray:
-    """Any array, tensor or nested list of numbers as a NumPy array, bit for bit."""
-    if isinstance(x, list | tuple) and x and _is_tensor(x[0]):  # As one for each rank.
+    """Converts any array, tensor or nested list of numbers to a NumPy array, bit for bit."""
+    if isinstance(x, list | tuple) and x and _is_torch_tensor(x[0]):  # For example, one per rank.
         x = [from_torch(item, argument) for item in x]
     readable = from_torch(x, argument)
     try:
@@ -44,15 +45,17 @@ def host_array(x: object, argument: str) -> np.ndarray:
 
 
 def from_torch(x: _Other, argument: str) -> _Other | np.ndarray:
-    """A torch tensor, on any device, as a NumPy array. Anything else is left as it is."""
-    if not _is_tensor(x):
+    """Converts a torch tensor on any device to a NumPy array. Anything else is returned as is."""
+    if not _is_torch_tensor(x):
         return x
-    tensor: _Tensor = x
+    tensor: _TorchTensor = x
     words = tensor_words(tensor, argument)
     if str(tensor.dtype) == TORCH_FP4:
-        # The pairs lie along the axis that is contiguous, which `weight.t()` makes the first.
+        # The pairs lie along the contiguous axis. After `weight.t()`, that is the first axis.
         transposed = tensor.ndim > 1 and tensor.stride(-2) == 1 != tensor.stride(-1)
-        return _unpack(words.swapaxes(-1, -2)).swapaxes(-1, -2) if transposed else _unpack(words)
+        if transposed:
+            return _unpack_fp4(words.swapaxes(-1, -2)).swapaxes(-1, -2)
+        return _unpack_fp4(words)
     name = str(tensor.dtype).removeprefix("torch.")
     dtype = getattr(ml_dtypes, name, None) or np.sctypeDict.get(name)
     if dtype is None:
@@ -60,36 +63,11 @@ def from_torch(x: _Other, argument: str) -> _Other | np.ndarray:
     return words.view(dtype)
 
 
-def check_dense(tensor: _Tensor, argument: str) -> None:
-    """Refuses a torch tensor that is not a plain array of real numbers."""
-    is_strided = str(tensor.layout) == "torch.strided" and not tensor.is_nested
-    if not is_strided or tensor.is_quantized or tensor.is_meta or tensor.is_complex():
-        raise bad_argument(
-            argument,
-            "is a sparse, nested, meta, complex or torch-quantized tensor; use a dense one, "
-            "from to_dense() or int_repr().",
-        )
-
-
-def tensor_words(tensor: _Tensor, argument: str) -> np.ndarray:
-    """A torch tensor's elements as integers of their width, which NumPy has for every dtype."""
-    check_dense(tensor, argument)
-    integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
-    try:
-        return tensor.detach().cpu().resolve_neg().view(integer).numpy()
-    except (RuntimeError, TypeError, AssertionError):  # Each subclass refuses in its own way.
-        raise bad_argument(
-            argument,
-            f"is a {type(tensor).__name__} that does not show its elements. Pass the plain tensors "
-            "inside it, such as its codes and its scale, or a DTensor's to_local().",
-        ) from None
-
-
-def to_torch(x: object) -> _Tensor:
+def to_torch(x: object) -> _TorchTensor:
     """Copies an array into a torch tensor on the CPU, bit for bit. It needs the `torch` extra.
 
-    The way in needs no function: a torch tensor is taken wherever an array is. No gradient passes
-    in either direction.
+    No function is needed for the other direction: a torch tensor is accepted wherever an array is.
+    No gradient passes in either direction.
 
     Args:
         x: a JAX or NumPy array, outside jit. For a QuantizedArray, pass its `codes` and its
@@ -109,22 +87,47 @@ def to_torch(x: object) -> _Tensor:
     if name == "int4":
         array, name = array.astype(np.int8), "int8"
     elif name == "float4_e2m1fn":
-        array, name = _pack(array), TORCH_FP4.removeprefix("torch.")
+        array, name = _pack_fp4(array), TORCH_FP4.removeprefix("torch.")
     if array.dtype.kind == "c" or not isinstance(getattr(torch, name, None), torch.dtype):
         raise bad_argument("x", f"is {name}; convert it to a real dtype that torch has.")
     words = np.array(array.view(f"int{8 * array.itemsize}"), order="C")
     return torch.from_numpy(words).view(getattr(torch, name))
 
 
-def _is_tensor(x: object) -> bool:
+def check_dense(tensor: _TorchTensor, argument: str) -> None:
+    """Refuses a torch tensor that is not a plain array of real numbers."""
+    is_strided = str(tensor.layout) == "torch.strided" and not tensor.is_nested
+    if not is_strided or tensor.is_quantized or tensor.is_meta or tensor.is_complex():
+        raise bad_argument(
+            argument,
+            "is a sparse, nested, meta, complex or torch-quantized tensor; use a dense one, "
+            "from to_dense() or int_repr().",
+        )
+
+
+def tensor_words(tensor: _TorchTensor, argument: str) -> np.ndarray:
+    """Returns the bits of a torch tensor's elements, as NumPy integers of the same width."""
+    check_dense(tensor, argument)
+    integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+    try:
+        return tensor.detach().cpu().resolve_neg().view(integer).numpy()
+    except (RuntimeError, TypeError, AssertionError):  # The error depends on the subclass.
+        raise bad_argument(
+            argument,
+            f"is a {type(tensor).__name__} whose elements cannot be read. Pass the plain tensors "
+            "inside it, such as its codes and its scale, or a DTensor's to_local().",
+        ) from None
+
+
+def _is_torch_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _unpack(pairs: np.ndarray) -> np.ndarray:
+def _unpack_fp4(pairs: np.ndarray) -> np.ndarray:
     return unpack_nibbles(np.atleast_1d(pairs).view(np.uint8), ml_dtypes.float4_e2m1fn)
 
 
-def _pack(codes: np.ndarray) -> np.ndarray:
+def _pack_fp4(codes: np.ndarray) -> np.ndarray:
     if codes.ndim == 0 or codes.shape[-1] % 2:
         raise bad_argument(
             "x",

@@ -1,6 +1,6 @@
-"""4-bit codes, two to a byte along the last axis, with the even index in the low nibble.
+"""Packs 4-bit codes two to a byte along the last axis, with the even index in the low nibble.
 
-NumPy input gives NumPy output, and JAX input gives JAX output. Imports no JAX.
+NumPy input gives NumPy output, and JAX input gives JAX output. This file does not import JAX.
 """
 
 from typing import TYPE_CHECKING, TypeVar
@@ -16,7 +16,7 @@ SameKind = TypeVar("SameKind", "jax.Array", np.ndarray)
 
 
 def pack_nibbles(codes: SameKind) -> SameKind:
-    """`(..., 2 * n)` codes of a 4-bit dtype as `(..., n)` uint8."""
+    """Packs `(..., 2 * n)` codes of a 4-bit dtype into `(..., n)` uint8."""
     # NumPy holds a 4-bit element in a byte, while JAX views it only as another 4-bit type.
     on_host = isinstance(codes, np.ndarray)
     nibbles = codes.view(np.uint8) if on_host else codes.view(ml_dtypes.uint4).astype(np.uint8)
@@ -24,7 +24,7 @@ def pack_nibbles(codes: SameKind) -> SameKind:
 
 
 def unpack_nibbles(packed: SameKind, dtype: DTypeLike) -> SameKind:
-    """`(..., n)` uint8 as `(..., 2 * n)` codes of a 4-bit dtype."""
+    """Unpacks `(..., n)` uint8 into `(..., 2 * n)` codes of a 4-bit dtype."""
     xp, shape = packed.__array_namespace__(), (*packed.shape[:-1], 2 * packed.shape[-1])
     nibbles = xp.stack([packed & 15, packed >> 4], axis=-1).reshape(shape)
     return (nibbles if xp is np else nibbles.astype(ml_dtypes.uint4)).view(dtype)

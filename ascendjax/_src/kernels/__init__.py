@@ -1,1 +1,1 @@
-"""The formulas of `ascendjax.reference`, made fast: all that is tuned to XLA or a processor."""
+"""Fast versions of the formulas in `ascendjax.reference`, tuned to XLA and to the processor."""

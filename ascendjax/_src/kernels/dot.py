@@ -1,4 +1,4 @@
-"""The product of two matrices of codes, by the fastest route on which it is exact."""
+"""Multiplies two matrices of codes, in the fastest dtype in which the product is exact."""
 
 from collections.abc import Callable
 
@@ -12,32 +12,32 @@ from ascendjax._src.kernels import few_rows, host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
 from ascendjax._src.quantization.operand import Operand, common_k_block
 
-# Takes an accumulator, and the bias of its columns, through the steps that follow the sum.
+# A function of an accumulator and its columns' bias that applies the steps after the sum.
 Finish = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 SMALL_M = 64  # Up to this m, converting or moving x2 takes about as long as the dot.
 
 
 def product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
-    """`x1 @ x2` without scales, as float32."""
+    """Returns `x1 @ x2` without scales, as float32."""
     if not few_rows.applies(x1, x2):
-        return exact_dot(*_ready_for_dot(x1, x2))
+        return exact_dot(*_dot_inputs(x1, x2))
     if x1.is_integer and x2.is_integer:
         return few_rows.integer_product(x1, x2).astype(jnp.float32)
     return few_rows.product(few_rows.code_values(x1), x2, few_rows.code_values)
 
 
 def integer_product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
-    """`x1 @ x2` of integer codes, as int32."""
+    """Returns `x1 @ x2` for integer codes, as int32."""
     if 0 in (x1.lines, x1.k, x2.lines):
         return zeros_like_result((x1.lines, x2.lines), x1.codes, x2.codes).astype(jnp.int32)
     if few_rows.applies(x1, x2):
         return few_rows.integer_product(x1, x2)
-    a, b = _ready_for_dot(x1, x2)
+    a, b = _dot_inputs(x1, x2)
     return int8_dot(a, b) if a.dtype == jnp.int8 else float_dot(a, b).astype(jnp.int32)
 
 
-def _ready_for_dot(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _dot_inputs(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> tuple[jax.Array, jax.Array]:
     dtype = dot_dtype(x1, x2)
     a = to_dot_dtype(x1.codes, x1.element_type, dtype)
     b = to_dot_dtype(x2.codes, x2.element_type, dtype)
@@ -45,7 +45,7 @@ def _ready_for_dot(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> tuple[jax.
 
 
 def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
-    """The dtype in which the matrices enter the dot. Every 8-bit value is exact in bfloat16."""
+    """Returns the dtype of the dot's inputs. Every 8-bit value is exact in bfloat16."""
     types = {x1.element_type, x2.element_type}
     bfloat16 = host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"})
     scales_folded_in = any(x.tiling and x.tiling.powers_of_two for x in (x1, x2))
@@ -57,21 +57,21 @@ def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
 
 
 def to_dot_dtype(codes: jax.Array, element_type: str, dtype: type) -> jax.Array:
-    """The values of `codes` in `dtype`."""
+    """Returns the values of `codes` in `dtype`."""
     if codes.dtype == dtype:
         return codes
     return drop_zero_bits(element_values(codes, element_type), dtype)
 
 
 def drop_zero_bits(values: jax.Array, dtype: type) -> jax.Array:
-    """Converts float32 values that are exact in `dtype`. Not rounding halves the time."""
+    """Converts float32 values that are exact in `dtype`, by truncation, which halves the time."""
     if dtype != jnp.bfloat16:
         return values.astype(dtype)
     return (exact.to_bits(values) >> 16).astype(jnp.int16).view(jnp.bfloat16)
 
 
 def transposed(b: jax.Array) -> jax.Array:
-    """`b.mT`, for the right side of a dot.
+    """Returns `b.mT`, for use as the right operand of a dot.
 
     XLA (JAX 0.10 and 0.12) chooses a dot's kernel early. If it then sees a transposed 8- or 16-bit
     operand, it takes one that is 2 to 10 times slower. A select that changes nothing hides the
@@ -85,14 +85,17 @@ def transposed(b: jax.Array) -> jax.Array:
 
 
 def exact_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` for matrices in a dot dtype, as float32. An int8 sum is exact, then rounded once."""
+    """Returns `a @ b` as float32. An int8 sum is computed exactly, and then rounded once."""
     if a.dtype == jnp.int8:
         return int8_dot(a, b).astype(jnp.float32)
     return float_dot(a, b)
 
 
 def int8_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` in int32. On a GPU, JAX 0.11's integer dot gave wrong sums; the cause is unknown."""
+    """Returns `a @ b` in int32.
+
+    On a GPU, the integer dot of JAX 0.11 gave wrong sums for an unknown reason, so it is not used.
+    """
     return lax.platform_dependent(a, b, cpu=_integer_dot, default=int8_dot_in_floats)
 
 
@@ -101,8 +104,10 @@ def _integer_dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def int8_dot_in_floats(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` in int32, from bfloat16 dots that are each short enough to be exact."""
+    """Returns `a @ b` in int32, from bfloat16 dots that are each short enough to be exact."""
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    runs = [slice(start, start + EXACT_INT8_TERMS) for start in range(0, len(b), EXACT_INT8_TERMS)]
-    sums = [float_dot(a[:, run], b[run]).astype(jnp.int32) for run in runs]
+    chunks = [
+        slice(start, start + EXACT_INT8_TERMS) for start in range(0, len(b), EXACT_INT8_TERMS)
+    ]
+    sums = [float_dot(a[:, chunk], b[chunk]).astype(jnp.int32) for chunk in chunks]
     return sum(sums[1:], sums[0])

@@ -1,4 +1,4 @@
-"""The float32 pieces that every kernel is built from."""
+"""The float32 operations that all kernels share."""
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ EXACT_INT8_TERMS = 1024
 
 
 def float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b`, accumulated in float32."""
+    """Returns `a @ b`, accumulated in float32."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return lax.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def zeros_like_result(shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:
-    """Float32 zeros that vary over every mesh axis that an operand does, as a loop carry must."""
+    """Returns float32 zeros that vary over the operands' mesh axes, as a loop carry must."""
     zeros = [jnp.zeros_like(x, jnp.float32, shape=()) for x in operands]
-    # If it knew the value, XLA (JAX 0.10 and 0.12) would make -0 of 0 + -0, which is +0.
+    # With a constant zero, XLA (JAX 0.10 and 0.12) would compute 0 + -0 as -0 instead of +0.
     return jnp.broadcast_to(exact.opaque(sum(zeros[1:], zeros[0])), shape)

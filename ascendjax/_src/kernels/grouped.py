@@ -1,6 +1,6 @@
 """Multiplies each group of rows by its own expert, for group sizes that may be traced.
 
-The rows are cut into tiles that each belong to one group, so the program does not grow with the
+The rows are split into tiles that each belong to one group, so the program does not grow with the
 number of experts. `lax.ragged_dot` on CPU (JAX 0.10 and 0.12) multiplies all rows by all experts.
 """
 
@@ -16,15 +16,37 @@ from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels.floats import zeros_like_result
 from ascendjax._src.quantization.tiling import ceil_div
 
-Rows = TypeVar("Rows")  # A pytree whose leaves have one entry for each of the M rows.
-Experts = TypeVar("Experts")  # The same for each expert.
+_RowTree = TypeVar("_RowTree")  # A pytree whose leaves have one entry per row.
+_ExpertTree = TypeVar("_ExpertTree")  # The same, with one entry per expert.
 
-INVALID = np.int32(-1)  # Fills the groups of a traced list that is wrong.
-_SHORTEST_TILE, _TALLEST_TILE = 8, 256
+INVALID = np.int32(-1)  # Marks every group of an invalid traced group list.
+_MIN_TILE_HEIGHT, _MAX_TILE_HEIGHT = 8, 256
 
 
-class Tiles(NamedTuple):
-    """Runs of rows that each belong to one group. Only the first `used` have rows.
+def product(
+    multiply: Callable[[_RowTree, _ExpertTree], jax.Array],
+    rows: _RowTree,
+    experts: _ExpertTree,
+    groups: jax.Array,
+) -> jax.Array:
+    """Computes `multiply(rows of a group, its expert)` for each group, in float32 or int32.
+
+    Rows past the last group are zero. INVALID groups give NaN, or in int32 the lowest value.
+    The derivatives are those of `multiply`, to any order.
+    """
+    value = _tile_by_tile(multiply, *lax.stop_gradient((rows, experts)), groups)
+    if value.dtype == jnp.int32:
+        return jnp.where((groups == INVALID).any(), np.iinfo(np.int32).min, value)
+    # The surrogate is multiplied by this, so that the derivatives are NaN too.
+    nan_if_invalid = jnp.where((groups == INVALID).any(), np.float32("nan"), np.float32(1))
+    value = jnp.where(jnp.isnan(nan_if_invalid), nan_if_invalid, value)
+    return straight_through(
+        value, _all_tiles_at_once(multiply, rows, experts, groups) * nan_if_invalid
+    )
+
+
+class _RowTiles(NamedTuple):
+    """Ranges of rows that each belong to one group. Only the first `used` are not empty.
 
     Attributes:
         experts, starts, stops: for each tile, its expert and its rows.
@@ -36,59 +58,55 @@ class Tiles(NamedTuple):
     stops: jax.Array
 
 
-def cut_into_tiles(groups: jax.Array, rows: int, height: int) -> Tiles:
-    """Tiles of at most `height` rows, for `(E, 2)` groups of an expert and a size, in row order."""
+def _split_into_tiles(groups: jax.Array, rows: int, height: int) -> _RowTiles:
+    """Splits the rows into tiles of at most `height` rows.
+
+    `groups` is `(E, 2)`: the expert and the size of each group, in row order.
+    """
     experts, sizes = jnp.maximum(groups, 0).T
     tiles_in_group = (sizes + (height - 1)) // height
     tiles_so_far, rows_so_far = jnp.cumsum(tiles_in_group), jnp.cumsum(sizes)
     # Each group ends in at most one tile that is not full.
-    most = min(rows // height + len(groups), rows)
-    tile = jnp.arange(most, dtype=tiles_so_far.dtype)
+    max_tiles = min(rows // height + len(groups), rows)
+    tile = jnp.arange(max_tiles, dtype=tiles_so_far.dtype)
     group = jnp.minimum((tile[:, None] >= tiles_so_far[None, :]).sum(axis=1), len(groups) - 1)
     place_in_group = tile - (tiles_so_far - tiles_in_group)[group]
     starts = (rows_so_far - sizes)[group] + place_in_group * height
     stops = jnp.clip(rows_so_far[group], starts, starts + height)
-    return Tiles(*(x.astype(jnp.int32) for x in (tiles_so_far[-1], experts[group], starts, stops)))
-
-
-def product(
-    multiply: Callable[[Rows, Experts], jax.Array], rows: Rows, experts: Experts, groups: jax.Array
-) -> jax.Array:
-    """`multiply(a group's rows, its expert)` for each group, in float32 or int32.
-
-    Rows past the last group are zero. INVALID groups give NaN, or in int32 the lowest value.
-    The derivatives are those of `multiply`, to any order.
-    """
-    value = _tile_by_tile(multiply, *lax.stop_gradient((rows, experts)), groups)
-    if value.dtype == jnp.int32:
-        return jnp.where((groups == INVALID).any(), np.iinfo(np.int32).min, value)
-    # The product makes the derivatives NaN too.
-    poison = jnp.where((groups == INVALID).any(), np.float32("nan"), np.float32(1))
-    value = jnp.where(jnp.isnan(poison), poison, value)
-    return straight_through(value, all_tiles_at_once(multiply, rows, experts, groups) * poison)
+    return _RowTiles(
+        *(x.astype(jnp.int32) for x in (tiles_so_far[-1], experts[group], starts, stops))
+    )
 
 
 def _tile_by_tile(
-    multiply: Callable[[Rows, Experts], jax.Array], rows: Rows, experts: Experts, groups: jax.Array
+    multiply: Callable[[_RowTree, _ExpertTree], jax.Array],
+    rows: _RowTree,
+    experts: _ExpertTree,
+    groups: jax.Array,
 ) -> jax.Array:
-    """The value. It skips empty tiles, by a loop of traced length, which has no reverse mode."""
+    """Computes the value, and skips empty tiles.
+
+    The loop has a traced length, so it does not support reverse mode.
+    """
     m = len(jax.tree.leaves(rows)[0])
     # Half a tile of each group is wasted, but each tile also reads its expert's weights once more.
-    height = min(max(m // (2 * len(groups)), _SHORTEST_TILE), _TALLEST_TILE, m)
-    tiles = cut_into_tiles(groups, m, height)
+    height = min(max(m // (2 * len(groups)), _MIN_TILE_HEIGHT), _MAX_TILE_HEIGHT, m)
+    tiles = _split_into_tiles(groups, m, height)
 
-    def one_tile(top: jax.Array, expert: jax.Array) -> jax.Array:
-        own_rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, top, height), rows)
+    def one_tile(first_row: jax.Array, expert: jax.Array) -> jax.Array:
+        tile_rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first_row, height), rows)
         weights = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, expert, 0, False), experts)
-        return multiply(own_rows, weights)
+        return multiply(tile_rows, weights)
 
     def write_tile(tile: jax.Array, output: jax.Array) -> jax.Array:
         start, stop = tiles.starts[tile], tiles.stops[tile]
-        top = jnp.minimum(start, m - height)
-        row = (top + jnp.arange(height, dtype=top.dtype))[:, None]
-        before = lax.dynamic_slice_in_dim(output, top, height)
-        after = jnp.where((row >= start) & (row < stop), one_tile(top, tiles.experts[tile]), before)
-        return lax.dynamic_update_slice_in_dim(output, after, top, 0)
+        first_row = jnp.minimum(start, m - height)
+        row = (first_row + jnp.arange(height, dtype=first_row.dtype))[:, None]
+        before = lax.dynamic_slice_in_dim(output, first_row, height)
+        after = jnp.where(
+            (row >= start) & (row < stop), one_tile(first_row, tiles.experts[tile]), before
+        )
+        return lax.dynamic_update_slice_in_dim(output, after, first_row, 0)
 
     result = jax.eval_shape(one_tile, tiles.used, tiles.used)
     zeros = zeros_like_result((m, result.shape[1]), *jax.tree.leaves((rows, experts, groups)))
@@ -97,16 +115,19 @@ def _tile_by_tile(
     )
 
 
-def all_tiles_at_once(
-    multiply: Callable[[Rows, Experts], jax.Array], rows: Rows, experts: Experts, groups: jax.Array
+def _all_tiles_at_once(
+    multiply: Callable[[_RowTree, _ExpertTree], jax.Array],
+    rows: _RowTree,
+    experts: _ExpertTree,
+    groups: jax.Array,
 ) -> jax.Array:
-    """The same sums as one batched product, which is differentiable.
+    """Computes the same sums as one batched product, which is differentiable.
 
     With tiles as tall as the mean group, it holds at most twice the rows and twice the weights.
     """
     m = len(jax.tree.leaves(rows)[0])
     height = ceil_div(m, len(groups))
-    tiles = cut_into_tiles(groups, m, height)
+    tiles = _split_into_tiles(groups, m, height)
     row = tiles.starts[:, None] + jnp.arange(height, dtype=jnp.int32)[None, :]
     row = jnp.where(row < tiles.stops[:, None], row, m)  # Read as zeros, and not written.
     tile_rows = jax.tree.map(lambda x: x.at[row].get(mode="fill", fill_value=0), rows)

@@ -1,4 +1,4 @@
-"""The facts about this machine and this JAX that the arithmetic's speed depends on."""
+"""Detects the properties of this machine and JAX version that decide which dot is fastest."""
 
 import functools
 from pathlib import Path
@@ -7,23 +7,23 @@ import jax
 
 
 def is_cpu() -> bool:
-    """Whether JAX computes on the CPU, unless it is told otherwise."""
+    """Returns whether JAX's default backend is the CPU."""
     return jax.default_backend() == "cpu"
 
 
 @functools.cache
 def has_fast_bfloat16_dot() -> bool:
-    """Whether a bfloat16 dot beats a float32 one. Without instructions for it, it is slower."""
+    """Returns whether a bfloat16 dot is faster than a float32 one, which needs CPU support."""
     if not is_cpu():
         return True
     try:
         words = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         return False
-    # With AVX-512's instructions alone, AMD's takes half the time, but Intel's a third more.
+    # With only AVX-512, a bfloat16 dot takes half the time on AMD, but a third longer on Intel.
     return "amx_bf16" in words or {"avx512_bf16", "AuthenticAMD"} <= words
 
 
 def has_fast_int8_dot() -> bool:
-    """Whether an int8 dot beats a bfloat16 one at any size."""
+    """Returns whether an int8 dot is faster than a bfloat16 one at every size."""
     return jax.__version_info__ >= (0, 11)

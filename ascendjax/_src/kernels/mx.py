@@ -1,7 +1,8 @@
 """The MX scheme: each 32 values along k share a power-of-two scale.
 
-Multiplying a code by its scale is exact, so one dense dot does the work, as long as no value or
-product leaves float32's normal range. Where one might, the blocks are summed one by one instead.
+Multiplying a code by its scale is exact, so the scales are folded (multiplied) into the values
+and one dense dot is enough. This holds while no value or product leaves the normal range of
+float32. If one might, the blocks are summed one by one instead.
 """
 
 import jax
@@ -18,53 +19,55 @@ from ascendjax._src.quantization import tiling
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import MX, MX_BLOCK
 
-_LOWEST, _HIGHEST = -126, 127  # The exponents of normal float32 and bfloat16 values.
+_MIN_EXPONENT, _MAX_EXPONENT = -126, 127  # Of normal float32 and bfloat16 values.
 # A sum of 32 products of values below 2**60 cannot overflow.
-_HIGHEST_FOLDED = 60
+_MAX_FOLDED_EXPONENT = 60
 _SMALL_OUTPUT = 2**18  # A second buffer of this many elements costs less than compiling a loop.
-_ROWS = 128  # How many are summed block by block at a time.
+_ROWS_PER_TILE = 128  # The block-by-block sum handles this many rows at a time.
 
 
 def product(
     x1: Operand[jax.Array], x2: Operand[jax.Array], bias: jax.Array | None, finish: dot.Finish
 ) -> jax.Array:
-    """The finished sum, right for every pair of E8M0 codes."""
+    """Returns the sum with `finish` applied. It is correct for every pair of E8M0 codes."""
     if few_rows.applies(x1, x2):
-        y = few_rows.product(_fold(x1, jnp.float32), x2, lambda strip: _fold(strip, jnp.float32))
+        y = few_rows.product(
+            _fold_scales(x1, jnp.float32), x2, lambda strip: _fold_scales(strip, jnp.float32)
+        )
     else:
         dtype = dot.dot_dtype(x1, x2)
-        a, b = _fold(x1, dtype), _fold(x2, dtype)
+        a, b = _fold_scales(x1, dtype), _fold_scales(x2, dtype)
         y = float_dot(a, dot.transposed(b) if x2.k_axis == -1 else b)
-    may_underflow = _lowest_exponent(x1) + _lowest_exponent(x2) < _LOWEST
+    may_underflow = _lowest_exponent(x1) + _lowest_exponent(x2) < _MIN_EXPONENT
     # A NaN in x1 fills a row of the product, and one in x2 a column.
     has_nan = jnp.isnan(jnp.concatenate([y[:, 0], y[0]])).any()
-    y = _redo_by_blocks(x1, x2, y, may_underflow | has_nan)
+    y = _recompute_by_blocks(x1, x2, y, may_underflow | has_nan)
     # For a plain pass over a loop's result, XLA (JAX 0.10) allocates a second (m, n) buffer, while
-    # a loop updates it in place. So the steps run in a loop whose one trip XLA cannot see.
+    # a loop updates it in place. So the steps run in a loop of length 1, hidden from XLA.
     if y.size <= _SMALL_OUTPUT:
         return finish(y, bias)
-    one_trip = exact.opaque(jnp.int32(1))
-    return lax.fori_loop(0, one_trip, lambda _, y: finish(y, bias), y)
+    one_iteration = exact.opaque(jnp.int32(1))
+    return lax.fori_loop(0, one_iteration, lambda _, y: finish(y, bias), y)
 
 
 def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """`x * 2**exponent` by two normal factors, so that only the result can leave the range."""
-    exponent = jnp.clip(exponent, 2 * _LOWEST, 2 * _HIGHEST)
+    """Returns `x * 2**exponent`, by two normal factors: only the result can leave the range."""
+    exponent = jnp.clip(exponent, 2 * _MIN_EXPONENT, 2 * _MAX_EXPONENT)
     half = exponent >> 1
     return exact.pin(exact.pin(x * exact.power_of_two(half)) * exact.power_of_two(exponent - half))
 
 
 def _foldable_codes(x: Operand[jax.Array]) -> range:
-    """The scale codes under which every value of x's format is normal, and at most 2**60."""
+    """Returns the scale codes for which every value of x's format is normal and at most 2**60."""
     format = FORMATS.get(x.element_type)
     if format is None:  # Wide floats have no useful bound, so scaled ones always go block by block.
         return range(0)
-    least = _LOWEST - format.min_exponent + E8M0_BIAS
-    return range(least, _HIGHEST_FOLDED - format.max_exponent + E8M0_BIAS)
+    first = _MIN_EXPONENT - format.min_exponent + E8M0_BIAS
+    return range(first, _MAX_FOLDED_EXPONENT - format.max_exponent + E8M0_BIAS)
 
 
-def _fold(x: Operand[jax.Array], dtype: type) -> jax.Array:
-    """The values with their scales multiplied in. One that cannot be folded becomes NaN.
+def _fold_scales(x: Operand[jax.Array], dtype: type) -> jax.Array:
+    """Returns the values times their scales. A value that cannot be folded becomes NaN.
 
     A zero stays zero under any scale, so the common all-zero block, whose code is 0, is folded.
     """
@@ -83,46 +86,49 @@ def _fold(x: Operand[jax.Array], dtype: type) -> jax.Array:
 
 
 def _lowest_exponent(x: Operand[jax.Array]) -> jax.Array | int:
-    """A bound on the exponents of the folded values that are neither zero nor NaN."""
+    """Returns a lower bound on the exponents of the folded values that are not zero or NaN."""
     foldable = _foldable_codes(x)
     if x.scale is None or not foldable:
         return 0
-    # In uint8, the codes below the least foldable one wrap around to the top.
-    above_least = (x.scale - np.uint8(foldable.start)).min()
-    return _LOWEST + above_least.astype(jnp.int32)
+    # In uint8, the codes below the first foldable one wrap around to large values.
+    above_minimum = (x.scale - np.uint8(foldable.start)).min()
+    return _MIN_EXPONENT + above_minimum.astype(jnp.int32)
 
 
-def _redo_by_blocks(
-    x1: Operand[jax.Array], x2: Operand[jax.Array], y: jax.Array, extreme: jax.Array
+def _recompute_by_blocks(
+    x1: Operand[jax.Array], x2: Operand[jax.Array], y: jax.Array, needed: jax.Array
 ) -> jax.Array:
-    """Replaces `y` if `extreme`. A loop with no trips costs 10% less than a conditional.
+    """Returns `y`, or if `needed`, the sum computed block by block.
 
-    It is one flat loop over tiles of rows and their k-blocks, as every layer has to compile it.
+    A loop with zero iterations costs 10% less than a conditional. It is a single loop over tiles of
+    rows and their k-blocks, because every layer has to compile it.
     """
     m, count = x1.lines, tiling.ceil_div(x1.k, MX_BLOCK)
-    rows, width = min(m, _ROWS), min(x1.k, MX_BLOCK)
+    rows, width = min(m, _ROWS_PER_TILE), min(x1.k, MX_BLOCK)
 
-    def add_block(trip: jax.Array, y: jax.Array) -> jax.Array:
-        tile, block = (jnp.int32(0), trip) if rows == m else (trip // count, trip % count)
-        top = jnp.minimum(tile * rows, m - rows)  # The last rows may be done twice.
+    def add_block(iteration: jax.Array, y: jax.Array) -> jax.Array:
+        tile, block = (
+            (jnp.int32(0), iteration) if rows == m else (iteration // count, iteration % count)
+        )
+        first_row = jnp.minimum(tile * rows, m - rows)  # The last rows may be repeated.
         # XLA (JAX 0.10) moves work that does not depend on the index out of a loop, and would
-        # copy both matrices even when there are no trips. The barrier ties them to the index.
-        (left, right), _ = lax.optimization_barrier(((x1, x2), trip))
-        left = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, top, rows), left.as_bytes())
+        # copy both matrices even for zero iterations. The barrier ties them to the index.
+        (left, right), _ = lax.optimization_barrier(((x1, x2), iteration))
+        left = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first_row, rows), left.as_bytes())
         (a, a_code), (b, b_code) = (_k_block(x, block, width) for x in (left, right.as_bytes()))
         if x2.k_axis == -1:
             b, b_code = b.T, b_code.T
         term = jnp.where(jnp.maximum(a_code, b_code) == E8M0_NAN, exact.NAN, float_dot(a, b))
         term = times_power_of_two(term, a_code + b_code - 2 * E8M0_BIAS)
-        total = jnp.where(block == 0, 0, lax.dynamic_slice_in_dim(y, top, rows))
-        return lax.dynamic_update_slice_in_dim(y, total + term, top, 0)
+        total = jnp.where(block == 0, 0, lax.dynamic_slice_in_dim(y, first_row, rows))
+        return lax.dynamic_update_slice_in_dim(y, total + term, first_row, 0)
 
-    trips = jnp.where(extreme, jnp.int32(tiling.ceil_div(m, rows) * count), 0)
-    return lax.fori_loop(jnp.int32(0), trips, add_block, y)
+    iterations = jnp.where(needed, jnp.int32(tiling.ceil_div(m, rows) * count), 0)
+    return lax.fori_loop(jnp.int32(0), iterations, add_block, y)
 
 
 def _k_block(x: Operand[jax.Array], block: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
-    """One block's float32 values, and its int32 scale codes, as x is stored."""
+    """Returns one block's float32 values and int32 scale codes, in the stored layout of x."""
     axis = 2 + x.k_axis
     codes = x.codes
     if x.k % width:

@@ -1,4 +1,4 @@
-"""The vendor's static quantizer, with its own arguments."""
+"""The vendor's static quantizer, with the vendor's arguments."""
 
 import functools
 
@@ -48,20 +48,26 @@ def ascend_quant(
     divides = flag(div_mode, "div_mode")
     values = float_array(x, "x")
     axis = axis_from_end(axis, values.ndim)
-    scales = _along(float_array(scale_array(scale, "scale"), "scale"), "scale", values.shape, axis)
-    offsets = None if offset is None else _along(_offsets(offset), "offset", values.shape, axis)
+    scales = _aligned_to_axis(
+        float_array(scale_array(scale, "scale"), "scale"), "scale", values.shape, axis
+    )
+    offsets = (
+        None
+        if offset is None
+        else _aligned_to_axis(_float_offsets(offset), "offset", values.shape, axis)
+    )
     return _ascend_quant(values, scales, offsets, divides)
 
 
-def _offsets(offset: ArrayLike) -> Array:
+def _float_offsets(offset: ArrayLike) -> Array:
     array = scale_array(offset, "offset")
     if jnp.issubdtype(array.dtype, jnp.integer):
         return array.astype(jnp.float32)
     return float_array(array, "offset")
 
 
-def _along(given: Array, argument: str, shape: Shape, axis: int) -> Array:
-    """Shapes one value, or a vector, to broadcast against x."""
+def _aligned_to_axis(given: Array, argument: str, shape: Shape, axis: int) -> Array:
+    """Reshapes one value, or a vector along `axis`, so that it broadcasts against x."""
     aligned = [1] * len(shape)
     aligned[axis] = given.size
     is_vector = given.size == shape[axis] and given.shape in ((given.size,), tuple(aligned))

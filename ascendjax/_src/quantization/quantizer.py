@@ -1,12 +1,12 @@
-"""What a quantization is: a format, and which elements share a scale.
+"""`Quantizer`, which holds a format and a granularity, and the rules that compute scales.
 
-The rules that turn a block's largest magnitude, or its range, into its scale.
+The functions below the class turn a block's largest magnitude (amax), or its range, into a scale.
 """
 
 import dataclasses
 import math
 import numbers
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -33,15 +33,15 @@ class Quantizer:
             contracted axis, so per token for activations. "mx": each 32 along that axis, with a
             power-of-two scale. `(kept, contracted)`: a 2-D block, however the matrix is stored.
         rounding: as for `encode`.
-        scale_rule: MX only. "floor" (the default) is the OCP rule, under which the top of a block
-            can saturate; "ceil" rounds the scale up so that it cannot. For E2M1 the kernel first
-            narrows the largest magnitude to bfloat16, so what that drops still saturates.
+        scale_rule: MX only. "floor" (the default) is the OCP rule, under which a block's largest
+            values can saturate; "ceil" rounds the scale up to prevent that. For E2M1 the kernel
+            first narrows the largest magnitude to bfloat16, so a value just above it can saturate.
         min_scale: 2-D blocks only. The vendor's option, which despite its name caps the scale at
             `1 / min_scale`.
         dst_type_max: HiFloat8 only. The value that a block's largest magnitude maps to, in place
             of 32768.
         symmetric: False, for int8 and int4, gives each scale a zero point, so that the codes
-            cover a block's range and not its largest magnitude in both signs.
+            cover a block's range from minimum to maximum, instead of from -amax to amax.
 
     Examples:
         >>> aj.Quantizer("float8_e4m3fn", "mx").scale_rule
@@ -58,22 +58,22 @@ class Quantizer:
     symmetric: bool = True
 
     def __post_init__(self) -> None:
-        # Defaults are filled in, so that quantizers which act alike compare equal.
+        # Defaults are filled in, so that equivalent quantizers compare equal.
         format = get_format(self.format)
-        granularity = _granularity(self.granularity)
+        granularity = _checked_granularity(self.granularity)
         is_mx = granularity == "mx"
         if format.name == E8M0:
             raise AscendError(f'{E8M0} is a format for scales. Use granularity "mx" to get them.')
         if is_mx and format.name not in _MX_FORMATS:
             raise AscendError(f"MX elements cannot be {format.name}; use {one_of(_MX_FORMATS)}.")
         check_choice("scale_rule", self.scale_rule, (None, "floor", "ceil"))
-        settled = {
+        normalized = {
             "format": format.name,
             "granularity": granularity,
             "rounding": format.resolve_rounding(self.rounding),
             "scale_rule": self.scale_rule or ("floor" if is_mx else None),
-            "min_scale": _positive("min_scale", self.min_scale, math.inf),
-            "dst_type_max": _positive("dst_type_max", self.dst_type_max, 32768),
+            "min_scale": _positive_or_none("min_scale", self.min_scale, math.inf),
+            "dst_type_max": _positive_or_none("dst_type_max", self.dst_type_max, 32768),
             "symmetric": flag(self.symmetric, "symmetric"),
         }
         if not self.symmetric and format.kind != "int":
@@ -87,17 +87,17 @@ class Quantizer:
             ),
             ("dst_type_max", format.name == "hifloat8", "hifloat8"),
         ):
-            if settled[option] is not None and not applies:
+            if normalized[option] is not None and not applies:
                 raise AscendError(f"{option} applies to {where} only; leave it out.")
-        for field, value in settled.items():
+        for field, value in normalized.items():
             object.__setattr__(self, field, value)
 
     @on_any_mesh()
     def scale_for(self, amax: ArrayLike) -> jax.Array:
-        """The scale that `quantize` would give a block whose largest magnitude is `amax`.
+        """Returns the scale that `quantize` would give a block whose largest magnitude is `amax`.
 
         Use it to turn a calibrated or remembered maximum into a static `scale=`. An amax of 0
-        gives a scale of 0, under which every value is 0.
+        gives a scale of 0, which is valid only for a block of zeros.
 
         Args:
             amax: floats of any shape.
@@ -114,7 +114,7 @@ class Quantizer:
                 "This quantizer has symmetric=False, so its scale depends on both ends of a "
                 "block's range; use scale_and_zero_point_for(minimum, maximum)."
             )
-        given = _floats(amax, "amax")
+        given = _float_argument(amax, "amax")
         scale = scale_of(jnp.abs(exact.widen(exact.opaque(given))), given.dtype, self)
         return scale.view(jnp.float8_e8m0fnu) if scale.dtype == jnp.uint8 else scale
 
@@ -122,13 +122,13 @@ class Quantizer:
     def scale_and_zero_point_for(
         self, minimum: ArrayLike, maximum: ArrayLike
     ) -> tuple[jax.Array, jax.Array]:
-        """What `quantize` would give a block with this range, where `symmetric` is False.
+        """Returns what `quantize` would give a block with this range, if `symmetric` is False.
 
         Args:
             minimum, maximum: floats of one shape. The range is widened to hold 0.
 
         Returns:
-            The scale and the zero point, a whole number: float32, shaped like the arguments.
+            The scale and the zero point, an integer: float32, shaped like the arguments.
 
         Examples:
             >>> int4 = aj.Quantizer("int4", "tensor", symmetric=False)
@@ -137,17 +137,13 @@ class Quantizer:
         """
         if self.symmetric:
             raise AscendError("This quantizer is symmetric and has no zero point; use scale_for.")
-        low, high = _floats(minimum, "minimum"), _floats(maximum, "maximum")
+        low, high = _float_argument(minimum, "minimum"), _float_argument(maximum, "maximum")
         if low.shape != high.shape:
             raise AscendError(f"minimum is {low.shape} and maximum {high.shape}; give one shape.")
         low, high = map(exact.widen, exact.opaque((low, high)))
         if is_known(swapped := low > high) and swapped.any():
             raise AscendError("minimum is above maximum; pass the lower end of the range first.")
         return scale_and_zero_point_of(jnp.where(swapped, exact.NAN, low), high, self)
-
-
-def _floats(x: ArrayLike, argument: str) -> jax.Array:
-    return jnp.asarray(float_array(scale_array(x, argument), argument))
 
 
 def check_quantizer(quantizer: object, argument: str = "quantizer") -> None:
@@ -159,45 +155,21 @@ def check_quantizer(quantizer: object, argument: str = "quantizer") -> None:
         )
 
 
-def _granularity(value: object) -> str | tuple[int, int]:
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return static_int("granularity[0]", value[0], 1), static_int("granularity[1]", value[1], 1)
-    if not isinstance(value, str) or value not in ("tensor", "channel", "mx"):
-        raise AscendError(
-            f'granularity is {value!r}; use "tensor", "channel" (also for per-token), "mx" or a '
-            "block (kept, contracted) such as (128, 128)."
-        )
-    return value
-
-
-def _positive(argument: str, value: object, high: float) -> float | None:
-    """The vendor's convention: 0 turns an option off."""
-    if value is None:
-        return None
-    if not (isinstance(value, numbers.Real) and math.isfinite(value) and 0 <= float(value) <= high):
-        raise AscendError(f"{argument} is {value!r}; give a finite number from 0 to {high}.")
-    return float(value) or None
-
-
-if TYPE_CHECKING:
-    pass
-
-
-def scale_of(amax: jax.Array, source: np.dtype, quantizer: "Quantizer") -> jax.Array:
-    """The scale for each float32 `amax` of data in dtype `source`: float32, or an E8M0 code."""
+def scale_of(amax: jax.Array, source: np.dtype, quantizer: Quantizer) -> jax.Array:
+    """Returns a float32 scale or an E8M0 code for each float32 `amax` of data of dtype `source`."""
     if not tiling_of(quantizer.granularity).powers_of_two:
         return _float_scale(amax, quantizer)
     if quantizer.scale_rule == "ceil" and FORMATS[quantizer.format].bits == 4:
-        amax = _as_the_e2m1_kernel_sees(amax, source)
+        amax = _amax_in_bfloat16(amax, source)
     return _mx_scale(amax, quantizer)
 
 
 def scale_and_zero_point_of(
-    minimum: jax.Array, maximum: jax.Array, quantizer: "Quantizer"
+    minimum: jax.Array, maximum: jax.Array, quantizer: Quantizer
 ) -> tuple[jax.Array, jax.Array]:
-    """Spreads an integer format over each float32 range, which is first widened to hold 0.
+    """Maps each float32 range, widened to include 0, onto the codes of an integer format.
 
-    The zero point is then a code, so that 0 is exact and an int32 bias can undo it.
+    The zero point is then a code, so that 0 is exact and an int32 bias can cancel it.
     """
     format = FORMATS[quantizer.format]
     low, high = jnp.minimum(minimum, 0), jnp.maximum(maximum, 0)
@@ -208,28 +180,52 @@ def scale_and_zero_point_of(
     return scale, jnp.where(usable & (zero_point != 0), zero_point, 0)
 
 
-def _as_the_e2m1_kernel_sees(amax: jax.Array, source: np.dtype) -> jax.Array:
-    """amax in bfloat16: rounded from float16, but truncated from float32."""
+def _float_argument(x: ArrayLike, argument: str) -> jax.Array:
+    return jnp.asarray(float_array(scale_array(x, argument), argument))
+
+
+def _checked_granularity(value: object) -> str | tuple[int, int]:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return static_int("granularity[0]", value[0], 1), static_int("granularity[1]", value[1], 1)
+    if not isinstance(value, str) or value not in ("tensor", "channel", "mx"):
+        raise AscendError(
+            f'granularity is {value!r}; use "tensor", "channel" (also for per-token), "mx" or a '
+            "block (kept, contracted) such as (128, 128)."
+        )
+    return value
+
+
+def _positive_or_none(argument: str, value: object, high: float) -> float | None:
+    """Checks an option and returns it as a float. As in the vendor's API, 0 turns it off."""
+    if value is None:
+        return None
+    if not (isinstance(value, numbers.Real) and math.isfinite(value) and 0 <= float(value) <= high):
+        raise AscendError(f"{argument} is {value!r}; give a finite number from 0 to {high}.")
+    return float(value) or None
+
+
+def _amax_in_bfloat16(amax: jax.Array, source: np.dtype) -> jax.Array:
+    """Narrows amax to bfloat16 like the E2M1 kernel: it rounds float16 and truncates float32."""
     if source == np.float16:
         return exact.round_to(amax, jnp.bfloat16)
     return exact.from_bits(exact.to_bits(amax) & np.int32(-(2**16)))
 
 
-def _float_scale(amax: jax.Array, quantizer: "Quantizer") -> jax.Array:
-    """The float32 scale. NaN and Inf pass into it, since the cast sends them to 0."""
-    top = np.float32(quantizer.dst_type_max or FORMATS[quantizer.format].max)
+def _float_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
+    """Returns the float32 scale. It keeps NaN and Inf, because the codes cannot hold them."""
+    max_value = np.float32(quantizer.dst_type_max or FORMATS[quantizer.format].max)
     if not tiling_of(quantizer.granularity).varies_along_k:
         # This kernel multiplies by a rounded reciprocal; the block kernel divides.
-        return exact.pin(amax * (np.float32(1) / top))
-    scale = exact.pin(exact.divide(amax, top))
+        return exact.pin(amax * (np.float32(1) / max_value))
+    scale = exact.pin(exact.divide(amax, max_value))
     if quantizer.min_scale is None:
         return scale
     cap = np.float32(1) / np.float32(quantizer.min_scale)
     return jnp.where(jnp.isfinite(scale), jnp.minimum(scale, cap), scale)
 
 
-def _mx_scale(amax: jax.Array, quantizer: "Quantizer") -> jax.Array:
-    """The E8M0 code as uint8: 0 for an all-zero block, 255 for one with NaN or Inf."""
+def _mx_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
+    """Returns the E8M0 code as uint8: 0 for an all-zero block, 255 for one with NaN or Inf."""
     format = FORMATS[quantizer.format]
     bits = exact.to_bits(amax)
     if quantizer.scale_rule == "floor":
@@ -238,11 +234,11 @@ def _mx_scale(amax: jax.Array, quantizer: "Quantizer") -> jax.Array:
         reciprocal = np.float32(1) / np.float32(format.max)
         code = (exact.to_bits(amax * reciprocal) + exact.FRACTION) >> 23
         # A subnormal product, which a CPU flushes and a GPU keeps, has code 1 only above 2**-127.
-        code = jnp.where(amax > _largest_with_code_0(reciprocal), jnp.maximum(code, 1), 0)
+        code = jnp.where(amax > _largest_amax_with_code_0(reciprocal), jnp.maximum(code, 1), 0)
     return jnp.where(bits >= exact.INFINITY, E8M0_NAN, code).astype(jnp.uint8)
 
 
-def _largest_with_code_0(reciprocal: np.float32) -> np.float32:
+def _largest_amax_with_code_0(reciprocal: np.float32) -> np.float32:
     bound = (2.0**-127 + 2.0**-150) / float(reciprocal)
     nearest = np.float32(bound)
     return nearest if float(nearest) <= bound else np.nextafter(nearest, np.float32(0))

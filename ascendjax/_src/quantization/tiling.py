@@ -1,11 +1,8 @@
-"""Which elements share a scale, and how those scales are stored.
+"""Describes which elements share a scale, and how those scales are stored.
 
-Cutting an array into blocks, and spreading one value over each.
-
-A *block* gives, for each axis of an array, how many elements belong together. A *grid* holds one
-value per block, and has as many axes as the array.
-
-From codes and scales back to floats.
+A *block* gives, for each axis of an array, how many elements share a scale. A *grid* holds one
+value per block, and has as many axes as the array. `Tiling` converts between grids and stored
+scales, and `dequantize` applies the scales. The functions after it split arrays into blocks.
 """
 
 from typing import Literal, NamedTuple
@@ -23,8 +20,6 @@ from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
 MX_BLOCK = 32
 WHOLE = None
 Block = tuple[int | None, int | None]
-
-
 Shape = tuple[int, ...]
 
 
@@ -34,7 +29,7 @@ class Tiling(NamedTuple):
     Attributes:
         block: the (kept, contracted) elements that share a scale. WHOLE stands for a whole axis.
         scale_type: "float32", "e8m0" for a power of two, or "word" for a packed int64.
-        paired: whether the blocks along k are stored two by two on a new last axis, as the
+        paired: whether the blocks along k are stored in pairs on a new last axis, as the
             device stores MX scales.
     """
 
@@ -44,6 +39,7 @@ class Tiling(NamedTuple):
 
     @property
     def per_tensor(self) -> bool:
+        """Whether one scale covers the whole array."""
         return self.block == (WHOLE, WHOLE)
 
     @property
@@ -53,6 +49,7 @@ class Tiling(NamedTuple):
 
     @property
     def powers_of_two(self) -> bool:
+        """Whether the scales are E8M0 codes."""
         return self.scale_type == "e8m0"
 
     @property
@@ -61,12 +58,12 @@ class Tiling(NamedTuple):
         return self.block[0] == self.block[1]
 
     def clipped(self, lines: int, k: int) -> tuple[int, int]:
-        """The block within a matrix. Tilings that cover it alike then have equal blocks."""
+        """Returns the block, limited to a matrix's size, so that equivalent tilings are equal."""
         kept, contracted = self.block
         return max(min(kept or lines, lines), 1), max(min(contracted or k, k), 1)
 
     def block_in(self, shape: Shape, axis: int) -> Shape:
-        """The block's size along each axis of an array."""
+        """Returns the block's size along each axis of an array."""
         if self.per_tensor:
             return tuple(max(size, 1) for size in shape)
         kept, contracted = self.block[0] or 1, self.block[1] or max(shape[axis], 1)
@@ -82,18 +79,18 @@ class Tiling(NamedTuple):
         return tuple(block)
 
     def grid_shape(self, shape: Shape, axis: int) -> Shape:
-        """How many scales lie along each axis of an array."""
+        """Returns the number of scales along each axis of an array."""
         return grid_shape(shape, self.block_in(shape, axis))
 
     def stored_shape(self, shape: Shape, axis: int) -> Shape:
-        """The shape in which the operators take the scales of an array."""
+        """Returns the shape in which the operators take the scales of an array."""
         if self.per_tensor:
             return (1,)
         grid = self.grid_shape(shape, axis)
         return (*_with_size(grid, axis, ceil_div(grid[axis], 2)), 2) if self.paired else grid
 
     def to_grid(self, scale: jax.Array, shape: Shape, axis: int) -> jax.Array:
-        """Stored scales as a grid for an array of `shape`. E8M0 scales come as uint8 codes."""
+        """Converts stored scales to a grid for an array of `shape`. E8M0 becomes uint8 codes."""
         if self.per_tensor:
             stack = scale.shape[:-1]  # vmap stacks per-tensor arrays, each with its own scale.
             return scale.reshape(stack + (1,) * (len(shape) - len(stack)))
@@ -105,7 +102,7 @@ class Tiling(NamedTuple):
         return lax.slice_in_dim(padded, 0, grid_shape[axis], axis=padded.ndim + axis)
 
     def from_grid(self, grid: jax.Array, axis: int) -> jax.Array:
-        """The inverse of `to_grid`. Paired, block b stands at `[..., b // 2, ..., b % 2]`."""
+        """The inverse of `to_grid`. If paired, block b is at `[..., b // 2, ..., b % 2]`."""
         if self.per_tensor:
             return grid.reshape(1) if grid.size else jnp.zeros(1, grid.dtype)
         if not self.paired:
@@ -118,7 +115,7 @@ class Tiling(NamedTuple):
         return jnp.moveaxis(pairs, position + 1, -1).view(jnp.float8_e8m0fnu)
 
     def transpose(self, scale: AnyArray) -> AnyArray:
-        """The stored scales of the transposed matrix."""
+        """Returns the stored scales of the transposed matrix."""
         if self.per_tensor:
             return scale
         return scale.swapaxes(-2, -3) if self.paired else scale.swapaxes(-1, -2)
@@ -131,42 +128,45 @@ class Tiling(NamedTuple):
 
 
 PER_TENSOR = Tiling((WHOLE, WHOLE))
-PER_LINE = Tiling((1, WHOLE))  # Per token in x1, and per channel in x2.
+# A line is a vector along k: a token in x1, or a channel in x2.
+PER_LINE = Tiling((1, WHOLE))
 MX = Tiling((1, MX_BLOCK), "e8m0", paired=True)
 
 
 def tiling_of(granularity: Granularity) -> Tiling:
-    """The tiling that a Quantizer's granularity stands for."""
+    """Returns the tiling for a Quantizer's granularity."""
     if isinstance(granularity, tuple):
         return Tiling(granularity)
     return {"tensor": PER_TENSOR, "channel": PER_LINE, "mx": MX}[granularity]
 
 
-def other_axis(axis: int) -> int:
-    """The other one of a matrix's axes, -1 and -2."""
-    return -3 - axis
-
-
-def _with_size(shape: Shape, axis: int, size: int) -> Shape:
-    sizes = list(shape)
-    sizes[axis] = size
-    return tuple(sizes)
-
-
-def ceil_div(a: int, b: int) -> int:
-    """ceil(a / b)."""
-    return -(-a // b)
-
-
-def axis_from_end(axis: int, ndim: int) -> int:
-    """A negative axis, which stays right when a leading rank axis is added or mapped away."""
-    if ndim == 0:
-        raise AscendError("The array is 0-d and has no axis to contract; reshape it to (1,).")
-    return static_int("axis", axis, -ndim, ndim - 1) % ndim - ndim
+def dequantize(
+    codes: jax.Array,
+    element_type: str,
+    scale: jax.Array,
+    tiling: Tiling,
+    axis: int,
+    zero_point: jax.Array | None = None,
+) -> jax.Array:
+    """Returns `(code - zero_point) * scale` in float32. Zero points have the scales' layout."""
+    values = element_values(codes, element_type)
+    if zero_point is not None:
+        values -= tiling.spread(tiling.to_grid(zero_point, codes.shape, axis), codes.shape, axis)
+    grid = tiling.to_grid(scale, codes.shape, axis)
+    if not tiling.varies_along_k:
+        return exact.pin(values * grid)
+    values = to_blocks(values, tiling.block_in(codes.shape, axis))
+    grid = per_block(grid)
+    if tiling.powers_of_two:
+        scaled = exact.ldexp(values, grid.astype(jnp.int32) - E8M0_BIAS)
+        scaled = jnp.where(grid == E8M0_NAN, exact.NAN, scaled)
+    else:
+        scaled = exact.pin(values * grid)
+    return from_blocks(scaled, codes.shape)
 
 
 def grid_shape(shape: Shape, block: Shape) -> Shape:
-    """How many blocks lie along each axis. A ragged last block counts."""
+    """Returns the number of blocks along each axis, including a partial last block."""
     return tuple(map(ceil_div, shape, block))
 
 
@@ -185,7 +185,7 @@ def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
 
 
 def per_block(grid: jax.Array) -> jax.Array:
-    """Shapes a grid so that it broadcasts against the result of `to_blocks`."""
+    """Reshapes a grid so that it broadcasts against the result of `to_blocks`."""
     return jnp.expand_dims(grid, range(1, 2 * grid.ndim, 2))
 
 
@@ -197,26 +197,24 @@ def expand(grid: jax.Array, block: Shape, shape: Shape) -> jax.Array:
     return from_blocks(jnp.broadcast_to(per_block(grid), sizes), shape)
 
 
-def dequantize(
-    codes: jax.Array,
-    element_type: str,
-    scale: jax.Array,
-    tiling: Tiling,
-    axis: int,
-    zero_point: jax.Array | None = None,
-) -> jax.Array:
-    """`(code - zero_point) * scale` in float32. The zero points are laid out as the scales are."""
-    values = element_values(codes, element_type)
-    if zero_point is not None:
-        values -= tiling.spread(tiling.to_grid(zero_point, codes.shape, axis), codes.shape, axis)
-    grid = tiling.to_grid(scale, codes.shape, axis)
-    if not tiling.varies_along_k:
-        return exact.pin(values * grid)
-    values = to_blocks(values, tiling.block_in(codes.shape, axis))
-    grid = per_block(grid)
-    if tiling.powers_of_two:
-        scaled = exact.ldexp(values, grid.astype(jnp.int32) - E8M0_BIAS)
-        scaled = jnp.where(grid == E8M0_NAN, exact.NAN, scaled)
-    else:
-        scaled = exact.pin(values * grid)
-    return from_blocks(scaled, codes.shape)
+def other_axis(axis: int) -> int:
+    """Returns -2 for axis -1, and -1 for axis -2."""
+    return -3 - axis
+
+
+def axis_from_end(axis: int, ndim: int) -> int:
+    """Returns a negative axis, which stays valid when a leading rank axis is added or removed."""
+    if ndim == 0:
+        raise AscendError("The array is 0-d and has no axis to contract; reshape it to (1,).")
+    return static_int("axis", axis, -ndim, ndim - 1) % ndim - ndim
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Returns ceil(a / b)."""
+    return -(-a // b)
+
+
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    sizes = list(shape)
+    sizes[axis] = size
+    return tuple(sizes)
