@@ -1,4 +1,4 @@
-"""The published formulas of MatmulReduceScatterV2, its siblings and Ands, to be read in order.
+"""The published formulas of MatmulReduceScatterV2, related operators and Ands, to be read in order.
 
 Each rank holds a slice of k: x1 is (m, k) and x2 is (k, n), as values, so `decode` HiFloat8 codes
 first. A formula makes its float32 partial, and `reduce_scatter` sums the partials. Nothing is

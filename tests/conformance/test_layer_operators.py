@@ -10,8 +10,7 @@ import pytest
 
 import ascendjax as aj
 from tests.oracles.numbers import DTYPES, assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 FOLDER = Path(os.environ.get("ASCENDJAX_CONFORMANCE_DIR", "absent"))
 LISTING = FOLDER / "sibling_vectors.json"
@@ -22,6 +21,14 @@ OPERATORS = {
     "grouped_matmul": "grouped_matmul",
 }
 CASES = json.loads(LISTING.read_text()) if LISTING.exists() else []
+QUICK = (
+    "00_matmul_int8_words",
+    "10_matmul_fp8_token",
+    "15_all_reduce_float16",
+    "19_all_reduce_int8_token",
+    "25_w4a16_group",
+    "33_grouped_int8_token",
+)
 ARGUMENTS = ("x1", "x2", "bias", "x1_scale", "x2_scale", "x2_offset", "group_list")
 
 
@@ -33,7 +40,12 @@ def arrays_of(case):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case["op"] in OPERATORS], ids=lambda case: case["name"]
+    "case",
+    quick_cases(
+        [case for case in CASES if case["op"] in OPERATORS],
+        *(QUICK if CASES else ()),
+        name=lambda case: case["name"],
+    ),
 )
 def test_the_vendors_output_is_ours_and_verifies(case):
     operator, stored = OPERATORS[case["op"]], arrays_of(case)

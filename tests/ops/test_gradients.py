@@ -10,8 +10,7 @@ import pytest
 import ascendjax as aj
 from tests.mapping import AXIS, MAPS
 from tests.oracles.numbers import DTYPES
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 RANKS, M, K, N = 4, 4, 40, 6
 f32 = np.float32
@@ -19,6 +18,28 @@ f32 = np.float32
 
 def draw(rng, *shape):
     return rng.choice(f32([-2, -1, 0.5, 1, 2]), (RANKS, *shape))
+
+
+def sixteen_bit(rng):
+    """The gradients of the 16-bit x1 are small enough to be exact in float16."""
+    floats = {"x1": draw(rng, M, K).astype(np.float16), "bias": draw(rng, N)}
+    x2 = draw(rng, K, N).astype(np.float16)
+
+    def dense(x1, bias):
+        return x1.astype(f32) @ x2.astype(f32) + bias[:, None]
+
+    return floats, {"x2": x2}, {"output_dtype": f32}, dense
+
+
+def tensor(rng):
+    x2 = draw(rng, K, N)
+    floats = {"x1": draw(rng, M, K), "bias": draw(rng, N)}
+    floats |= {"x1_scale": draw(rng, 1), "x2_scale": draw(rng, 1)}
+
+    def dense(x1, bias, x1_scale, x2_scale):
+        return (x1_scale * x2_scale)[:, None] * (x1 @ x2 + bias[:, None])
+
+    return floats, {"x2": x2.astype(DTYPES["float8_e4m3fn"])}, {}, dense
 
 
 def channel(rng):
@@ -63,16 +84,24 @@ def derivatives(f, floats, direction, weights):
 
 @pytest.mark.parametrize(
     ("scheme", "mode"),
-    [
-        *((channel, mode) for mode in [*MAPS, "serial"]),
-        (block, "shard_map"),
-        (block, "serial"),
-        (mx, "pmap"),
-    ],
+    quick_cases(
+        [
+            *((scheme, "pmap") for scheme in (sixteen_bit, tensor, block, mx)),
+            *((channel, mode) for mode in [*MAPS, "serial"]),
+            (block, "shard_map"),
+            (block, "serial"),
+        ],
+        "sixteen_bit-pmap",
+        "tensor-pmap",
+        "channel-pmap",
+        "block-pmap",
+        "mx-pmap",
+        name=lambda case: f"{case[0].__name__}-{case[1]}",
+    ),
 )
 def test_derivatives_equal_the_dense_formulas(rng, scheme, mode):
     floats, codes, options, dense = scheme(rng)
-    direction = {name: draw(rng, *x.shape[1:]) for name, x in floats.items()}
+    direction = {name: draw(rng, *x.shape[1:]).astype(x.dtype) for name, x in floats.items()}
     weights = rng.integers(-3, 4, (M, N)).astype(f32)
 
     def ours(floats):
@@ -108,7 +137,7 @@ def test_the_19_bit_cut_passes_its_gradient_through():
     assert jax.value_and_grad(run)(f32([1])) == (256, 256 * (1 + 2**-15))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", quick_cases(["float16", "bfloat16"], "float16"))
 def test_16_bit_operands_through_a_stepwise_sum(rng, dtype):
     x1, x2 = (draw(rng, *shape).astype(DTYPES[dtype]) for shape in ((M, 256), (256, N)))
     weights = rng.integers(-3, 4, (RANKS, 1, N)).astype(f32)
@@ -119,7 +148,7 @@ def test_16_bit_operands_through_a_stepwise_sum(rng, dtype):
         np.testing.assert_array_equal(gradient, expected, strict=True)
 
 
-@pytest.mark.parametrize("mode", MAPS)
+@pytest.mark.parametrize("mode", quick_cases(MAPS, "shard_map"))
 def test_the_gradient_of_an_ordered_sum_is_an_all_gather(rng, mode):
     run = MAPS[mode](functools.partial(aj.reduce_scatter, axis_name=AXIS, order="ring"))
     cotangent = rng.normal(size=(RANKS, 1, N)).astype(f32)
@@ -127,7 +156,7 @@ def test_the_gradient_of_an_ordered_sum_is_an_all_gather(rng, mode):
     np.testing.assert_array_equal(gradient, np.stack([cotangent[:, 0]] * RANKS))
 
 
-@pytest.mark.parametrize("mode", ["pmap", "shard_map"])
+@pytest.mark.parametrize("mode", quick_cases(["pmap", "shard_map"], "pmap"))
 def test_all_gather_matmul_gradients(rng, mode):
     floats, weights = channel(rng)[0], draw(rng, RANKS * M, N)
 

@@ -1,7 +1,8 @@
-"""Every row of matmul, matmul_all_reduce and grouped_matmul: what is taken, and its bits."""
+"""Every signature of matmul, matmul_all_reduce and grouped_matmul: its calls and its bits."""
 
 import dataclasses
 import functools
+import itertools
 import random
 
 import jax
@@ -21,8 +22,7 @@ from tests.oracles.layer_operators import (
     WORD,
 )
 from tests.oracles.numbers import assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 CHIPS = ("A2", "950")
 SIZES = (50, 70)
@@ -43,7 +43,7 @@ def expected(call, arrays):
 
 
 def one_of_each(key):
-    """A seeded choice among the legal calls, and their twins without a target, for each key."""
+    """A seeded choice among the legal calls, and their copies without a target, for each key."""
     choose, kinds = random.Random(0), {}
     for operator in OPERATORS:
         for call in (c for chip in CHIPS for c in oracle.neighbourhood(operator, chip)):
@@ -65,7 +65,7 @@ def bias_kind(call):
     return call.bias and call.bias == I32
 
 
-def row(c):
+def signature(c):
     x1 = c.x1 if c.family == "weight_only" else c.family
     return x1, "4" in c.x2[:6], c.s1, c.s2, c.s2_dtype == WORD, bias_kind(c), c.out == I32
 
@@ -74,13 +74,27 @@ def family(c):
     return c.family if c.bias or c.family == "fp8" else None
 
 
-# Block scales take the longest to compile, so only the experts' run by default.
-QUICK = [
-    call
-    for call in one_of_each(family)
-    if call.target and family(call) and (call.family != "blocks" or call.operator == GROUPED)
+def kind(call):
+    return f"{call.operator}-{call.target}-{call.family}"
+
+
+# Block scales take the longest to compile, so the slow cases cover them, except for the experts.
+FAMILIES = quick_cases(
+    [
+        call
+        for call in one_of_each(family)
+        if call.target and family(call) and (call.family != "blocks" or call.operator == GROUPED)
+    ],
+    "matmul-A2-int8",
+    "matmul-A2-weight_only",
+    "matmul_all_reduce-950-fp8",
+    "grouped_matmul-950-blocks",
+    name=kind,
+)
+CALLS = [
+    *FAMILIES,
+    *(pytest.param(call, marks=pytest.mark.slow) for call in one_of_each(signature)),
 ]
-CALLS = [*QUICK, *(pytest.param(call, marks=pytest.mark.slow) for call in one_of_each(row))]
 
 
 @pytest.mark.parametrize("call", CALLS, ids=str)
@@ -94,7 +108,7 @@ def test_a_call_has_the_oracles_bits_and_they_verify(call, rng):
     aj.assert_verifies(correct, **arrays, **call.options, operator=call.operator)
 
 
-@pytest.mark.parametrize("operator", [MATMUL, ALL_REDUCE])
+@pytest.mark.parametrize("operator", quick_cases([MATMUL, ALL_REDUCE], MATMUL))
 def test_a_single_block_is_rounded_as_a_block_and_not_as_a_tensor(operator, rng):
     call = oracle.Call(operator, "950", E4M3, E4M3, "block", "block", out=F32)
     arrays = call.draw(rng, (1, 32, 64))
@@ -113,8 +127,12 @@ def is_taken(call):
 
 
 @pytest.mark.parametrize("step", [41, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("target", CHIPS)
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize(
+    ("operator", "target"),
+    quick_cases(
+        itertools.product(OPERATORS, CHIPS), "matmul-A2", "grouped_matmul-950", name="-".join
+    ),
+)
 def test_a_chip_takes_what_the_vendor_lists_and_no_more(operator, target, step):
     calls = list(oracle.neighbourhood(operator, target))[::step]
     wrong = [c for c in calls if oracle.takes(c) not in (None, is_taken(c))]

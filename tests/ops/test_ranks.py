@@ -12,8 +12,7 @@ import ascendjax as aj
 from tests.mapping import AXIS, MAPS
 from tests.oracles.matmul import Case, rank_sum
 from tests.oracles.numbers import DTYPES, assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 E4M3, F16, BF16, F32 = "float8_e4m3fn", "float16", "bfloat16", "float32"
 SMALL = (8, 258, 6)
@@ -26,14 +25,23 @@ def fused(options, operator=aj.matmul_reduce_scatter):
     return lambda arrays: operator(**arrays, **options, axis_name=AXIS)
 
 
-@pytest.mark.parametrize("mode", MAPS)
-@pytest.mark.parametrize(("case", "ranks"), [(INT8, 8), (BLOCK, 2), (MX, 4), (INT8, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("case", "ranks", "mode"),
+    quick_cases(
+        [(*call, mode) for call in [(INT8, 8), (BLOCK, 2), (MX, 4), (INT8, 1)] for mode in MAPS],
+        "int8-8-pmap",
+        "hifloat8-2-vmap",
+        "float8_e4m3fn-4-shard_map",
+        "int8-1-shard_map_unchecked",
+        name=lambda case: f"{case[0].x1}-{case[1]}-{case[2]}",
+    ),
+)
 def test_operator_under_each_map(rng, mode, case, ranks):
     arrays, options = case.draw(rng, ranks)
     assert_same(MAPS[mode](fused(options))(arrays), rank_sum(case.partials(arrays)))
 
 
-@pytest.mark.parametrize("case", [BLOCK, MX], ids=str)
+@pytest.mark.parametrize("case", quick_cases([BLOCK, MX], "hifloat8", name=lambda case: case.x1))
 def test_some_operands_may_be_the_same_on_every_rank(rng, case):
     arrays, options = case.draw(rng, 2)
     shared = {name: x[0] for name, x in arrays.items() if name != "x2_scale"}
@@ -42,7 +50,7 @@ def test_some_operands_may_be_the_same_on_every_rank(rng, case):
     assert_same(result, rank_sum(case.partials(arrays)))
 
 
-@pytest.mark.parametrize("driver", ["pmap", "shard_map", "serial"])
+@pytest.mark.parametrize("driver", quick_cases(["pmap", "shard_map", "serial"], "shard_map"))
 def test_drivers_give_the_same_bits_also_under_jit(rng, driver):
     case = Case("int8", "int8", "channel", "channel", F32, F32, shape=(64, 40, 100))
     arrays, options = case.draw(rng, 8)
@@ -97,14 +105,19 @@ def awkward_partials(rng, ranks, dtype):
 
 @pytest.mark.parametrize(
     ("order", "accumulate", "dtype", "ranks"),
-    [
-        ("ascending", "stepwise", F16, 4),
-        ("ascending", "float32", BF16, 2),
-        ("own_first", "stepwise", BF16, 8),
-        ("own_first", "float32", F32, 4),
-        ("ring", "stepwise", BF16, 4),
-        ("ring", "float32", F32, 8),
-    ],
+    quick_cases(
+        [
+            ("ascending", "stepwise", F16, 4),
+            ("ascending", "float32", BF16, 2),
+            ("own_first", "stepwise", BF16, 8),
+            ("own_first", "float32", F32, 4),
+            ("ring", "stepwise", BF16, 4),
+            ("ring", "float32", F32, 8),
+        ],
+        "ascending-stepwise",
+        "ring-float32",
+        name=lambda case: f"{case[0]}-{case[1]}",
+    ),
 )
 def test_explicit_orders_have_the_same_bits_under_each_map(rng, order, accumulate, dtype, ranks):
     partials = awkward_partials(rng, ranks, dtype)
@@ -115,7 +128,7 @@ def test_explicit_orders_have_the_same_bits_under_each_map(rng, order, accumulat
         )
 
 
-@pytest.mark.parametrize("ranks", [16, 64])
+@pytest.mark.parametrize("ranks", quick_cases([16, 64], "16"))
 def test_explicit_orders_on_many_ranks(rng, ranks):
     partials = awkward_partials(rng, ranks, BF16)
     run = functools.partial(aj.reduce_scatter, axis_name=AXIS, order="ring", accumulate="stepwise")
@@ -133,15 +146,20 @@ def test_a_partial_that_vmap_does_not_batch():
 
 @pytest.mark.parametrize(
     ("target", "comm_mode", "n", "ranks", "expected"),
-    [
-        ("A2", None, 512, 4, ("own_first", "stepwise", False)),
-        ("A2", "aiv", 513, 4, ("ascending", "stepwise", True)),
-        ("A3", None, 513, 8, ("own_first", "stepwise", False)),
-        ("A3", "aicpu", 64, 4, ("own_first", "stepwise", False)),
-        ("950", "ccu", 64, 8, ("ascending", "float32", True)),
-        ("950", "ccu", 64, 16, ("ascending", "float32", False)),
-        ("950", None, 64, 64, ("own_first", "stepwise", False)),
-    ],
+    quick_cases(
+        [
+            ("A2", None, 512, 4, ("own_first", "stepwise", False)),
+            ("A2", "aiv", 513, 4, ("ascending", "stepwise", True)),
+            ("A3", None, 513, 8, ("own_first", "stepwise", False)),
+            ("A3", "aicpu", 64, 4, ("own_first", "stepwise", False)),
+            ("950", "ccu", 64, 8, ("ascending", "float32", True)),
+            ("950", "ccu", 64, 16, ("ascending", "float32", False)),
+            ("950", None, 64, 64, ("own_first", "stepwise", False)),
+        ],
+        "A2-None-512-4",
+        "950-ccu-64-8",
+        name=lambda case: "-".join(map(str, case[:4])),
+    ),
 )
 def test_each_chip_sums_its_own_way(rng, target, comm_mode, n, ranks, expected):
     x1, x2 = np.zeros((ranks, ranks, 256), np.float16), np.zeros((ranks, 256, n), np.float16)
@@ -155,14 +173,20 @@ def test_each_chip_sums_its_own_way(rng, target, comm_mode, n, ranks, expected):
 
 @pytest.mark.parametrize(
     ("case", "mode"),
-    [
-        (Case(BF16, BF16, bias=F32, shape=SMALL), "vmap"),
-        (Case(E4M3, E4M3, "tensor", "tensor", F32, F32, shape=SMALL), "pmap"),
-        (Case("int8", "int8", "channel", "channel", shape=SMALL, target="A2"), "shard_map"),
-        (BLOCK, "shard_map"),
-        (Case("float4_e2m1fn", "float4_e2m1fn", "mx", "mx", F32, F16, True, SMALL, "950"), "pmap"),
-    ],
-    ids=str,
+    quick_cases(
+        [
+            (Case(BF16, BF16, bias=F32, shape=SMALL), "vmap"),
+            (Case(E4M3, E4M3, "tensor", "tensor", F32, F32, shape=SMALL), "pmap"),
+            (Case("int8", "int8", "channel", "channel", shape=SMALL, target="A2"), "shard_map"),
+            (BLOCK, "shard_map"),
+            (
+                Case("float4_e2m1fn", "float4_e2m1fn", "mx", "mx", F32, F16, True, SMALL, "950"),
+                "pmap",
+            ),
+        ],
+        "int8-shard_map",
+        name=lambda case: f"{case[0].x1}-{case[1]}",
+    ),
 )
 def test_all_gather_matmul_moves_rows_with_their_scales(rng, case, mode):
     arrays, options = case.draw(rng, 4)
@@ -183,9 +207,14 @@ def test_the_950_does_not_gather_a_per_tensor_scale(rng):
     )
 
 
-@pytest.mark.parametrize("driver", ["pmap", "serial"])
+@pytest.mark.parametrize("driver", quick_cases(["pmap", "serial"], "pmap"))
 @pytest.mark.parametrize(
-    ("m", "k", "n", "target"), [(0, 256, 4, "950"), (4, 256, 0, "950"), (4, 0, 4, None)]
+    ("m", "k", "n", "target"),
+    quick_cases(
+        [(0, 256, 4, "950"), (4, 256, 0, "950"), (4, 0, 4, None)],
+        "(0, 256, 4, '950')",
+        "(4, 0, 4, None)",
+    ),
 )
 def test_empty_matrices(driver, m, k, n, target):
     x1, x2 = np.ones((2, m, k), np.float16), np.ones((2, k, n), np.float16)

@@ -1,7 +1,7 @@
-"""Holds the operators to `ascendjax.reference`, bit for bit, on inputs whose sums are exact.
+"""Compares the operators with `ascendjax.reference`, bit for bit, on inputs whose sums are exact.
 
-Each case compiles once and then takes many seeded draws. The operators are held to NumPy oracles
-in the other tests, so these check the reference too.
+Each case compiles once and then takes many seeded draws. Other tests compare the operators with
+NumPy oracles, so these tests check the reference too.
 """
 
 import functools
@@ -16,8 +16,7 @@ import ascendjax as aj
 from ascendjax import reference
 from tests.mapping import AXIS, MAPS
 from tests.oracles.numbers import assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 E4M3, E5M2, E2M1 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"
 DRAWS = 20
@@ -99,18 +98,20 @@ def by_operator(case, arrays, operator=aj.quant_matmul, output_dtype="float32"):
 class TestEachRouteOfTheDot:
     @pytest.mark.parametrize(
         "case",
-        [
-            Case("unquantized", "float16", "float16"),
-            Case("unquantized", "bfloat16", "bfloat16", transpose_x2=True, without="bias"),
-            Case("per_tensor", E4M3, E5M2),
-            Case("per_tensor", "hifloat8", "hifloat8", transpose_x2=True),
-            Case("per_channel", "int8", "int8", (65, 70, 3)),
-            Case("per_channel", "bfloat16", "int8", without="x1_scale"),
-            Case("per_block", E4M3, E4M3, (130, 260, 3)),
-            Case("per_block", "int8", "int8", (4, 70, 5), (1, 2, 8), transpose_x2=True),
-            Case("mx", E2M1, E2M1, transpose_x2=True),
-        ],
-        ids=str,
+        quick_cases(
+            [
+                Case("unquantized", "float16", "float16"),
+                Case("unquantized", "bfloat16", "bfloat16", transpose_x2=True, without="bias"),
+                Case("per_tensor", E4M3, E5M2),
+                Case("per_tensor", "hifloat8", "hifloat8", transpose_x2=True),
+                Case("per_channel", "int8", "int8", (65, 70, 3)),
+                Case("per_channel", "bfloat16", "int8", without="x1_scale"),
+                Case("per_block", E4M3, E4M3, (130, 260, 3)),
+                Case("per_block", "int8", "int8", (4, 70, 5), (1, 2, 8), transpose_x2=True),
+                Case("mx", E2M1, E2M1, transpose_x2=True),
+            ],
+            "per_channel-bfloat16-int8-(4,70,5)-x1_scale",
+        ),
     )
     def test_a_partial_has_the_formulas_bits(self, rng, case):
         both = jax.jit(lambda arrays: (by_operator(case, arrays), by_formula(case, arrays)))
@@ -174,14 +175,16 @@ def assert_same_gradients(rng, operator, formula, arrays):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        Case("unquantized", "bfloat16", "bfloat16"),
-        Case("per_tensor", "float32", "float16"),
-        Case("per_channel", "int8", "int8"),
-        Case("per_block", "float32", "bfloat16", group_size=(3, 2, 32), transpose_x2=True),
-        Case("mx", "float32", "float32"),
-    ],
-    ids=str,
+    quick_cases(
+        [
+            Case("unquantized", "bfloat16", "bfloat16"),
+            Case("per_tensor", "float32", "float16"),
+            Case("per_channel", "int8", "int8"),
+            Case("per_block", "float32", "bfloat16", group_size=(3, 2, 32), transpose_x2=True),
+            Case("mx", "float32", "float32"),
+        ],
+        "unquantized-bfloat16-bfloat16-(4,70,5)",
+    ),
 )
 def test_a_partial_has_the_formulas_gradients(rng, case):
     operator, formula = (functools.partial(f, case) for f in (by_operator, by_formula))
@@ -204,12 +207,23 @@ def draw_ranks(rng, case):
 
 @pytest.mark.parametrize(
     ("case", "mode", "output_dtype"),
-    [
-        (Case("per_channel", "int8", "int8"), "pmap", "bfloat16"),
-        (Case("per_block", E4M3, E4M3, group_size=(1, 2, 32)), "shard_map", "float16"),
-        (Case("mx", E4M3, E4M3), "vmap", "bfloat16"),
-    ],
-    ids=str,
+    quick_cases(
+        [
+            (Case("unquantized", "float16", "float16"), "pmap", "float16"),
+            (Case("per_tensor", E4M3, E5M2), "pmap", "bfloat16"),
+            (Case("per_channel", "int8", "int8"), "pmap", "bfloat16"),
+            (Case("per_block", E4M3, E4M3, group_size=(1, 2, 32)), "pmap", "float16"),
+            (Case("mx", E4M3, E4M3), "pmap", "bfloat16"),
+            (Case("per_block", E4M3, E4M3, group_size=(1, 2, 32)), "shard_map", "float16"),
+            (Case("mx", E4M3, E4M3), "vmap", "bfloat16"),
+        ],
+        "unquantized-pmap",
+        "per_tensor-pmap",
+        "per_channel-pmap",
+        "per_block-pmap",
+        "mx-pmap",
+        name=lambda case: f"{case[0].formula}-{case[1]}",
+    ),
 )
 def test_the_sum_over_ranks_has_the_formulas_bits(rng, case, mode, output_dtype):
     operator, formula = (
@@ -220,10 +234,10 @@ def test_the_sum_over_ranks_has_the_formulas_bits(rng, case, mode, output_dtype)
         assert_same(np.asarray(operator(arrays)), formula(arrays))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", quick_cases(["float16", "bfloat16"], "float16"))
 def test_each_partial_is_rounded_before_the_sum(rng, dtype):
     partials = rng.normal(size=(2, 64, 1024)).astype(np.float32)
-    expected = partials.astype(dtype).astype(np.float32).sum(0).astype(dtype)
+    expected = partials.astype(jnp.dtype(dtype)).astype(np.float32).sum(0).astype(jnp.dtype(dtype))
     actual = jax.jit(MAPS["vmap"](lambda p: reference.reduce_scatter(p, AXIS, dtype)))(partials)
     assert_same(actual.reshape(64, 1024), expected)
 

@@ -7,8 +7,9 @@ import pytest
 import ascendjax as aj
 from tests.oracles.matmul import Case
 from tests.oracles.numbers import DTYPES, assert_same
+from tests.selection import quick_cases
 
-pytestmark = [pytest.mark.usefixtures("either_carrier"), pytest.mark.sampled]
+pytestmark = pytest.mark.usefixtures("either_carrier")
 E4M3, E5M2, HIF8, E2M1 = "float8_e4m3fn", "float8_e5m2", "hifloat8", "float4_e2m1fn"
 F16, BF16, F32 = "float16", "bfloat16", "float32"
 BLOCK = (128, 128)
@@ -49,15 +50,28 @@ CHIPS = [
 ]
 
 
-@pytest.mark.parametrize("case", PUBLISHED + CHIPS, ids=str)
+QUICK = [
+    "float16-float16-float16-float16-(24,290,133)",
+    "float8_e4m3fn-float8_e5m2-tensor-tensor-float32-float32-(24,290,133)",
+    "int8-int8-channel-channel-float32-float32-(24,2100,33)",
+    "float8_e5m2-float8_e4m3fn-(1,16)-(7,16)-float32-float16-True-(40,290,6600)",
+    "float8_e4m3fn-float8_e4m3fn-mx-mx-bfloat16-True-(24,290,133)",
+    "int8-int8-channel-word-float16-float16-(24,290,133)-A2",
+]
+
+
+@pytest.mark.parametrize("case", quick_cases(PUBLISHED + CHIPS, *QUICK))
 def test_partial_equals_the_oracle(rng, case):
     arrays, options = case.draw(rng, 1)
     own = {name: x[0] for name, x in arrays.items()}
     assert_same(aj.quant_matmul(**own, **options), case.partial(**own))
 
 
-@pytest.mark.parametrize("k", [1024, 1026, 65534])
-@pytest.mark.parametrize(("m", "transpose"), [(4, False), (72, False), (72, True)])
+@pytest.mark.parametrize("k", quick_cases([1024, 1026, 65534], "65534"))
+@pytest.mark.parametrize(
+    ("m", "transpose"),
+    quick_cases([(4, False), (72, False), (72, True)], "(4, False)", "(72, True)"),
+)
 def test_int8_is_exact_with_extreme_values(rng, m, k, transpose):
     x1 = rng.choice(np.int8([-128, -127, 127]), (m, k))
     x2 = np.stack([x1[0], -np.maximum(x1[1], -127), np.full(k, -128, np.int8)], 1)
@@ -75,7 +89,7 @@ def test_a_long_int8_sum_is_not_left_to_float32():
     assert_same(y, np.full((72, 72), 8192 * 127**2, F32))
 
 
-@pytest.mark.parametrize("k", [128, 384, 1152])
+@pytest.mark.parametrize("k", quick_cases([128, 384, 1152], "128"))
 def test_a_per_block_sum_starts_from_plus_zero(k):
     scale = np.ones((1, k // 128), F32)
     x = np.zeros((2, k), DTYPES[E4M3])
@@ -93,7 +107,7 @@ def mx_product(x1, x2, codes1, codes2):
     return np.asarray(aj.quant_matmul(a, b, output_dtype=F32))
 
 
-@pytest.mark.parametrize("value", [1.0, 2.0**-16, 57344.0])
+@pytest.mark.parametrize("value", quick_cases([1.0, 2.0**-16, 57344.0], "57344.0"))
 def test_mx_is_right_for_every_pair_of_scale_codes(value):
     codes = np.arange(256)[:, None]
     x = np.full((256, 32), value)
@@ -105,7 +119,7 @@ def test_mx_is_right_for_every_pair_of_scale_codes(value):
     assert_same(mx_product(x, x, codes, codes), expected)
 
 
-@pytest.mark.parametrize("value", [1.0, 2.0**-16, 57344.0])
+@pytest.mark.parametrize("value", quick_cases([1.0, 2.0**-16, 57344.0], "57344.0"))
 def test_mx_is_right_on_both_sides_of_the_switch_to_summing_by_blocks(value):
     x = np.full((1, 64), value)
     alternating = x * np.repeat([1, -1, 1, -1], 16)
@@ -118,7 +132,7 @@ def test_mx_is_right_on_both_sides_of_the_switch_to_summing_by_blocks(value):
         assert mx_product(alternating, x, *codes) == 0, (first, second)
 
 
-@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("transpose", quick_cases([False, True], "False"))
 def test_mx_summed_by_blocks_equals_the_oracle(rng, transpose):
     case = Case(E4M3, E5M2, "mx", "mx", F32, F16, transpose, shape=(150, 270, 33))
     arrays, options = case.draw(rng, 1)
@@ -134,7 +148,9 @@ def test_mx_codes_0_and_254_give_1_in_either_order():
     assert mx_product(x, x, [[0, 254, 127]], [[254, 0, 127]]) == 96
 
 
-@pytest.mark.parametrize("code", [0, 16, 17])  # From 17 on, every E5M2 value folds.
+@pytest.mark.parametrize(
+    "code", quick_cases([0, 16, 17], "0", "17")
+)  # From 17 on, every E5M2 value folds.
 def test_one_value_under_a_tiny_mx_scale_counts_on_either_side(code):
     sparse, codes = np.zeros((5, 64)), np.zeros((5, 2))
     sparse[3, 40], codes[3, 1] = 2.0**-16, code
@@ -151,7 +167,10 @@ def test_mx_zero_blocks_add_nothing_whatever_their_scale():
     assert np.isnan(mx_product(x, np.ones((1, 96)), [[255, 0, 127]], [[127] * 3]))
 
 
-@pytest.mark.parametrize("granularity", ["tensor", "channel", "mx", (1, 32)])
+@pytest.mark.parametrize(
+    "granularity",
+    ["channel", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("tensor", "mx", (1, 32)))],
+)
 def test_zero_rows_give_zero_and_nan_reaches_the_product(granularity):
     quantizer = aj.Quantizer(E4M3, granularity)
     x, w = np.ones((3, 64), np.float32), aj.quantize(np.ones((64, 2)), quantizer, axis=0)

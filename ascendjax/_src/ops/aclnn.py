@@ -1,4 +1,8 @@
-"""The vendor's two-phase call: check and plan from shapes, then run."""
+"""The vendor's two-phase API for MatmulReduceScatterV2.
+
+The first phase checks and plans a call from its shapes, and returns an `Executor`. The second phase
+runs that executor on arrays.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Iterator
@@ -137,19 +141,6 @@ def matmul_reduce_scatter_v2_get_workspace_size(
     return 4 * plan.m * plan.n, Executor(output, call, group)
 
 
-def _output_quantization_refusals(
-    chip: Target, quant_scale: object, amax_out: object
-) -> Iterator[AscendError]:
-    if quant_scale is not None:
-        yield _refusal(chip, "quant_scale", "the output is never quantized; leave quant_scale out.")
-    if amax_out is not None and not (chip.empty_amax_out and 0 in getattr(amax_out, "shape", ())):
-        yield _refusal(chip, "amax_out", "no amax is produced; leave amax_out out.")
-
-
-def _refusal(chip: Target, rule: str, message: str) -> AscendError:
-    return admission.refusal(chip.name, REDUCE_SCATTER.name, Violation(rule, message))
-
-
 @on_any_mesh(operator_splits)
 def matmul_reduce_scatter_v2(
     executor: Executor,
@@ -189,33 +180,49 @@ def matmul_reduce_scatter_v2(
         x2_scale=x2_scale,
         group_size=planned.group_size,
         transpose_x2=planned.arguments.x2.k_axis == -1,
-        x1_dtype=_label(x1, planned.arguments.x1.element_type),
-        x2_dtype=_label(x2, planned.arguments.x2.element_type),
+        x1_dtype=_format_of_bytes(x1, planned.arguments.x1.element_type),
+        x2_dtype=_format_of_bytes(x2, planned.arguments.x2.element_type),
         output_dtype=planned.output_type,
         target=planned.target,
         comm_mode=planned.comm_mode,
         ranks=reduce.axis_size(executor._group),
-        adjust_call=lambda call: _same_as_planned(call, planned),
+        adjust_call=lambda call: _check_same_as_planned(call, planned),
     )
     return run_rank(plan, inputs, executor._group)
 
 
-def _same_as_planned(call: Call, planned: Call) -> Call:
-    def facts(call: Call) -> dict[str, object]:
+def _check_same_as_planned(call: Call, planned: Call) -> Call:
+    """Refuses a call that differs from the one that the first phase saw."""
+
+    def describe(call: Call) -> dict[str, object]:
         settings = {"world_size": call.ranks, "transpose_x2": call.arguments.x2.k_axis == -1}
         return {**call.arguments.by_name(), **settings}
 
-    now, then = facts(call), facts(planned)
-    for name in now | then:
-        if now.get(name) != then.get(name):
+    current, expected = describe(call), describe(planned)
+    for name in current | expected:
+        if current.get(name) != expected.get(name):
             raise AscendError(
-                f"{name} is {now.get(name)}, but the executor was made for {then.get(name)}. "
-                "Run the first phase again.",
+                f"{name} is {current.get(name)}, but the executor was made for "
+                f"{expected.get(name)}. Run the first phase again.",
                 INVALID_ARGUMENT,
             )
     return call
 
 
-def _label(x: object, planned: str) -> str | None:
-    """The first phase's label, for codes that come as plain bytes."""
+def _format_of_bytes(x: object, planned: str) -> str | None:
+    """Returns the first phase's format for codes that are plain bytes, and otherwise None."""
     return planned if getattr(x, "dtype", None) == "uint8" else None
+
+
+def _output_quantization_refusals(
+    chip: Target, quant_scale: object, amax_out: object
+) -> Iterator[AscendError]:
+    """Yields the errors for the arguments of output quantization, which no chip supports."""
+    if quant_scale is not None:
+        yield _refusal(chip, "quant_scale", "the output is never quantized; leave quant_scale out.")
+    if amax_out is not None and not (chip.empty_amax_out and 0 in getattr(amax_out, "shape", ())):
+        yield _refusal(chip, "amax_out", "no amax is produced; leave amax_out out.")
+
+
+def _refusal(chip: Target, rule: str, message: str) -> AscendError:
+    return admission.refusal(chip.name, REDUCE_SCATTER.name, Violation(rule, message))

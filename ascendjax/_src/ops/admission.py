@@ -1,6 +1,8 @@
-"""Whether a chip takes a call, and the status with which it refuses one.
+"""Decides whether a chip takes a call, and with which status it refuses one.
 
-Holds a call against one of a chip's signatures, and words what does not fit.
+`match_signature` compares a call with the chip's signatures in `targets`. Each `_*_violations`
+function checks one group of rules and yields a `Violation` for each rule that is broken. The chip's
+tables give the status of each rule. The rules on the layout of scales are in `scale_layouts`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +23,21 @@ from ascendjax._src.targets.schema import (
     SumRule,
     Support,
 )
+
+
+class Violation(NamedTuple):
+    """A rule that a call breaks. `rule` is its key in the `statuses` of the chip's tables."""
+
+    rule: str
+    message: str
+
+
+class _SignatureMatch(NamedTuple):
+    """The result of comparing a call with one signature. `inputs` is None if a tiling is wrong."""
+
+    signature: Signature
+    inputs: Inputs[Spec] | None
+    violations: list[Violation]
 
 
 def operator_support(call: Call) -> Support:
@@ -46,43 +63,20 @@ def match_signature(call: Call, support: Support, mode: CommMode) -> tuple[Signa
     _check_types_and_k(call, support)
     errors = [_error(call, violation) for violation in _call_violations(call, support)]
     try:
-        of_these_types = _signatures_for_types(call, mode)
-        fits = [fit(call, s, of_these_types) for s in _signatures_for_scales(call, of_these_types)]
+        candidates = _signatures_for_types(call, mode)
+        matches = [_compare(call, s, candidates) for s in _signatures_for_scales(call, candidates)]
     except AscendError as error:
         raise first_refusal([*errors, error]) from None
-    # The first that fits is taken. If none does, the nearest says what to change.
-    best = min(fits, key=lambda x: (x.inputs is None, len(x.violations)))
+    # The first signature that matches is used. If none does, the closest one gives the message.
+    best = min(matches, key=lambda x: (x.inputs is None, len(x.violations)))
     errors += [_error(call, violation, best.signature) for violation in best.violations]
     if errors or best.inputs is None:
         raise first_refusal(errors)
     return best.signature, best.inputs
 
 
-class Violation(NamedTuple):
-    """A broken rule. The chip's data gives each rule its status."""
-
-    rule: str
-    message: str
-
-
-def refusal(
-    target: str | None, operator: str, violation: Violation, signature: Signature | None = None
-) -> AscendError:
-    """The error for a broken rule, with the chip's status for it."""
-    chip = get_target(target)
-    support = chip.operators[operator]
-    statuses = {**support.statuses, **(signature.statuses if signature else {})}
-    status = statuses.get(violation.rule, support.usual_status)
-    return AscendError(f"On {chip.name}, {violation.message}", status)
-
-
-def first_refusal(errors: Iterable[AscendError]) -> AscendError:
-    """The one that a chip reports: it checks in the order of the status codes."""
-    return min(errors, key=lambda error: (error.status is None, error.status))
-
-
 def sum_rule_of(call: Call, mode: CommMode, signature: Signature) -> SumRule:
-    """The first of the comm mode's sums whose limits the call is within."""
+    """Returns the comm mode's first sum rule whose limits include the call."""
     rules = (
         rule
         for rule in mode.sums
@@ -94,10 +88,6 @@ def sum_rule_of(call: Call, mode: CommMode, signature: Signature) -> SumRule:
         and (rule.max_output_elements is None or call.m * call.n <= rule.max_output_elements)
     )
     return next(rules, UNKNOWN_SUM)
-
-
-def _error(call: Call, violation: Violation, signature: Signature | None = None) -> AscendError:
-    return refusal(call.target, call.operator.name, violation, signature)
 
 
 def check_types(
@@ -118,16 +108,41 @@ def check_types(
         ("output_dtype", call.output_type, outputs),
     ):
         if given and given not in allowed:
-            complaint = f"{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}"
+            message = f"{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}"
             if call.target:
-                complaint = f"On {call.target}, {complaint}, or take another target"
+                message = f"On {call.target}, {message}, or take another target"
                 if given == "float32" and name in ("x1", "x2"):
-                    complaint += ". If it was saved widened, cast it back or set dtype in case.toml"
-            raise AscendError(f"{complaint}.", INVALID_ARGUMENT)
+                    message += ". If it was saved widened, cast it back or set dtype in case.toml"
+            raise AscendError(f"{message}.", INVALID_ARGUMENT)
+
+
+def takes_types(signature: Signature, x1: str, x2: str) -> bool:
+    """Whether a signature is for matrices of these element types."""
+    return any(x1 in group and x2 in (signature.x2_types or group) for group in signature.inputs)
+
+
+def refusal(
+    target: str | None, operator: str, violation: Violation, signature: Signature | None = None
+) -> AscendError:
+    """Returns the error for a broken rule, with the chip's status for that rule."""
+    chip = get_target(target)
+    support = chip.operators[operator]
+    statuses = {**support.statuses, **(signature.statuses if signature else {})}
+    status = statuses.get(violation.rule, support.usual_status)
+    return AscendError(f"On {chip.name}, {violation.message}", status)
+
+
+def first_refusal(errors: Iterable[AscendError]) -> AscendError:
+    """Returns the error that a chip reports. A chip checks in the order of its status codes."""
+    return min(errors, key=lambda error: (error.status is None, error.status))
+
+
+def _error(call: Call, violation: Violation, signature: Signature | None = None) -> AscendError:
+    return refusal(call.target, call.operator.name, violation, signature)
 
 
 def _check_types_and_k(call: Call, support: Support) -> None:
-    """The checks that every chip's wrapper makes first."""
+    """Makes the checks that come first on every chip."""
     signatures = [s for mode in support.comm_modes for s in mode.signatures]
     inputs = [t for s in signatures for group in (*s.inputs, s.x2_types or ()) for t in group]
     outputs = [t for s in signatures for t in s.outputs]
@@ -143,6 +158,7 @@ def _check_types_and_k(call: Call, support: Support) -> None:
 
 
 def _call_violations(call: Call, support: Support) -> Iterator[Violation]:
+    """Checks the limits that do not depend on the signature."""
     modes, x1_type = support.comm_modes, call.arguments.x1.element_type
     if call.comm_mode is not None and all(call.comm_mode not in mode.names for mode in modes):
         names = [repr(mode.name) for mode in modes if mode.names]
@@ -165,28 +181,27 @@ def _call_violations(call: Call, support: Support) -> Iterator[Violation]:
                 f"ceil(m / {rows}) output rows must fit in {limit} bytes, and here they take "
                 f"{size}. Split the call along m or n.",
             )
-    if len(call.batch) > support.most_batch_axes:
-        message = (
-            f"there may be {support.most_batch_axes} batch axes, not {call.batch}; merge some."
-        )
+    if len(call.batch) > support.max_batch_axes:
+        limit = support.max_batch_axes
+        message = f"there may be at most {limit} batch axes, not {call.batch}; merge some."
         yield Violation("batch", message)
-    if call.experts > support.most_experts:
-        message = (
-            f"there may be {support.most_experts} experts, not {call.experts}; split the call."
-        )
+    if call.experts > support.max_experts:
+        limit = support.max_experts
+        message = f"there may be at most {limit} experts, not {call.experts}; split the call."
         yield Violation("experts", message)
-    if call.group_list_type == "pairs" and support.pairs_need_codes and not is_quantized:
+    if call.group_list_type == "pairs" and support.pairs_need_quantized_x1 and not is_quantized:
         yield Violation("pairs", 'a list of pairs needs a quantized x1; use "sizes" or "totals".')
 
 
 def _signatures_for_types(call: Call, mode: CommMode) -> list[Signature]:
+    """Returns the signatures for the element types of x1 and x2, and raises if there are none."""
     x1, x2 = call.arguments.x1.element_type, call.arguments.x2.element_type
     found = [s for s in mode.signatures if takes_types(s, x1, x2)]
     if found:
         return found
-    alike = ["/".join(group) for s in mode.signatures if not s.x2_types for group in s.inputs]
+    same_types = ["/".join(group) for s in mode.signatures if not s.x2_types for group in s.inputs]
     mixed = [f"{s.inputs[0][0]} with {'/'.join(s.x2_types)}" for s in mode.signatures if s.x2_types]
-    fix = f"make both {one_of(dict.fromkeys(alike))}"
+    fix = f"make both {one_of(dict.fromkeys(same_types))}"
     if mixed:
         fix += f", or pair {one_of(dict.fromkeys(mixed))}"
     subject = f"comm_mode {mode.name!r}" if mode.names else call.operator.name
@@ -195,7 +210,7 @@ def _signatures_for_types(call: Call, mode: CommMode) -> list[Signature]:
 
 
 def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Signature]:
-    """Those whose scales have the call's dtypes and numbers of axes."""
+    """Keeps the signatures whose scales have the call's dtypes and numbers of axes."""
     x1, x2 = call.arguments.x1, call.arguments.x2
     pair = f"x1 of {x1.element_type} and x2 of {x2.element_type}"
     is_quantized = x1.element_type in FORMATS
@@ -203,7 +218,7 @@ def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Sign
         ("x2_scale", x2.scale, [s.x2_scale for s in signatures]),
         ("x1_scale", x1.scale, [s.x1_scale for s in signatures]),
     ):
-        if scale is None and not any(row.optional for row in wanted):
+        if scale is None and not any(rule.optional for rule in wanted):
             raise _error(call, Violation("missing_scale", f"{pair} need {name}; pass it."))
         if scale is not None and 0 in scale.shape and is_quantized:
             raise _error(call, Violation("empty_scale", f"{name} cannot be empty; it is {scale}."))
@@ -225,21 +240,11 @@ def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Sign
     )
 
 
-class Fit(NamedTuple):
-    """How a call fits a signature. `inputs` have their tilings, or are None if those are wrong."""
+def _compare(call: Call, signature: Signature, alternatives: list[Signature]) -> _SignatureMatch:
+    """Compares a call with one signature.
 
-    signature: Signature
-    inputs: Inputs[Spec] | None
-    violations: list[Violation]
-
-
-def takes_types(signature: Signature, x1: str, x2: str) -> bool:
-    """Whether a signature is for matrices of these element types."""
-    return any(x1 in group and x2 in (signature.x2_types or group) for group in signature.inputs)
-
-
-def fit(call: Call, signature: Signature, alternatives: list[Signature]) -> Fit:
-    """`alternatives` are all the signatures for the call's element types, for the messages."""
+    `alternatives` are all the signatures for the call's element types. Messages list their scales.
+    """
     x1, x2 = call.arguments.x1, call.arguments.x2
     kind = f"the {signature.scheme} scheme with {x1.element_type}"
     if x2.scale and x2.scale.type == "int64":
@@ -250,17 +255,22 @@ def fit(call: Call, signature: Signature, alternatives: list[Signature]) -> Fit:
         *_group_violations(call, signature, kind),
     ]
     try:
-        return Fit(signature, infer_chip_tilings(call, signature, alternatives), violations)
+        return _SignatureMatch(
+            signature, infer_chip_tilings(call, signature, alternatives), violations
+        )
     except AscendError as error:
-        # Where a signature has no blocks, a group_size is only a symptom of the wrong scales.
+        # If the signature has no blocks, the wrong scales are the cause, so group_size comes last.
         symptoms = [x for x in violations if x.rule == "group_size" and not signature.group_size]
         causes = [x for x in violations if x not in symptoms]
-        return Fit(signature, None, [*causes, Violation("scale_shape", str(error)), *symptoms])
+        return _SignatureMatch(
+            signature, None, [*causes, Violation("scale_shape", str(error)), *symptoms]
+        )
 
 
 def _type_violations(
     call: Call, signature: Signature, kind: str, alternatives: list[Signature]
 ) -> Iterator[Violation]:
+    """Checks the dtypes of the output and the offset, and the dtype and shape of the bias."""
     if call.output_type not in signature.outputs:
         fix = f"use output_dtype {one_of(signature.outputs)}"
         has_words = "int64" in signature.x2_scale.types
@@ -291,19 +301,22 @@ def _type_violations(
 
 
 def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
+    """Checks the sizes of the matrices, and how x2 is stored."""
     x1, x2 = call.arguments.x1, call.arguments.x2
     takes = f"{call.operator.name} takes {kind} and an x2 of {x2.element_type} only"
-    if signature.even_rows and (call.k % 2 or x2.codes.shape[1] % 2):
+    if signature.needs_even_axes and (call.k % 2 or x2.codes.shape[1] % 2):
         yield Violation(
             "parity",
-            f"{x1.element_type} comes two to a byte, so the last axes of x1 {x1.codes.shape} and "
-            f"x2 {x2.codes.shape} must be even. Pad them with zeros.",
+            f"{x1.element_type} is packed two to a byte, so the last axes of x1 "
+            f"{x1.codes.shape} and x2 {x2.codes.shape} must be even. Pad them with zeros.",
         )
-    if signature.whole_scale_pairs and ceil_div(call.k, MX_BLOCK) % 2:
+    if signature.needs_whole_scale_pairs and ceil_div(call.k, MX_BLOCK) % 2:
         message = f"{takes} with an even number of MX blocks along k, which is {call.k}. Pad k."
         yield Violation("parity", message)
     if signature.needs_transposed_x2 and x2.k_axis != -1:
-        yield Violation("layout", f"{takes} with x2 stored (n, k); pass it so, with transpose_x2.")
+        yield Violation(
+            "layout", f"{takes} with x2 stored (n, k); transpose it and set transpose_x2=True."
+        )
     for axis, size, multiple in (
         ("m", call.m, signature.m_multiple),
         ("k", call.k, signature.k_multiple),
@@ -316,8 +329,8 @@ def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Vi
                 f"Pad {axis}, or use target=None.",
             )
     for axes, sizes, limit in (
-        ("k and n", (call.k, call.n), signature.longest_axis),
-        ("each last stored axis", (call.k, x2.codes.shape[1]), signature.longest_last_axis),
+        ("k and n", (call.k, call.n), signature.max_axis),
+        ("each last stored axis", (call.k, x2.codes.shape[1]), signature.max_last_axis),
     ):
         if limit is not None and max(sizes) > limit:
             message = f"{takes} with {axes} up to {limit}, not {max(sizes)}. Split the call."
@@ -325,7 +338,8 @@ def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Vi
 
 
 def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
-    given, own = call.group_size, signature.group_size
+    """Checks a `group_size` that the user stated."""
+    given, required = call.group_size, signature.group_size
     if given is None:
         return
     if signature.x2_scale.groups:
@@ -335,17 +349,19 @@ def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[V
                 f"group_size is {given[2]}, but a group must be shorter than k, which is {call.k}. "
                 "One group is a scale per channel, so leave group_size out.",
             )
-    elif any(size not in (0, wanted) for size, wanted in zip(given, own or (0, 0, 0), strict=True)):
-        yield Violation("group_size", f"{kind} takes group_size {own or 0}, not {given}.")
-    elif own and call.operator.derives_group_size:
-        # The chip derives a zero field as data extent over scale extent, and MX scales are paired.
+    elif any(
+        size not in (0, wanted) for size, wanted in zip(given, required or (0, 0, 0), strict=True)
+    ):
+        yield Violation("group_size", f"{kind} takes group_size {required or 0}, not {given}.")
+    elif required and call.operator.derives_group_size:
+        # For a zero, the chip divides the matrix's size by the scale's. MX scales come in pairs.
         blocks_together = 2 if E8M0 in signature.x2_scale.types else 1
-        units = (own[0], own[1], own[2] * blocks_together)
+        units = (required[0], required[1], required[2] * blocks_together)
         extents = (call.m, call.n, call.k)
         for axis, size, extent, unit in zip("mnk", given, extents, units, strict=True):
             if size == 0 and extent % unit:
                 yield Violation(
                     "group_size",
                     f"a zero in group_size is derived from the shapes, which fails as {axis} = "
-                    f"{extent} is not a multiple of {unit}. Pass group_size={own}.",
+                    f"{extent} is not a multiple of {unit}. Pass group_size={required}.",
                 )

@@ -1,8 +1,7 @@
-"""The public operators. Each spells out its keywords, plans the call and runs it.
+"""The public operators. Each lists its keywords, plans the call and runs it.
 
-The public operators for the rest of a layer: one card, AllReduce, and experts.
-
-How a product is split on a mesh with explicit axes: as its rows and its columns were.
+`operator_splits` and `layer_splits` tell `on_any_mesh` how to shard a product on a mesh with
+explicit axes: its rows as those of the left matrix, and its columns as those of the right one.
 """
 
 from collections.abc import Hashable, Mapping
@@ -22,9 +21,14 @@ from ascendjax._src.quantization.array import QuantizedArray
 
 
 def operator_splits(arguments: Mapping[str, Any]) -> Splits:
-    """The rule for a function of x1 and x2."""
+    """Returns the sharding of the result of a function of x1 and x2."""
     x2_k_axis = -1 if arguments.get("transpose_x2") else -2
     return _without_k(arguments["x1"], -1) + _without_k(arguments["x2"], x2_k_axis)[-1:]
+
+
+def layer_splits(arguments: Mapping[str, Any]) -> Splits:
+    """Returns the sharding of the result of a function of x and w."""
+    return _without_k(arguments["x"], -1) + _without_k(arguments["w"], -2)
 
 
 @on_any_mesh(operator_splits)
@@ -65,12 +69,12 @@ def quant_matmul(
         group_size: the block `(M, N, K)`, or the vendor's packed integer. None is 128 each for
             float grids and `(1, 1, 32)` for MX.
         transpose_x2: x2 is stored `(n, k)`, and its block or MX scale n-first. By default an array
-            is `(k, n)`, and a QuantizedArray goes by its axis, which a stated value must match.
+            is `(k, n)`, and a QuantizedArray follows its axis, which a stated value must match.
         x1_dtype: the format of uint8 codes, such as "hifloat8".
         x2_dtype: the same for x2.
         output_dtype: float16, bfloat16 or float32. The default is x1's dtype where it is one of
             those, float16 with int64 words, and otherwise bfloat16.
-        target: "A2", "A3" or "950", for what that chip refuses and where it rounds.
+        target: "A2", "A3" or "950", to refuse and round as that chip does.
         comm_mode: the chip's; by default "aiv" on A2 and A3, and "ai_cpu" on 950.
 
     Returns:
@@ -120,7 +124,7 @@ def matmul_reduce_scatter(
 
     Call it inside pmap, shard_map or vmap, on this rank's shard of k. Every rank adds its own
     bias. With `target=None` the rounded partials are summed in float32 by `lax.psum_scatter` and
-    rounded once; a chip sums them its own way. The other arguments, special values and gradients
+    rounded once; a chip uses its own order. The other arguments, special values and gradients
     are those of `quant_matmul`.
 
     Args:
@@ -395,11 +399,6 @@ def grouped_matmul(
         comm_mode=comm_mode,
     )
     return run_rank(plan, inputs)
-
-
-def layer_splits(arguments: Mapping[str, Any]) -> Splits:
-    """The rule for a function of x and w."""
-    return _without_k(arguments["x"], -1) + _without_k(arguments["w"], -2)
 
 
 def _without_k(x: object, k_axis: int) -> Splits:

@@ -185,7 +185,7 @@ def pack_group_size(group_size: Sequence[int]) -> int:
 
 
 def unpack_group_size(packed: int) -> GroupSize:
-    """The inverse of `pack_group_size`.
+    """Reverses `pack_group_size`.
 
     Examples:
         >>> aj.aclnn.unpack_group_size(549764202624)

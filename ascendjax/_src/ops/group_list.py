@@ -1,4 +1,4 @@
-"""Reads which rows go to which expert, from the vendor's three kinds of list."""
+"""Reads the vendor's three kinds of group list, which say which rows go to which expert."""
 
 from typing import Literal, TypeVar, cast
 
@@ -19,7 +19,7 @@ _Integers = TypeVar("_Integers", jax.Array, np.ndarray)
 
 
 def read_group_list_type(value: object) -> GroupListName:
-    """Takes the name, or the vendor's number."""
+    """Reads the name of a kind of group list, or the vendor's number for it."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value <= 2:
         return _NAMES[value]
     if isinstance(value, str) and value in _NAMES:
@@ -35,9 +35,9 @@ def read_group_list_type(value: object) -> GroupListName:
 def read_groups(
     group_list: object, kind: GroupListName, experts: int, rows: int, *, empty_pairs_last: bool
 ) -> jax.Array:
-    """The groups as `kernels.grouped` takes them: int32 (expert, size) pairs, in row order.
+    """Returns the groups as int32 (expert, size) pairs in row order, for `kernels.grouped`.
 
-    A list that is known is refused if it is wrong. A traced one is marked INVALID.
+    A wrong list is refused if its values are known. If it is traced, it is marked INVALID.
     """
     if group_list is None:
         raise _refusal("is None; pass the experts' rows, as group_list_type says.")
@@ -57,19 +57,19 @@ def read_groups(
         ceiling = min(max(rows, experts) + 1, np.iinfo(given.dtype).max)
         floor = max(-1, np.iinfo(given.dtype).min)
         clipped = jnp.clip(given, floor, ceiling).astype(jnp.int32)
-        pairs, faults = _pairs(clipped, kind, rows, empty_pairs_last)
-        return jnp.where(jnp.stack(list(faults.values())).any(), INVALID, pairs)
+        pairs, errors = _pairs_and_errors(clipped, kind, rows, empty_pairs_last)
+        return jnp.where(jnp.stack(list(errors.values())).any(), INVALID, pairs)
     known = np.asarray(given)
-    pairs_on_host, found = _pairs(
+    pairs_on_host, found = _pairs_and_errors(
         known.clip(max=min(2**40, np.iinfo(known.dtype).max)).astype(np.int64),
         kind,
         rows,
         empty_pairs_last,
     )
-    for fault, is_present in found.items():
+    for error, is_present in found.items():
         if is_present:
             shown = np.array2string(known, separator=", ", threshold=16).replace("\n", "")
-            raise _refusal(f"is {shown}: read as {kind}, {fault}. Check group_list_type.")
+            raise _refusal(f"is {shown}: read as {kind}, {error}. Check group_list_type.")
     return cast(jax.Array, pairs_on_host.astype(np.int32))
 
 
@@ -77,10 +77,10 @@ def _is_known_entry(entry: object) -> bool:
     return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(entry))
 
 
-def _pairs(
+def _pairs_and_errors(
     entries: _Integers, kind: GroupListName, rows: int, empty_pairs_last: bool
 ) -> tuple[_Integers, dict[str, _Integers]]:
-    """The (expert, size) pairs, and for each way in which a list can be wrong whether it is."""
+    """Returns the (expert, size) pairs, and for each possible error whether the list has it."""
     xp = entries.__array_namespace__()
     experts, sizes = xp.arange(len(entries), dtype=entries.dtype), entries
     if kind == "pairs":
@@ -88,18 +88,18 @@ def _pairs(
     if kind == "totals":
         sizes = xp.diff(entries, prepend=xp.zeros_like(entries[:1]))
     unknown = (experts < 0) | (experts >= len(entries))
-    faults = {
+    errors = {
         "a group has fewer than 0 rows": (sizes < 0).any(),
         f"the groups hold more than the {rows} rows of x1": (xp.cumsum(sizes) > rows).any(),
         f"an expert is not from 0 to {len(entries) - 1}": (unknown & (sizes != 0)).any(),
     }
     if kind == "pairs" and empty_pairs_last:
         after_empty = (sizes[:-1] == 0) & (sizes[1:] != 0)
-        faults["a pair with rows follows an empty one, at which this chip stops"] = (
+        errors["a pair with rows follows an empty one, at which this chip stops"] = (
             after_empty.any()
         )
-    return xp.stack([xp.where(unknown, 0, experts), sizes], axis=1), faults
+    return xp.stack([xp.where(unknown, 0, experts), sizes], axis=1), errors
 
 
-def _refusal(complaint: str) -> AscendError:
-    return bad_argument("group_list", complaint, INVALID_ARGUMENT)
+def _refusal(message: str) -> AscendError:
+    return bad_argument("group_list", message, INVALID_ARGUMENT)

@@ -1,4 +1,4 @@
-"""The operators, as rows. Each is one matmul on each rank, with a collective before or after it."""
+"""Table of operators. Each is one matmul on each rank, with an optional collective around it."""
 
 import enum
 import functools
@@ -21,10 +21,10 @@ class Collective(enum.Enum):
 
 
 class Operator(NamedTuple):
-    """One operator. What each chip takes for it is in `targets`.
+    """One operator. The calls that each chip takes for it are listed in `targets`.
 
     Attributes:
-        name: the public function's.
+        name: the name of the public function.
         before, after: the collective on either side of the matmul, or None.
         extra_inputs: the arguments that it has besides those of `quant_matmul`.
         has_comm_mode: whether a chip has comm modes for it.
@@ -36,8 +36,9 @@ class Operator(NamedTuple):
             so that codes of any format need no x1_scale.
         has_1d_scales: whether the vendor's usual shape of a per-token or per-channel scale is 1-D.
         derives_group_size: whether a chip derives each zero in group_size from the shapes.
-        has_batch_axes: whether the matrices may have them.
-        published_steps: for per-tensor and per-channel scales, where they are not the scheme's.
+        has_batch_axes: whether the matrices may have batch axes.
+        published_steps: the steps for per-tensor and per-channel scales, if they differ from those
+            of the scheme.
     """
 
     name: OperatorName
@@ -84,7 +85,7 @@ class Operator(NamedTuple):
         return self.after is Collective.ALL_REDUCE
 
     def output_rows(self, m: int, ranks: int) -> int:
-        """How many rows each rank ends up with, when each starts with `m`."""
+        """Returns the number of rows in each rank's result, if each rank's x1 has `m` rows."""
         if self.gathers:
             return m * ranks
         return m // ranks if self.scatters else m
@@ -125,12 +126,13 @@ GROUPED = _one_card_family(
 )
 
 OPERATORS: dict[str, Operator] = {
-    row.name: row for row in (REDUCE_SCATTER, ALL_GATHER, QUANT_MATMUL, ALL_REDUCE, MATMUL, GROUPED)
+    operator.name: operator
+    for operator in (REDUCE_SCATTER, ALL_GATHER, QUANT_MATMUL, ALL_REDUCE, MATMUL, GROUPED)
 }
-COLLECTIVE_OPERATORS = tuple(row for row in OPERATORS.values() if row.has_ranks)
+COLLECTIVE_OPERATORS = tuple(operator for operator in OPERATORS.values() if operator.has_ranks)
 
 
 def get_operator(name: str, among: Iterable[Operator] = OPERATORS.values()) -> Operator:
-    """Looks an operator up by its function's name."""
-    check_choice("operator", name, [row.name for row in among])
+    """Returns the operator whose public function has this name."""
+    check_choice("operator", name, [operator.name for operator in among])
     return OPERATORS[name]

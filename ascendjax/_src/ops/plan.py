@@ -1,12 +1,9 @@
-"""The plan: a validated, hashable account of what a call computes.
+"""Validates a call and returns its `Plan`, a hashable description of what the call computes.
 
-All validation happens while making it, so the arithmetic holds none.
-
-What an operator takes and computes with `target=None`: its published formula, for any shape.
-
-The checks that a cached plan cannot make: on values, and warnings that each call repeats.
-
-A value that is traced cannot be refused, so it gives NaN instead.
+`plan_call` is the entry point. All validation happens here, so the arithmetic needs none. The
+cached `make_plan` checks shapes and dtypes: against a chip's tables, or without a target against
+the published formula. The checks on values are at the end of the file, and run on every call. A
+traced value cannot be refused, so it becomes NaN instead.
 """
 
 import dataclasses
@@ -52,11 +49,13 @@ from ascendjax._src.targets.schema import (
 )
 
 IGNORED_BIAS = "the kernel for an int64 x2_scale without x1_scale never adds the bias"
-_LONGEST_INT8_SUM = (2**31 - 1) // 128**2
+_PUBLISHED_WEIGHT_STEPS = Step.OFFSET, Step.X2_SCALE
+_INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
+_MAX_INT8_SUM_LENGTH = (2**31 - 1) // 128**2
 
 
 class Plan(NamedTuple):
-    """What one rank computes, and what the ranks do with it.
+    """A validated call: what one rank computes, and how the ranks combine their results.
 
     Attributes:
         operator, target, ranks, batch, experts, group_list_type: as in `Call`.
@@ -114,7 +113,7 @@ class Plan(NamedTuple):
 
     @property
     def k_block(self) -> int:
-        """The longest run of k over which no scale changes."""
+        """The length of the longest stretch of k in which no scale changes."""
         return common_k_block(self.x1, self.x2)
 
     @property
@@ -125,7 +124,7 @@ class Plan(NamedTuple):
 
     @property
     def adds_integers(self) -> bool:
-        """Whether the bias, if any, is added to an int32 accumulator before that is rounded."""
+        """Whether the accumulator is an int32 to which any bias is added before rounding."""
         bias = self.inputs.bias
         return self.output_dtype == np.int32 or (bias is not None and bias.type == "int32")
 
@@ -136,7 +135,7 @@ class Plan(NamedTuple):
 
     @property
     def output_rows(self) -> int:
-        """The rows of each rank's result, with any batch axes merged into them."""
+        """The number of rows in each rank's result, with any batch axes merged into them."""
         return math.prod(self.output_shape[:-1])
 
     @property
@@ -175,7 +174,7 @@ class Plan(NamedTuple):
         return cast(Inputs[AnyArray], jax.tree.map(add_axes, inputs, self.inputs))
 
     def rows_of(self, rank: int) -> slice:
-        """Where a rank's result lies when those of all ranks are joined along the rows."""
+        """Returns the rows of one rank's result when all results are joined along the rows."""
         return slice(rank * self.output_rows, (rank + 1) * self.output_rows)
 
 
@@ -189,12 +188,14 @@ def plan_call(
     normalize_scales: bool = False,
     **keywords: Unpack[Keywords],
 ) -> tuple[Plan, Inputs[jax.Array]]:
-    """Validates a user's call. This is the one way to a plan, so all give the same warnings.
+    """Validates a user's call, and returns its plan and its arrays.
+
+    The operators, the layers, `aclnn`, `verify` and the commands all plan through this function.
 
     Args:
-        ranks: their number, where the arrays are one rank's. If None, the arrays of a collective
-            operator have a leading rank axis.
-        adjust_call: sees the call before it is planned, and may refuse it or return another.
+        ranks: the number of ranks, if the arrays are those of one rank. If it is None, the arrays
+            of a collective operator have a leading rank axis.
+        adjust_call: receives the call before it is planned, and may refuse it or return another.
         normalize_scales: accepts scales as frameworks store them, even where the chip would not.
     """
     call, arguments = read_call(
@@ -204,7 +205,7 @@ def plan_call(
     try:
         plan = make_plan(call)
     except AscendError as error:
-        raise _naming_another_operator(call, error) from None
+        raise _suggest_other_operator(call, error) from None
     inputs = arguments.with_tilings(plan.x1.tiling, plan.x2.tiling)
     if call.group_list_type is not None:
         groups = read_groups(
@@ -215,11 +216,25 @@ def plan_call(
             empty_pairs_last=plan.support is not None and plan.support.stops_at_empty_pair,
         )
         inputs = inputs._replace(groups=groups)
-    return plan, checked_values(plan, inputs)
+    return plan, _check_values(plan, inputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def make_plan(call: Call) -> Plan:
+    """Validates a call from its shapes and dtypes alone, and returns its plan."""
+    _check_sizes(call)
+    plan = _published_plan(call) if call.target is None else _chip_plan(call)
+    if plan.x1.is_integer and plan.x2.is_integer and plan.k_block > _MAX_INT8_SUM_LENGTH:
+        raise AscendError(
+            f"k is {call.k}, but an int32 sum of int8 products can overflow past "
+            f"{_MAX_INT8_SUM_LENGTH} terms. Split k over more ranks.",
+            INVALID_ARGUMENT,
+        )
+    return plan
 
 
 def try_plan(call: Call) -> Plan | None:
-    """The plan of a variation on a user's call, or None if that would be refused."""
+    """Returns the plan of a call, or None if the call is refused."""
     try:
         return make_plan(call)
     except AscendError:
@@ -247,41 +262,8 @@ def try_plan_on(plan: Plan, target: str | None, comm_mode: str | None) -> Plan |
     return try_plan(call)
 
 
-def _naming_another_operator(call: Call, error: AscendError) -> AscendError:
-    """The refusal of a call, with the operator that does take it, if there is one."""
-    others: tuple[Operator, ...] = ()
-    if call.operator.sums_ranks:
-        others = REDUCE_SCATTER, ALL_REDUCE
-    if call.ranks == 1 and not call.operator.has_experts:
-        others = MATMUL, QUANT_MATMUL
-    for other in others:
-        has_arguments = (other.has_batch_axes or not call.batch) and (
-            call.arguments.residual is None or "residual" in other.extra_inputs
-        )
-        if has_arguments and try_plan(call._replace(operator=other, comm_mode=None)):
-            where = f" on {call.target}" if call.target else ""
-            return AscendError(
-                f"{error} The operator {other.name} takes this call{where}.", error.status
-            )
-    return error
-
-
-@functools.lru_cache(maxsize=1024)
-def make_plan(call: Call) -> Plan:
-    """Validates a call from its shapes and dtypes alone."""
-    _check_sizes(call)
-    plan = _published_plan(call) if call.target is None else _chip_plan(call)
-    if plan.x1.is_integer and plan.x2.is_integer and plan.k_block > _LONGEST_INT8_SUM:
-        raise AscendError(
-            f"k is {call.k}, but an int32 sum of int8 products can overflow past "
-            f"{_LONGEST_INT8_SUM} terms. Split k over more ranks.",
-            INVALID_ARGUMENT,
-        )
-    return plan
-
-
 def applicable_steps(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Step, ...]:
-    """Leaves out each step whose bias, scale or offset is absent."""
+    """Returns the steps without those whose bias, scale or offset is absent."""
     terms = {
         Step.BIAS: inputs.bias,
         Step.X1_SCALE: inputs.x1.scale,
@@ -289,6 +271,71 @@ def applicable_steps(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Ste
         Step.OFFSET: inputs.x2.zero_point,
     }
     return tuple(step for step in steps if step not in terms or terms[step] is not None)
+
+
+def check_rows_divide(m: int, ranks: int) -> None:
+    """Refuses a number of rows that ReduceScatter cannot divide among the ranks."""
+    if m % ranks:
+        raise AscendError(
+            f"m is {m}, which is not divisible by the {ranks} ranks that share the rows. "
+            f"Pad it with zero rows to {m + -m % ranks}.",
+            INVALID_ARGUMENT,
+        )
+
+
+def check_sum_options(plan: Plan, order: str | None, accumulate: str | None) -> None:
+    """Refuses `order` and `accumulate` for an operator that has no sum over ranks."""
+    if (order or accumulate) and not plan.operator.sums_ranks:
+        raise AscendError(
+            f"{plan.operator.name} adds nothing over ranks; leave order and accumulate out."
+        )
+
+
+def _suggest_other_operator(call: Call, error: AscendError) -> AscendError:
+    """Adds to an error the name of an operator that takes the call, if there is one."""
+    others: tuple[Operator, ...] = ()
+    if call.operator.sums_ranks:
+        others = REDUCE_SCATTER, ALL_REDUCE
+    if call.ranks == 1 and not call.operator.has_experts:
+        others = MATMUL, QUANT_MATMUL
+    for other in others:
+        if call.batch and not other.has_batch_axes:
+            continue
+        if call.arguments.residual is not None and "residual" not in other.extra_inputs:
+            continue
+        if try_plan(call._replace(operator=other, comm_mode=None)):
+            where = f" on {call.target}" if call.target else ""
+            return AscendError(
+                f"{error} The operator {other.name} takes this call{where}.", error.status
+            )
+    return error
+
+
+def _check_sizes(call: Call) -> None:
+    """Checks the sizes that must agree with each other, with or without a target."""
+    x1, x2 = call.arguments.x1, call.arguments.x2
+    if call.ranks < 1:
+        raise AscendError(f"There are {call.ranks} ranks; give their number.", TILING_FAILED)
+    if x1.k != x2.k:
+        fix = "Quantize x2 along its k: axis=0 if it is stored (k, n)"
+        if x2.quantizer_tiling is None:
+            fix = "transpose_x2=True means that x2 is stored (n, k), and False (k, n)"
+        raise AscendError(
+            f"k differs: x1 {x1.codes.shape} has {x1.k} and x2 {x2.codes.shape} has {x2.k}. {fix}.",
+            INVALID_ARGUMENT,
+        )
+    if call.operator.scatters:
+        check_rows_divide(call.m, call.ranks)
+    residual = call.arguments.residual
+    if residual is not None:
+        types = WIDE_FLOATS if call.target is None else (call.output_type,)
+        if call.output_type == "int32":
+            raise AscendError("An int32 output takes no residual; leave it out.", INVALID_ARGUMENT)
+        if residual.shape != (call.m, call.n) or residual.type not in types:
+            raise AscendError(
+                f"residual is {residual}; it must be {one_of(types)} of shape {(call.m, call.n)}.",
+                INVALID_ARGUMENT,
+            )
 
 
 def _new_plan(
@@ -336,62 +383,14 @@ def _chip_plan(call: Call) -> Plan:
     )
 
 
-def check_rows_divide(m: int, ranks: int) -> None:
-    """Refuses rows that ReduceScatter cannot share out."""
-    if m % ranks:
-        raise AscendError(
-            f"m is {m}, which is not divisible by the {ranks} ranks that share the rows. "
-            f"Pad it with zero rows to {m + -m % ranks}.",
-            INVALID_ARGUMENT,
-        )
-
-
-def check_sum_options(plan: Plan, order: str | None, accumulate: str | None) -> None:
-    """Refuses a description of the sum over ranks, for an operator that has none."""
-    if (order or accumulate) and not plan.operator.sums_ranks:
-        raise AscendError(
-            f"{plan.operator.name} adds nothing over ranks; leave order and accumulate out."
-        )
-
-
-def _check_sizes(call: Call) -> None:
-    x1, x2 = call.arguments.x1, call.arguments.x2
-    if call.ranks < 1:
-        raise AscendError(f"There are {call.ranks} ranks; give their number.", TILING_FAILED)
-    if x1.k != x2.k:
-        fix = "Quantize x2 along its k: axis=0 if it is stored (k, n)"
-        if x2.quantizer_tiling is None:
-            fix = "transpose_x2=True means that x2 is stored (n, k), and False (k, n)"
-        raise AscendError(
-            f"k differs: x1 {x1.codes.shape} has {x1.k} and x2 {x2.codes.shape} has {x2.k}. {fix}.",
-            INVALID_ARGUMENT,
-        )
-    if call.operator.scatters:
-        check_rows_divide(call.m, call.ranks)
-    residual = call.arguments.residual
-    if residual is not None:
-        types = WIDE_FLOATS if call.target is None else (call.output_type,)
-        if call.output_type == "int32":
-            raise AscendError("An int32 output takes no residual; leave it out.", INVALID_ARGUMENT)
-        if residual.shape != (call.m, call.n) or residual.type not in types:
-            raise AscendError(
-                f"residual is {residual}; it must be {one_of(types)} of shape {(call.m, call.n)}.",
-                INVALID_ARGUMENT,
-            )
-
-
-WEIGHT_STEPS = Step.OFFSET, Step.X2_SCALE
-_INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
-
-
 def _published_plan(call: Call) -> Plan:
     """Plans a call without a target: the published formula, for any shape."""
     if call.comm_mode is not None:
         raise AscendError(
-            f'comm_mode is {call.comm_mode!r}, which needs a chip; pass target="950", say.'
+            f'comm_mode is {call.comm_mode!r}, which needs a chip; pass one, such as target="950".'
         )
-    sums = (*WIDE_FLOATS, "int32") if call.operator.takes_int32 else WIDE_FLOATS
-    admission.check_types(call, _INPUT_TYPES, sums, sums)
+    output_types = (*WIDE_FLOATS, "int32") if call.operator.takes_int32 else WIDE_FLOATS
+    admission.check_types(call, _INPUT_TYPES, output_types, output_types)
     bias = call.arguments.bias
     if bias and bias.shape not in call.bias_shapes:
         raise AscendError(
@@ -399,12 +398,13 @@ def _published_plan(call: Call) -> Plan:
         )
     inputs = infer_tilings(call, call.group_size)
     scheme = WEIGHT_ONLY if call.is_weight_only else scheme_of(inputs.x1.tiling, inputs.x2.tiling)
-    _check_integers(call, scheme)
-    weight_steps = WEIGHT_STEPS if call.is_weight_only else ()
-    return _new_plan(call, inputs, scheme, _steps(call, scheme), weight_steps)
+    _check_int32_types(call, scheme)
+    weight_steps = _PUBLISHED_WEIGHT_STEPS if call.is_weight_only else ()
+    return _new_plan(call, inputs, scheme, _published_steps(call, scheme), weight_steps)
 
 
-def _check_integers(call: Call, scheme: Scheme) -> None:
+def _check_int32_types(call: Call, scheme: Scheme) -> None:
+    """Refuses an int32 bias or output unless the accumulator is an int32."""
     x1, x2, bias = call.arguments.x1, call.arguments.x2, call.arguments.bias
     sums_integers = x1.is_integer and x2.is_integer and not scheme.scales_in_sum
     for name, given in (("bias", bias and bias.type), ("output_dtype", call.output_type)):
@@ -422,48 +422,49 @@ def _check_integers(call: Call, scheme: Scheme) -> None:
         )
 
 
-def _steps(call: Call, scheme: Scheme) -> tuple[Step, ...]:
+def _published_steps(call: Call, scheme: Scheme) -> tuple[Step, ...]:
+    """Returns the steps of the published formula."""
     if call.output_type == "int32":
         return (Step.BIAS,)
     if scheme not in (PER_TENSOR, PER_CHANNEL):
         return scheme.published_steps
     steps = call.operator.published_steps or scheme.published_steps
-    if (
-        call.arguments.bias and call.arguments.bias.type == "int32"
-    ):  # It is in the units of the codes.
+    if call.arguments.bias and call.arguments.bias.type == "int32":
+        # An int32 bias is in the units of the codes, so it is added before the scales.
         return Step.BIAS, *(step for step in steps if step is not Step.BIAS)
     return steps
 
 
-def checked_values(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
-    """The inputs, with NaN for any traced value that would have been refused."""
+def _check_values(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
+    """Refuses values that the call cannot take. Traced ones are replaced with NaN instead."""
     x2, bias = inputs.x2, inputs.bias
     if bias is not None and plan.mode and plan.mode.zero_bias_only:
-        bias = _zeros_only(
+        bias = _require_zeros(
             bias,
             f"On {plan.target}, comm_mode {plan.comm_mode!r} takes only a bias of zeros. "
             'Leave it out, or use comm_mode="aiv".',
         )
     if x2.zero_point is not None and plan.signature and plan.signature.zero_offset_only:
-        zeros = _zeros_only(
+        zeros = _require_zeros(
             x2.zero_point,
             f"On {plan.target}, {plan.operator.name} takes only offsets of zero with groups along "
             "k. Quantize symmetrically, or per channel.",
         )
         x2 = dataclasses.replace(x2, zero_point=zeros)
     if x2.scale is not None and x2.tiling and x2.tiling.scale_type == "word":
-        x2 = dataclasses.replace(x2, scale=_checked_words(x2.scale))
+        x2 = dataclasses.replace(x2, scale=_check_words(x2.scale))
     return inputs._replace(x2=x2, bias=bias)
 
 
-def _zeros_only(x: jax.Array, refusal: str) -> jax.Array:
+def _require_zeros(x: jax.Array, message: str) -> jax.Array:
+    """Refuses a known `x` that is not all zeros. In a traced one, other values become NaN."""
     if is_known(x) and np.asarray(x).astype(np.float32).any():
-        raise AscendError(refusal)
+        raise AscendError(message)
     return jnp.where(x == 0, x, np.array(np.nan, x.dtype)) if isinstance(x, jax.core.Tracer) else x
 
 
-def _checked_words(words: jax.Array) -> jax.Array:
-    """Catches plain integers, such as 2, given as scales. As words they are subnormal: zero."""
+def _check_words(words: jax.Array) -> jax.Array:
+    """Refuses plain integers, such as 2, as scales. Read as words, they would be zero."""
     if not (is_known(words) or isinstance(words, jax.core.Tracer)):
         return words
     values = np.asarray(words) if is_known(words) else words

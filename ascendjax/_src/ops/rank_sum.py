@@ -1,7 +1,8 @@
-"""The orders in which the ranks' partials are added.
+"""Table of the orders in which the ranks' partials are added.
 
-Nothing here knows what a partial is, so the operator adds JAX arrays and `verify` adds intervals
-by the same table. An order depends on the *owner*: the rank that receives the rows being summed.
+This file does not depend on the type of a partial. So the operators add JAX arrays, and `verify`
+adds intervals, by the same table. An order depends on the *owner*, which is the rank that receives
+the rows being summed. A *place* is the position of a term in the sum.
 """
 
 import dataclasses
@@ -49,10 +50,10 @@ def _down_to_owner(owner: RankNumbers, place: RankNumbers) -> RankNumbers:
 
 
 class Order(NamedTuple):
-    """Which rank stands at each place of a sum, and where the brackets go.
+    """Says which rank is at each place of a sum, and how the terms are grouped.
 
     Attributes:
-        rank_at: gives that rank, modulo their number, for an owner and a place.
+        rank_at: returns that rank, modulo the number of ranks, for an owner and a place.
         brackets: "chain" is ((a + b) + c) + d, "pairs" is (a + b) + (c + d), and "halves" is
             (a + c) + (b + d).
         rotates_from: if given, the places from this one on may be rotated, by an amount that
@@ -105,29 +106,29 @@ class RankSum:
         return self.from_zero or self.order is None
 
     def running_dtype(self, output_dtype: DTypeLike) -> np.dtype:
-        """What each addition is rounded to."""
+        """Returns the dtype to which each addition is rounded."""
         return np.dtype(output_dtype if self.accumulate == "stepwise" else np.float32)
 
     def rotations(self, ranks: int) -> range:
-        """The amounts by which the order may be rotated; only 0 for most orders."""
+        """Returns the amounts by which the order may be rotated. For most orders that is only 0."""
         start = self.pattern.rotates_from
         return range(1 if start is None else max(ranks - start, 1))
 
     def rotated_place(self, place: int, rotations: range, ranks: int) -> RankNumbers:
-        """For each of these rotations, the place of the term that it moves to `place`."""
+        """Returns, for each rotation, the place of the term that it moves to `place`."""
         start = self.pattern.rotates_from
         if start is None or place < start:
             return np.full(len(rotations), place)
         return start + (place - start + np.array(rotations)) % (ranks - start)
 
     def term_ranks(self, owners: ArrayLike, ranks: int) -> RankNumbers:
-        """`(*owners.shape, ranks)`: for each owner, the rank at each place, before any rotation."""
+        """Returns the rank at each place before any rotation, as `(*owners.shape, ranks)`."""
         owner = np.asarray(owners)[..., None]
         table = self.pattern.rank_at(owner, np.arange(ranks)) % ranks
         return np.broadcast_to(table, (*owner.shape[:-1], ranks))
 
     def fold(self, terms: Iterable[Term], add: Callable[[Term, Term], Term]) -> Term:
-        """Sums terms that stand as `term_ranks` lists them. `add` does the rounding."""
+        """Sums terms that are in the order of `term_ranks`. `add` does the rounding."""
         if self.pattern.brackets == "chain":
             return functools.reduce(add, terms)
         terms = list(terms)
@@ -144,7 +145,7 @@ class RankSum:
     def with_overrides(
         self, order: RunnableOrder | None, accumulate: Accumulate | None
     ) -> "RankSum":
-        """This sum, with each part that a user states in place of its own."""
+        """Returns this sum with the order and the accumulation that the user stated, if any."""
         check_choice("order", order, (None, *RUNNABLE_ORDERS))
         check_choice("accumulate", accumulate, (None, *ACCUMULATES))
         stated = RankSum(
@@ -152,6 +153,6 @@ class RankSum:
         )
         if stated.order is None and stated.accumulate == "stepwise":
             raise AscendError(
-                'accumulate="stepwise" depends on the order; pass order="ascending", say.'
+                'accumulate="stepwise" depends on the order; pass one, such as order="ascending".'
             )
         return stated

@@ -85,6 +85,7 @@ def read_call(
 
 
 def _check_extra_inputs(operator: Operator, keywords: Keywords) -> None:
+    """Refuses an argument that only other operators have."""
     for name in sorted(_EXTRA_INPUTS.difference(operator.extra_inputs)):
         if keywords.get(name) is not None:
             operators = one_of(
@@ -96,23 +97,23 @@ def _check_extra_inputs(operator: Operator, keywords: Keywords) -> None:
 def _read_arguments(x1: object, x2: object, keywords: Keywords) -> Arguments[jax.Array]:
     stated = keywords.get("transpose_x2")
     transposed = None if stated is None else flag(stated, "transpose_x2")
-    left = _read_matrix("x1", x1, keywords.get("x1_scale"), keywords.get("x1_dtype"), -1)
+    x1_argument = _read_matrix("x1", x1, keywords.get("x1_scale"), keywords.get("x1_dtype"), -1)
     if isinstance(x1, QuantizedArray) and x1.axis != -1:
         raise AscendError("x1 was not quantized along its last axis, k. Quantize it with axis=-1.")
-    if left.zero_point is not None:
+    if x1_argument.zero_point is not None:
         raise AscendError(
             "x1 has zero points, which no operator takes. Use linear, which folds them into an "
             "int32 bias as the chip's pipeline does."
         )
     k_axis = -1 if transposed else -2
-    if isinstance(x2, QuantizedArray) and left.codes.shape:
-        k_axis = weight_axis("x2", x2, left.k, transposed=transposed)
+    if isinstance(x2, QuantizedArray) and x1_argument.codes.shape:
+        k_axis = weight_axis("x2", x2, x1_argument.k, transposed=transposed)
     scale, label = keywords.get("x2_scale"), keywords.get("x2_dtype")
-    right = _read_matrix("x2", x2, scale, label, k_axis, keywords.get("x2_offset"))
+    x2_argument = _read_matrix("x2", x2, scale, label, k_axis, keywords.get("x2_offset"))
     bias, residual = keywords.get("bias"), keywords.get("residual")
     return Arguments(
-        left,
-        right,
+        x1_argument,
+        x2_argument,
         None if bias is None else array_or_shape(bias, "bias"),
         None if residual is None else array_or_shape(residual, "residual"),
     )
@@ -153,6 +154,7 @@ def _zero_point_from_offset(offset: object, argument: str) -> jax.Array:
 def _check_not_given_twice(
     name: str, q: QuantizedArray, scale: object, label: object, offset: object
 ) -> None:
+    """Refuses keywords that repeat or contradict what a QuantizedArray holds."""
     for part, given in (("scale", scale), ("offset", offset)):
         if given is not None:
             raise AscendError(
@@ -229,11 +231,13 @@ def _count_batch_axes(arguments: Arguments[jax.Array], batch: Shape) -> dict[str
         "bias": 0 if bias is None else max(bias.ndim - 2, 0),
     }
     for name, x in arguments.by_name().items():
-        own = x.shape[: counts[name]]
-        fits = all(size in (1, whole) for size, whole in zip(own[::-1], batch[::-1], strict=False))
-        if not fits or len(own) > len(batch):
+        leading = x.shape[: counts[name]]
+        fits = all(
+            size in (1, whole) for size, whole in zip(leading[::-1], batch[::-1], strict=False)
+        )
+        if not fits or len(leading) > len(batch):
             raise AscendError(
-                f"{name} has shape {x.shape}, whose leading axes {own} do not broadcast to the "
+                f"{name} has shape {x.shape}, whose leading axes {leading} do not broadcast to the "
                 f"batch, {batch}. Give it those axes, or none."
             )
     return counts
@@ -266,6 +270,7 @@ def _check_matrices(arguments: Arguments[Spec], has_rank_axis: bool) -> None:
 def _output_type(
     operator: Operator, output_dtype: DTypeLike | None, arguments: Arguments[Spec]
 ) -> str:
+    """Returns the name of the stated output dtype, or else of the default one."""
     if output_dtype is not None:
         return dtype_name(output_dtype, "output_dtype")
     is_unscaled = arguments.x1.scale is None and arguments.x2.scale is None

@@ -1,6 +1,6 @@
-"""The sum over ranks, on JAX arrays.
+"""The collectives on JAX arrays: `reduce_scatter`, the sums over ranks, and the all-gather.
 
-Moving bits between the ranks of a mapped axis.
+Data that moves between the ranks of a mapped axis keeps every bit.
 """
 
 import functools
@@ -70,17 +70,10 @@ def reduce_scatter(
     return _reduce_scatter(partial, rank_sum, axis_name)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _reduce_scatter(partial: jax.Array, rank_sum: RankSum, axis_name: Hashable) -> jax.Array:
-    return reduce_scatter_sum(
-        exact.widen(exact.opaque(partial)), partial.dtype, rank_sum, axis_name
-    )
-
-
 def reduce_scatter_sum(
     partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
 ) -> jax.Array:
-    """Reduces and scatters float32 partials whose values are exact in `dtype`."""
+    """Sums float32 partials whose values are exact in `dtype`, and scatters the rows."""
     ranks = lax.axis_size(axis_name)
     shards = partial.reshape(ranks, partial.shape[0] // ranks, *partial.shape[1:])
     if partial.size == 0:
@@ -88,8 +81,8 @@ def reduce_scatter_sum(
     total = lax.psum_scatter(partial, axis_name, tiled=True)
     if rank_sum.order is not None:
         # The psum_scatter above then serves only as the derivative.
-        received = all_to_all(lax.stop_gradient(shards).astype(dtype), axis_name)
-        in_order = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
+        received = _all_to_all(lax.stop_gradient(shards).astype(dtype), axis_name)
+        in_order = _add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
         total = straight_through(in_order, total)
     return round_sum(total, dtype, rank_sum)
 
@@ -97,7 +90,7 @@ def reduce_scatter_sum(
 def all_reduce_sum(
     partial: jax.Array, dtype: np.dtype, rank_sum: RankSum, axis_name: Hashable
 ) -> jax.Array:
-    """Gives every rank the whole sum of such partials, or of int32 ones."""
+    """Sums int32 partials, or float32 ones that are exact in `dtype`, for every rank."""
     partial = mark_varying(partial, axis_name)
     if partial.dtype == jnp.int32:
         return lax.psum(partial, axis_name)
@@ -105,43 +98,30 @@ def all_reduce_sum(
     if rank_sum.order is not None and partial.size:
         # The psum above then serves only as the derivative.
         shares = into_shares(lax.stop_gradient(partial), lax.axis_size(axis_name))
-        received = all_to_all(shares.astype(dtype), axis_name)
-        own = add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
-        in_order = from_shares(all_gather_invariant(own, axis_name), partial.shape)
+        received = _all_to_all(shares.astype(dtype), axis_name)
+        own = _add_in_order(received, lax.axis_index(axis_name), dtype, rank_sum)
+        in_order = from_shares(_all_gather_invariant(own, axis_name), partial.shape)
         total = straight_through(in_order, total)
     return round_sum(total, dtype, rank_sum)
 
 
 def into_shares(x: jax.Array, ranks: int) -> jax.Array:
-    """Cuts the elements of `x` into `(ranks, 1, share)`, padded with zeros."""
+    """Splits the elements of `x` into an array `(ranks, 1, share)`, padded with zeros."""
     return jnp.pad(x.ravel(), (0, -x.size % ranks)).reshape(ranks, 1, ceil_div(x.size, ranks))
 
 
 def from_shares(shares: jax.Array, shape: Shape) -> jax.Array:
-    """The inverse of `into_shares`."""
+    """Reverses `into_shares`."""
     return shares.ravel()[: math.prod(shape)].reshape(shape)
 
 
-def add_in_order(
-    partials: jax.Array, owner: jax.Array | int, dtype: np.dtype, rank_sum: RankSum
-) -> jax.Array:
-    """The float32 sum of `(ranks, ...)` partials, in the order of the rows that `owner` gets."""
-    ranks = len(partials)
-    term_ranks = jnp.asarray(rank_sum.term_ranks(np.arange(ranks), ranks))[owner]
-    terms = [
-        exact.widen(lax.dynamic_index_in_dim(partials, term_ranks[place], keepdims=False))
-        for place in range(ranks)
-    ]
-    return rank_sum.fold(terms, lambda a, b: add(a, b, dtype, rank_sum))
-
-
 def add(a: jax.Array, b: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array:
-    """One addition of a rank sum whose output is `dtype`, on float32 arrays."""
+    """Makes one addition of a rank sum, on float32 arrays. `dtype` is the output's."""
     return exact.round_to(a + b, rank_sum.running_dtype(dtype))
 
 
 def round_sum(total: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array:
-    """Rounds a finished sum. One that started from +0 differs only in never being -0."""
+    """Rounds a finished sum. If it started from +0, a result of -0 becomes +0."""
     if rank_sum.never_negative_zero:
         positive = jnp.where(exact.to_bits(total) == exact.SIGN, 0, lax.stop_gradient(total))
         total = straight_through(positive, total)
@@ -149,7 +129,7 @@ def round_sum(total: jax.Array, dtype: np.dtype, rank_sum: RankSum) -> jax.Array
 
 
 def axis_size(axis_name: Hashable) -> int:
-    """The number of ranks, refusing a name that no enclosing map binds."""
+    """Returns the number of ranks. Refuses an axis name that no enclosing map binds."""
     try:
         if axis_name is not None:
             return lax.axis_size(axis_name)
@@ -162,15 +142,8 @@ def axis_size(axis_name: Hashable) -> int:
 
 
 def mark_varying(x: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Marks `x` as differing by rank. Under vmap, a collective mishandles one that does not."""
+    """Marks `x` as varying over the ranks. Under vmap, collectives go wrong without that."""
     return jnp.where(lax.axis_index(axis_name) >= 0, x, x)
-
-
-def all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Sends `x[d]` to rank d. The result's entry r came from rank r."""
-    return lax.all_to_all(mark_varying(exact.to_unsigned(x), axis_name), axis_name, 0, 0).view(
-        x.dtype
-    )
 
 
 def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
@@ -178,7 +151,34 @@ def all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
     return lax.all_gather(mark_varying(bytes_from_codes(x), axis_name), axis_name, tiled=True)
 
 
-def all_gather_invariant(x: jax.Array, axis_name: Hashable) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _reduce_scatter(partial: jax.Array, rank_sum: RankSum, axis_name: Hashable) -> jax.Array:
+    return reduce_scatter_sum(
+        exact.widen(exact.opaque(partial)), partial.dtype, rank_sum, axis_name
+    )
+
+
+def _add_in_order(
+    partials: jax.Array, owner: jax.Array | int, dtype: np.dtype, rank_sum: RankSum
+) -> jax.Array:
+    """Sums `(ranks, ...)` partials in the order that `owner` uses, and returns float32."""
+    ranks = len(partials)
+    term_ranks = jnp.asarray(rank_sum.term_ranks(np.arange(ranks), ranks))[owner]
+    terms = [
+        exact.widen(lax.dynamic_index_in_dim(partials, term_ranks[place], keepdims=False))
+        for place in range(ranks)
+    ]
+    return rank_sum.fold(terms, lambda a, b: add(a, b, dtype, rank_sum))
+
+
+def _all_to_all(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Sends `x[d]` to rank d. The result's entry r came from rank r."""
+    return lax.all_to_all(mark_varying(exact.to_unsigned(x), axis_name), axis_name, 0, 0).view(
+        x.dtype
+    )
+
+
+def _all_gather_invariant(x: jax.Array, axis_name: Hashable) -> jax.Array:
     """Stacks every rank's float32 `x`. shard_map knows that the result is the same on all.
 
     Each rank adds its bits to the others' zeros. `all_gather(to="invarying")` fails an assertion

@@ -1,8 +1,8 @@
-"""Runs a planned call on one rank: the collective before, the matmul, and the collective after.
+"""Runs a planned call on one rank.
 
-One rank's partial: its scheme's accumulator, then the plan's rounding steps.
-
-The steps serve JAX arrays in the operators, and NumPy arrays in `verify`.
+`run_rank` runs the collective before the matmul, the matmul, and the collective after it.
+`rank_partial` is the matmul: the scheme's accumulator, followed by the plan's steps. `apply_steps`
+works on JAX arrays for the operators, and on NumPy arrays for `verify`.
 """
 
 import dataclasses
@@ -34,67 +34,8 @@ from ascendjax._src.quantization.tiling import Shape
 from ascendjax._src.targets.schema import X2_SCALE_STEPS, Step
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def run_rank(plan: Plan, stored: Inputs[jax.Array], axis_name: Hashable = None) -> jax.Array:
-    """This rank's result."""
-    if plan.operator.has_experts:
-        partial = _by_experts(plan, stored)
-    elif plan.batch:
-        partial = _by_batch(plan, plan.with_batch_axes(stored), plan.batch)
-    else:
-        inputs = canonical_inputs(plan, stored)
-        if plan.operator.gathers:
-            inputs = inputs._replace(x1=_gathered(plan, inputs.x1, axis_name))
-        partial = rank_partial(plan, inputs)
-    if plan.operator.scatters:
-        return reduce_scatter_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
-    if plan.operator.all_reduces:
-        return all_reduce_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
-    return partial.astype(plan.output_dtype)
-
-
-def _gathered(plan: Plan, x1: Operand[jax.Array], axis_name: Hashable) -> Operand[jax.Array]:
-    """The rows of all ranks, in rank order."""
-    codes = reduce.all_gather(refuse_code_gradient(x1.codes, x1.element_type), axis_name)
-    scale = x1.scale
-    if scale is not None and plan.gathers_x1_scale:
-        scale = reduce.all_gather(scale, axis_name)
-    elif scale is not None:
-        scale = jnp.broadcast_to(scale[:1], (len(codes), 1))
-    return dataclasses.replace(x1, codes=codes, scale=scale)
-
-
-def _by_batch(plan: Plan, stored: Inputs[jax.Array], batch: Shape) -> jax.Array:
-    """Maps over the batch axes. An array that has length 1 on one is shared, not repeated."""
-    if not batch:
-        return rank_partial(plan, canonical_inputs(plan, stored))
-    axes = jax.tree.map(lambda x: 0 if len(x) == batch[0] else None, stored)
-    arrays = jax.tree.map(lambda x: x if len(x) == batch[0] else x[0], stored)
-    return jax.vmap(lambda entry: _by_batch(plan, entry, batch[1:]), in_axes=(axes,))(arrays)
-
-
-def _by_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
-    assert stored.groups is not None
-    if 0 in plan.output_shape:
-        return jnp.zeros(plan.output_shape, plan.output_dtype)
-    # vmap's axes, in the shape of its argument: x1 is shared, and each expert has the rest.
-    each_expert: object = Inputs(None, 0, 0)  # type: ignore[arg-type,type-var]
-    arrays = Inputs(stored.x1, stored.x2, stored.bias)
-    inputs = jax.vmap(functools.partial(canonical_inputs, plan), (each_expert,), each_expert)(
-        arrays
-    )
-
-    def multiply(
-        x1: Operand[jax.Array], expert: tuple[Operand[jax.Array], jax.Array | None]
-    ) -> jax.Array:
-        return rank_partial(plan, Inputs(x1, *expert))
-
-    experts = inputs.x2.as_bytes(), inputs.bias
-    return grouped.product(multiply, inputs.x1.as_bytes(), experts, stored.groups)
-
-
 class Terms(NamedTuple, Generic[AnyArray]):
-    """What the steps add to an (m, n) accumulator, or multiply it by. Each broadcasts to it."""
+    """The arrays that the steps add to an (m, n) accumulator or multiply it by."""
 
     bias: AnyArray | None = None
     x1_scale: AnyArray | None = None
@@ -104,25 +45,44 @@ class Terms(NamedTuple, Generic[AnyArray]):
 
 
 class Arithmetic(NamedTuple, Generic[AnyArray]):
-    """What the steps need besides `*`. Each takes and returns float32 arrays.
+    """The operations, other than `*`, that the steps use. Each takes and returns float32 arrays.
 
     Attributes:
-        add: the sum of two.
-        settle: applied to the result of each operation.
-        round_to: rounds to a dtype and widens again.
-        truncate: cuts to 19 bits.
-        keeps_scale_range: whether, with no target, a product of two scales may leave float32's
-            range and still count.
+        add: adds two arrays.
+        finalize: is applied to the result of each operation, for example to prevent fusion.
+        round_to: rounds to a dtype, and converts back to float32.
+        truncate: truncates to 19 bits.
+        keeps_scale_range: whether, without a target, the result stays right when the product of the
+            two scales is outside float32's range.
     """
 
     add: Callable[[AnyArray, AnyArray], AnyArray]
-    settle: Callable[[AnyArray], AnyArray]
+    finalize: Callable[[AnyArray], AnyArray]
     round_to: Callable[[AnyArray, DTypeLike], AnyArray]
     truncate: Callable[[AnyArray], AnyArray]
     keeps_scale_range: bool = True
 
 
-XLA = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
+_JAX_ARITHMETIC = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def run_rank(plan: Plan, stored: Inputs[jax.Array], axis_name: Hashable = None) -> jax.Array:
+    """Returns this rank's result, from the arrays as the user stored them."""
+    if plan.operator.has_experts:
+        partial = _map_over_experts(plan, stored)
+    elif plan.batch:
+        partial = _map_over_batch(plan, plan.with_batch_axes(stored), plan.batch)
+    else:
+        inputs = canonical_inputs(plan, stored)
+        if plan.operator.gathers:
+            inputs = inputs._replace(x1=_gather_rows(plan, inputs.x1, axis_name))
+        partial = rank_partial(plan, inputs)
+    if plan.operator.scatters:
+        return reduce_scatter_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
+    if plan.operator.all_reduces:
+        return all_reduce_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
+    return partial.astype(plan.output_dtype)
 
 
 def canonical_inputs(plan: Plan, stored: Inputs[jax.Array]) -> Inputs[jax.Array]:
@@ -145,16 +105,83 @@ def canonical_inputs(plan: Plan, stored: Inputs[jax.Array]) -> Inputs[jax.Array]
 
 
 def rank_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
-    """The partial of inputs that are canonical: rounded to the output dtype, held in float32.
+    """Returns the partial of canonical inputs, rounded to the output dtype but held in float32.
 
     Its gradient is that of the scheme's formula, and is not rounded. An int32 output stays int32.
     """
     chex.assert_equal(inputs.x1.k, inputs.x2.k)
     partial = _integer_partial(plan, inputs) if plan.adds_integers else _float_partial(plan, inputs)
-    return _plus_residual(plan, partial, inputs.residual, XLA)
+    return _add_residual(plan, partial, inputs.residual, _JAX_ARITHMETIC)
+
+
+def apply_steps(
+    plan: Plan, y: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    """Applies the plan's steps to an accumulator, rounds it, and adds any residual."""
+    if plan.target is not None:  # A chip multiplies its scales in float32.
+        arithmetic = arithmetic._replace(keeps_scale_range=False)
+    for step in plan.steps:
+        y = arithmetic.finalize(_apply_step(step, y, terms, plan.output_dtype, arithmetic))
+        if plan.saturates_at is not None and step in X2_SCALE_STEPS:
+            y = _saturate(y, _required(terms.x2_scale), plan.saturates_at)
+    return _add_residual(
+        plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic
+    )
+
+
+def apply_weight_steps(
+    plan: Plan, codes: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
+) -> AnyArray:
+    """Dequantizes the float32 values of weight-only codes. Any rounding is to x1's dtype."""
+    weights, dtype = codes, storage_dtype(plan.x1.element_type)
+    for step in plan.weight_steps:
+        weights = arithmetic.finalize(_apply_step(step, weights, terms, dtype, arithmetic))
+    return weights
+
+
+def _gather_rows(plan: Plan, x1: Operand[jax.Array], axis_name: Hashable) -> Operand[jax.Array]:
+    """Returns the rows of x1 from all ranks, in rank order."""
+    codes = reduce.all_gather(refuse_code_gradient(x1.codes, x1.element_type), axis_name)
+    scale = x1.scale
+    if scale is not None and plan.gathers_x1_scale:
+        scale = reduce.all_gather(scale, axis_name)
+    elif scale is not None:
+        scale = jnp.broadcast_to(scale[:1], (len(codes), 1))
+    return dataclasses.replace(x1, codes=codes, scale=scale)
+
+
+def _map_over_batch(plan: Plan, stored: Inputs[jax.Array], batch: Shape) -> jax.Array:
+    """Maps over the batch axes. An array that has length 1 on one is shared, not repeated."""
+    if not batch:
+        return rank_partial(plan, canonical_inputs(plan, stored))
+    axes = jax.tree.map(lambda x: 0 if len(x) == batch[0] else None, stored)
+    arrays = jax.tree.map(lambda x: x if len(x) == batch[0] else x[0], stored)
+    return jax.vmap(lambda entry: _map_over_batch(plan, entry, batch[1:]), in_axes=(axes,))(arrays)
+
+
+def _map_over_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
+    """Multiplies each group of rows by its expert."""
+    assert stored.groups is not None
+    if 0 in plan.output_shape:
+        return jnp.zeros(plan.output_shape, plan.output_dtype)
+    # The axes for vmap: all experts share x1, and each has its own x2 and bias.
+    each_expert: object = Inputs(None, 0, 0)  # type: ignore[arg-type,type-var]
+    arrays = Inputs(stored.x1, stored.x2, stored.bias)
+    inputs = jax.vmap(functools.partial(canonical_inputs, plan), (each_expert,), each_expert)(
+        arrays
+    )
+
+    def multiply(
+        x1: Operand[jax.Array], expert: tuple[Operand[jax.Array], jax.Array | None]
+    ) -> jax.Array:
+        return rank_partial(plan, Inputs(x1, *expert))
+
+    experts = inputs.x2.as_bytes(), inputs.bias
+    return grouped.product(multiply, inputs.x1.as_bytes(), experts, stored.groups)
 
 
 def _integer_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    """Computes a partial whose bias is added to the int32 accumulator."""
     x1, x2 = inputs.x1, inputs.x2
     total = dot.integer_product(x1, x2)
     if inputs.bias is not None:
@@ -163,21 +190,24 @@ def _integer_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
         return total
     after_bias = plan._replace(steps=plan.steps[1:])
     scales = Terms(x1_scale=x1.scale, x2_scale=x2.k_first().scale)
-    return apply_steps(after_bias, total.astype(jnp.float32), scales, XLA)
+    return apply_steps(after_bias, total.astype(jnp.float32), scales, _JAX_ARITHMETIC)
 
 
 def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
-    x1, x2 = inputs.x1, _weights(plan, inputs.x2) if plan.weight_steps else inputs.x2
+    """Computes the value with the scheme's kernel, and the gradient with its formula."""
+    x1, x2 = inputs.x1, _dequantize_weights(plan, inputs.x2) if plan.weight_steps else inputs.x2
     scales = (None, None) if plan.scheme.scales_in_sum else (x1.scale, x2.k_first().scale)
 
     def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         row_of_bias = None if bias is None else bias[None, :]
-        return apply_steps(plan, y, Terms(row_of_bias, *scales), XLA)
+        return apply_steps(plan, y, Terms(row_of_bias, *scales), _JAX_ARITHMETIC)
 
     total = plan.scheme.formula(x1, x2)
     if plan.weight_steps and few_rows.applies(x1, inputs.x2):
         left, codes = lax.stop_gradient((few_rows.code_values(x1), inputs.x2))
-        by_strips = few_rows.product(left, codes, lambda strip: _weights(plan, strip).codes)
+        by_strips = few_rows.product(
+            left, codes, lambda strip: _dequantize_weights(plan, strip).codes
+        )
         total = straight_through(by_strips, total)
     plain = finish(total, inputs.bias)
     if plan.scheme.kernel is None or 0 in (x1.lines, x1.k, x2.lines):
@@ -187,56 +217,33 @@ def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
     )
 
 
-def _weights(plan: Plan, x2: Operand[jax.Array]) -> Operand[jax.Array]:
-    """Weight-only codes as plain floats. They are held in float32, so their gradient is too."""
+def _dequantize_weights(plan: Plan, x2: Operand[jax.Array]) -> Operand[jax.Array]:
+    """Dequantizes a weight-only x2. The result is held in float32, and so is its gradient."""
     assert x2.tiling is not None
     tiling, shape = x2.tiling, x2.codes.shape
     scale, zero_point = jax.tree.map(
         lambda grid: tiling.spread(grid, shape, x2.k_axis), (x2.scale, x2.zero_point)
     )
     codes = element_values(x2.codes, x2.element_type)
-    weights = apply_weight_steps(plan, codes, Terms(x2_scale=scale, zero_point=zero_point), XLA)
+    weights = apply_weight_steps(
+        plan, codes, Terms(x2_scale=scale, zero_point=zero_point), _JAX_ARITHMETIC
+    )
     is_rounded = plan.weight_steps[-1] is Step.ROUND
     return Operand(
         weights, None, plan.x1.element_type if is_rounded else "float32", None, x2.k_axis
     )
 
 
-def apply_steps(
-    plan: Plan, y: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
-) -> AnyArray:
-    """Takes an accumulator through the plan's steps, the rounding, and any residual."""
-    if plan.target is not None:  # A chip multiplies its scales in float32.
-        arithmetic = arithmetic._replace(keeps_scale_range=False)
-    for step in plan.steps:
-        y = arithmetic.settle(_apply(step, y, terms, plan.output_dtype, arithmetic))
-        if plan.saturates_at is not None and step in X2_SCALE_STEPS:
-            y = _saturate(y, _present(terms.x2_scale), plan.saturates_at)
-    return _plus_residual(
-        plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic
-    )
-
-
-def apply_weight_steps(
-    plan: Plan, codes: AnyArray, terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]
-) -> AnyArray:
-    """Takes the float32 values of weight-only codes to the weights, which round to x1's dtype."""
-    weights, dtype = codes, storage_dtype(plan.x1.element_type)
-    for step in plan.weight_steps:
-        weights = arithmetic.settle(_apply(step, weights, terms, dtype, arithmetic))
-    return weights
-
-
-def _plus_residual(
+def _add_residual(
     plan: Plan, partial: AnyArray, residual: AnyArray | None, arithmetic: Arithmetic[AnyArray]
 ) -> AnyArray:
     if residual is None:
         return partial
-    total = arithmetic.settle(arithmetic.add(partial, residual))
+    total = arithmetic.finalize(arithmetic.add(partial, residual))
     return arithmetic.round_to(total, plan.output_dtype)
 
 
-def _apply(
+def _apply_step(
     step: Step,
     y: AnyArray,
     terms: Terms[AnyArray],
@@ -245,21 +252,21 @@ def _apply(
 ) -> AnyArray:
     match step:
         case Step.BIAS:
-            return arithmetic.add(y, _present(terms.bias))
+            return arithmetic.add(y, _required(terms.bias))
         case Step.OFFSET:
-            return y - _present(terms.zero_point)
+            return y - _required(terms.zero_point)
         case Step.X1_SCALE:
-            return y * _present(terms.x1_scale)
+            return y * _required(terms.x1_scale)
         case Step.X2_SCALE:
-            return y * _present(terms.x2_scale)
+            return y * _required(terms.x2_scale)
         case Step.SCALES:
             scales = terms.x1_scale, terms.x2_scale
             if arithmetic.keeps_scale_range and not any(x is None for x in scales):
-                x1_scale, x2_scale = (exact.split_scale(_present(x)) for x in scales)
-                return exact.times_scales(y, x1_scale, x2_scale, arithmetic.settle)
-            return y * _both_scales(terms, arithmetic)
+                x1_scale, x2_scale = (exact.split_scale(_required(x)) for x in scales)
+                return exact.times_scales(y, x1_scale, x2_scale, arithmetic.finalize)
+            return y * _scale_product(terms, arithmetic)
         case Step.SCALES_19_BITS:
-            return y * arithmetic.truncate(_both_scales(terms, arithmetic))
+            return y * arithmetic.truncate(_scale_product(terms, arithmetic))
         case Step.FLOAT16:
             return arithmetic.round_to(y, np.float16)
         case Step.ROUND:
@@ -267,19 +274,19 @@ def _apply(
 
 
 def _saturate(y: AnyArray, scale: AnyArray, largest: float) -> AnyArray:
-    """Clamps a scaled accumulator. The Inf that comes from an infinite scale stays."""
+    """Clamps a scaled accumulator. An Inf that comes from an infinite scale is kept."""
     xp = y.__array_namespace__()
     return cast(AnyArray, xp.where(xp.isfinite(scale), xp.clip(y, -largest, largest), y))
 
 
-def _both_scales(terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]) -> AnyArray:
+def _scale_product(terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]) -> AnyArray:
     if terms.x1_scale is None:
-        return _present(terms.x2_scale)
+        return _required(terms.x2_scale)
     if terms.x2_scale is None:
         return terms.x1_scale
-    return arithmetic.settle(terms.x1_scale * terms.x2_scale)
+    return arithmetic.finalize(terms.x1_scale * terms.x2_scale)
 
 
-def _present(term: AnyArray | None) -> AnyArray:
+def _required(term: AnyArray | None) -> AnyArray:
     assert term is not None, "A plan has no step whose term is absent."
     return term

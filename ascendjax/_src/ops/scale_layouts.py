@@ -34,7 +34,7 @@ from ascendjax._src.quantization.tiling import (
 from ascendjax._src.targets.schema import INVALID_ARGUMENT, TILING_FAILED, ScaleRule, Signature
 
 _FLOAT_BLOCK = 128
-_GROUPS = {
+_GROUP_DESCRIPTIONS = {
     "of_32s": "groups along k that are a multiple of 32 and shorter than k",
     "dividing_k": "groups that divide k",
 }
@@ -106,8 +106,8 @@ def infer_tilings(call: Call, group_size: GroupSize | None) -> Inputs[Spec]:
     # A small scale can have the shape of both a per-line scale and a grid of blocks. If the scales
     # of both matrices can be per line, they are.
     may_be_grids = stated or not (_fits_lines("x1", x1) and _fits_lines("x2", x2))
-    x1_tiling = _tiling("x1", x1, (m, k), stated, may_be_grids)
-    x2_tiling = _tiling("x2", x2, (n, k), stated, may_be_grids)
+    x1_tiling = _matrix_tiling("x1", x1, (m, k), stated, may_be_grids)
+    x2_tiling = _matrix_tiling("x2", x2, (n, k), stated, may_be_grids)
     if call.output_type != "int32":
         _check_required_scales(call, x2_tiling)
     has_blocks = any(tiling and tiling.varies_along_k for tiling in (x1_tiling, x2_tiling))
@@ -118,6 +118,62 @@ def infer_tilings(call: Call, group_size: GroupSize | None) -> Inputs[Spec]:
     return call.arguments.with_tilings(x1_tiling, x2_tiling)
 
 
+def scale_fits(scale: Spec | None, wanted: ScaleRule) -> bool:
+    """Whether a scale has a dtype and a number of axes that the rule allows."""
+    if scale is None:
+        return wanted.optional
+    return scale.type in wanted.types and len(scale.shape) in wanted.axes
+
+
+def infer_chip_tilings(
+    call: Call, signature: Signature, alternatives: list[Signature]
+) -> Inputs[Spec]:
+    """Returns the call's inputs with the tilings that the chip would use under this signature.
+
+    `alternatives` are all the signatures for the call's element types.
+    """
+    group_size = signature.group_size
+    # Where a chip has a choice of blocks, the user makes it. It is never guessed from shapes.
+    choices = {s.group_size for s in alternatives if s.scheme == signature.scheme}
+    if signature.x2_scale.groups or (len(choices) > 1 and call.group_size is None):
+        group_size = call.group_size
+    try:
+        inputs = infer_tilings(call, group_size)
+        fits = _covers(inputs.x1, signature.x1_scale) and _covers(inputs.x2, signature.x2_scale)
+        if fits and not _needs_block_kernel(inputs, signature, alternatives):
+            return inputs
+    except AscendError as error:
+        # If the scales are valid without this chip, the message below describes them.
+        try:
+            inputs = infer_tilings(call, call.group_size)
+        except AscendError:
+            raise error from None
+    x1, x2 = inputs.x1, inputs.x2
+    raise AscendError(
+        f"{call.operator.name} does not take {x1.element_type} with "
+        f"{_describe_tiling('x1', x1.tiling)} on x1 and {_describe_tiling('x2', x2.tiling)} on x2. "
+        f"{describe_scales(alternatives)} Quantize them that way, or use target=None."
+    )
+
+
+def describe_scales(signatures: list[Signature]) -> str:
+    """Returns a sentence that lists the scales of these signatures."""
+
+    def describe(name: str, scale: ScaleRule) -> str:
+        if not scale.types:
+            return f"no scale on {name}"
+        kinds = [_describe_tiling(name, tiling) for tiling in _tilings_of(scale)]
+        if scale.groups:
+            kinds.append(_GROUP_DESCRIPTIONS[scale.groups])
+        axes = one_of(f"{count}-D" for count in scale.axes)
+        return f"{one_of(kinds)} ({axes} {one_of(scale.types)}) on {name}"
+
+    options = [
+        f"{describe('x1', s.x1_scale)}, and {describe('x2', s.x2_scale)}" for s in signatures
+    ]
+    return f"They need {'; or '.join(dict.fromkeys(options))}."
+
+
 def _refuse(message: str) -> NoReturn:
     raise AscendError(message, TILING_FAILED)
 
@@ -126,8 +182,8 @@ def _check_scale_types(
     x1: MatrixArgument[Spec], x2: MatrixArgument[Spec], floats: tuple[str, ...]
 ) -> bool:
     """Checks the dtypes of the scales, and returns whether they are MX scales."""
-    either = (*floats, E8M0)
-    for name, x, allowed in (("x1", x1, either), ("x2", x2, (*either, "int64"))):
+    scale_types = (*floats, E8M0)
+    for name, x, allowed in (("x1", x1, scale_types), ("x2", x2, (*scale_types, "int64"))):
         if x.scale is not None and x.scale.type not in allowed:
             _refuse(f"{name}_scale is {x.scale.type}; convert it to {one_of(allowed)}.")
     is_mx = {x.scale.type == E8M0 for x in (x1, x2) if x.scale is not None}
@@ -140,6 +196,7 @@ def _check_scale_types(
 
 
 def _check_offset(call: Call) -> None:
+    """Refuses an offset unless the call is weight-only and the offset has the scale's shape."""
     x1, x2 = call.arguments.x1, call.arguments.x2
     if x2.zero_point is None:
         return
@@ -155,7 +212,7 @@ def _check_offset(call: Call) -> None:
 
 
 def _weight_tiling(x2: MatrixArgument[Spec], group_size: GroupSize | None) -> Tiling:
-    """For a weight-only call, whose group_size is the group along k."""
+    """Returns x2's tiling in a weight-only call, where group_size is the group along k."""
     assert x2.scale is not None
     _, channels, group = group_size or (0, 0, 0)
     block = channels or 1, group or max(x2.k, 1)
@@ -164,7 +221,7 @@ def _weight_tiling(x2: MatrixArgument[Spec], group_size: GroupSize | None) -> Ti
             f"x2_scale has shape {x2.scale.shape}, but x2 is {x2.codes.shape} and it must be (1,) "
             f"per tensor or ({x2.lines},) per channel. For groups along k, give group_size."
         )
-    tiling = _tiling("x2", x2, block, stated=group > 0, may_be_grid=group > 0)
+    tiling = _matrix_tiling("x2", x2, block, stated=group > 0, may_be_grid=group > 0)
     assert tiling is not None
     if group and not tiling.varies_along_k:
         _refuse(f"group_size is {group}, but x2_scale has no groups along k; leave it out.")
@@ -172,7 +229,7 @@ def _weight_tiling(x2: MatrixArgument[Spec], group_size: GroupSize | None) -> Ti
 
 
 def _line_shapes(name: str, x: MatrixArgument[Spec]) -> list[Shape]:
-    """The shapes of a per-token or per-channel scale, the usual one first."""
+    """Returns the shapes that a per-token or per-channel scale may have, the usual one first."""
     if name == "x1":
         return [(x.lines, 1), (x.lines,)]
     shapes: list[Shape] = [(1, x.lines), (x.lines,)]
@@ -180,15 +237,19 @@ def _line_shapes(name: str, x: MatrixArgument[Spec]) -> list[Shape]:
 
 
 def _fits_lines(name: str, x: MatrixArgument[Spec]) -> bool:
+    """Whether the scale of `x` can be read as per-tensor, per-token or per-channel."""
     if x.quantizer_tiling is not None:
         return not x.quantizer_tiling.varies_along_k
     return x.scale is None or x.scale.shape in [(), (1,), *_line_shapes(name, x)]
 
 
-def _tiling(
+def _matrix_tiling(
     name: str, x: MatrixArgument[Spec], block: tuple[int, int], stated: bool, may_be_grid: bool
 ) -> Tiling | None:
-    """`block` is the one that a grid would have, and `stated` says that group_size gave it."""
+    """Returns the tiling of one matrix, or None if it has no scale.
+
+    `block` is the block that a grid of scales would have. `stated` says that group_size gave it.
+    """
     if x.scale is None:
         return None
     if x.quantizer_tiling is not None and x.quantizer_tiling.varies_along_k:
@@ -206,27 +267,28 @@ def _tiling(
     elif grid is not MX and shape in ((), (1,)):
         tiling = PER_TENSOR
     elif grid is not MX and shape in _line_shapes(name, x):
-        # With a stated block, a 2-D scale that is not its grid is a mistake, not a line.
+        # If a block is stated, a 2-D scale must be its grid. It is not read as per line.
         tiling = None if stated and is_plain and len(shape) == 2 else PER_LINE
     if tiling is None:
-        _refuse(_wrong_shape(name, x, shape, grid, stated))
+        _refuse(_wrong_shape_message(name, x, shape, grid, stated))
     return tiling._replace(scale_type="word") if x.scale.type == "int64" else tiling
 
 
-def _wrong_shape(
+def _wrong_shape_message(
     name: str, x: MatrixArgument[Spec], shape: Shape, grid: Tiling, stated: bool
 ) -> str:
+    """Returns the message for a scale whose shape matches no layout."""
     wanted = grid.stored_shape(x.codes.shape, x.k_axis)
     if grid is MX:
         expected = f"MX scales for it are {wanted}, in pairs along k"
         fix = "QuantizedArray.from_codes pairs those of a checkpoint"
     elif stated:
-        expected = f"blocks of {grid.block} need {wanted}, a ragged last block included"
+        expected = f"blocks of {grid.block} need {wanted}, counting a partial last block"
         fix = "Check the scales against that block"
     else:
         expected = (
             f"it must be (1,) per tensor or {_line_shapes(name, x)[0]} per channel, while blocks "
-            f"of {grid.block} need {wanted}, a ragged last block included"
+            f"of {grid.block} need {wanted}, counting a partial last block"
         )
         fix = "For other blocks give group_size"
     is_n_first = name == "x2" and x.k_axis == -1
@@ -260,45 +322,13 @@ def _check_required_scales(call: Call, x2_tiling: Tiling | None) -> None:
             )
 
 
-def scale_fits(scale: Spec | None, wanted: ScaleRule) -> bool:
-    """Whether a scale has a dtype and a number of axes that are wanted."""
-    if scale is None:
-        return wanted.optional
-    return scale.type in wanted.types and len(scale.shape) in wanted.axes
-
-
-def infer_chip_tilings(
-    call: Call, signature: Signature, alternatives: list[Signature]
-) -> Inputs[Spec]:
-    """Reads the scales as the chip does, by the signature's own block."""
-    group_size = signature.group_size
-    # Where a chip has a choice of blocks, the user makes it. It is never guessed from shapes.
-    choices = {s.group_size for s in alternatives if s.scheme == signature.scheme}
-    if signature.x2_scale.groups or (len(choices) > 1 and call.group_size is None):
-        group_size = call.group_size
-    try:
-        inputs = infer_tilings(call, group_size)
-        fits = _covers(inputs.x1, signature.x1_scale) and _covers(inputs.x2, signature.x2_scale)
-        if fits and not _is_for_the_block_kernel(inputs, signature, alternatives):
-            return inputs
-    except AscendError as error:
-        # Speak of what the user meant, if the scales make sense without this chip.
-        try:
-            inputs = infer_tilings(call, call.group_size)
-        except AscendError:
-            raise error from None
-    x1, x2 = inputs.x1, inputs.x2
-    raise AscendError(
-        f"{call.operator.name} does not take {x1.element_type} with "
-        f"{_describe_tiling('x1', x1.tiling)} on x1 and {_describe_tiling('x2', x2.tiling)} on x2. "
-        f"{describe_scales(alternatives)} Quantize them that way, or use target=None."
-    )
-
-
-def _is_for_the_block_kernel(
+def _needs_block_kernel(
     inputs: Inputs[Spec], signature: Signature, alternatives: list[Signature]
 ) -> bool:
-    """A single block covers what a per-tensor scale does, but its kernel rounds differently."""
+    """Whether grids of scales need the block kernel, and not this per-channel one.
+
+    One block covers the same elements as a per-tensor scale, but its kernel rounds differently.
+    """
     are_grids = all(x.tiling and x.tiling.varies_along_k for x in (inputs.x1, inputs.x2))
     has_block_kernel = any(s.scheme == "block" for s in alternatives)
     return signature.scheme == "channel" and are_grids and has_block_kernel
@@ -314,28 +344,12 @@ def _covers(x: Operand[Spec], wanted: ScaleRule) -> bool:
     return group % 32 == 0 if wanted.groups == "of_32s" else x.k % group == 0
 
 
-def describe_scales(signatures: list[Signature]) -> str:
-    """The scales of these signatures, as a sentence."""
-
-    def describe(name: str, scale: ScaleRule) -> str:
-        if not scale.types:
-            return f"no scale on {name}"
-        kinds = [_describe_tiling(name, tiling) for tiling in _tilings_of(scale)]
-        if scale.groups:
-            kinds.append(_GROUPS[scale.groups])
-        axes = one_of(f"{count}-D" for count in scale.axes)
-        return f"{one_of(kinds)} ({axes} {one_of(scale.types)}) on {name}"
-
-    ways = [f"{describe('x1', s.x1_scale)}, and {describe('x2', s.x2_scale)}" for s in signatures]
-    return f"They need {'; or '.join(dict.fromkeys(ways))}."
-
-
 def _tilings_of(scale: ScaleRule) -> list[Tiling]:
     return [Tiling(block, "e8m0" if E8M0 in scale.types else "float32") for block in scale.blocks]
 
 
 def _describe_tiling(name: str, tiling: Tiling | None) -> str:
-    """How the scales of x1 or x2 cover it, for a message."""
+    """Returns the words that a message uses for the tiling of x1 or x2."""
     if tiling is None:
         return "no scale"
     if tiling.powers_of_two:

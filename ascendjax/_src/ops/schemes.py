@@ -1,4 +1,7 @@
-"""The schemes, as rows: how scales enter a product. `ascendjax.reference` has their formulas."""
+"""Table of quantization schemes. A scheme says how the scales enter a product.
+
+`ascendjax.reference` has the formula of each scheme.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,14 +24,14 @@ Kernel = Callable[[JaxOperand, JaxOperand, jax.Array | None, dot.Finish], jax.Ar
 
 
 class Scheme(NamedTuple):
-    """One way to scale a product.
+    """One way in which scales enter a product.
 
     Attributes:
-        name: as reports give it.
-        published_steps: from the accumulator to the result, in the published formula.
-        scales_in_sum: whether the scales belong to the accumulator, and not to the steps.
-        formula: the accumulator, plainly. It gives the gradient.
-        kernel: the finished sum, fast and to the bit. Without one, the formula runs.
+        name: the name that reports show.
+        published_steps: the operations from the accumulator to the result in the published formula.
+        scales_in_sum: whether the scales are applied inside the sum over k, and not by the steps.
+        formula: computes the accumulator in a simple way. It provides the gradient.
+        kernel: computes the result quickly and bit-exactly. If there is none, the formula is used.
     """
 
     name: SchemeName
@@ -39,7 +42,7 @@ class Scheme(NamedTuple):
 
 
 def _sum_of_codes(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
-    """`x1 @ x2`, before any scale. The fast dot gives the value, which scale gradients need too."""
+    """Computes `x1 @ x2` without scales. The value is exact, as the scales' gradients use it."""
     a, b = (element_values(x.codes, x.element_type) for x in (x1, x2.k_first()))
     plain = float_dot(a, b)
     if 0 in (x1.lines, x1.k, x2.lines):
@@ -56,7 +59,7 @@ def _sum_of_mx_values(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
 
 
 def _mx_values(x: JaxOperand) -> jax.Array:
-    """As `Operand.values`, but by multiplication, so that a float matrix has a gradient."""
+    """Dequantizes as `Operand.values` does, but multiplies, so a float matrix has a gradient."""
     values = element_values(x.codes, x.element_type)
     if x.scale is None:
         return values
@@ -69,23 +72,23 @@ UNQUANTIZED = Scheme("unquantized", (Step.BIAS,), False, _sum_of_codes)
 PER_TENSOR = Scheme("tensor", (Step.BIAS, Step.SCALES), False, _sum_of_codes)
 PER_CHANNEL = Scheme("channel", (Step.BIAS, Step.SCALES), False, _sum_of_codes)
 PER_BLOCK = Scheme("block", (Step.BIAS,), True, _sum_of_values, per_block.product)
-MICROSCALED = Scheme("mx", (Step.BIAS,), True, _sum_of_mx_values, mx.product)
-# Its x2 has been through the plan's weight steps, and so holds plain floats.
+MX_SCHEME = Scheme("mx", (Step.BIAS,), True, _sum_of_mx_values, mx.product)
+# The plan's weight steps have dequantized x2 before this scheme's formula runs.
 WEIGHT_ONLY = Scheme("weight_only", (Step.BIAS,), True, _sum_of_codes)
 
 SCHEMES = {
-    row.name: row
-    for row in (UNQUANTIZED, PER_TENSOR, PER_CHANNEL, PER_BLOCK, MICROSCALED, WEIGHT_ONLY)
+    scheme.name: scheme
+    for scheme in (UNQUANTIZED, PER_TENSOR, PER_CHANNEL, PER_BLOCK, MX_SCHEME, WEIGHT_ONLY)
 }
 
 
 def scheme_of(*tilings: Tiling | None) -> Scheme:
-    """The scheme of the operand whose scales are finest."""
+    """Returns the scheme of the operand that has the finest scales."""
     present = [tiling for tiling in tilings if tiling is not None]
     if not present:
         return UNQUANTIZED
     if any(tiling.powers_of_two for tiling in present):
-        return MICROSCALED
+        return MX_SCHEME
     if any(tiling.varies_along_k for tiling in present):
         return PER_BLOCK
     return PER_TENSOR if all(tiling.per_tensor for tiling in present) else PER_CHANNEL

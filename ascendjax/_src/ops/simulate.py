@@ -1,6 +1,7 @@
-"""Running every rank of the operator from one call.
+"""Runs all ranks of a collective operator from one call.
 
-Virtual CPU devices, on which pmap and shard_map run without an accelerator.
+`simulate` runs them under pmap or shard_map, or one after another on a single device.
+`use_virtual_devices` creates the CPU devices that pmap and shard_map need without an accelerator.
 """
 
 import functools
@@ -31,6 +32,12 @@ from ascendjax._src.ops.run import canonical_inputs, rank_partial, run_rank
 from ascendjax._src.quantization.tiling import ceil_div
 
 Driver = Literal["pmap", "shard_map", "serial"]
+# By default XLA aborts the whole process when one rank keeps the others waiting for a minute.
+_COLLECTIVE_TIMEOUTS = {
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
+    "--xla_cpu_collective_call_terminate_timeout_seconds": 86400,
+    "--xla_cpu_collective_timeout_seconds": 86400,
+}
 _AXIS = "rank"
 
 
@@ -104,6 +111,48 @@ def simulate(
     return _run_ranks(plan, stacked, driver)
 
 
+def use_virtual_devices(count: int) -> None:
+    """Makes JAX start with at least `count` CPU devices, safe from slow ranks and queued calls.
+
+    Call it before any array is made. Afterwards it does nothing if there are enough devices, and
+    raises otherwise. It sets `jax_num_cpu_devices`, `jax_platforms` (to "cpu", or pmap would look
+    for GPUs), long collective timeouts in `XLA_FLAGS` and, before JAX 0.12.1, XLA's thread count
+    `PJRT_NPROC`. Platforms, timeouts and a thread count that are set stay. Where `XLA_FLAGS` names
+    a file of flags, it gets that file's text in place of the name.
+
+    Examples:
+        >>> aj.use_virtual_devices(4)
+        >>> jax.local_device_count() >= 4
+        True
+    """
+    count = static_int("count", count, 1)
+    flags = _xla_flags()
+    by_flag = map(int, re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags))
+    devices = max(count, jax.config.values["jax_num_cpu_devices"], *by_flag)
+    try:
+        # JAX refuses any change once it has started, so this also tells whether it has.
+        jax.config.update("jax_num_cpu_devices", devices + 1)
+    except RuntimeError:
+        if (found := jax.local_device_count()) < count:
+            raise AscendError(
+                f"JAX has started with {found} {jax.default_backend().upper()} device(s), so it is "
+                f"too late to ask for {count}. Call use_virtual_devices before any other use of "
+                "JAX, with JAX_PLATFORMS unset or cpu; in a notebook, restart first."
+            ) from None
+        return
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_platforms", jax.config.values["jax_platforms"] or "cpu")
+    if jax.__version_info__ < (0, 12, 1) and _default_threads() < 2 * devices:
+        # With fewer threads, JAX before 0.12.1 deadlocks once a few hundred collectives are queued.
+        os.environ.setdefault("PJRT_NPROC", str(2 * devices))
+    missing = [
+        f"{flag}={seconds}" for flag, seconds in _COLLECTIVE_TIMEOUTS.items() if flag not in flags
+    ]
+    if missing:
+        # The new flags go first, because XLA stops reading at the first word that is not a flag.
+        os.environ["XLA_FLAGS"] = " ".join([*missing, flags]).strip()
+
+
 def _run_ranks(plan: Plan, stacked: Inputs[jax.Array], driver: Driver | None) -> jax.Array:
     """Runs a planned call, whose arrays have a leading rank axis."""
     ranks, available = plan.ranks, jax.local_device_count()
@@ -158,7 +207,8 @@ def _shard_mapped(plan: Plan, stacked: Inputs[jax.Array], sharding: NamedShardin
 
 @functools.partial(jax.jit, static_argnums=0)
 def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
-    if not plan.operator.sums_ranks or plan.output_dtype == np.int32:  # No order can matter.
+    """Runs the ranks one after another on one device."""
+    if not plan.operator.sums_ranks or plan.output_dtype == np.int32:  # The order has no effect.
         return jax.vmap(lambda own: run_rank(plan, own, _AXIS), axis_name=_AXIS)(stacked)
     ranks = plan.ranks
     shape = (ranks, 1, ceil_div(plan.m * plan.n, ranks))
@@ -168,8 +218,8 @@ def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
         own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, rank, keepdims=False), stacked)
         return reduce.into_shares(rank_partial(plan, canonical_inputs(plan, own)), ranks)
 
-    def visit(total: jax.Array, stop: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        rank, starts, adds = stop
+    def visit(total: jax.Array, entry: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        rank, starts, adds = entry
         shards = shards_of(rank)
         added = reduce.add(total, shards, dtype, rank_sum)
         return jnp.where(starts, shards, jnp.where(adds, added, total)), None
@@ -190,16 +240,16 @@ def _serial(plan: Plan, stacked: Inputs[jax.Array]) -> jax.Array:
 
 
 def _visit_schedule(rank_sum: RankSum, ranks: int) -> tuple[jax.Array, ...]:
-    """The ranks to visit, and for each visit the shards that start with it and that add it.
+    """Returns the ranks to visit, and for each visit the shards that start with it or add it.
 
-    Each shard may want the ranks in another order, so the ranks are swept until all are served.
-    Computing a partial twice costs less memory than keeping it.
+    Each shard may need the ranks in a different order, so the ranks are visited in several passes.
+    Computing a partial twice needs less memory than keeping it.
     """
     owners = np.arange(ranks)
     wanted = rank_sum.term_ranks(owners, ranks)
-    # A shard that wants a lower rank than its last one waits for the next sweep.
-    sweep = np.cumsum(np.diff(wanted, prepend=-1, axis=1) < 0, axis=1)
-    times = sweep * ranks + wanted
+    # A shard that needs a lower rank than its previous one waits for the next pass.
+    pass_number = np.cumsum(np.diff(wanted, prepend=-1, axis=1) < 0, axis=1)
+    times = pass_number * ranks + wanted
     visit_times = np.unique(times)
     visits = np.searchsorted(visit_times, times)
     starts, adds = np.zeros((2, len(visit_times), ranks, 1, 1), bool)
@@ -208,56 +258,8 @@ def _visit_schedule(rank_sum: RankSum, ranks: int) -> tuple[jax.Array, ...]:
     return jnp.asarray(visit_times % ranks, jnp.int32), jnp.asarray(starts), jnp.asarray(adds)
 
 
-# By default XLA aborts the whole process when one rank keeps the others waiting for a minute.
-_PATIENCE = {
-    "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
-    "--xla_cpu_collective_call_terminate_timeout_seconds": 86400,
-    "--xla_cpu_collective_timeout_seconds": 86400,
-}
-
-
-def use_virtual_devices(count: int) -> None:
-    """Makes JAX start with at least `count` CPU devices, safe from slow ranks and queued calls.
-
-    Call it before any array is made. Afterwards it does nothing if there are enough devices, and
-    raises otherwise. It sets `jax_num_cpu_devices`, `jax_platforms` (to "cpu", or pmap would look
-    for GPUs), long collective timeouts in `XLA_FLAGS` and, before JAX 0.12.1, XLA's thread count
-    `PJRT_NPROC`. Platforms, timeouts and a thread count that are set stay. Where `XLA_FLAGS` names
-    a file of flags, it gets that file's text in place of the name.
-
-    Examples:
-        >>> aj.use_virtual_devices(4)
-        >>> jax.local_device_count() >= 4
-        True
-    """
-    count = static_int("count", count, 1)
-    flags = _xla_flags()
-    by_flag = map(int, re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags))
-    devices = max(count, jax.config.values["jax_num_cpu_devices"], *by_flag)
-    try:
-        # JAX refuses any change once it has started, so this also tells whether it has.
-        jax.config.update("jax_num_cpu_devices", devices + 1)
-    except RuntimeError:
-        if (found := jax.local_device_count()) < count:
-            raise AscendError(
-                f"JAX has started with {found} {jax.default_backend().upper()} device(s), so it is "
-                f"too late to ask for {count}. Call use_virtual_devices before any other use of "
-                "JAX, with JAX_PLATFORMS unset or cpu; in a notebook, restart first."
-            ) from None
-        return
-    jax.config.update("jax_num_cpu_devices", devices)
-    jax.config.update("jax_platforms", jax.config.values["jax_platforms"] or "cpu")
-    if jax.__version_info__ < (0, 12, 1) and _default_threads() < 2 * devices:
-        # With fewer threads, JAX before 0.12.1 deadlocks once a few hundred collectives are queued.
-        os.environ.setdefault("PJRT_NPROC", str(2 * devices))
-    missing = [f"{flag}={seconds}" for flag, seconds in _PATIENCE.items() if flag not in flags]
-    if missing:
-        # Ours go first, as XLA stops reading at the first word that is not a flag.
-        os.environ["XLA_FLAGS"] = " ".join([*missing, flags]).strip()
-
-
 def _xla_flags() -> str:
-    """The flags in XLA_FLAGS. XLA takes a value that does not start with a dash as a file name."""
+    """Returns the flags in XLA_FLAGS. XLA reads a value without a leading dash as a file name."""
     value = os.environ.get("XLA_FLAGS", "")
     if not value.strip() or value.lstrip().startswith("-"):
         return value
@@ -271,7 +273,7 @@ def _xla_flags() -> str:
 
 
 def _default_threads() -> int:
-    """The size of XLA's thread pool: NPROC, or else the CPUs that this process may run on."""
+    """Returns the size of XLA's thread pool: NPROC, or else the CPUs this process may use."""
     if os.environ.get("NPROC", "").isdecimal():
         return int(os.environ["NPROC"])
     if hasattr(os, "sched_getaffinity"):

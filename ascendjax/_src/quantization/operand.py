@@ -1,4 +1,4 @@
-"""A matrix with its scales: the one form in which operators, kernels and `verify` hold it."""
+"""Defines `Operand`, the matrix with its scales that operators, kernels and `verify` share."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ from ascendjax._src.quantization.tiling import (
 
 
 class Spec(NamedTuple):
-    """What planning knows of an array: its shape, and the type of its elements."""
+    """The shape and element type of an array, which is all that planning needs."""
 
     shape: tuple[int, ...]
     type: str
@@ -55,7 +55,7 @@ class Operand(Generic[Leaf]):
         scale: laid out as `tiling` says, or None.
         element_type: what the codes mean.
         tiling: which elements share a scale. It is None exactly when there is no scale.
-        k_axis: the contracted axis, -1 or -2. The *lines* run along it: x1's rows, x2's columns.
+        k_axis: the contracted axis, -1 or -2. A *line* is a row of x1 or a column of x2.
         zero_point: laid out as the scale, or None. A value is `(code - zero_point) * scale`.
     """
 
@@ -80,11 +80,11 @@ class Operand(Generic[Leaf]):
 
     @property
     def block(self) -> tuple[int, int]:
-        """The (kept, contracted) elements that share a scale, within this matrix."""
+        """The size (kept, contracted) of a block that shares a scale, clipped to this matrix."""
         return (self.tiling or PER_TENSOR).clipped(self.lines, self.k)
 
     def transposed(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
-        """The same values, with k on the other axis."""
+        """Returns the same values with k on the other axis."""
         scale, zero_point = self.scale, self.zero_point
         if self.tiling is not None:
             scale, zero_point = jax.tree.map(self.tiling.transpose, (scale, zero_point))
@@ -92,16 +92,16 @@ class Operand(Generic[Leaf]):
         return Operand(codes, scale, self.element_type, self.tiling, k_axis, zero_point)
 
     def k_first(self: "Operand[AnyArray]") -> "Operand[AnyArray]":
-        """The operand as (k, lines), the way in which x2 enters a product."""
+        """Returns the operand as (k, lines), which is how x2 enters a product."""
         return self if self.k_axis == -2 else self.transposed()
 
     def as_bytes(self: "Operand[jax.Array]") -> "Operand[jax.Array]":
-        """Holds narrow float codes as bytes. XLA widens FP8 even to pad or slice it (JAX 0.10)."""
+        """Stores narrow float codes as bytes. XLA widens FP8 even to pad or slice (JAX 0.10)."""
         codes = refuse_code_gradient(self.codes, self.element_type)
         return dataclasses.replace(self, codes=bytes_from_codes(codes))
 
     def values(self: "Operand[jax.Array]") -> jax.Array:
-        """Each code's value times its scale, in float32. The scale must not be packed in words."""
+        """Dequantizes to float32. The scale must not be packed in words."""
         if self.scale is None or self.tiling is None:
             return element_values(self.codes, self.element_type)
         return dequantize(
@@ -111,10 +111,10 @@ class Operand(Generic[Leaf]):
     def with_canonical_scales(
         self: "Operand[jax.Array]", k_block: int | None
     ) -> "Operand[jax.Array]":
-        """The same values with a scale for each line and each `k_block` along k, or all of k.
+        """Returns the same values with one scale for each line and each `k_block` along k.
 
-        This is the one layout that the arithmetic knows. Its scales are float32, or for MX the
-        uint8 codes, in a plain grid.
+        If `k_block` is None, one scale covers all of k. This is the only layout that the arithmetic
+        handles. The scales form a plain grid of float32 values, or for MX of uint8 codes.
         """
         scale, tiling = self.scale, self.tiling
         if scale is None or tiling is None:
@@ -125,21 +125,21 @@ class Operand(Generic[Leaf]):
             )
         if tiling.scale_type == "word":
             scale = unpack_scale(scale)
-        fine = Tiling((1, k_block), "e8m0" if tiling.powers_of_two else "float32")
-        fine_shape = fine.grid_shape(self.codes.shape, self.k_axis)
+        canonical = Tiling((1, k_block), "e8m0" if tiling.powers_of_two else "float32")
+        canonical_shape = canonical.grid_shape(self.codes.shape, self.k_axis)
 
-        def refined(stored: jax.Array) -> jax.Array:
+        def to_canonical(stored: jax.Array) -> jax.Array:
             grid = tiling.to_grid(stored, self.codes.shape, self.k_axis)
             if not tiling.powers_of_two:
                 grid = exact.widen(grid)
             if not tiling.varies_along_k:
-                return jnp.broadcast_to(grid, fine_shape)
+                return jnp.broadcast_to(grid, canonical_shape)
             kept, contracted = self.block
             repeats = kept, ceil_div(contracted, k_block or contracted)
-            return expand(grid, repeats if self.k_axis == -1 else repeats[::-1], fine_shape)
+            return expand(grid, repeats if self.k_axis == -1 else repeats[::-1], canonical_shape)
 
-        scale, zero_point = jax.tree.map(refined, (scale, self.zero_point))
-        return dataclasses.replace(self, scale=scale, zero_point=zero_point, tiling=fine)
+        scale, zero_point = jax.tree.map(to_canonical, (scale, self.zero_point))
+        return dataclasses.replace(self, scale=scale, zero_point=zero_point, tiling=canonical)
 
 
 JaxOperand = Operand[jax.Array]
@@ -151,19 +151,19 @@ def is_integer_format(name: str) -> bool:
 
 
 def common_k_block(x1: Operand[Leaf], x2: Operand[Leaf]) -> int:
-    """The longest run of k over which neither operand's scale changes."""
+    """Returns the length of the longest stretch of k in which no scale changes."""
     widths = [x.block[1] for x in (x1, x2) if x.block[1] < x1.k]
     return math.gcd(*widths) or max(x1.k, 1)
 
 
 def weight_axis(name: str, w: QuantizedArray, k: int, *, transposed: bool | None = None) -> int:
-    """The contracted axis of a quantized weight that multiplies rows of length `k`.
+    """Returns the contracted axis of a quantized weight that multiplies rows of length `k`.
 
     `transposed` is the user's `transpose_x2`: whether the weight is stored (n, k), if stated.
     """
     is_matrix, by_default = len(w.shape) > 1, w.axis_source != "stated"
     if w.axis == -1 and is_matrix and not transposed and w.quantizer.granularity == "tensor":
-        # One scale fits either way, so the shapes or the user's word can decide.
+        # A single scale fits both layouts, so the shapes or transpose_x2 decide.
         only_this_way_fits = w.shape[-2] == k and not is_square(w.shape)
         if only_this_way_fits or (transposed is False and by_default):
             return -2
@@ -184,7 +184,7 @@ def weight_axis(name: str, w: QuantizedArray, k: int, *, transposed: bool | None
 
 
 def array_or_shape(x: object, argument: str) -> jax.Array:
-    """An array, or a shape that stands for one. It is typed as what jit will make of it."""
+    """Reads an array, or a `jax.ShapeDtypeStruct` in its place. A Python number is float32."""
     if type(x) in (int, float):
         x = np.float32(x)  # type: ignore[arg-type]
     return cast(jax.Array, x if isinstance(x, jax.ShapeDtypeStruct) else as_array(x, argument))

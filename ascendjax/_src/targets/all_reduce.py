@@ -1,4 +1,4 @@
-"""MatmulAllReduce on each chip. The A3 does not have it."""
+"""Tables for MatmulAllReduce on each chip. The A3 does not have this operator."""
 
 import dataclasses
 
@@ -44,7 +44,7 @@ _ON_A2 = (
     *(dataclasses.replace(s, bias=("output",)) for s in WEIGHT_ONLY_ON_A2),
 )
 
-# The newest source rounds before it adds a 16-bit bias. That of July 2026 does not.
+# The vendor's newest source rounds before it adds a 16-bit bias. Its July 2026 source does not.
 _ROUNDS_BEFORE_BIAS = tuple(
     dataclasses.replace(s, steps=(Step.ROUND, Step.BIAS), other_steps=(s.steps,))
     for s in sixteen_bit(("output",))
@@ -60,7 +60,7 @@ _ON_950 = (
     FP8_WITH_WORDS,
     PER_BLOCK,
     dataclasses.replace(MX_FP8, needs_transposed_x2=True),
-    dataclasses.replace(MX_FP4, needs_transposed_x2=True, whole_scale_pairs=True),
+    dataclasses.replace(MX_FP4, needs_transposed_x2=True, needs_whole_scale_pairs=True),
     *(
         dataclasses.replace(
             s, x2_types=(weights,), bias=("output",), k_multiple=multiple, n_multiple=multiple
@@ -70,7 +70,7 @@ _ON_950 = (
     ),
 )
 
-# The kernel sums by itself on 4 ranks, and on 8 unless k is long. Otherwise the library does.
+# The kernel adds the partials itself on 4 ranks, and on 8 unless k is large. Otherwise HCCL does.
 _OWN_SUM = SumRule("ascending", "float32", from_zero=True, ranks=(8,))
 _SUMS_ON_950 = (
     dataclasses.replace(_OWN_SUM, ranks=(4,)),

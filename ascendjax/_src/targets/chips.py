@@ -1,4 +1,4 @@
-"""The chips, by name."""
+"""Table of chips, and the lookup of a chip by name."""
 
 import re
 
@@ -50,7 +50,7 @@ _VENDOR_NAMES = {
 
 
 def get_target(name: object) -> Target:
-    """Looks a chip up by our name for it or the vendor's, in any letter case."""
+    """Returns the chip that has this name or vendor's name, in any letter case."""
     if isinstance(name, str | int):
         word = re.sub(r"^\s*(ASCEND|ATLAS)|[\s_-]", "", str(name).upper())
         if word in TARGETS:
@@ -62,6 +62,6 @@ def get_target(name: object) -> Target:
 
 
 def check_comm_mode_type(comm_mode: object) -> None:
-    """Refuses what is not a name. Which names exist depends on the chip."""
+    """Refuses a comm_mode that is not a string. Which names exist depends on the chip."""
     if not isinstance(comm_mode, str | None):
         raise AscendError(f'comm_mode is {comm_mode!r}; pass a name such as "aiv".')

@@ -1,4 +1,4 @@
-"""GroupedMatmul on each chip, with its rows grouped by expert."""
+"""Tables for GroupedMatmul on each chip. The rows of x1 are grouped by expert."""
 
 import dataclasses
 
@@ -30,12 +30,12 @@ _TO_INT32 = int8(NO_SCALE, NO_SCALE, ("int32",), ("int32",), (Step.BIAS,))
 def _weight_only(
     signatures: tuple[Signature, ...], *, digit_kernel_rows: int, zero_group_offsets: bool
 ) -> list[Signature]:
-    """Scales per channel, and for int4 also in groups."""
-    rows = []
+    """Derives the grouped signatures: scales per channel, and for int4 also in groups along k."""
+    derived = []
     for s in signatures:
         channels = LINE_SCALES._replace(types=s.x2_scale.types)
         per_channel = dataclasses.replace(s, x2_scale=channels)
-        rows += [
+        derived += [
             dataclasses.replace(
                 per_channel, x2_types=("int8",), digit_kernel_rows=digit_kernel_rows
             ),
@@ -47,7 +47,7 @@ def _weight_only(
                 zero_offset_only=zero_group_offsets,
             ),
         ]
-    return rows
+    return derived
 
 
 _FLOAT16, _BFLOAT16 = sixteen_bit(("output",))
@@ -73,9 +73,11 @@ _ON_950 = (
     *_weight_only(WEIGHT_ONLY_ON_950, digit_kernel_rows=0, zero_group_offsets=False),
 )
 
-_A2 = dataclasses.replace(on_one_card(_ON_A2), most_experts=1024, stops_at_empty_pair=True)
+_A2 = dataclasses.replace(on_one_card(_ON_A2), max_experts=1024, stops_at_empty_pair=True)
 GROUPED = {
     "A2": _A2,
     "A3": _A2,
-    "950": dataclasses.replace(on_one_card(_ON_950), most_experts=1024, pairs_need_codes=True),
+    "950": dataclasses.replace(
+        on_one_card(_ON_950), max_experts=1024, pairs_need_quantized_x1=True
+    ),
 }

@@ -1,4 +1,4 @@
-"""The one-card matmuls on each chip: QuantMatmul, WeightQuantBatchMatmul and the 16-bit one."""
+"""Tables for the one-card matmuls: QuantMatmul, WeightQuantBatchMatmul and the 16-bit matmul."""
 
 import dataclasses
 import functools
@@ -26,11 +26,11 @@ from ascendjax._src.targets.schema import (
 )
 
 ANY_K = 0, 2**31 - 1
-_LONGEST_AXIS_ON_A2 = 65535
+_MAX_AXIS_ON_A2 = 65535
 
 
 def channel_or_tensor(*types: str) -> ScaleRule:
-    """A scale for each line, or one for all."""
+    """Returns the rule for a scale that is either per line or per tensor."""
     return ScaleRule(types, ((1, None), (None, None)), (1, 2))
 
 
@@ -43,7 +43,7 @@ INT8_WITH_WORDS = int8(NO_SCALE, WORDS, ("int32",), ("float16",), BIAS_FIRST, sa
 def weight_only(
     dtype: str, bias: tuple[str, ...], *, rounds_sum: bool, **more: object
 ) -> Signature:
-    """`T(x1 @ W + bias)`, where W is `T((x2 + offset) * scale)` and T is `dtype`.
+    """Returns the signature of `T(x1 @ W + bias)`, with W = `T((x2 + offset) * scale)`, T = dtype.
 
     With `rounds_sum`, `x2 + offset` is rounded to T too.
     """
@@ -106,9 +106,9 @@ _QUANTIZED_ON_A2 = (
 )
 _ON_A2 = (
     *_SIXTEEN_BIT,
-    *(dataclasses.replace(s, longest_last_axis=_LONGEST_AXIS_ON_A2) for s in _QUANTIZED_ON_A2),
+    *(dataclasses.replace(s, max_last_axis=_MAX_AXIS_ON_A2) for s in _QUANTIZED_ON_A2),
     *(
-        dataclasses.replace(s, longest_axis=_LONGEST_AXIS_ON_A2, digit_kernel_rows=64)
+        dataclasses.replace(s, max_axis=_MAX_AXIS_ON_A2, digit_kernel_rows=64)
         for s in WEIGHT_ONLY_ON_A2
     ),
 )
@@ -153,7 +153,7 @@ _ON_950 = (
 
 
 def on_one_card(signatures: tuple[Signature, ...]) -> Support:
-    """An operator that has no ranks and no comm mode."""
+    """Returns the entry of an operator that has no ranks and no comm mode."""
     return Support(
         comm_modes=(CommMode((), signatures, ()),),
         ranks=(1,),

@@ -1,4 +1,4 @@
-"""MatmulReduceScatterV2 on each chip, and AllGatherMatmulV2, which differs from it in little."""
+"""Tables for MatmulReduceScatterV2 on each chip, and for the similar AllGatherMatmulV2."""
 
 import dataclasses
 import functools
@@ -63,12 +63,12 @@ def _a2_family(*sums: SumRule) -> Support:
         _int8(LINE_SCALES, _WORDS, ("float16",), *through_float16),
         _int8(NO_SCALE, _WORDS, ("float16",), Step.X2_SCALE),  # The kernel never adds this bias.
     )
-    older = sixteen_bit(("output",), scale_type=None)
+    ai_cpu_signatures = sixteen_bit(("output",), scale_type=None)
     unchecked = ("empty", "empty_scale", "scale_shape", "bias_shape", "group_size")
     return Support(
         comm_modes=(
             CommMode(("aiv",), signatures, sums),
-            CommMode(("ai_cpu", "aicpu"), older, (_HCCL_SUM,), zero_bias_only=True),
+            CommMode(("ai_cpu", "aicpu"), ai_cpu_signatures, (_HCCL_SUM,), zero_bias_only=True),
         ),
         ranks=(2, 4, 8),
         statuses=dict.fromkeys((*unchecked, "quant_scale", "amax_out", "block_size")),
@@ -85,7 +85,7 @@ MX_FP8 = _scaled("mx", (FP8,), MX_SCALES, MX_SCALES, steps=(Step.BIAS,), group_s
 MX_FP4 = dataclasses.replace(
     MX_FP8,
     inputs=((E2M1,),),
-    even_rows=True,
+    needs_even_axes=True,
     ignores_block_size=False,
     statuses={"scale_type": INVALID_ARGUMENT},
 )
@@ -124,7 +124,8 @@ REDUCE_SCATTER = {
 }
 
 
-def _gathering(support: Support, change: Callable[[Signature], Signature]) -> Support:
+def _as_all_gather(support: Support, change: Callable[[Signature], Signature]) -> Support:
+    """Derives an AllGather entry from a ReduceScatter entry, by changing each signature."""
     modes = tuple(
         dataclasses.replace(mode, signatures=tuple(map(change, mode.signatures)))
         for mode in support.comm_modes
@@ -136,7 +137,7 @@ def _without_bias(signature: Signature) -> Signature:
     return dataclasses.replace(signature, bias=())
 
 
-def _gathering_on_950(signature: Signature) -> Signature:
+def _all_gather_on_950(signature: Signature) -> Signature:
     if signature is _PER_TENSOR:
         return dataclasses.replace(signature, gathers_x1_scale=False)
     if signature is PER_BLOCK:  # Each rank's rows must be whole blocks.
@@ -145,7 +146,7 @@ def _gathering_on_950(signature: Signature) -> Signature:
 
 
 ALL_GATHER = {
-    "A2": _gathering(REDUCE_SCATTER["A2"], _without_bias),
-    "A3": _gathering(REDUCE_SCATTER["A3"], _without_bias),
-    "950": _gathering(REDUCE_SCATTER["950"], _gathering_on_950),
+    "A2": _as_all_gather(REDUCE_SCATTER["A2"], _without_bias),
+    "A3": _as_all_gather(REDUCE_SCATTER["A3"], _without_bias),
+    "950": _as_all_gather(REDUCE_SCATTER["950"], _all_gather_on_950),
 }

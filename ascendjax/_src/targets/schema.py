@@ -1,4 +1,9 @@
-"""The kinds of row in which a chip is described, and the vendor's status codes."""
+"""The types of the entries in the chips' tables, and the vendor's status codes.
+
+A `Target` has a `Support` for each operator, and that has one or more `CommMode`s. A comm mode
+lists the `Signature`s that it takes and its `SumRule`s. Constants that several tables use follow
+the types. Entries that hold a mapping are compared by identity, so that a plan can be hashed.
+"""
 
 import dataclasses
 import enum
@@ -40,7 +45,7 @@ class SumRule:
             element may start the order's ascending run at any rank; or one of the algorithms that
             "hccl", the collectives library, chooses among; or "unknown".
         ranks, scheme, max_m, min_n, max_k, max_output_elements: limits on the calls that get this
-            rule. A limit of None always holds.
+            rule. None means no limit.
     """
 
     order: Literal["ascending", "own_first"]
@@ -74,49 +79,34 @@ class ScaleRule(NamedTuple):
     groups: Literal["of_32s", "dividing_k"] | None = None
 
 
-HALF_FLOATS = ("float16", "bfloat16")
-FLOATS = (*HALF_FLOATS, "float32")
-FP8 = ("float8_e4m3fn", "float8_e5m2")
-BYTE_FLOATS = (FP8, ("hifloat8",))
-E2M1 = "float4_e2m1fn"
-
-BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
-BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS
-TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
-X2_SCALE_STEPS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
-
-NO_SCALE = ScaleRule((), (), (), optional=True)
-TENSOR_SCALE = ScaleRule(("float32",), ((None, None),), (1,))
-LINE_SCALES = ScaleRule(("float32",), ((1, None),), (1, 2))
-BLOCK_SCALES = ScaleRule(("float32",), ((128, 128),), (2,))
-MX_SCALES = ScaleRule((E8M0,), ((1, 32),), (3,))
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Signature:
-    """One kind of call that a chip takes.
+    """One kind of call that a chip takes, and the steps by which it computes the result.
 
     Attributes:
         scheme: how the scales enter the product.
         inputs: x1 and x2 may be any two types of one of these groups.
         x1_scale, x2_scale: the scales.
-        bias: its dtypes; "output" stands for the output's.
+        bias: the bias's dtypes; "output" stands for the output's.
         outputs: the output dtypes.
-        steps: from the accumulator to the partial. A step whose operand is absent is skipped.
+        steps: the operations from the accumulator to the partial. A step whose operand is absent is
+            skipped.
         group_size: the only (M, N, K) that it takes, where the scheme has one.
-        x2_types: x2's types, where they are not x1's. `inputs` then holds x1's alone.
+        x2_types: x2's types, if they differ from x1's. `inputs` then lists only those of x1.
         other_steps: the steps of the chip's other kernels for this call, which are legal too.
         saturates: whether the product with x2's scale is clamped to the output dtype's finite
             range. The matrix unit does that where it scales an int32 accumulator itself.
-        weight_steps: for weight-only calls, from x2's codes to the weights that are multiplied.
+        weight_steps: in a weight-only call, the operations that dequantize x2.
         digit_kernel_rows: up to this m, the chip may use a kernel that is not modelled, which
             splits x1 into integer digits. `verify` bounds it.
         zero_offset_only: whether x2_offset must be all zeros.
-        even_rows: whether the contiguous axes, and k, must be even: FP4 comes two to a byte.
-        whole_scale_pairs: whether the number of MX blocks along k must be even.
+        needs_even_axes: whether k and the contiguous axes must be even, because FP4 is packed two
+            to a byte.
+        needs_whole_scale_pairs: whether the number of MX blocks along k must be even.
         needs_transposed_x2: whether x2 must be stored (n, k).
         m_multiple, k_multiple, n_multiple: what each size must be a multiple of.
-        longest_axis, longest_last_axis: limits on k and n, or only on the contiguous axes.
+        max_axis: the limit on k and n.
+        max_last_axis: the limit on the contiguous axes only.
         gathers_x1_scale: in an AllGather, whether x1's scale travels with its rows. If not, each
             rank applies its own to the rows of all.
         ignores_block_size: whether aclnn's `block_size` may be other than 0.
@@ -137,33 +127,24 @@ class Signature:
     weight_steps: tuple[Step, ...] = ()
     digit_kernel_rows: int = 0
     zero_offset_only: bool = False
-    even_rows: bool = False
-    whole_scale_pairs: bool = False
+    needs_even_axes: bool = False
+    needs_whole_scale_pairs: bool = False
     needs_transposed_x2: bool = False
     m_multiple: int = 1
     k_multiple: int = 1
     n_multiple: int = 1
-    longest_axis: int | None = None
-    longest_last_axis: int | None = None
+    max_axis: int | None = None
+    max_last_axis: int | None = None
     gathers_x1_scale: bool = True
     ignores_block_size: bool = False
     statuses: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
-
-
-def sixteen_bit(bias: tuple[str, ...], **statuses: int | None) -> tuple[Signature, ...]:
-    """`T(x1 @ x2 + bias)`, for T of float16 and of bfloat16."""
-    steps = (Step.BIAS,)
-    return tuple(
-        Signature("unquantized", ((t,),), NO_SCALE, NO_SCALE, bias, (t,), steps, statuses=statuses)
-        for t in HALF_FLOATS
-    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CommMode:
     """One way in which a chip communicates. The first sum rule that matches applies.
 
-    A one-card operator has one, with no names.
+    A one-card operator has a single comm mode, which has no names.
     """
 
     names: tuple[str, ...]
@@ -181,17 +162,17 @@ class Support:
     """How one chip runs one operator.
 
     Attributes:
-        comm_modes: the default first.
+        comm_modes: its comm modes, with the default one first.
         ranks: the rank counts that it takes.
         statuses: the status of each admission rule, where it is not `usual_status`. None marks a
             call outside the documented contract, which the chip does not check.
-        k_range: the least and the greatest k.
+        k_range: the smallest and the largest k.
         takes_empty_floats: whether 16-bit matrices may have m = 0 or n = 0.
         size_cap: `(rows, bytes)`, where ceil(m / rows) output rows must fit in bytes.
-        most_batch_axes: how many batch axes the matrices may have.
-        most_experts: the longest group list.
+        max_batch_axes: how many batch axes the matrices may have.
+        max_experts: the greatest length of a group list.
         stops_at_empty_pair: whether a list of pairs ends at its first empty group.
-        pairs_need_codes: whether a list of pairs needs a quantized x1.
+        pairs_need_quantized_x1: whether a list of pairs needs a quantized x1.
     """
 
     comm_modes: tuple[CommMode, ...]
@@ -201,10 +182,10 @@ class Support:
     takes_empty_floats: bool = False
     size_cap: tuple[int, int] | None = None
     usual_status: int = TILING_FAILED
-    most_batch_axes: int = 4
-    most_experts: int = 0
+    max_batch_axes: int = 4
+    max_experts: int = 0
     stops_at_empty_pair: bool = False
-    pairs_need_codes: bool = False
+    pairs_need_quantized_x1: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,9 +193,9 @@ class Target:
     """One chip.
 
     Attributes:
-        name: as users give it.
-        operators: by the name of their function.
-        unified_buffer_bytes: the vector unit's memory.
+        name: the name that users pass as `target`.
+        operators: its operators, by the names of their public functions.
+        unified_buffer_bytes: the size of the vector unit's memory.
         empty_amax_out: whether aclnn's `amax_out` may be an empty tensor.
         quantizes_by_reciprocal: whether its dynamic quantizers multiply, where others divide.
         saturation_is_assumed: whether Inf is legal too, in the calls whose signature saturates.
@@ -226,3 +207,30 @@ class Target:
     empty_amax_out: bool = False
     quantizes_by_reciprocal: bool = False
     saturation_is_assumed: bool = False
+
+
+HALF_FLOATS = ("float16", "bfloat16")
+FLOATS = (*HALF_FLOATS, "float32")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+BYTE_FLOATS = (FP8, ("hifloat8",))
+E2M1 = "float4_e2m1fn"
+
+BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
+BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS
+TRUNCATED = Step.BIAS, Step.SCALES_19_BITS
+X2_SCALE_STEPS = Step.X2_SCALE, Step.SCALES, Step.SCALES_19_BITS
+
+NO_SCALE = ScaleRule((), (), (), optional=True)
+TENSOR_SCALE = ScaleRule(("float32",), ((None, None),), (1,))
+LINE_SCALES = ScaleRule(("float32",), ((1, None),), (1, 2))
+BLOCK_SCALES = ScaleRule(("float32",), ((128, 128),), (2,))
+MX_SCALES = ScaleRule((E8M0,), ((1, 32),), (3,))
+
+
+def sixteen_bit(bias: tuple[str, ...], **statuses: int | None) -> tuple[Signature, ...]:
+    """Returns the signatures of `T(x1 @ x2 + bias)`, where T is float16 or bfloat16."""
+    steps = (Step.BIAS,)
+    return tuple(
+        Signature("unquantized", ((t,),), NO_SCALE, NO_SCALE, bias, (t,), steps, statuses=statuses)
+        for t in HALF_FLOATS
+    )
