@@ -88,7 +88,7 @@ FAMILIES = quick_cases(
     "matmul-A2-int8",
     "matmul-A2-weight_only",
     "matmul_all_reduce-950-fp8",
-    "grouped_matmul-950-blocks",
+    "grouped_matmul-950-int8",
     name=kind,
 )
 CALLS = [

@@ -38,7 +38,7 @@ def quantized(shape, granularity, *axis):
         (TENSOR | {"x1_scale": ones(1, dtype="int32")}, "float32"),
         (TENSOR | {"group_size": (128, 128, 128)}, "no scale is a grid"),
         (TENSOR | {"group_size": (1, 128)}, r"\(M, N, K\)"),
-        ({"x1_scale": ones(8, 1), "x2_scale": ones(2, 1), "group_size": (1, 128, 128)}, "ragged"),
+        ({"x1_scale": ones(8, 1), "x2_scale": ones(2, 1), "group_size": (1, 128, 128)}, "partial"),
         (MX | {"x1_scale": ones(8, 5, dtype="uint8")}, "in pairs along k"),
         (MX | {"x2_scale": ones(6, 3, 2, dtype="uint8")}, r"\(3, 6, 2\)"),
         (MX | {"x1_scale": ones(1)}, "pair only with MX"),
