@@ -54,7 +54,7 @@ def assert_same_to_rounding(actual, expected):
         np.testing.assert_allclose(a, b, rtol=0, atol=4e-6 * np.abs(b).max(), strict=True)
 
 
-def assert_twins(actual, expected, params, x):
+def assert_same_values_and_gradients(actual, expected, params, x):
     (y, gradients), (y_expected, expected_gradients) = (
         with_gradients(fn)(params, x) for fn in (actual, expected)
     )

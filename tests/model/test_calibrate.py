@@ -5,7 +5,14 @@ import pytest
 from jax import P, lax
 
 import ascendjax as aj
-from tests.model.support import INT8, PER_TENSOR, assert_same, assert_twins, normal, slow
+from tests.model.support import (
+    INT8,
+    PER_TENSOR,
+    assert_same,
+    assert_same_values_and_gradients,
+    normal,
+    slow,
+)
 
 PARAMS = {"stack": normal(3, 8, 8), "head": normal(8, 2)}
 BATCHES = [(normal(4, 8),), (3 * normal(4, 8, seed=1),), (normal(6, 8),)]
@@ -44,7 +51,7 @@ def test_zero_points():
 
 @pytest.mark.parametrize("recipe", [slow(PER_TENSOR), ASYMMETRIC], ids=["symmetric", "asymmetric"])
 def test_scales_apply_and_learn_as_those_of_linear(recipe):
-    def twin(scales, x):
+    def quantized(scales, x):
         return aj.quantize_model(model, recipe, scales=scales)(PARAMS, x)
 
     def by_hand(scales, x):
@@ -54,18 +61,20 @@ def test_scales_apply_and_learn_as_those_of_linear(recipe):
         x, _ = lax.scan(layer, x, (PARAMS["stack"], scales["stack"]))
         return aj.linear(x, PARAMS["head"], recipe=recipe, **scales["head"])
 
-    assert_twins(twin, by_hand, aj.calibrate(model, recipe, PARAMS, BATCHES[:1]), *BATCHES[1])
+    assert_same_values_and_gradients(
+        quantized, by_hand, aj.calibrate(model, recipe, PARAMS, BATCHES[:1]), *BATCHES[1]
+    )
 
 
 @pytest.mark.parametrize("recipe", [PER_TENSOR, ASYMMETRIC], ids=["symmetric", "asymmetric"])
 def test_a_scale_of_zero_is_refused_or_gives_nan(recipe):
-    def twin(scale):
+    def quantized(scale):
         entry = {"x_scale": scale} | ({"x_zero_point": 3.0} if recipe is ASYMMETRIC else {})
         return aj.quantize_model(model, {"head": recipe}, scales={"head": entry})
 
     with pytest.raises(aj.AscendError, match="not above 0"):
-        jax.jit(twin(jnp.float32(0))).eval_shape(PARAMS, *BATCHES[0])
-    traced = jax.jit(lambda scale: twin(scale)(PARAMS, *BATCHES[0]))
+        jax.jit(quantized(jnp.float32(0))).eval_shape(PARAMS, *BATCHES[0])
+    traced = jax.jit(lambda scale: quantized(scale)(PARAMS, *BATCHES[0]))
     assert np.isnan(traced(0.0)).all() and np.isnan(traced(-1.0)).all()
     assert np.isfinite(traced(1.0)).all()
 

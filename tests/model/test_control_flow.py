@@ -17,7 +17,7 @@ from tests.model.support import (
     PER_TENSOR,
     assert_same,
     assert_same_to_rounding,
-    assert_twins,
+    assert_same_values_and_gradients,
     by_hand,
     normal,
     plain,
@@ -93,7 +93,9 @@ def looped(dot, p, x):
     + [slow(model) for model in (mlp, counted, routed, mapped, custom_jvp)],
 )
 def test_values_and_gradients(model):
-    assert_twins(aj.quantize_model(plain(model), "int8"), by_hand(model), PARAMS, X)
+    assert_same_values_and_gradients(
+        aj.quantize_model(plain(model), "int8"), by_hand(model), PARAMS, X
+    )
 
 
 def test_a_while_loop_with_a_product_in_its_test():
@@ -114,7 +116,9 @@ def test_a_while_loop_that_the_model_maps():
 
 def test_a_quantized_backward_pass():
     recipe = dataclasses.replace(PER_TENSOR, grad=INT8)
-    assert_twins(aj.quantize_model(plain(scanned), recipe), by_hand(scanned, recipe), PARAMS, X)
+    assert_same_values_and_gradients(
+        aj.quantize_model(plain(scanned), recipe), by_hand(scanned, recipe), PARAMS, X
+    )
 
 
 @pytest.mark.parametrize("outer", ["pmap", *map(slow, ["eager", "vmap", "shard_map", "jvp"])])
@@ -129,9 +133,9 @@ def test_under_transforms(outer):
             return jax.jit(jax.shard_map(fn, mesh=two_devices(), **specs))(PARAMS, X)
         return getattr(jax, outer)(fn, in_axes=(None, 0))(PARAMS, np.reshape(X, (2, 2, 8)))
 
-    twin = aj.quantize_model(plain(scanned), PER_TENSOR)
+    quantized = aj.quantize_model(plain(scanned), PER_TENSOR)
     check = assert_same_to_rounding if outer == "jvp" else assert_same
-    check(run(twin), run(by_hand(scanned, PER_TENSOR)))
+    check(run(quantized), run(by_hand(scanned, PER_TENSOR)))
 
 
 @pytest.mark.parametrize("rule", ["int8", aj.RowParallel("int8", ranks=2)], ids=["one", "two"])
@@ -141,14 +145,14 @@ def test_sharded_jit(kind, rule):
         out = P(None, "d") if jax.typeof(x).sharding.mesh.explicit_axes else None
         return jnp.einsum("nk,mk->nm", w, x, out_sharding=out)
 
-    twin, w = aj.quantize_model(model, rule), normal(6, 8)
-    expected = with_gradients(twin)(w, X)
+    quantized, w = aj.quantize_model(model, rule), normal(6, 8)
+    expected = with_gradients(quantized)(w, X)
     cotangent = np.asarray(normal(6, 4, seed=9))
     mesh = jax.make_mesh((2,), ("d",), (getattr(jax.sharding.AxisType, kind),))
     with jax.set_mesh(mesh):
         x = jax.device_put(X, NamedSharding(mesh, P("d")))
-        y = jax.jit(twin)(w, x)
-        dw = jax.jit(jax.grad(lambda w, x: (twin(w, x) * cotangent).sum()))(w, x)
+        y = jax.jit(quantized)(w, x)
+        dw = jax.jit(jax.grad(lambda w, x: (quantized(w, x) * cotangent).sum()))(w, x)
     assert kind == "Auto" or y.sharding.spec == P(None, "d")
     assert_same(y, expected[0])
     assert_same_to_rounding(dw, expected[1][0])
@@ -169,9 +173,9 @@ def test_each_product_step_and_device_draws_its_own_noise(check_vma):
         devices = jax.shard_map(jnp.matmul, mesh=two_devices(), **specs)(jnp.stack([x, x]), w)
         return jnp.concatenate([steps, turns, devices])
 
-    twin = jax.jit(aj.quantize_model(model, NOISY))
+    quantized = jax.jit(aj.quantize_model(model, NOISY))
     first, again, other = (
-        np.asarray(twin(jnp.eye(64, dtype="f4"), normal(64), key=jax.random.key(seed)))
+        np.asarray(quantized(jnp.eye(64, dtype="f4"), normal(64), key=jax.random.key(seed)))
         for seed in (0, 0, 1)
     )
     assert_same(first, again)
@@ -191,9 +195,9 @@ def test_a_model_that_fails_on_its_key_does_not_run_without_it():
     def model(w, x, key=None):
         return x @ w if key is None else len(None)
 
-    twin = aj.quantize_model(lambda *args, **kwargs: model(*args, **kwargs), "int8")
+    quantized = aj.quantize_model(lambda *args, **kwargs: model(*args, **kwargs), "int8")
     with pytest.raises(TypeError, match="has no len"):
-        twin(PARAMS["w"], X, key=jax.random.key(3))
+        quantized(PARAMS["w"], X, key=jax.random.key(3))
 
 
 def test_a_checkpoint_stays_one():

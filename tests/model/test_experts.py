@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import ascendjax as aj
-from tests.model.support import PER_TENSOR, assert_same, assert_twins, normal
+from tests.model.support import PER_TENSOR, assert_same, assert_same_values_and_gradients, normal
 
 SIZES = np.int32([2, 0, 3])
 W, X = normal(3, 8, 4), normal(6, 8)
@@ -22,7 +22,7 @@ BY_HAND = functools.partial(experts, aj.ragged_dot_with(PER_TENSOR))
 
 
 def test_values_and_gradients():
-    assert_twins(aj.quantize_model(MODEL, PER_TENSOR), BY_HAND, W, X)
+    assert_same_values_and_gradients(aj.quantize_model(MODEL, PER_TENSOR), BY_HAND, W, X)
     (row,) = aj.describe_model(MODEL, "int8", W, X)
     assert (row.m, row.k, row.n, row.note) == (6, 8, 4, "")
 

@@ -13,7 +13,7 @@ from jax import P, lax
 from jax.sharding import Mesh, NamedSharding
 
 import ascendjax as aj
-from tests.model.support import assert_same, assert_twins, normal, slow
+from tests.model.support import assert_same, assert_same_values_and_gradients, normal, slow
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # As for the fixture of that name.
 
@@ -143,27 +143,27 @@ MORE_MODELS = {
 @pytest.mark.parametrize("name", [*MODELS, *map(slow, MORE_MODELS)])
 def test_values_and_gradients(name):
     fn, by_hand, params = (MODELS | MORE_MODELS)[name]()
-    assert_twins(aj.quantize_model(fn, "int8"), by_hand, params, X)
+    assert_same_values_and_gradients(aj.quantize_model(fn, "int8"), by_hand, params, X)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["nnx scan", "linen attention", "equinox gru"])
 def test_under_maps_and_sharded_jit(name):
     fn, by_hand, params = MORE_MODELS[name]()
-    twin, expected = aj.quantize_model(fn, "int8"), jax.jit(by_hand)(params, X)
+    quantized, expected = aj.quantize_model(fn, "int8"), jax.jit(by_hand)(params, X)
     for transform in (jax.vmap, jax.pmap):
-        mapped = transform(twin, in_axes=(None, 0))(params, np.asarray(X)[:, None])
+        mapped = transform(quantized, in_axes=(None, 0))(params, np.asarray(X)[:, None])
         np.testing.assert_allclose(np.asarray(mapped)[:, 0], expected, rtol=0, atol=1e-6)
     sharded = jax.device_put(X, NamedSharding(Mesh(jax.devices()[:2], ("d",)), P("d")))
-    np.testing.assert_allclose(jax.jit(twin)(params, sharded), expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(quantized)(params, sharded), expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.slow
 def test_a_tied_embedding():
     embed, tokens = with_random_floats(lambda: nnx.Embed(5, 8, rngs=nnx.Rngs(0))), np.int32([4, 1])
-    twin = aj.quantize_model(lambda embed, tokens: embed.attend(embed(tokens)), "int8")
+    quantized = aj.quantize_model(lambda embed, tokens: embed.attend(embed(tokens)), "int8")
     expected = aj.linear(embed(tokens), embed.embedding[...].T, recipe="int8")
-    assert_same(nnx.jit(twin)(embed, tokens), expected)
+    assert_same(nnx.jit(quantized)(embed, tokens), expected)
 
 
 def test_the_paths_of_each_framework():
@@ -231,10 +231,10 @@ def test_a_key_reaches_a_linen_module_that_takes_one():
     key, w = jax.random.key(1), normal(8, 8)
     params = {"params": {"Dense_0": {"kernel": w}}}
     dropped = linen.Dropout(0.5, deterministic=False).apply({}, X, rng=key)
-    twin = aj.quantize_model(Dropping().apply, "int8")
-    assert_same(twin(params, X, key=key), aj.linear(dropped, w, recipe="int8"))
+    quantized = aj.quantize_model(Dropping().apply, "int8")
+    assert_same(quantized(params, X, key=key), aj.linear(dropped, w, recipe="int8"))
     exact = Dropping().apply(params, X, key=key)
-    error = np.linalg.norm(twin(params, X, key=key) - exact) / np.linalg.norm(exact)
+    error = np.linalg.norm(quantized(params, X, key=key) - exact) / np.linalg.norm(exact)
     (row,) = aj.sensitivity(Dropping().apply, "int8", params, X, key=key)
     assert row.error == pytest.approx(error, rel=1e-3)
     without_key = aj.quantize_model(linen.Dense(8, use_bias=False).apply, "int8")

@@ -7,7 +7,13 @@ import pytest
 from jax import lax
 
 import ascendjax as aj
-from tests.model.support import PER_TENSOR, assert_same, assert_twins, normal, slow
+from tests.model.support import (
+    PER_TENSOR,
+    assert_same,
+    assert_same_values_and_gradients,
+    normal,
+    slow,
+)
 
 # Blocks along k, so that the order in which axes merge shows, and products that are exact.
 MX_WEIGHTS = aj.Recipe(None, aj.Quantizer("float4_e2m1fn", "mx"))
@@ -30,22 +36,22 @@ def test_einsum(subscripts, x_shape, w_shape, as_matrices):
     rows, matrix = jnp.einsum(f"{x_in}->{x_to}", x), jnp.einsum(f"{w_in}->{w_to}", w)
     y = aj.linear(rows.reshape(2, 3, 64), matrix.reshape(64, -1), recipe=MX_WEIGHTS)
     y = y.reshape(jnp.einsum(as_matrices, rows, matrix).shape)
-    twin = aj.quantize_model(lambda w, x: jnp.einsum(subscripts, x, w), MX_WEIGHTS)
-    assert_same(jax.jit(twin)(w, x), jnp.einsum(f"{y_from}->{out}", y))
+    quantized = aj.quantize_model(lambda w, x: jnp.einsum(subscripts, x, w), MX_WEIGHTS)
+    assert_same(jax.jit(quantized)(w, x), jnp.einsum(f"{y_from}->{out}", y))
 
 
 def test_a_weight_on_the_left_under_a_vmap_over_tokens_sees_all_tokens():
-    twin = aj.quantize_model(lambda w, x: jax.vmap(lambda token: w @ token)(x), PER_TENSOR)
-    assert_twins(
-        twin, lambda w, x: aj.linear(x, w.T, recipe=PER_TENSOR), normal(6, 8), normal(4, 8)
+    quantized = aj.quantize_model(lambda w, x: jax.vmap(lambda token: w @ token)(x), PER_TENSOR)
+    assert_same_values_and_gradients(
+        quantized, lambda w, x: aj.linear(x, w.T, recipe=PER_TENSOR), normal(6, 8), normal(4, 8)
     )
 
 
 def test_a_tied_embedding_is_quantized_in_the_head_alone():
     tokens = np.array([1, 4, 1])
-    twin = aj.quantize_model(lambda table, tokens: table[tokens] @ table.T, "int8")
-    assert_twins(
-        lambda table, _: twin(table, tokens),
+    quantized = aj.quantize_model(lambda table, tokens: table[tokens] @ table.T, "int8")
+    assert_same_values_and_gradients(
+        lambda table, _: quantized(table, tokens),
         lambda table, _: aj.linear(table[tokens], table.T, recipe="int8"),
         normal(6, 8),
         None,
@@ -54,8 +60,8 @@ def test_a_tied_embedding_is_quantized_in_the_head_alone():
 
 def test_the_result_has_the_products_dtype():
     x, w = normal(4, 8, dtype=jnp.bfloat16), normal(8, 8, dtype=jnp.bfloat16)
-    twin = aj.quantize_model(lambda w, x: lax.dot(x, w, preferred_element_type="f4"), "int8")
-    assert_same(twin(w, x), aj.linear(x.astype("f4"), w.astype("f4"), recipe="int8"))
+    quantized = aj.quantize_model(lambda w, x: lax.dot(x, w, preferred_element_type="f4"), "int8")
+    assert_same(quantized(w, x), aj.linear(x.astype("f4"), w.astype("f4"), recipe="int8"))
 
 
 def test_own_layers_and_operators_stay_as_they_are():
@@ -90,11 +96,13 @@ def test_row_parallel_gives_the_numbers_of_devices(recipe, dtype, ranks, rows, o
             :rows
         ]
 
-    twin = aj.quantize_model(lambda w, x: x @ w, aj.RowParallel(recipe, ranks=ranks), **options)
+    quantized = aj.quantize_model(
+        lambda w, x: x @ w, aj.RowParallel(recipe, ranks=ranks), **options
+    )
     if dtype == np.float32:
-        assert_twins(twin, on_devices, w, x)
+        assert_same_values_and_gradients(quantized, on_devices, w, x)
     else:
-        assert_same(jax.jit(twin)(w, x), jax.jit(on_devices)(w, x))
+        assert_same(jax.jit(quantized)(w, x), jax.jit(on_devices)(w, x))
 
 
 @pytest.mark.slow

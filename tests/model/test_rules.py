@@ -21,7 +21,7 @@ def trace(fn, rules, params=PARAMS, x=X, **options):
     return jax.eval_shape(aj.quantize_model(fn, rules, **options), params, x)
 
 
-def test_the_first_pattern_that_fits_decides():
+def test_the_first_matching_pattern_applies():
     actual = aj.quantize_model(model, {"*/up": None, "mlp/*": "int8"})(PARAMS, X)
     hidden = aj.linear(X @ PARAMS["mlp"]["up"], PARAMS["mlp"]["down"], recipe="int8")
     assert_same(actual, hidden @ PARAMS["head"][0])
@@ -66,7 +66,7 @@ def test_every_product_is_listed_with_its_reason():
         ("codes", 4, 8, 2, None, "not a product of real floats"),
         ("gain", 4, 1, 1, None, "it sums nothing"),
         ("kernel", 6, 12, 5, None, "a convolution"),
-        ("unruled", 4, 8, 3, None, "no pattern fits"),
+        ("unruled", 4, 8, 3, None, "no pattern matches"),
     ]
 
 
@@ -82,11 +82,11 @@ def test_a_carry_that_meets_the_input_is_no_weight():
 @pytest.mark.parametrize(
     ("rules", "options", "message"),
     [
-        ({"*donw*": "int8"}, {}, r"'\*donw\*' fits no product.*nearest are 'mlp/down'"),
+        ({"*donw*": "int8"}, {}, r"'\*donw\*' matches no product.*nearest are 'mlp/down'"),
         ({"head": None, "*": "int8"}, {}, "whole path; the nearest are 'head/0'"),
         ({"*up": "int7"}, {}, r"rule for '\*up': recipe is 'int7'"),
-        ({"*": "int8", "head/*": None}, {}, "decides nothing.*narrower pattern first"),
-        ({"*": None, "head/*": "int8"}, {}, "decides nothing"),
+        ({"*": "int8", "head/*": None}, {}, "has no effect.*narrower pattern first"),
+        ({"*": None, "head/*": "int8"}, {}, "has no effect"),
         ({0: "int8"}, {}, "has the key 0"),
         ({}, {}, "pass a recipe"),
         (None, {}, "pass a recipe"),
@@ -167,8 +167,8 @@ def test_rules_and_scales_may_name_what_a_call_does_not_reach():
         return x @ p["mlp"]["up"]
 
     scales = {"mlp/up": {"x_scale": 0.5}, "mlp/down": {"x_scale": 2.0}}
-    twin = aj.quantize_model(up, {"head/0": None, "*down": "fp8", "*": "int8"}, scales=scales)
-    assert_same(twin(PARAMS, X), aj.linear(X, PARAMS["mlp"]["up"], recipe="int8", x_scale=0.5))
+    quantized = aj.quantize_model(up, {"head/0": None, "*down": "fp8", "*": "int8"}, scales=scales)
+    assert_same(quantized(PARAMS, X), aj.linear(X, PARAMS["mlp"]["up"], recipe="int8", x_scale=0.5))
     for rules in ({"*down": "int8"}, {"mlp/up": None, "mlp/*": "int8"}):
         assert_same(aj.quantize_model(up, rules)(PARAMS, X), up(PARAMS, X))
 

@@ -1,4 +1,8 @@
-"""Linear layers: on one rank, before a ReduceScatter or an AllReduce, or after an AllGather."""
+"""The linear layers: `linear`, `row_parallel_linear` and `column_parallel_linear`.
+
+All three check their arguments in `_check_and_run`. `_linear` then merges x's batch axes into rows,
+calls `product`, and adds the bias.
+"""
 
 import dataclasses
 import functools
@@ -51,7 +55,7 @@ def linear(
         b: `(n,)`, added in float32 to the rounded product.
         recipe: a Recipe, or a preset's name such as "mxfp8".
         target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
-        comm_mode: one of the chip's. It matters only to the parallel layers.
+        comm_mode: one of the chip's communication modes. Only the parallel layers use it.
         key: a PRNG key, for stochastic rounding. Each operand draws its own noise from it.
         x_scale: a static or learned scale for x: one number, or laid out as `quantize` takes it.
         w_scale: the same for w.
@@ -66,7 +70,7 @@ def linear(
         [[513.0, 513.0]]
     """
     layer = make_layer(recipe, target, comm_mode)
-    return _call(layer, 0, x, w, b, key, x_scale, w_scale, x_zero_point)
+    return _check_and_run(layer, 0, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
 def row_parallel_linear(
@@ -92,7 +96,7 @@ def row_parallel_linear(
 
     Args:
         axis_name: the mapped axis of the R ranks.
-        scatter_axis: the batch axis of x that the ranks share out. It goes first when the batch
+        scatter_axis: the batch axis of x that is split over the ranks. It goes first when the batch
             axes are merged into rows. None runs `matmul_all_reduce`, which takes any number of
             rows and gives them all to every rank.
 
@@ -107,7 +111,7 @@ def row_parallel_linear(
     """
     operator = operators.ALL_REDUCE if scatter_axis is None else operators.REDUCE_SCATTER
     layer = make_layer(recipe, target, comm_mode, operator, axis_name)
-    return _call(layer, scatter_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
+    return _check_and_run(layer, scatter_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
 def column_parallel_linear(
@@ -145,11 +149,11 @@ def column_parallel_linear(
         (4, 8, 3)
     """
     layer = make_layer(recipe, target, comm_mode, operators.ALL_GATHER, axis_name)
-    return _call(layer, gather_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
+    return _check_and_run(layer, gather_axis, x, w, b, key, x_scale, w_scale, x_zero_point)
 
 
 @on_any_mesh(layer_splits)
-def _call(
+def _check_and_run(
     layer: Layer,
     axis: int | None,
     x: ArrayLike,
@@ -160,19 +164,19 @@ def _call(
     w_scale: ArrayLike | None,
     x_zero_point: ArrayLike | None,
 ) -> jax.Array:
-    """Reads the arguments. This stays outside jit, where values can be seen and refused."""
+    """Checks the arguments and runs the layer. It is outside jit, so that it can check values."""
     rows = float_array(x, "x")
     axis = _row_axis(layer, axis, rows.shape)
-    weights, n = _weights(w, layer.recipe.w, rows.shape)
+    weights, n = _read_weights(w, layer.recipe.w, rows.shape)
     bias = None if b is None else float_array(b, "b")
     if bias is not None and bias.shape != (n,):
         raise AscendError(f"b has shape {bias.shape}; give one value per column of this w, ({n},).")
-    x_static = _static("x", x_scale, x_zero_point, rows, layer.recipe.x, None)
-    w_static = _static("w", w_scale, None, weights, layer.recipe.w, -2)
+    x_static = _read_static_scale("x", x_scale, x_zero_point, rows, layer.recipe.x, None)
+    w_static = _read_static_scale("w", w_scale, None, weights, layer.recipe.w, -2)
     return _linear(layer, axis, rows, weights, bias, prng_key(key), x_static, w_static)
 
 
-def _static(
+def _read_static_scale(
     name: str,
     scale: object,
     zero_point: object,
@@ -180,6 +184,7 @@ def _static(
     quantizer: Quantizer | None,
     axis: int | None,
 ) -> Static | None:
+    """Checks the static scale and zero point of the operand `name`. Returns None without them."""
     if scale is None and zero_point is None:
         return None
     if quantizer is None:
@@ -210,11 +215,12 @@ def _linear(
 ) -> jax.Array:
     batch = list(x.shape[:-1])
     if layer.recipe.x is not None and x_static is not None:
-        of_rows = functools.partial(_of_rows, layer.recipe.x, x.shape, axis)
-        scale, zeros = x_static
-        zeros = None if zeros is None else of_rows(zeros, "x_zero_point")
-        x_static = Static(of_rows(scale, "x_scale"), zeros)
-    rows = _merge(_at_most_float32(x), len(batch), axis)
+        merge = functools.partial(_merge_scale_axes, layer.recipe.x, x.shape, axis)
+        scale, zero_point = x_static
+        if zero_point is not None:
+            zero_point = merge(zero_point, "x_zero_point")
+        x_static = Static(merge(scale, "x_scale"), zero_point)
+    rows = _merge_batch_axes(_at_most_float32(x), len(batch), axis)
     w = w if isinstance(w, QuantizedArray) else _at_most_float32(w)
     y = product(layer, rows, w, rows.dtype, key, x_static, w_static)
     if b is not None:
@@ -230,12 +236,14 @@ def _at_most_float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype == jnp.float64 else x
 
 
-def _merge(x: jax.Array, batch_axes: int, axis: int) -> jax.Array:
+def _merge_batch_axes(x: jax.Array, batch_axes: int, axis: int) -> jax.Array:
     """Merges the leading axes into one, with `axis` varying slowest."""
     return jnp.moveaxis(x, axis, 0).reshape(math.prod(x.shape[:batch_axes]), *x.shape[batch_axes:])
 
 
-def _of_rows(quantizer: Quantizer, shape: Shape, axis: int, scale: Array, argument: str) -> Array:
+def _merge_scale_axes(
+    quantizer: Quantizer, shape: Shape, axis: int, scale: Array, argument: str
+) -> Array:
     """Merges the batch axes of per-row scales or zero points as x's are merged."""
     tiling = tiling_of(quantizer.granularity)
     if scale.size == 1 or tiling.block[0] != 1:
@@ -245,11 +253,11 @@ def _of_rows(quantizer: Quantizer, shape: Shape, axis: int, scale: Array, argume
             f"{argument} has shape {scale.shape}, but {quantizer.granularity!r} scales for x "
             f"{shape} are {tiling.stored_shape(shape, -1)}. Pass those, or one number."
         )
-    return _merge(jnp.asarray(scale), len(shape) - 1, axis)
+    return _merge_batch_axes(jnp.asarray(scale), len(shape) - 1, axis)
 
 
 def _row_axis(layer: Layer, axis: int | None, shape: Shape) -> int:
-    """The checked, non-negative batch axis that the collective works on."""
+    """Checks the batch axis that the collective works on, and returns its non-negative index."""
     operator, moves_rows = layer.operator, layer.operator.moves_rows
     if len(shape) < (2 if moves_rows else 1):
         expected = "(m, ..., k), with a batch axis" if moves_rows else "(..., k)"
@@ -274,17 +282,17 @@ def _row_axis(layer: Layer, axis: int | None, shape: Shape) -> int:
     return position
 
 
-def _weights(
+def _read_weights(
     w: Matrix, quantizer: Quantizer | None, x_shape: Shape
 ) -> tuple[Array | QuantizedArray, int]:
-    """The checked weights, and their n."""
+    """Checks the weights, and returns them with their number of columns n."""
     weights = w if isinstance(w, QuantizedArray) else float_array(w, "w")
     shape = weights.shape
     if len(shape) != 2:
         raise AscendError(f"w has shape {shape}; pass one (k, n) matrix, or vmap over a stack.")
     k_axis, fix = -2, "w is (k, n), so transpose one that is stored (n, k)"
     if isinstance(weights, QuantizedArray):
-        weights = _settled_weights(weights, quantizer, x_shape[-1])
+        weights = _with_contracted_axis(weights, quantizer, x_shape[-1])
         k_axis, fix = weights.axis, "Quantize w along its k: axis=0 if it is stored (k, n)"
     if shape[k_axis] != x_shape[-1]:
         raise AscendError(
@@ -294,8 +302,8 @@ def _weights(
     return weights, shape[other_axis(k_axis)]
 
 
-def _settled_weights(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
-    """Checks quantized weights against a recipe's, and gives them their true contracted axis."""
+def _with_contracted_axis(w: QuantizedArray, wanted: Quantizer | None, k: int) -> QuantizedArray:
+    """Checks quantized weights against the recipe, and sets `axis` to the contracted axis."""
     check_fits_recipe(w, wanted, "w")
     axis = weight_axis("w", w, k)
     return dataclasses.replace(w, axis=axis, k=w.k if axis == w.axis else k, axis_source="stated")

@@ -1,14 +1,16 @@
-"""The one product behind every layer: the operator's value with the dense product's gradient.
+"""The matrix product that every layer uses.
 
-The quantized backward pass: each operand is quantized along the axis that its product contracts.
+`product` quantizes both operands. It takes its value from the chip's operator, and its gradient
+from the dense product of the dequantized operands.
 
-dx = Q(g, along n) @ Q(w, along n).T        dw = Q(x, along m).T @ Q(g, along m)
+The second half of the file is the quantized backward pass. There, each operand is quantized along
+the axis that its backward product contracts:
 
-Rows that are grouped by expert, and how to quantize down them without mixing two groups.
+    dx = Q(g, along n) @ Q(w, along n).T
+    dw = Q(x, along m).T @ Q(g, along m)
 
-`groups` is as `read_groups` gives it: `(E, 2)` pairs of an expert and a size, in row order.
-
-A row-parallel product of whole matrices, with the ranks on an axis of vmap.
+Where rows are grouped by expert, `groups` is the result of `read_groups`: `(E, 2)` pairs of an
+expert and a size, in row order. Rows of different groups never share a scale along m.
 """
 
 import dataclasses
@@ -22,12 +24,12 @@ import numpy as np
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.errors import one_of
+from ascendjax._src.errors import one_of, renaming
 from ascendjax._src.gradients import refuse_forward_mode, straight_through
 from ascendjax._src.kernels import grouped
 from ascendjax._src.kernels.floats import float_dot
 from ascendjax._src.layers.recipe import Recipe, as_recipe
-from ascendjax._src.layers.storage import Factor, factor, keys_for, plan_product
+from ascendjax._src.layers.storage import MaybeQuantized, plan_product
 from ascendjax._src.ops import reduce
 from ascendjax._src.ops.admission import Violation, refusal
 from ascendjax._src.ops.call import Inputs, Keywords
@@ -42,16 +44,25 @@ from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 
+Pair = tuple[jax.Array, jax.Array]
+Key = jax.Array | None
+
+_SIMULATED_AXIS = "ascendjax_simulated_rank"
+_NO_FORWARD_MODE = (
+    "Recipe.grad quantizes the backward products, so it has no forward mode (jvp, jacfwd). "
+    "Use grad or vjp, or a recipe with grad=None."
+)
+
 
 class Layer(NamedTuple):
-    """The static part of a product.
+    """The options of a layer, which are static under jit.
 
     Attributes:
-        recipe: what is quantized.
-        target, comm_mode: as for the operator.
-        operator: the one that gives the value.
+        recipe: how the operands are quantized.
+        target, comm_mode: the operator's arguments of these names.
+        operator: the operator that computes the value.
         axis_name: the mapped axis of its ranks, if it has any.
-        simulated_ranks: how many ranks share k, where the layer maps that axis by itself.
+        simulated_ranks: the number of ranks that share k, if the layer simulates them with vmap.
     """
 
     recipe: Recipe
@@ -62,6 +73,20 @@ class Layer(NamedTuple):
     simulated_ranks: int | None = None
 
 
+class LayerOperand(NamedTuple):
+    """One operand of a layer: x with shape `(m, k)`, or w with shape `(k, n)`.
+
+    Attributes:
+        stored: the array that is passed to the operator. It has no gradient.
+        values: its dequantized float32 values, which carry the gradient.
+        original: the floats before quantization, for the backward products.
+    """
+
+    stored: MaybeQuantized
+    values: jax.Array
+    original: jax.Array
+
+
 def make_layer(
     recipe: Recipe | str,
     target: str | None,
@@ -69,7 +94,7 @@ def make_layer(
     operator: Operator = MATMUL,
     axis_name: Hashable = None,
 ) -> Layer:
-    """Checks a user's static options."""
+    """Checks the user's options, and returns them as a Layer."""
     check_comm_mode_type(comm_mode)
     if operator.has_ranks:
         reduce.axis_size(axis_name)
@@ -77,15 +102,6 @@ def make_layer(
     if target is not None and comm_mode is not None and not operator.has_ranks:
         _check_comm_mode_exists(target, comm_mode)
     return Layer(as_recipe(recipe), target, comm_mode, operator, axis_name)
-
-
-def _check_comm_mode_exists(target: str, comm_mode: str) -> None:
-    """On one card a comm mode has no effect, but a misspelt one is still refused."""
-    modes = get_target(target).operators[QUANT_MATMUL.name].comm_modes
-    if all(comm_mode not in mode.names for mode in modes):
-        names = one_of(repr(mode.names[0]) for mode in modes)
-        violation = Violation("comm_mode", f"comm_mode cannot be {comm_mode!r}; use {names}.")
-        raise refusal(target, QUANT_MATMUL.name, violation)
 
 
 def product(
@@ -97,31 +113,80 @@ def product(
     x_static: Static | None = None,
     w_static: Static | None = None,
 ) -> jax.Array:
-    """`(m, k) @ (k, n)`, rounded to `output_dtype` but held in float32, as is its gradient.
+    """Computes `(m, k) @ (k, n)`, rounded to `output_dtype`.
 
-    A QuantizedArray `w` must have its true contracted axis.
+    The result and its gradient are held in float32. If `w` is a QuantizedArray, `w.axis` must be
+    the axis that is contracted.
     """
     recipe = layer.recipe
     x, w, x_static, w_static = exact.opaque((x, w, x_static, w_static))
     x_key, w_key, *backward_keys = noise_keys(layer, key)
     if layer.operator.moves_rows and layer.target and reduce.axis_size(layer.axis_name) == 1:
         layer = layer._replace(operator=QUANT_MATMUL)  # Nothing is sent, so any chip takes it.
-    left = factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
-    right = factor("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
+    left = quantize_operand("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+    right = quantize_operand("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
     plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.operator.gathers and not plan.gathers_x1_scale:
-        x_static = Static(_scale_of_all_ranks(layer, inputs, x_static))
-        left = factor("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+        x_static = Static(_largest_scale_of_ranks(layer, inputs, x_static))
+        left = quantize_operand("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
         plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.simulated_ranks and plan.rank_sum.order is None:
         # This is psum_scatter's order on CPU devices. Under vmap it has another.
         plan = plan._replace(rank_sum=RankSum("ascending", from_zero=True))
     value = exact.widen(run_rank(plan, inputs, layer.axis_name))
-    return straight_through(value, _dense(layer, left, right, backward_keys))
+    return straight_through(value, _dense_product(layer, left, right, backward_keys))
+
+
+def product_on_simulated_ranks(
+    layer: Layer,
+    x: jax.Array,
+    w: jax.Array | QuantizedArray,
+    output_dtype: np.dtype,
+    key: jax.Array | None,
+    x_static: Static | None,
+) -> jax.Array:
+    """Like `product`, but splits k over simulated ranks, and joins their rows of the result."""
+    ranks, rows = layer.simulated_ranks, len(x)
+    assert ranks is not None
+    on_each_rank = layer._replace(operator=REDUCE_SCATTER, axis_name=_SIMULATED_AXIS)
+
+    def rank(x: jax.Array, w: jax.Array | QuantizedArray) -> jax.Array:
+        return product(on_each_rank, x, w, output_dtype, key, x_static)
+
+    padded = jnp.pad(x, ((0, -rows % ranks), (0, 0)))
+    shares = jax.vmap(rank, axis_name=_SIMULATED_AXIS)(
+        split_k(padded, ranks), split_k(w, ranks, axis=0)
+    )
+    return shares.reshape(len(padded), shares.shape[-1])[:rows]
+
+
+def quantize_operand(
+    name: str,
+    x: MaybeQuantized,
+    quantizer: Quantizer | None,
+    axis: int,
+    key: jax.Array | None,
+    static: Static | None,
+    zero_saturated: bool,
+) -> LayerOperand:
+    """Quantizes the argument `name` along `axis`, unless it is quantized already."""
+    if isinstance(x, QuantizedArray):
+        values = x.dequantize() if x.axis == axis else x.dequantize().T
+        return LayerOperand(lax.stop_gradient(x), values, values)
+    if quantizer is None:
+        return LayerOperand(lax.stop_gradient(x), exact.widen(x), x)
+    with renaming(scale=f"{name}_scale", zero_point=f"{name}_zero_point"):
+        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
+    return LayerOperand(stored, values, x)
+
+
+def key_per_matrix(stack: jax.Array, key: jax.Array | None) -> jax.Array | None:
+    """Splits `key` into one key for each matrix of a stack."""
+    return None if key is None else jax.random.split(key, len(stack))
 
 
 def noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
-    """Keys for x, w and the four operands of the backward products, all new on each rank."""
+    """Returns keys for x, w and the four backward operands. They differ on each rank."""
     quantizers = (layer.recipe.x, layer.recipe.w, layer.recipe.grad)
     if key is None or not any(q and q.rounding == "stochastic" for q in quantizers):
         return [None] * 6
@@ -130,10 +195,19 @@ def noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
     return list(jax.random.split(key, 6))
 
 
-def _scale_of_all_ranks(
+def _check_comm_mode_exists(target: str, comm_mode: str) -> None:
+    """Refuses an unknown comm mode, even on one card, where the mode has no effect."""
+    modes = get_target(target).operators[QUANT_MATMUL.name].comm_modes
+    if all(comm_mode not in mode.names for mode in modes):
+        names = one_of(repr(mode.names[0]) for mode in modes)
+        violation = Violation("comm_mode", f"comm_mode cannot be {comm_mode!r}; use {names}.")
+        raise refusal(target, QUANT_MATMUL.name, violation)
+
+
+def _largest_scale_of_ranks(
     layer: Layer, inputs: Inputs[jax.Array], static: Static | None
 ) -> jax.Array:
-    """The largest of the ranks' scales for x, so NaN or Inf on one rank reaches all of them.
+    """Returns the largest of the ranks' scales for x. NaN or Inf on one rank reaches all ranks.
 
     The chip applies each rank's own scale to the rows of all ranks, so they must agree on one.
     """
@@ -145,19 +219,21 @@ def _scale_of_all_ranks(
 
 
 def _plan(
-    layer: Layer, x: Factor, w: Factor, output_dtype: np.dtype
+    layer: Layer, x: LayerOperand, w: LayerOperand, output_dtype: np.dtype
 ) -> tuple[Plan, Inputs[jax.Array]]:
     ranks = reduce.axis_size(layer.axis_name) if layer.operator.has_ranks else None
     options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
     return plan_product(layer.operator, x.stored, w.stored, output_dtype, ranks, options)
 
 
-def _dense(layer: Layer, x: Factor, w: Factor, keys: list[jax.Array | None]) -> jax.Array:
-    """The product of the dequantized operands. Only its derivatives are ever computed."""
+def _dense_product(
+    layer: Layer, x: LayerOperand, w: LayerOperand, keys: list[jax.Array | None]
+) -> jax.Array:
+    """Multiplies the dequantized operands. Only the derivatives of the result are used."""
     if layer.operator.gathers:
         values = reduce.all_gather(x.values, layer.axis_name)
         original = reduce.all_gather(x.original, layer.axis_name)
-        # Under vmap a gathered array is one for all ranks. With a replicated w, their cotangents
+        # Under vmap all ranks share one gathered array. With a replicated w, the ranks' cotangents
         # would then be summed before they are quantized.
         x = x._replace(values=reduce.mark_varying(values, layer.axis_name), original=original)
     if layer.recipe.grad is None:
@@ -170,64 +246,64 @@ def _dense(layer: Layer, x: Factor, w: Factor, keys: list[jax.Array | None]) -> 
     return add_ranks(y, np.dtype(jnp.float32), RankSum(), layer.axis_name)
 
 
-Pair = tuple[jax.Array, jax.Array]
-Key = jax.Array | None
-
-_NO_FORWARD_MODE = (
-    "Recipe.grad quantizes the backward products, so it has no forward mode (jvp, jacfwd). "
-    "Use grad or vjp, or a recipe with grad=None."
-)
-
-
-class _Rest(NamedTuple):
-    """What the backward pass needs besides the operands: the two keys for g, and any groups."""
+class _BackwardInputs(NamedTuple):
+    """Further inputs of the backward pass: two keys for quantizing g, and the groups, if any."""
 
     keys: tuple[Key, Key]
     groups: jax.Array | None
 
 
-def _fits_both_axes(quantizer: Quantizer) -> bool:
-    """Whether the blocks are the same whichever axis is contracted, so one set of codes serves."""
-    return tiling_of(quantizer.granularity).same_on_both_axes
-
-
 def dot_with_quantized_gradients(
-    recipe: Recipe, x: Factor, w: Factor, keys: list[Key], groups: jax.Array | None = None
+    recipe: Recipe,
+    x: LayerOperand,
+    w: LayerOperand,
+    keys: list[Key],
+    groups: jax.Array | None = None,
 ) -> jax.Array:
-    """`x @ w` of the values, with quantized backward products. With `groups`, w holds experts."""
+    """Computes `x @ w` with a quantized backward pass. With `groups`, w is a stack of experts."""
     assert recipe.grad is not None
     x_along_m, w_along_n = x.values, w.values
-    if recipe.x is not None and not _fits_both_axes(recipe.x):
-        x_along_m = _along_m(x.original, recipe.x, keys[0], groups)
-    if recipe.w is not None and not _fits_both_axes(recipe.w):
-        w_along_n = _weights_along_n(w.original, recipe.w, keys[1])
+    if recipe.x is not None and not _same_blocks_on_both_axes(recipe.x):
+        x_along_m = _round_trip_along_m(x.original, recipe.x, keys[0], groups)
+    if recipe.w is not None and not _same_blocks_on_both_axes(recipe.w):
+        w_along_n = _round_trip_along_n(w.original, recipe.w, keys[1])
     a, b = refuse_forward_mode(x.values, w.values, message=_NO_FORWARD_MODE)
-    requantized, rest = (x_along_m, w_along_n), _Rest((keys[2], keys[3]), groups)
-    return _dot(recipe.grad, _vary_like(a, b, rest), _vary_like(b, a, rest), requantized, rest)
+    requantized, extra = (x_along_m, w_along_n), _BackwardInputs((keys[2], keys[3]), groups)
+    return _dot(recipe.grad, _vary_like(a, b, extra), _vary_like(b, a, extra), requantized, extra)
 
 
 def plain_dot(x: jax.Array, w: jax.Array, groups: jax.Array | None) -> jax.Array:
-    """The float32 product, of one weight or of each group's."""
+    """Computes `x @ w` in float32. With `groups`, each group of rows uses its expert's weight."""
     return float_dot(x, w) if groups is None else grouped.product(float_dot, x, w, groups)
 
 
-def _along_m(x: jax.Array, quantizer: Quantizer, key: Key, groups: jax.Array | None) -> jax.Array:
+def _same_blocks_on_both_axes(quantizer: Quantizer) -> bool:
+    """Whether the blocks do not depend on the contracted axis, so the codes can be reused."""
+    return tiling_of(quantizer.granularity).same_on_both_axes
+
+
+def _round_trip_along_m(
+    x: jax.Array, quantizer: Quantizer, key: Key, groups: jax.Array | None
+) -> jax.Array:
+    """Quantizes and dequantizes x or g with m as the contracted axis."""
     if groups is None:
         return round_trip(x, quantizer, -2, key)[1]
-    return round_trip_in_groups(x, quantizer, groups, key)
+    return _round_trip_in_groups(x, quantizer, groups, key)
 
 
-def _weights_along_n(w: jax.Array, quantizer: Quantizer, key: Key) -> jax.Array:
+def _round_trip_along_n(w: jax.Array, quantizer: Quantizer, key: Key) -> jax.Array:
+    """Quantizes and dequantizes a weight, or each expert, with n as the contracted axis."""
     if w.ndim == 2:
         return round_trip(w, quantizer, -1, key)[1]
-    return jax.vmap(_weights_along_n, (0, None, 0))(w, quantizer, keys_for(w, key))
+    return jax.vmap(_round_trip_along_n, (0, None, 0))(w, quantizer, key_per_matrix(w, key))
 
 
-def _vary_like(x: jax.Array, *others: jax.Array | _Rest) -> jax.Array:
-    """Marks `x` as varying over every mesh axis that one of `others` does.
+def _vary_like(x: jax.Array, *others: jax.Array | _BackwardInputs) -> jax.Array:
+    """Marks `x` as varying over every mesh axis that one of `others` varies over.
 
-    A custom derivative must keep its operand's type, so the sum of a replicated operand's gradient
-    over such an axis has to lie outside it. This puts it here, without knowing the axis's name.
+    A custom derivative must keep its operand's type. So the gradient of a replicated operand must
+    be summed over such an axis outside the custom derivative. This function makes JAX put the sum
+    here, and does not need the axis's name.
     """
     for other in jax.tree.leaves(others):
         if jax.dtypes.issubdtype(other.dtype, jax.dtypes.prng_key):
@@ -240,26 +316,30 @@ def _vary_like(x: jax.Array, *others: jax.Array | _Rest) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _dot(
-    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, rest: _Rest
+    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, extra: _BackwardInputs
 ) -> jax.Array:
     del quantizer, requantized
-    return plain_dot(x, w, rest.groups)
+    return plain_dot(x, w, extra.groups)
 
 
-def _forward(
-    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, rest: _Rest
-) -> tuple[jax.Array, tuple[Pair, _Rest]]:
+def _dot_forward(
+    quantizer: Quantizer, x: jax.Array, w: jax.Array, requantized: Pair, extra: _BackwardInputs
+) -> tuple[jax.Array, tuple[Pair, _BackwardInputs]]:
     del quantizer
-    return plain_dot(x, w, rest.groups), (requantized, rest)
+    return plain_dot(x, w, extra.groups), (requantized, extra)
 
 
-def _backward(
-    quantizer: Quantizer, saved: tuple[Pair, _Rest], g: jax.Array
+def _dot_backward(
+    quantizer: Quantizer, saved: tuple[Pair, _BackwardInputs], g: jax.Array
 ) -> tuple[jax.Array, jax.Array, None, None]:
     (x, w), (keys, groups) = saved
-    g = g if groups is None else without_spare_rows(g, groups)
+    g = g if groups is None else zero_unused_rows(g, groups)
     _, along_n = round_trip(g, quantizer, -1, keys[0])
-    along_m = along_n if _fits_both_axes(quantizer) else _along_m(g, quantizer, keys[1], groups)
+    along_m = (
+        along_n
+        if _same_blocks_on_both_axes(quantizer)
+        else _round_trip_along_m(g, quantizer, keys[1], groups)
+    )
     if groups is None:
         dw = float_dot(x.T, along_m)
     else:
@@ -267,67 +347,43 @@ def _backward(
     return plain_dot(along_n, w.mT, groups), dw, None, None
 
 
-_dot.defvjp(_forward, _backward)
+_dot.defvjp(_dot_forward, _dot_backward)
 
 
-def without_spare_rows(x: jax.Array, groups: jax.Array) -> jax.Array:
-    """Clears the rows past the last group, so that what they hold reaches no scale."""
+def zero_unused_rows(x: jax.Array, groups: jax.Array) -> jax.Array:
+    """Sets the rows after the last group to zero, so that they affect no scale."""
     row = jnp.arange(len(x), dtype=groups.dtype)[:, None]
     return jnp.where(row < groups[:, 1].sum(dtype=groups.dtype), x, 0)
 
 
-def round_trip_in_groups(
+def _round_trip_in_groups(
     x: jax.Array, quantizer: Quantizer, groups: jax.Array, key: jax.Array | None
 ) -> jax.Array:
-    """The values of each group of rows, quantized by itself along the rows."""
+    """Quantizes and dequantizes each group of rows separately, along the row axis."""
     sizes = jnp.maximum(groups[:, 1], 0)
-    spare = len(x) - sizes.sum(dtype=sizes.dtype)
-    sizes = jnp.append(sizes, spare)  # The spare rows are one more group.
+    unused = len(x) - sizes.sum(dtype=sizes.dtype)
+    sizes = jnp.append(sizes, unused)  # The unused rows form one more group.
     group = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(x))
     block = tiling_of(quantizer.granularity).block[1]
     if block is None:
         static = _scales_of_groups(lax.stop_gradient(x), quantizer, group, len(sizes))
-        each_by_itself = dataclasses.replace(quantizer, granularity=(1, 1))
-        return round_trip(x, each_by_itself, -2, key, static)[1]
-    # Zero rows change no scale. Enough of them go between the groups that each starts a block.
-    gaps = -sizes % block
-    place = jnp.arange(len(x), dtype=gaps.dtype) + (jnp.cumsum(gaps) - gaps)[group]
+        per_element = dataclasses.replace(quantizer, granularity=(1, 1))
+        return round_trip(x, per_element, -2, key, static)[1]
+    # Insert zero rows, which change no scale, so that each group starts at a block boundary.
+    padding = -sizes % block
+    position = jnp.arange(len(x), dtype=padding.dtype) + (jnp.cumsum(padding) - padding)[group]
     height = len(x) + len(groups) * (block - 1)
-    spread_out = jnp.zeros_like(x, shape=(height, x.shape[1])).at[place].set(x)
-    return round_trip(spread_out, quantizer, -2, key)[1][place]
+    aligned = jnp.zeros_like(x, shape=(height, x.shape[1])).at[position].set(x)
+    return round_trip(aligned, quantizer, -2, key)[1][position]
 
 
 def _scales_of_groups(x: jax.Array, quantizer: Quantizer, group: jax.Array, count: int) -> Static:
-    """For each element, the scale of its column within its group."""
-    ends = [
-        end(exact.widen(x), group, count, indices_are_sorted=True)
-        for end in (jax.ops.segment_min, jax.ops.segment_max)
+    """Returns, for each element, the scale of its column within its group."""
+    extremes = [
+        segment_reduce(exact.widen(x), group, count, indices_are_sorted=True)
+        for segment_reduce in (jax.ops.segment_min, jax.ops.segment_max)
     ]
-    # A column's least and greatest values have the scale that the whole column has.
+    # Quantizing only a column's minimum and maximum gives the scale of the whole column.
     plain = dataclasses.replace(quantizer, rounding=None)
-    q = quantize_checked(jnp.stack(ends), plain, -3, None, None)
+    q = quantize_checked(jnp.stack(extremes), plain, -3, None, None)
     return jax.tree.map(lambda leaf: leaf[0][group], Static(q.scale, q.zero_point))
-
-
-_AXIS = "ascendjax_simulated_rank"
-
-
-def product_on_simulated_ranks(
-    layer: Layer,
-    x: jax.Array,
-    w: jax.Array | QuantizedArray,
-    output_dtype: np.dtype,
-    key: jax.Array | None,
-    x_static: Static | None,
-) -> jax.Array:
-    """`product`, with k shared by `layer.simulated_ranks` ranks and their rows joined again."""
-    ranks, rows = layer.simulated_ranks, len(x)
-    assert ranks is not None
-    on_each_rank = layer._replace(operator=REDUCE_SCATTER, axis_name=_AXIS)
-
-    def rank(x: jax.Array, w: jax.Array | QuantizedArray) -> jax.Array:
-        return product(on_each_rank, x, w, output_dtype, key, x_static)
-
-    padded = jnp.pad(x, ((0, -rows % ranks), (0, 0)))
-    shares = jax.vmap(rank, axis_name=_AXIS)(split_k(padded, ranks), split_k(w, ranks, axis=0))
-    return shares.reshape(len(padded), shares.shape[-1])[:rows]

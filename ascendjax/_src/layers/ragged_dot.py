@@ -1,6 +1,7 @@
-"""A quantized stand-in for `lax.ragged_dot`.
+"""A quantized replacement for `lax.ragged_dot`, for mixture-of-experts layers.
 
-The grouped product: each expert's rows of x times that expert's weights.
+`layer_ragged_dot` checks the arguments. `_grouped_product` then multiplies each expert's rows of x
+by that expert's weight.
 """
 
 import dataclasses
@@ -21,9 +22,17 @@ from ascendjax._src.gradients import straight_through
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.layers import product
 from ascendjax._src.layers.dot_general import OutSharding, as_stack, weight_stack
-from ascendjax._src.layers.product import Layer, make_layer, noise_keys, without_spare_rows
+from ascendjax._src.layers.product import (
+    Layer,
+    LayerOperand,
+    key_per_matrix,
+    make_layer,
+    noise_keys,
+    quantize_operand,
+    zero_unused_rows,
+)
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
-from ascendjax._src.layers.storage import Factor, MaybeQuantized, factor, keys_for, plan_product
+from ascendjax._src.layers.storage import MaybeQuantized, plan_product
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.ops.call import Keywords
 from ascendjax._src.ops.group_list import read_groups
@@ -48,7 +57,7 @@ def ragged_dot_with(
     Args:
         recipe: a Recipe, or a preset's name.
         target: "A2", "A3" or "950", for what that chip refuses and where its product rounds.
-        comm_mode: one of the chip's. It has no effect, as nothing is sent.
+        comm_mode: one of the chip's communication modes. It has no effect, as nothing is sent.
 
     Examples:
         >>> x, w = jnp.ones((4, 32)), jnp.stack([jnp.ones((32, 1)), jnp.full((32, 1), 17.0)])
@@ -60,7 +69,7 @@ def ragged_dot_with(
 
 @dataclasses.dataclass(frozen=True)
 class _RaggedDot:
-    """Equal recipes give equal functions, so a module that holds one is not traced again."""
+    """A callable that compares by value, so a module that holds an equal one is not retraced."""
 
     layer: Layer
 
@@ -83,11 +92,12 @@ class _RaggedDot:
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
-def _rows_and_columns(arguments: Mapping[str, Any]) -> Splits:
+def _output_splits(arguments: Mapping[str, Any]) -> Splits:
+    """Returns the sharding of the result: that of x's rows and of w's columns."""
     return (splits_of(arguments["lhs"]) or [()])[:1] + splits_of(arguments["rhs"])[2:]
 
 
-@on_any_mesh(_rows_and_columns)
+@on_any_mesh(_output_splits)
 def layer_ragged_dot(
     layer: Layer,
     dtype: DTypeLike | None,
@@ -97,7 +107,7 @@ def layer_ragged_dot(
     key: jax.Array | None,
     x_static: Static | None = None,
 ) -> jax.Array:
-    """A `ragged_dot` by a layer. `x_static` holds one number for all of lhs."""
+    """Computes a `ragged_dot` with a layer. `x_static` holds one scale for all of lhs."""
     x = as_array(lhs, "x")
     w = rhs if isinstance(rhs, QuantizedArray) else as_array(rhs, "w")
     if len(x.shape) != 2 or len(w.shape) != 3 or x.shape[1] != w.shape[1] or not w.shape[0]:
@@ -124,7 +134,7 @@ def layer_ragged_dot(
 
 
 def _lax_result_type(x: np.dtype, w: np.dtype, preferred: DTypeLike | None) -> np.dtype:
-    """lax has its own rule for mixed operands: float16 by bfloat16 is bfloat16."""
+    """Returns the dtype that lax gives. For example, float16 by bfloat16 gives bfloat16."""
     shape = jax.ShapeDtypeStruct
     ragged_dot = functools.partial(lax.ragged_dot, preferred_element_type=preferred)
     try:
@@ -147,10 +157,10 @@ def _ragged_dot(
     stack = weight_stack(w, (0,), (1,), (2,))
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
     rows = as_stack(x, (0,), (1,))
-    return grouped_product(layer, rows, stack, groups, output_dtype, key, x_static).astype(dtype)
+    return _grouped_product(layer, rows, stack, groups, output_dtype, key, x_static).astype(dtype)
 
 
-def grouped_product(
+def _grouped_product(
     layer: Layer,
     x: jax.Array,
     w: MaybeQuantized,
@@ -159,17 +169,17 @@ def grouped_product(
     key: jax.Array | None,
     x_static: Static | None,
 ) -> jax.Array:
-    """As `product`, for w `(E, k, n)` and the groups of `read_groups`, in the experts' order."""
+    """Like `product`, for w `(E, k, n)`. `groups` comes from `read_groups`, in expert order."""
     recipe = layer.recipe
     x, w, x_static = exact.opaque((x, w, x_static))
     x_key, w_key, *backward_keys = noise_keys(layer, key)
-    rows = without_spare_rows(x, groups)
-    left = factor("x", rows, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+    rows = zero_unused_rows(x, groups)
+    left = quantize_operand("x", rows, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
 
-    def expert(w: MaybeQuantized, key: jax.Array | None) -> Factor:
-        return factor("w", w, recipe.w, -2, key, None, recipe.zero_saturated)
+    def expert(w: MaybeQuantized, key: jax.Array | None) -> LayerOperand:
+        return quantize_operand("w", w, recipe.w, -2, key, None, recipe.zero_saturated)
 
-    right = jax.vmap(expert)(w, keys_for(groups, w_key))
+    right = jax.vmap(expert)(w, key_per_matrix(groups, w_key))
     options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
     options |= {"group_list": groups[:, 1], "group_list_type": "sizes"}
     plan, inputs = plan_product(GROUPED, left.stored, right.stored, output_dtype, None, options)

@@ -1,4 +1,4 @@
-"""Which operands of a layer are quantized, and how."""
+"""`Recipe`, which says how a layer quantizes its operands, and the table of preset recipes."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ class Recipe:
 
     Attributes:
         x: the activations' quantizer, or None to leave them as they are.
-        w: the same for the weights.
+        w: the weights' quantizer, or None to leave them as they are.
         grad: the output gradient's quantizer. With one, both backward products are quantized, and
             only reverse mode works. With None they are float32 products of the forward operands.
         zero_saturated: whether a value that the cast clipped gets a zero gradient, in place of a
@@ -46,7 +46,7 @@ class Recipe:
 
     @classmethod
     def preset(cls, name: str) -> "Recipe":
-        """The recipe that a name stands for, to read or to vary with `dataclasses.replace`.
+        """Returns the preset recipe with this name. Use `dataclasses.replace` to vary it.
 
         Args:
             name: "int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8" (also "mixfp8"),
@@ -66,12 +66,12 @@ class Recipe:
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:
-    """A Recipe, from itself or from a preset's name."""
+    """Returns `recipe` itself, or the preset that it names."""
     return recipe if isinstance(recipe, Recipe) else Recipe.preset(recipe)
 
 
 def check_fits_recipe(w: QuantizedArray, wanted: Quantizer | None, argument: str) -> None:
-    """Refuses quantized weights that are not of the format and granularity of a recipe's w."""
+    """Refuses quantized weights whose format or granularity differs from that of `wanted`."""
     check_intact(w, argument)
     found = w.quantizer.format, w.quantizer.granularity
     if wanted is not None and found != (wanted.format, wanted.granularity):
@@ -82,20 +82,20 @@ def check_fits_recipe(w: QuantizedArray, wanted: Quantizer | None, argument: str
         )
 
 
-def _both(quantizer: Quantizer) -> Recipe:
+def _same_for_x_and_w(quantizer: Quantizer) -> Recipe:
     return Recipe(quantizer, quantizer)
 
 
 _E4M3 = "float8_e4m3fn"
 PRESETS = {
-    "int8": _both(Quantizer("int8", "channel")),
-    "fp8": _both(Quantizer(_E4M3, "tensor")),
-    # 15 is the top of HiFloat8's binades with 3 mantissa bits; docs/model-study.md tries others.
-    "hifloat8": _both(Quantizer("hifloat8", "tensor", dst_type_max=15)),
-    "fp8_block": _both(Quantizer(_E4M3, (128, 128))),
+    "int8": _same_for_x_and_w(Quantizer("int8", "channel")),
+    "fp8": _same_for_x_and_w(Quantizer(_E4M3, "tensor")),
+    # 15 is the largest HiFloat8 value with 3 mantissa bits. docs/model-study.md compares others.
+    "hifloat8": _same_for_x_and_w(Quantizer("hifloat8", "tensor", dst_type_max=15)),
+    "fp8_block": _same_for_x_and_w(Quantizer(_E4M3, (128, 128))),
     "fp8_deepseek": Recipe(Quantizer(_E4M3, (1, 128)), Quantizer(_E4M3, (128, 128))),
-    "mxfp8": _both(Quantizer(_E4M3, "mx")),
-    "mxfp4": _both(Quantizer("float4_e2m1fn", "mx")),
+    "mxfp8": _same_for_x_and_w(Quantizer(_E4M3, "mx")),
+    "mxfp4": _same_for_x_and_w(Quantizer("float4_e2m1fn", "mx")),
     "w8a16": Recipe(None, Quantizer("int8", "channel")),
     "w4a16": Recipe(None, Quantizer("int4", (1, 128))),
     "w4a8_mx": Recipe(Quantizer(_E4M3, "mx"), Quantizer("float4_e2m1fn", "mx")),

@@ -1,35 +1,42 @@
-"""Stores a layer's quantized operands in a way that its operator takes, and plans the call.
+"""Converts a layer's quantized operands to a form that its operator accepts, and plans the call.
 
-x or w on its way through a layer: codes for the operator, and values for the gradient.
+`plan_product` is the entry point. For a chip it tries the conversions that are listed in
+`_candidates_on_chip`, in that order. The helpers that build a call's arguments are last.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.errors import AscendError, renaming
+from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.codecs import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
-from ascendjax._src.quantization.array import QuantizedArray, Static, whole_array
-from ascendjax._src.quantization.quantize import round_trip
-from ascendjax._src.quantization.quantizer import Quantizer
+from ascendjax._src.quantization.array import QuantizedArray, whole_array
 from ascendjax._src.quantization.tiling import PER_LINE, Tiling, tiling_of
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 MaybeQuantized = jax.Array | QuantizedArray
 
 
-class _Way(NamedTuple):
-    """One spelling of the product, as an operator's arguments."""
+class _Product(NamedTuple):
+    """The product that a layer wants to compute."""
+
+    operator: Operator
+    x: MaybeQuantized
+    w: MaybeQuantized
+    output_dtype: np.dtype
+
+
+class _Candidate(NamedTuple):
+    """An operator, and arguments with which it would compute the product."""
 
     operator: Operator
     x1: MaybeQuantized
@@ -45,107 +52,194 @@ def plan_product(
     ranks: int | None,
     options: Keywords,
 ) -> tuple[Plan, Inputs[jax.Array]]:
-    """Plans the first way that is taken. If none is, raises the refusal of the first."""
-    target, refusals = options.get("target"), []
+    """Tries each conversion of the operands, and plans the first call that the chip accepts.
+
+    If the chip accepts none, this raises its error for the first.
+    """
+    target, errors = options.get("target"), []
     if target is None:
-        ways = iter([_published_way(operator, x, w)])
+        candidates = iter([_candidate_without_target(operator, x, w)])
     else:
-        ways = _chips_ways(operator, x, w, output_dtype, target)
-    for way in ways:
-        keywords = options | way.keywords
+        candidates = _candidates_on_chip(_Product(operator, x, w, output_dtype), target)
+    for candidate in candidates:
+        keywords = options | candidate.keywords
         keywords["output_dtype"] = output_dtype
-        if target is not None and not way.operator.has_comm_mode:
+        if target is not None and not candidate.operator.has_comm_mode:
             keywords["comm_mode"] = None
         try:
-            return plan_call(way.operator, way.x1, way.x2, ranks=ranks, **keywords)
+            return plan_call(
+                candidate.operator, candidate.x1, candidate.x2, ranks=ranks, **keywords
+            )
         except AscendError as error:
-            refusals.append(error)
-    names = "In a layer, x1 is x with its batch axes merged, x2 is w, and output_dtype is x's."
-    if output_dtype == np.float32 and "output_dtype" in str(refusals[0]):
-        names += " So cast x, or a model's activations, to bfloat16 or float16."
-    raise AscendError(f"{refusals[0]} {names}", refusals[0].status)
+            errors.append(error)
+    hint = "In a layer, x1 is x with its batch axes merged, x2 is w, and output_dtype is x's."
+    if target is not None and output_dtype == np.float32:
+        hint += (
+            " If the chip cannot give float32, cast x, or a model's activations, to bfloat16 or "
+            "float16."
+        )
+    raise AscendError(f"{errors[0]} {hint}", errors[0].status)
 
 
-def _published_way(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Way:
-    """With no chip to follow, every recipe has a way."""
+def _candidates_on_chip(product: _Product, target: str) -> Iterator[_Candidate]:
+    """Yields the result of each conversion that applies, in order of preference.
+
+    A conversion returns None for a product that it does not apply to. The manual has the same
+    conversions in a table, in docs/training.md under "Under a target".
+    """
+    conversions: list[Callable[[_Product], _Candidate | None]]
+    if _has_zero_point(product.x):
+        if not (product.operator.takes_int32 and _can_fold(product.x, product.w)):
+            raise _zero_point_error(product.operator, target)
+        conversions = [_zero_point_as_bias, _zero_point_as_bias_with_narrow_scale]
+    else:
+        conversions = [
+            _no_conversion,
+            _weight_only_scales_in_x_dtype,
+            _transposed_mx_weight,
+            _scale_per_token_and_channel,
+            _bfloat16_weight_scales,
+            _as_quant_matmul,
+        ]
+    for convert in conversions:
+        candidate = convert(product)
+        if candidate is not None:
+            yield candidate
+
+
+def _zero_point_as_bias(product: _Product) -> _Candidate:
+    """Folds x's zero point into an int32 bias, with `x_scale * w_scale` in float32."""
+    operator, x, w, _ = product
+    assert isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)
+    return _fold_zero_point(operator, x, w)
+
+
+def _zero_point_as_bias_with_narrow_scale(product: _Product) -> _Candidate:
+    """Folds x's zero point, with the scale in bfloat16 or truncated to a scale word's 19 bits."""
+    candidate = _zero_point_as_bias(product)
+    scale = candidate.keywords["x2_scale"]
+    assert isinstance(scale, jax.Array)
+    if product.output_dtype == jnp.bfloat16:
+        return _with_keywords(candidate, x2_scale=scale.astype(jnp.bfloat16))
+    return _with_keywords(candidate, x2_scale=exact.to_bits(scale))
+
+
+def _no_conversion(product: _Product) -> _Candidate | None:
+    """Passes the operands unchanged, except for integer weight-only quantization."""
+    if _is_integer_weight_only(product):
+        return None
+    return _unconverted(product.operator, product.x, product.w)
+
+
+def _weight_only_scales_in_x_dtype(product: _Product) -> _Candidate | None:
+    """Rounds the scales and zero points of integer weights to x's dtype, as the chips require."""
+    if not _is_integer_weight_only(product):
+        return None
+    operator, x, w, _ = product
+    assert not isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)
+    _, group_size = _tiling(w).block
+    if group_size is None or group_size >= w.shape[w.axis]:
+        # The chips treat a single group along k as per-channel quantization.
+        return _with_explicit_scales(operator, x, _broadcast_scales(w), x.dtype)
+    return _with_keywords(_with_explicit_scales(operator, x, w, x.dtype), group_size=group_size)
+
+
+def _transposed_mx_weight(product: _Product) -> _Candidate | None:
+    """Transposes MX weights, for a chip that accepts only `(n, k)`."""
+    operator, x, w, _ = product
+    if not (isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)):
+        return None
+    if not (operator.has_1d_scales and _tiling(w).powers_of_two):
+        return None
+    return _unconverted(operator, x, w.T)
+
+
+def _scale_per_token_and_channel(product: _Product) -> _Candidate | None:
+    """Repeats a per-tensor scale for each token or channel, for a chip that takes no single one."""
+    operator, x, w, _ = product
+    if not (isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)):
+        return None
+    if not operator.has_1d_scales or _tiling(w).varies_along_k or _has_zero_point(w):
+        return None
+    return _unconverted(operator, _broadcast_scales(x), _broadcast_scales(w))
+
+
+def _bfloat16_weight_scales(product: _Product) -> _Candidate | None:
+    """Rounds w's per-channel scales to bfloat16, for a bfloat16 result."""
+    if product.output_dtype != jnp.bfloat16:
+        return None
+    repeated = _scale_per_token_and_channel(product)
+    if repeated is None:
+        return None
+    assert isinstance(repeated.x2, QuantizedArray)
+    return _with_explicit_scales(product.operator, repeated.x1, repeated.x2, product.output_dtype)
+
+
+def _as_quant_matmul(product: _Product) -> _Candidate | None:
+    """Uses the matmul of the fused operator, for a product that the one-card matmul refuses.
+
+    A2 and A3 need this for an int8 weight with more than 65535 columns, such as a vocabulary head.
+    """
+    if product.operator is not MATMUL:
+        return None
+    return _unconverted(QUANT_MATMUL, product.x, product.w)
+
+
+def _candidate_without_target(
+    operator: Operator, x: MaybeQuantized, w: MaybeQuantized
+) -> _Candidate:
+    """Returns the one candidate for `target=None`, where every recipe can be computed."""
     if isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray):
         if operator.takes_int32 and _can_fold(x, w):
-            return _folded_at_any_scale(operator, x, w)
+            return _fold_zero_point_without_underflow(operator, x, w)
     elif operator.takes_weight_only and _has_zero_point(w):
-        return _as_they_are(operator, x, w)
-    # This row multiplies the two scales first, as a folded zero point does.
+        return _unconverted(operator, x, w)
+    # quant_matmul multiplies the two scales first, as a product with a folded zero point does.
     operator = QUANT_MATMUL if operator is MATMUL else operator
     if isinstance(w, QuantizedArray) and _has_zero_point(w):
         w = (w if w.axis == -2 else w.T).dequantize()
     if not isinstance(x, QuantizedArray) or x.zero_point is None:
-        return _as_they_are(operator, x, w)
+        return _unconverted(operator, x, w)
     if _tiling(x).varies_along_k:
-        return _as_they_are(operator, x.dequantize(), w)
+        return _unconverted(operator, x.dequantize(), w)
     shifted = element_values(x.codes, x.quantizer.format) - x.zero_point.reshape(-1, 1)
-    return _with(_as_they_are(operator, shifted, w), x1_scale=x.scale)
+    return _with_keywords(_unconverted(operator, shifted, w), x1_scale=x.scale)
 
 
-def _chips_ways(
-    operator: Operator, x: MaybeQuantized, w: MaybeQuantized, output_dtype: np.dtype, target: str
-) -> Iterator[_Way]:
-    """The ways to try, those that lose nothing first."""
-    if isinstance(x, QuantizedArray) and _has_zero_point(x):
-        if not (operator.takes_int32 and isinstance(w, QuantizedArray) and _can_fold(x, w)):
-            raise _cannot_fold(operator, target)
-        yield from _with_narrower_scales(_folded(operator, x, w), output_dtype)
-        return
-    if not isinstance(w, QuantizedArray):
-        yield _as_they_are(operator, x, w)
-    elif not isinstance(x, QuantizedArray):
-        yield (_weight_only if operator.takes_weight_only else _as_they_are)(operator, x, w)
-    elif not operator.has_1d_scales:
-        yield _as_they_are(operator, x, w)
-    else:
-        yield _as_they_are(operator, x, w)
-        if _tiling(w).powers_of_two:
-            yield _as_they_are(operator, x, w.T)
-        elif not _tiling(w).varies_along_k and not _has_zero_point(w):
-            per_line = _as_they_are(operator, _per_line(x), _per_line(w))
-            yield per_line
-            if output_dtype == jnp.bfloat16:
-                yield _spelled_out(operator, per_line.x1, _per_line(w), output_dtype)
-    if operator is MATMUL:
-        yield _as_they_are(QUANT_MATMUL, x, w)  # What only the fused operator's kernels take.
+def _is_integer_weight_only(product: _Product) -> bool:
+    """Whether x is float, and w has integer codes with a granularity for weight-only calls."""
+    operator, x, w, _ = product
+    if isinstance(x, QuantizedArray) or not isinstance(w, QuantizedArray):
+        return False
+    is_integer = FORMATS[w.quantizer.format].kind == "int"
+    return operator.takes_weight_only and is_integer and _tiling(w).block[0] in (None, 1)
 
 
-def _as_they_are(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Way:
-    return _Way(operator, x, w, {"transpose_x2": isinstance(w, QuantizedArray) and w.axis == -1})
+def _unconverted(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Candidate:
+    return _Candidate(
+        operator, x, w, {"transpose_x2": isinstance(w, QuantizedArray) and w.axis == -1}
+    )
 
 
-def _with(way: _Way, **keywords: Unpack[Keywords]) -> _Way:
-    return way._replace(keywords={**way.keywords, **keywords})
+def _with_keywords(candidate: _Candidate, **keywords: Unpack[Keywords]) -> _Candidate:
+    return candidate._replace(keywords={**candidate.keywords, **keywords})
 
 
-def _spelled_out(
+def _with_explicit_scales(
     operator: Operator, x: MaybeQuantized, w: QuantizedArray, scale_dtype: np.dtype
-) -> _Way:
-    """w as its codes, with its scale and its offset rounded to `scale_dtype`."""
+) -> _Candidate:
+    """Passes w as codes, with its scale and its offset as arguments in `scale_dtype`."""
     scale, offset = w.scale, None if w.zero_point is None else -w.zero_point
     if _tiling(w) == PER_LINE:
         scale, offset = jax.tree.map(lambda leaf: leaf.squeeze(w.axis), (scale, offset))
     scale, offset = jax.tree.map(lambda leaf: leaf.astype(scale_dtype), (scale, offset))
     keywords: Keywords = {"x2_scale": scale, "x2_offset": offset, "x2_dtype": w.quantizer.format}
     codes = codes_from_bytes(w.codes, FORMATS[w.quantizer.format])
-    return _Way(operator, x, codes, {**keywords, "transpose_x2": w.axis == -1})
+    return _Candidate(operator, x, codes, {**keywords, "transpose_x2": w.axis == -1})
 
 
-def _weight_only(operator: Operator, x: jax.Array, w: QuantizedArray) -> _Way:
-    """The chips take integer weights with scales in x's dtype, and count one group as none."""
-    kept, group = _tiling(w).block
-    if FORMATS[w.quantizer.format].kind != "int" or kept not in (None, 1):
-        return _as_they_are(operator, x, w)
-    if group is None or group >= w.shape[w.axis]:
-        return _spelled_out(operator, x, _per_line(w), x.dtype)
-    return _with(_spelled_out(operator, x, w, x.dtype), group_size=group)
-
-
-def _per_line(q: QuantizedArray) -> QuantizedArray:
-    """The same values with a scale for each line, if no scale of `q` varies along k."""
+def _broadcast_scales(q: QuantizedArray) -> QuantizedArray:
+    """Gives `q` one scale per token or channel. Scales of smaller or 2-D blocks are kept."""
     tiling, shape = _tiling(q), PER_LINE.grid_shape(q.shape, q.axis)
     if tiling.block[0] not in (None, 1) or tiling.grid_shape(q.shape, q.axis)[q.axis] > 1:
         return q
@@ -157,46 +251,44 @@ def _per_line(q: QuantizedArray) -> QuantizedArray:
     return whole_array(q.codes, scale, quantizer, q.axis, zero_point)
 
 
-def _can_fold(x: QuantizedArray, w: QuantizedArray) -> bool:
-    """Whether x has one zero point, which an `(n,)` int32 bias can undo."""
+def _can_fold(x: MaybeQuantized, w: MaybeQuantized) -> bool:
+    """Whether x has a single zero point, which an `(n,)` int32 bias can compensate."""
+    if not (isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)):
+        return False
     are_int8 = x.quantizer.format == w.quantizer.format == "int8"
-    w_fits = not _has_zero_point(w) and not _tiling(w).varies_along_k
-    return _has_zero_point(x) and _tiling(x).per_tensor and are_int8 and w_fits
+    w_is_supported = not _has_zero_point(w) and not _tiling(w).varies_along_k
+    return _has_zero_point(x) and _tiling(x).per_tensor and are_int8 and w_is_supported
 
 
-def _folded(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Way:
-    """A static W8A8 layer, as a checkpoint holds it: a scale and an int32 bias for each column."""
+def _fold_zero_point(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Candidate:
+    """Returns a static W8A8 call as checkpoints store it: a scale and int32 bias per column."""
     assert x.zero_point is not None
     zero_point = x.zero_point.reshape(())
     sums = w.codes.view(jnp.int8).sum(axis=w.axis, dtype=jnp.int32)
     whole = jnp.rint(zero_point)
     fraction = jnp.rint((zero_point - whole) * sums.astype(jnp.float32))
     bias = -(whole.astype(jnp.int32) * sums + fraction.astype(jnp.int32))
-    scale = exact.pin(_per_line(w).scale.squeeze(w.axis) * x.scale.reshape(()))
-    # A zero point that is NaN, or so far out that the int32 sum could wrap, shows as NaN.
+    scale = exact.pin(_broadcast_scales(w).scale.squeeze(w.axis) * x.scale.reshape(()))
+    # The result is NaN if the zero point is NaN, or so large that the int32 sum could overflow.
     largest_sum = jnp.abs(zero_point) * jnp.abs(sums.astype(jnp.float32)) + 128.0**2 * x.k
     scale = jnp.where(largest_sum < 2.0**31, scale, exact.NAN)
-    return _with(_spelled_out(operator, x.codes, w, scale.dtype), x2_scale=scale, bias=bias)
+    return _with_keywords(
+        _with_explicit_scales(operator, x.codes, w, scale.dtype), x2_scale=scale, bias=bias
+    )
 
 
-def _folded_at_any_scale(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Way:
-    """`_folded`, where a power of two stays apart if a product of the scales would underflow."""
+def _fold_zero_point_without_underflow(
+    operator: Operator, x: QuantizedArray, w: QuantizedArray
+) -> _Candidate:
+    """Like `_fold_zero_point`, but applies a power of two separately if the scales underflow."""
     underflows = ((w.scale * x.scale.reshape(()) == 0) & (w.scale != 0)).any()
-    shift = jnp.where(underflows, np.float32(2**32), np.float32(1))  # An int32 sum is less.
+    # An int32 sum is less than 2**32, so this shift is enough.
+    shift = jnp.where(underflows, np.float32(2**32), np.float32(1))
     shifted = dataclasses.replace(x, scale=exact.pin(x.scale * shift))
-    return _with(_folded(operator, shifted, w), x1_scale=1 / shift.reshape(1))
+    return _with_keywords(_fold_zero_point(operator, shifted, w), x1_scale=1 / shift.reshape(1))
 
 
-def _with_narrower_scales(way: _Way, output_dtype: np.dtype) -> Iterator[_Way]:
-    """Scales that stand alone: in float32, then in bfloat16 or cut to the 19 bits of a word."""
-    scale = way.keywords["x2_scale"]
-    assert isinstance(scale, jax.Array)
-    yield way
-    narrow = scale.astype(output_dtype) if output_dtype == jnp.bfloat16 else exact.to_bits(scale)
-    yield _with(way, x2_scale=narrow)
-
-
-def _cannot_fold(operator: Operator, target: str) -> AscendError:
+def _zero_point_error(operator: Operator, target: str) -> AscendError:
     start = f"On {target}, x's zero point goes into an int32 bias"
     if not operator.takes_int32:
         fix = "Use linear, row_parallel_linear with scatter_axis=None, or target=None."
@@ -214,42 +306,3 @@ def _has_zero_point(x: MaybeQuantized) -> bool:
 
 def _tiling(q: QuantizedArray) -> Tiling:
     return tiling_of(q.quantizer.granularity)
-
-
-class Factor(NamedTuple):
-    """x as `(m, k)`, or w as `(k, n)`.
-
-    Attributes:
-        stored: what the operator takes. It has no gradient.
-        values: its float32 values, which carry the gradient.
-        original: the floats before quantization, for the backward products.
-    """
-
-    stored: MaybeQuantized
-    values: jax.Array
-    original: jax.Array
-
-
-def factor(
-    name: str,
-    x: MaybeQuantized,
-    quantizer: Quantizer | None,
-    axis: int,
-    key: jax.Array | None,
-    static: Static | None,
-    zero_saturated: bool,
-) -> Factor:
-    """Quantizes the argument `name` along `axis`, unless it is quantized already."""
-    if isinstance(x, QuantizedArray):
-        values = x.dequantize() if x.axis == axis else x.dequantize().T
-        return Factor(lax.stop_gradient(x), values, values)
-    if quantizer is None:
-        return Factor(lax.stop_gradient(x), exact.widen(x), x)
-    with renaming(scale=f"{name}_scale", zero_point=f"{name}_zero_point"):
-        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
-    return Factor(stored, values, x)
-
-
-def keys_for(stack: jax.Array, key: jax.Array | None) -> jax.Array | None:
-    """A key for each matrix of a stack."""
-    return None if key is None else jax.random.split(key, len(stack))

@@ -1,1 +1,1 @@
-"""Whole models: finding their products, and running them as layers."""
+"""Finds the matrix products of a whole model, and runs them as quantized layers."""

@@ -1,4 +1,7 @@
-"""Static scales for a model's activations, from the ranges that they take on sample batches."""
+"""`calibrate`: computes static scales for a model's activations from sample batches.
+
+It records the range of each product's input, and then converts each range to a scale.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -11,9 +14,9 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, warn
 from ascendjax._src.model.products import Rules, RuleTable, read_rules
-from ascendjax._src.model.quantize import Scales, activations, choose, layer_index
-from ascendjax._src.model.rewrite import Context, State, Values, bind, rewrite
-from ascendjax._src.model.tracing import Model, Position, Skeleton, split_arrays, trace
+from ascendjax._src.model.quantize import Scales, activations, choose_products, layer_index
+from ascendjax._src.model.rewrite import Context, Measurements, Values, bind, rewrite
+from ascendjax._src.model.tracing import Model, Position, TreeTemplate, split_arrays, trace
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
 
@@ -45,40 +48,46 @@ def calibrate(
     """
     quantizers: dict[str, Quantizer] = {}
     measure = jax.jit(
-        functools.partial(_reaches, fn, read_rules(rules), quantizers), static_argnums=0
+        functools.partial(_measure_ranges, fn, read_rules(rules), quantizers), static_argnums=0
     )
-    reaches: dict[str, np.ndarray] = {}
+    ranges: dict[str, np.ndarray] = {}
     for batch in batches:
         if not isinstance(batch, tuple):
             raise AscendError(
                 f"A batch is a {type(batch).__name__}; each is a tuple of fn's other arguments, "
                 "as in batches=[(x1,), (x2,)]."
             )
-        arrays, skeleton = split_arrays((params, batch))
-        for path, reach in jax.device_get(measure(skeleton, arrays)).items():
-            reaches[path] = np.maximum(reaches.get(path, reach), reach)
-    if not reaches:
+        arrays, template = split_arrays((params, batch))
+        for path, extent in jax.device_get(measure(template, arrays)).items():
+            ranges[path] = np.maximum(ranges.get(path, extent), extent)
+    if not ranges:
         raise AscendError("batches is empty; pass at least one tuple of fn's other arguments.")
-    entries = {path: _entry(path, reach, quantizers[path]) for path, reach in reaches.items()}
+    entries = {
+        path: _scales_for_range(path, extent, quantizers[path]) for path, extent in ranges.items()
+    }
     return {path: entry for path, entry in entries.items() if entry}
 
 
-def _reaches(
+def _measure_ranges(
     fn: Model,
     rules: RuleTable,
     quantizers: dict[str, Quantizer],
-    skeleton: Skeleton,
+    template: TreeTemplate,
     arrays: Values,
-) -> State:
-    """`(*layers, 2)` for each path: how far x goes below and above 0. It fills in `quantizers`."""
-    params, args = skeleton.filled(arrays)
+) -> Measurements:
+    """Runs one batch, and returns the range of x for each path, with shape `(*layers, 2)`.
+
+    It also stores each path's quantizer in `quantizers`.
+    """
+    params, args = template.with_arrays(arrays)
     traced = trace(fn, params, args, {})
     products, shapes = {}, dict[str, tuple[int, ...]]()
-    for position, (product, layer, _) in choose(traced, rules).items():
+    for position, (product, layer, _) in choose_products(traced, rules).items():
         if layer.recipe.x and layer.recipe.x.granularity in ("tensor", "channel"):
             products[position], quantizers[product.path] = product, layer.recipe.x
             if shapes.setdefault(product.path, product.layer_shape) != product.layer_shape:
-                shapes[product.path] = ()  # Its products lie in unlike scans, so one number serves.
+                # Products in scans of different lengths share this path, so it gets one scale.
+                shapes[product.path] = ()
     if not products:
         raise AscendError(
             "No rule quantizes x per tensor or per token, so there is nothing to calibrate. MX and "
@@ -86,43 +95,45 @@ def _reaches(
         )
 
     def record(
-        position: Position, operands: Values, context: Context, state: State
-    ) -> tuple[jax.Array, State]:
+        position: Position, operands: Values, context: Context, state: Measurements
+    ) -> tuple[jax.Array, Measurements]:
         product = products[position]
         index = layer_index(product, context) if shapes[product.path] else ()
-        reach = _reach(activations(product, operands))
-        state = state | {product.path: state[product.path].at[index].max(reach)}
+        extent = _range_of(activations(product, operands))
+        state = state | {product.path: state[product.path].at[index].max(extent)}
         return bind(product.eqn, operands)[0], state
 
     start = {path: jnp.zeros((*shape, 2), jnp.float32) for path, shape in shapes.items()}
     return rewrite(traced, products, record, traced.arrays, Context(None, {}, None), start)[1]
 
 
-def _reach(x: jax.Array) -> jax.Array:
+def _range_of(x: jax.Array) -> jax.Array:
+    """Returns `[-min(x), max(x)]` over all devices, or infinities if x holds NaN."""
     x = exact.widen(x)
     # A maximum over devices may drop a NaN, but keeps an infinity.
-    reach = jnp.where(jnp.isnan(x).any(), jnp.inf, jnp.stack([-x.min(), x.max()]))
+    extent = jnp.where(jnp.isnan(x).any(), jnp.inf, jnp.stack([-x.min(), x.max()]))
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    return lax.pmax(reach, axes) if axes else reach
+    return lax.pmax(extent, axes) if axes else extent
 
 
-def _entry(path: str, reach: np.ndarray, quantizer: Quantizer) -> dict[str, jax.Array]:
-    if not np.isfinite(reach).all():
+def _scales_for_range(path: str, extent: np.ndarray, quantizer: Quantizer) -> dict[str, jax.Array]:
+    """Returns one path's entry of the scales. It is empty if a range was not measured."""
+    if not np.isfinite(extent).all():
         raise AscendError(
             f"The input of {path!r} held NaN or Inf, which no scale fits. Calibrate on batches for "
             "which the unquantized model is finite."
         )
-    if not reach.any():
+    if not extent.any():
         warn(
             f"The product of {path!r} never ran, or only on zeros, so it gets no static scale and "
             "keeps computing its own. Add a batch that reaches it."
         )
         return {}
     # A layer that saw nothing takes the range of all the others, as a scale of 0 would erase it.
-    reach = np.where(reach.any(-1, keepdims=True), reach, reach.reshape(-1, 2).max(0))
+    extent = np.where(extent.any(-1, keepdims=True), extent, extent.reshape(-1, 2).max(0))
     if quantizer.symmetric:
-        entry = {"x_scale": quantizer.scale_for(reach.max(-1))}
+        entry = {"x_scale": quantizer.scale_for(extent.max(-1))}
     else:
-        scale, zero_point = quantizer.scale_and_zero_point_for(-reach[..., 0], reach[..., 1])
+        scale, zero_point = quantizer.scale_and_zero_point_for(-extent[..., 0], extent[..., 1])
         entry = {"x_scale": scale, "x_zero_point": zero_point}
     return Calibrated(range_name(quantizer), entry.items())

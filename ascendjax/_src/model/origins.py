@@ -1,4 +1,8 @@
-"""Whether a value of a model is a constant, a weight or an activation, one equation at a time."""
+"""Classifies each value of a model as a constant, a weight or an activation.
+
+An `Origin` says what a value depends on. `result_of` computes the origin of an equation's outputs
+from those of its inputs, and `products.py` applies it to a whole jaxpr.
+"""
 
 import enum
 import math
@@ -16,7 +20,7 @@ _SUMS = frozenset({"add", "add_any", "sub"})
 _ARITHMETIC = _SUMS | {"mul", "div", "rem", "pow", "max", "min", "clamp", "select_n"}
 _ELEMENTWISE = _ARITHMETIC | {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge"}
 # These move, repeat or cast the elements of their first operand.
-_COPIES = frozenset(
+_DATA_MOVEMENT = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "split", "pad"}
     | {"dynamic_slice", "gather", "convert_element_type", "stop_gradient", "copy", "name"}
     | {"device_put", "sharding_constraint", "reshard", "pvary", "all_gather"}
@@ -24,26 +28,28 @@ _COPIES = frozenset(
 
 
 class Role(enum.IntEnum):
-    """What a value depends on. One that may have either of two roles has the greater."""
+    """What a value depends on. A value that could have two roles gets the greater one."""
 
     CONSTANT = enum.auto()
-    WEIGHT = enum.auto()  # On params, and on no other argument.
-    INPUT = enum.auto()  # On another argument, before any layer or lookup.
-    SCALED_MATRIX = enum.auto()  # A matrix of params, changed elementwise by a scalar argument,
-    CHANGED_MATRIX = enum.auto()  # or by any other. Each may be a weight or an activation.
-    HIDDEN = enum.auto()  # On the result of a layer or a lookup.
+    WEIGHT = enum.auto()  # Depends on params, and on no other argument.
+    INPUT = enum.auto()  # Depends on another argument, and has passed no layer or lookup.
+    # These two are matrices of params that an argument changes elementwise. The user may mean
+    # them as weights or as activations.
+    SCALED_MATRIX = enum.auto()  # The argument is a scalar.
+    CHANGED_MATRIX = enum.auto()  # The argument is an array.
+    HIDDEN = enum.auto()  # Depends on the result of a layer or a lookup.
 
 
 class Origin(NamedTuple):
     """Where a value comes from.
 
     Attributes:
-        role: from INPUT on, it is an activation.
+        role: its role. INPUT and all greater roles are activations.
         leaves: the indices of the arrays of params that a weight or a changed matrix is made from.
-        scans: those in which it changes from step to step, with their lengths.
+        scans: the position and length of each scan in which it changes from step to step.
         is_one_hot: whether it is the result of `==`.
         is_quantized: whether fn has quantized it.
-        transforms: for a weight, the products of a weight by a constant that it comes from.
+        transforms: for a weight, the weight-by-constant products that it is computed from.
     """
 
     role: Role = Role.CONSTANT
@@ -70,7 +76,7 @@ class Origin(NamedTuple):
 
 
 def join(origins: Iterable[Origin], role: Role | None = None) -> Origin:
-    """The origin of a value that is made of these, or is any one of them."""
+    """Returns the origin of a value that combines these values, or may be any one of them."""
     origins = list(origins)
     role = role or max((origin.role for origin in origins), default=Role.CONSTANT)
     has_leaves = role not in (Role.INPUT, Role.HIDDEN)
@@ -85,23 +91,27 @@ def join(origins: Iterable[Origin], role: Role | None = None) -> Origin:
 
 
 def computed_from(origins: Iterable[Origin], role: Role | None = None) -> Origin:
-    """The origin of new numbers, which are neither one-hot nor quantized."""
+    """Like `join`, for newly computed values, which are neither one-hot nor quantized."""
     return join(origins, role)._replace(is_one_hot=False, is_quantized=False)
 
 
 def result_of(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]) -> Origin:
-    """The origin of the outputs of an equation that has no body, and is no product with a sum."""
+    """Returns the origin of an equation's outputs.
+
+    The equation has no body to follow, and is not a product with k > 1. `matrix_leaves` holds the
+    indices of the arrays of params that are matrices.
+    """
     name = eqn.primitive.name
     if name in _ELEMENTWISE or name == tracing.DOT:
-        result = _elementwise(eqn, inputs, matrix_leaves)
-    elif _picks_matrices(eqn) and inputs[0].leaves:
+        result = _elementwise_result(eqn, inputs, matrix_leaves)
+    elif _selects_matrices(eqn) and inputs[0].leaves:
         result = inputs[0]._replace(scans=join(inputs).scans)
     else:
-        # An embedding is hidden. So is a softmax, though a learned bias went into it.
+        # An embedding is a hidden state. So is a softmax, even if its input has a learned bias.
         is_lookup = any(x.leaves for x in inputs) and any(x.role is Role.INPUT for x in inputs)
         is_softmax = name == "exp" and inputs[0].is_changed_matrix
         result = join(inputs, Role.HIDDEN if is_lookup or is_softmax else None)
-    if name in _COPIES:
+    if name in _DATA_MOVEMENT:
         is_one_hot, is_quantized = inputs[0].is_one_hot, inputs[0].is_quantized
     elif name == "select_n":  # As in where(a == b, 1.0, 0.0).
         is_one_hot = inputs[0].is_one_hot and all(x.role is Role.CONSTANT for x in inputs[1:])
@@ -109,12 +119,17 @@ def result_of(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]
     else:
         is_one_hot = name == "eq" or (name == "concatenate" and join(inputs).is_one_hot)
         is_quantized = name in (*_ARITHMETIC, "concatenate") and join(inputs).is_quantized
-    is_quantized |= _narrows(eqn) or (name == "round" and not result.is_activation)
+    is_quantized |= _is_quantizing_cast(eqn) or (name == "round" and not result.is_activation)
     return result._replace(is_one_hot=is_one_hot, is_quantized=is_quantized)
 
 
-def _elementwise(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]) -> Origin:
-    """Where a matrix of params meets an activation, it is a changed matrix, or else a bias."""
+def _elementwise_result(
+    eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]
+) -> Origin:
+    """Returns the origin of the result of an elementwise operation.
+
+    A matrix of params that is combined with an activation is either a changed matrix or a bias.
+    """
     operands = list(zip(inputs, map(shape_of, eqn.invars), strict=True))
     matrices = [
         (x, shape) for x, shape in operands if x.leaves & matrix_leaves and is_matrix(shape)
@@ -125,22 +140,25 @@ def _elementwise(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[i
     size = max(math.prod(shape) for _, shape in matrices)
     hidden = max((count for x, count in others if x.role is Role.HIDDEN), default=0)
     if hidden > size or (hidden == size and eqn.primitive.name in _SUMS):
-        return join(inputs)  # It is the bias or the gain of a layer's result.
+        return join(inputs)  # The matrix is a bias or a gain on a layer's result.
     role = Role.SCALED_MATRIX if all(count == 1 for _, count in others) else Role.CHANGED_MATRIX
     return join((x for x, _ in matrices), max(role, *(x.role for x, _ in matrices)))
 
 
-def _picks_matrices(eqn: JaxprEqn) -> bool:
-    """Whether this is `stack[i]`, as when a router picks an expert. An embedding picks rows."""
+def _selects_matrices(eqn: JaxprEqn) -> bool:
+    """Whether this is `stack[i]`, as when a router selects an expert.
+
+    An embedding lookup selects rows and not matrices, so it does not count.
+    """
     if eqn.primitive.name not in ("gather", "dynamic_slice"):
         return False
-    taken, stack = tuple(eqn.params["slice_sizes"]), shape_of(eqn.invars[0])
-    picks_one = any(part == 1 < size for part, size in zip(taken, stack, strict=True))
-    return is_matrix(taken) and (picks_one or taken == stack)
+    slice_sizes, stack = tuple(eqn.params["slice_sizes"]), shape_of(eqn.invars[0])
+    selects_one = any(part == 1 < size for part, size in zip(slice_sizes, stack, strict=True))
+    return is_matrix(slice_sizes) and (selects_one or slice_sizes == stack)
 
 
-def _narrows(eqn: JaxprEqn) -> bool:
-    """Whether this casts floats to a type of at most 8 bits, other than bool and pixels' uint8."""
+def _is_quantizing_cast(eqn: JaxprEqn) -> bool:
+    """Whether this casts floats to at most 8 bits, except to bool or to uint8 (for pixels)."""
     if eqn.primitive.name != "convert_element_type":
         return False
     old: Any = eqn.invars[0].aval

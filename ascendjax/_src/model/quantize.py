@@ -1,8 +1,7 @@
-"""From a model to its twin in a chip's arithmetic.
+"""`quantize_model`: runs a model with its products replaced by quantized layers.
 
-Computes one of a model's products as a layer.
-
-A model's static scales: for each path, the `x_scale` and `x_zero_point` that `linear` takes.
+Below the entry point are the steps that `calibrate` and the reports share with it: choosing the
+products, computing one product as a layer, and reading the static scales.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -17,11 +16,10 @@ from jax.typing import ArrayLike
 
 from ascendjax._src.arguments import CommModeName, TargetName, is_known, prng_key, scale_array
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.layers.dot_general import Numbers, layer_dot
-from ascendjax._src.layers.product import Layer, make_layer
+from ascendjax._src.layers.dot_general import DimensionNumbers, layer_dot
+from ascendjax._src.layers.product import Layer, key_per_matrix, make_layer
 from ascendjax._src.layers.ragged_dot import layer_ragged_dot
 from ascendjax._src.layers.recipe import Recipe
-from ascendjax._src.layers.storage import keys_for
 from ascendjax._src.model import tracing
 from ascendjax._src.model.products import (
     Product,
@@ -34,18 +32,18 @@ from ascendjax._src.model.products import (
     read_rules,
     recipe_of,
 )
-from ascendjax._src.model.rewrite import Context, State, Values, rewrite
-from ascendjax._src.model.tracing import Position, Traced, check_model, trace_with_key
+from ascendjax._src.model.rewrite import Context, Measurements, Values, rewrite
+from ascendjax._src.model.tracing import Position, TracedModel, check_model, trace_with_key
 from ascendjax._src.quantization.array import Static, read_zero_point
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
 
 Result = TypeVar("Result")
-# Folded into the user's key, so that no noise repeats what the model draws from its splits.
+# Folded into the user's key, so that the rounding noise is independent of the model's own draws.
 _NOISE_STREAM = 0x41534344
 
-
 ScalesLike = Mapping[str, Mapping[str, ArrayLike]]
+Scales = dict[str, dict[str, jax.Array]]
 
 
 def quantize_model(
@@ -67,11 +65,11 @@ def quantize_model(
         fn: a forward pass `fn(params, *args)`. `params` is any pytree, such as an NNX or Equinox
             module. Leaves that are not arrays are passed as they are.
         rules: a dict from `fnmatch` patterns to a recipe, a RowParallel or None. The first pattern
-            that fits a path decides; None, or no pattern, leaves the product alone. One recipe
+            that matches a path applies; None, or no match, leaves the product alone. One recipe
             stands for `{"*": recipe}`. A product that can be read in two ways, such as one with a
             constant matrix, is refused under "*" until a rule names it.
         target: "A2", "A3" or "950", for what that chip refuses and where its products round.
-        comm_mode: the chip's.
+        comm_mode: one of the chip's communication modes.
         scales: static scales for the activations, from `calibrate`. They may be traced and learned.
             A path without an entry computes its scales from the data.
 
@@ -87,96 +85,76 @@ def quantize_model(
     """
     check_model(fn)
     table = read_rules(rules)
-    check_chip(target, comm_mode)
+    check_target(target, comm_mode)
 
     def quantized(params: object, *args: object, key: object = None, **kwargs: object) -> Result:
         traced = trace_with_key(fn, params, args, kwargs, key)
-        if traced.lost_change is not None:
+        if traced.mutated_path is not None:
             raise AscendError(
-                f"fn changes an argument in place, at {traced.lost_change!r}, but it works on a "
+                f"fn changes an argument in place, at {traced.mutated_path!r}, but it works on a "
                 "copy, so the change would be lost. Put the module in eval mode, or return it from "
                 "fn and apply nnx.update(model, nnx.state(returned))."
             )
-        chosen = choose(traced, table, target, comm_mode)
+        chosen = choose_products(traced, table, target, comm_mode)
 
         def replacement(
-            position: Position, operands: Values, context: Context, state: State
-        ) -> tuple[jax.Array, State]:
-            return chosen[position].compute(operands, context, context.given), state
+            position: Position, operands: Values, context: Context, state: Measurements
+        ) -> tuple[jax.Array, Measurements]:
+            return chosen[position].compute(operands, context, context.extra), state
 
-        context = Context(noise_key(key), {}, scales_for(traced, chosen, scales))
+        context = Context(noise_key(key), {}, read_scales_for(traced, chosen, scales))
         outputs, _ = rewrite(traced, chosen, replacement, traced.arrays, context, {})
-        return traced.result.filled(outputs)
+        return traced.result.with_arrays(outputs)
 
     return quantized
 
 
-Scales = dict[str, dict[str, jax.Array]]
-
-
-class Choice(NamedTuple):
-    """A product, the layer that replaces it, and its number among all products."""
+class ChosenProduct(NamedTuple):
+    """A product, the layer that replaces it, and its index among all of the model's products."""
 
     product: Product
     layer: Layer
     number: int
 
     def compute(self, operands: Values, context: Context, scales: Scales) -> jax.Array:
-        """The layer's result."""
-        context = context.folded(self.number)
-        # Inside shard_map, each device that has a product of its own has noise of its own.
+        """Computes the product with its layer, its own noise and its static scale."""
+        context = context.fold_in(self.number)
+        # Inside shard_map, devices that compute different products get different noise.
         for name in sorted(jax.typeof(operands[0]).mat.varying, key=str):
-            context = context.folded(lax.axis_index(name))
-        static = static_now(scales, self.product, context)
+            context = context.fold_in(lax.axis_index(name))
+        static = _current_static_scale(scales, self.product, context)
         return multiply(self.product, self.layer, operands, context.key, static)
 
 
-def choose(
-    traced: Traced, rules: RuleTable, target: str | None = None, comm_mode: str | None = None
-) -> dict[Position, Choice]:
-    """The products that the rules give a recipe, after all checks of those rules."""
-    decisions, spare = decide(rules, traced)
-    check_decisions(rules, decisions.values(), spare)
+def choose_products(
+    traced: TracedModel, rules: RuleTable, target: str | None = None, comm_mode: str | None = None
+) -> dict[Position, ChosenProduct]:
+    """Checks the rules against the model, and returns the products that get a recipe."""
+    decisions, unquantized = decide(rules, traced)
+    check_decisions(rules, decisions.values(), unquantized)
     chosen = {}
     for number, (position, (product, _, rule, _)) in enumerate(decisions.items()):
         if rule is not None:
-            check_reachable(product)
-            chosen[position] = Choice(product, layer_for(rule, target, comm_mode), number)
+            _check_replaceable(product)
+            chosen[position] = ChosenProduct(product, layer_for(rule, target, comm_mode), number)
     return chosen
 
 
-def check_chip(target: str | None, comm_mode: str | None) -> None:
-    """Refuses an unknown target at once, and not at the first product."""
+def check_target(target: str | None, comm_mode: str | None) -> None:
+    """Refuses an unknown target or comm mode before any product is traced."""
     make_layer(Recipe(None, None), target, comm_mode)
 
 
-def scales_for(traced: Traced, chosen: dict[Position, Choice], scales: ScalesLike | None) -> Scales:
-    """A user's scales, checked against the chosen products."""
-    quantized = ((choice.product, choice.layer.recipe.x) for choice in chosen.values())
-    return read_scales(scales, quantized, traced.paths)
-
-
 def noise_key(key: object) -> jax.Array | None:
-    """The key from which all products draw."""
+    """Derives the key from which all products draw their rounding noise."""
     typed = prng_key(key)
     return None if typed is None else jax.random.fold_in(typed, _NOISE_STREAM)
 
 
 def layer_for(rule: Rule, target: str | None, comm_mode: str | None) -> Layer:
-    """The static part of a product under a rule."""
+    """Returns the layer options for a product with this rule."""
     layer = make_layer(recipe_of(rule), target, comm_mode)
     return layer._replace(simulated_ranks=rule.ranks if isinstance(rule, RowParallel) else None)
-
-
-def check_reachable(product: Product) -> None:
-    """Refuses a product that has a recipe but cannot be replaced."""
-    if product.barrier:
-        raise AscendError(
-            f"The product of {product.path!r} is inside the primitive {product.barrier}, which "
-            "cannot be rewritten. Give this path the rule None, or place a layer there by hand."
-        )
-    if product.eqn.primitive.name == tracing.RAGGED_DOT:
-        _check_ragged_layout(product)
 
 
 def multiply(
@@ -186,8 +164,8 @@ def multiply(
     key: jax.Array | None = None,
     static: Static | None = None,
 ) -> jax.Array:
-    """What stands in for a product's equation."""
-    check_reachable(product)
+    """Computes a product's equation with a layer. An error names the product's path."""
+    _check_replaceable(product)
     compute = _ragged_dot if product.eqn.primitive.name == tracing.RAGGED_DOT else _dot
     try:
         return compute(product, layer, operands, key, static)
@@ -196,12 +174,14 @@ def multiply(
 
 
 def activations(product: Product, operands: Sequence[jax.Array]) -> jax.Array:
-    """The operand that is x. Rows that no expert of a ragged dot takes are zeros."""
+    """Returns the operand x. In a ragged dot, rows that belong to no expert are set to zero."""
     x = operands[1 if product.weight_is_left else 0]
     if product.eqn.primitive.name != tracing.RAGGED_DOT:
         return x
-    taken = jnp.sum(operands[2], -1, keepdims=True)[..., None]
-    return jnp.where(jax.lax.broadcasted_iota(taken.dtype, x.shape, x.ndim - 2) < taken, x, 0)
+    used_rows = jnp.sum(operands[2], -1, keepdims=True)[..., None]
+    return jnp.where(
+        jax.lax.broadcasted_iota(used_rows.dtype, x.shape, x.ndim - 2) < used_rows, x, 0
+    )
 
 
 def _dot(
@@ -211,6 +191,7 @@ def _dot(
     key: jax.Array | None,
     static: Static | None,
 ) -> jax.Array:
+    """Computes a `dot_general` with a layer, whichever side its weight is on."""
     result: Any = product.eqn.outvars[0].aval
     numbers, (x, w) = tracing.dimension_numbers(product.eqn), operands
     axes = list(range(result.ndim))  # Where each axis of the layer's result belongs.
@@ -220,14 +201,14 @@ def _dot(
         start, end = len(batch), len(tracing.shape_of(product.eqn.invars[0])) - len(w_k)
         axes = axes[:start] + axes[end:] + axes[start:end]
     sharding = None
-    if _states_sharding(product, operands):
+    if _has_out_sharding(product, operands):
         splits = result.sharding.spec
         sharding = result.sharding.update(spec=PartitionSpec(*(splits[axis] for axis in axes)))
     y = layer_dot(layer, numbers, result.dtype, sharding, x, w, key, static)
     return y.transpose([axes.index(axis) for axis in range(result.ndim)])
 
 
-def _swapped(numbers: Numbers) -> Numbers:
+def _swapped(numbers: DimensionNumbers) -> DimensionNumbers:
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = numbers
     return (rhs_k, lhs_k), (rhs_batch, lhs_batch)
 
@@ -250,10 +231,22 @@ def _ragged_dot(
     def run(x: jax.Array, w: jax.Array, sizes: jax.Array, key: jax.Array | None) -> jax.Array:
         if x.ndim == 2:
             return layer_ragged_dot(layer, result.dtype, x, w, sizes, key, static)
-        return jax.vmap(run)(x, w, sizes, keys_for(x, key))
+        return jax.vmap(run)(x, w, sizes, key_per_matrix(x, key))
 
     y = run(x, w, jnp.broadcast_to(sizes, w.shape[:-2]), key)
-    return jax.sharding.reshard(y, result.sharding) if _states_sharding(product, operands) else y
+    return jax.sharding.reshard(y, result.sharding) if _has_out_sharding(product, operands) else y
+
+
+def _check_replaceable(product: Product) -> None:
+    """Refuses a product that has a recipe but cannot be replaced."""
+    if product.opaque_primitive:
+        raise AscendError(
+            f"The product of {product.path!r} is inside the primitive "
+            f"{product.opaque_primitive}, which cannot be rewritten. Give this path the rule None, "
+            "or place a layer there by hand."
+        )
+    if product.eqn.primitive.name == tracing.RAGGED_DOT:
+        _check_ragged_layout(product)
 
 
 def _check_ragged_layout(product: Product) -> None:
@@ -276,33 +269,44 @@ def _check_ragged_layout(product: Product) -> None:
         )
 
 
-def _states_sharding(product: Product, operands: Sequence[jax.Array]) -> bool:
-    """Whether the model asks for a sharding. `describe_model` plans its products on no mesh."""
+def _has_out_sharding(product: Product, operands: Sequence[jax.Array]) -> bool:
+    """Whether the product has an `out_sharding` that applies.
+
+    None applies without a mesh, which is how `describe_model` plans its products.
+    """
     on_a_mesh = any(jax.typeof(operand).sharding.mesh.explicit_axes for operand in operands)
     return on_a_mesh and product.eqn.params["out_sharding"] is not None
 
 
-def read_scales(
+def read_scales_for(
+    traced: TracedModel, chosen: dict[Position, ChosenProduct], scales: ScalesLike | None
+) -> Scales:
+    """Checks the user's scales against the chosen products, and returns them as arrays."""
+    quantized = ((choice.product, choice.layer.recipe.x) for choice in chosen.values())
+    return _read_scales(scales, quantized, traced.paths)
+
+
+def _read_scales(
     scales: ScalesLike | None,
     quantized: Iterable[tuple[Product, Quantizer | None]],
     leaves: Collection[str],
 ) -> Scales:
-    """Checks a user's scales against the products that are quantized, and their quantizers of x.
+    """Checks the user's scales against the quantized products and their quantizers for x.
 
-    An entry for any other of the `leaves` of params is not used, as this call may not reach it.
+    An entry for another of the `leaves` of params is ignored, since this call may not reach it.
     """
     if scales is None:
         return {}
     if not isinstance(scales, Mapping):
         raise AscendError(f"scales is a {type(scales).__name__}; pass what calibrate returns.")
     quantized = list(quantized)
-    spare = set(leaves) - {product.path for product, _ in quantized}
+    unquantized = set(leaves) - {product.path for product, _ in quantized}
     read = {
         product.path: _read_entry(scales[product.path], product, quantizer)
         for product, quantizer in quantized
         if product.path in scales and quantizer is not None
     }
-    if unused := [path for path in scales if path not in read and path not in spare]:
+    if unused := [path for path in scales if path not in read and path not in unquantized]:
         raise AscendError(
             f"scales has the path {unused[0]!r}, but no product with that path quantizes its x. "
             "Calibrate with these rules, or take the entry out."
@@ -311,6 +315,7 @@ def read_scales(
 
 
 def _read_entry(entry: object, product: Product, quantizer: Quantizer) -> dict[str, jax.Array]:
+    """Checks one path's entry of the scales, and returns its arrays."""
     where = f"scales[{product.path!r}]"
     names = ["x_scale"] if quantizer.symmetric else ["x_scale", "x_zero_point"]
     if not isinstance(entry, Mapping) or set(entry) != set(names):
@@ -333,10 +338,12 @@ def _read_entry(entry: object, product: Product, quantizer: Quantizer) -> dict[s
                 "one for each layer of a scan."
             )
     scale = arrays["x_scale"]
-    is_factor = quantizer.granularity != "mx"  # An MX scale may be given as its exponent's code.
-    if is_factor and not is_known(scale) and jnp.issubdtype(scale.dtype, jnp.floating):
+    is_multiplier = (
+        quantizer.granularity != "mx"
+    )  # An MX scale may be given as its exponent's code.
+    if is_multiplier and not is_known(scale) and jnp.issubdtype(scale.dtype, jnp.floating):
         arrays["x_scale"] = jnp.where(scale < 0, jnp.nan, scale)  # The layer gives NaN for 0.
-    if is_factor and is_known(scale) and not (np.asarray(scale) > 0).all():
+    if is_multiplier and is_known(scale) and not (np.asarray(scale) > 0).all():
         raise AscendError(
             f"{where} has an x_scale that is not above 0. Calibrate it, or take the entry out."
         )
@@ -344,14 +351,14 @@ def _read_entry(entry: object, product: Product, quantizer: Quantizer) -> dict[s
 
 
 def layer_index(product: Product, context: Context) -> tuple[jax.Array, ...]:
-    """Which of the layers that share a product's equation is running."""
+    """Returns the index of the running layer, among those that share a product's equation."""
     return tuple(context.steps[scan] for scan, _ in product.layers)
 
 
-def static_now(scales: Scales, product: Product, context: Context) -> Static | None:
-    """The static scale and zero point of the layer that is running, if it has any."""
+def _current_static_scale(scales: Scales, product: Product, context: Context) -> Static | None:
+    """Returns the static scale and zero point of the running layer, or None."""
     if product.path not in scales:
         return None
     index = layer_index(product, context)
-    now = {name: x[index] if x.ndim else x for name, x in scales[product.path].items()}
-    return Static(now["x_scale"], now.get("x_zero_point"))
+    current = {name: x[index] if x.ndim else x for name, x in scales[product.path].items()}
+    return Static(current["x_scale"], current.get("x_zero_point"))

@@ -1,8 +1,7 @@
-"""A tuple of results that prints as a table.
+"""Two reports on a model: `describe_model` and `sensitivity`.
 
-Lists what `quantize_model` would do to each product.
-
-Ranks a model's paths by the damage that quantizing each does alone.
+`describe_model` lists what `quantize_model` would do to each product. `sensitivity` ranks the paths
+by the error that quantizing each one alone causes. Both return a `ReportTable`.
 """
 
 import dataclasses
@@ -32,55 +31,53 @@ from ascendjax._src.model.products import (
 )
 from ascendjax._src.model.quantize import (
     ScalesLike,
-    check_chip,
-    choose,
+    check_target,
+    choose_products,
     layer_for,
     multiply,
     noise_key,
-    scales_for,
+    read_scales_for,
 )
-from ascendjax._src.model.rewrite import Context, State, Values, bind, rewrite
+from ascendjax._src.model.rewrite import Context, Measurements, Values, bind, rewrite
 from ascendjax._src.model.tracing import Model, Position, trace, trace_with_key
 from ascendjax._src.quantization.quantizer import Quantizer
 
+_NO_PATH = -1  # In `sensitivity`, the path index that leaves every product unquantized.
 
-class Row(Protocol):
-    """A result that knows its table's headings and its own line."""
+
+class _TableEntry(Protocol):
+    """An entry of a report, which provides the headings and its own cells."""
 
     HEADINGS: ClassVar[tuple[str, ...]]
 
     def cells(self) -> tuple[str, ...]: ...
 
 
-AnyRow = TypeVar("AnyRow", bound=Row)
+Entry = TypeVar("Entry", bound=_TableEntry)
 
 
-class Rows(tuple[AnyRow, ...]):
-    """Index it and loop over it as any tuple, or print it."""
+class ReportTable(tuple[Entry, ...]):
+    """A tuple of entries that prints as a table."""
 
     def __repr__(self) -> str:
         if not self:
             return "no products"
         lines: list[Sequence[str]] = [self[0].HEADINGS]
-        lines += [list(map(_printable, row.cells())) for row in self]
+        lines += [list(map(_printable, entry.cells())) for entry in self]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _printable(cell: str) -> str:
-    """Paths are users' text, and must not steer a terminal."""
-    return cell if cell.isprintable() else repr(cell)
-
-
 @dataclasses.dataclass(frozen=True)
-class ProductRow:
+class ProductEntry:
     """One product, `(m, k) @ (k, n)` for each entry of its batch axes.
 
     Attributes:
-        path: its weight's, "<constant>" for an activation by a constant matrix, or else "".
+        path: the path of its weight. It is "<constant>" for an activation by a constant matrix,
+            and "" for another product without a weight.
         m, k, n: its sizes, with the weight as `(k, n)`.
-        recipe: as the rules give it, or None if the product is left alone.
-        note: why it is left alone or would be refused, or what else is special; often "".
+        recipe: the rule that applies to it, or None if the product is left alone.
+        note: why it is left alone or would be refused, and any other remarks. It may be "".
     """
 
     path: str
@@ -93,103 +90,17 @@ class ProductRow:
     HEADINGS: ClassVar[tuple[str, ...]] = ("path", "m", "k", "n", "recipe", "note")
 
     def cells(self) -> tuple[str, ...]:
-        """Its line of the table."""
+        """Returns the text of each column."""
         sizes = map(str, (self.m, self.k, self.n))
-        return self.path or "-", *sizes, _name(self.recipe), self.note
-
-
-def describe_model(
-    fn: Model,
-    rules: Rules,
-    params: object,
-    *args: object,
-    target: TargetName | None = None,
-    comm_mode: CommModeName | None = None,
-) -> Rows[ProductRow]:
-    """Lists every product of a model, with its recipe or the reason that it is left alone.
-
-    It computes nothing, so arrays may be `jax.ShapeDtypeStruct`s. The arguments are those of
-    `quantize_model` and of `fn`. Where that would refuse a product, the note starts with "refused".
-
-    Returns:
-        Rows with `path`, `m`, `k`, `n`, `recipe` and `note`, in the order in which the products
-        run. They print as a table. The layers of a scan share a row.
-
-    Examples:
-        >>> fn = lambda params, x: x @ params["w"] @ x.T
-        >>> aj.describe_model(fn, "int8", {"w": jnp.ones((8, 8))}, jnp.ones((2, 8)))
-        path  m  k  n  recipe  note
-        w     2  8  8  int8
-        -     2  8  2  -       no operand comes from params alone
-    """
-    table = read_rules(rules)
-    check_chip(target, comm_mode)
-    decisions, _ = decide(table, trace(fn, params, args, {}))
-    return Rows(_row(decision, target, comm_mode) for decision in decisions.values())
-
-
-def _row(decision: Decision, target: str | None, comm_mode: str | None) -> ProductRow:
-    product, pattern, rule, refusal = decision
-    m, k, n = tracing.matrix_sizes(product.eqn)
-    if product.weight_is_left:
-        m, n = n, m
-    if refusal:
-        notes = [f"refused. {refusal}"]
-    elif product.reason:
-        notes = [str(product.reason)]
-    elif rule is None:
-        notes = ["no pattern fits" if pattern is None else f"the rule for {pattern!r} is None"]
-    else:
-        notes = _refusals(product, rule, target, comm_mode)
-        if product.in_custom_derivative:
-            notes.append("its gradient is the model's custom one")
-    if len(product.paths) > 1:
-        notes.append(f"also made from {', '.join(product.paths[1:])}")
-    return ProductRow(product.path, m, k, n, rule, "; ".join(notes))
-
-
-def _refusals(product: Product, rule: Rule, target: str | None, comm_mode: str | None) -> list[str]:
-    """Plans the product by itself, on its operands' shapes and away from any mesh."""
-    operands = [
-        jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)  # type: ignore[attr-defined]
-        for atom in product.eqn.invars
-    ]
-    compute = functools.partial(multiply, product, layer_for(rule, target, comm_mode))
-    try:
-        jax.eval_shape(compute, operands, jax.eval_shape(jax.random.key, 0))
-    except AscendError as error:
-        return [f"refused. {error}"]
-    return []
-
-
-def _name(rule: Rule | None) -> str:
-    if rule is None:
-        return "-"
-    if isinstance(rule, RowParallel):
-        return f"{_name(rule.recipe)} on {rule.ranks} ranks"
-    recipe = recipe_of(rule)
-    presets = [name for name, preset in PRESETS.items() if preset == recipe]
-    quantizers = {"x": recipe.x, "w": recipe.w, "grad": recipe.grad}
-    parts = [f"{side} {_quantizer_name(q)}" for side, q in quantizers.items() if q]
-    return presets[0] if presets else ", ".join(parts) or "unquantized"
-
-
-def _quantizer_name(quantizer: Quantizer) -> str:
-    """Its format, its granularity and each option that is not the default."""
-    plain = Quantizer(quantizer.format, quantizer.granularity)
-    options = [f"{name}={x}" for name, x in vars(quantizer).items() if x != getattr(plain, name)]
-    return "/".join([quantizer.format, str(quantizer.granularity), *options])
-
-
-_NO_PATH = -1
+        return self.path or "-", *sizes, _rule_name(self.recipe), self.note
 
 
 @dataclasses.dataclass(frozen=True)
-class SensitivityRow:
-    """One path.
+class SensitivityEntry:
+    """The error that quantizing one path causes.
 
     Attributes:
-        path: a weight's.
+        path: the path of a weight.
         error: the relative L2 change of the model's output when this path alone is quantized.
     """
 
@@ -199,8 +110,40 @@ class SensitivityRow:
     HEADINGS: ClassVar[tuple[str, ...]] = ("path", "error")
 
     def cells(self) -> tuple[str, ...]:
-        """Its line of the table."""
+        """Returns the text of each column."""
         return self.path, f"{self.error:.3g}"
+
+
+def describe_model(
+    fn: Model,
+    rules: Rules,
+    params: object,
+    *args: object,
+    target: TargetName | None = None,
+    comm_mode: CommModeName | None = None,
+) -> ReportTable[ProductEntry]:
+    """Lists every product of a model, with its recipe or the reason that it is left alone.
+
+    It computes nothing, so arrays may be `jax.ShapeDtypeStruct`s. The arguments are those of
+    `quantize_model` and of `fn`. Where that would refuse a product, the note starts with "refused".
+
+    Returns:
+        Entries with `path`, `m`, `k`, `n`, `recipe` and `note`, in the order in which the products
+        run. They print as a table. The layers of a scan share an entry.
+
+    Examples:
+        >>> fn = lambda params, x: x @ params["w"] @ x.T
+        >>> aj.describe_model(fn, "int8", {"w": jnp.ones((8, 8))}, jnp.ones((2, 8)))
+        path  m  k  n  recipe  note
+        w     2  8  8  int8
+        -     2  8  2  -       no operand comes from params alone
+    """
+    table = read_rules(rules)
+    check_target(target, comm_mode)
+    decisions, _ = decide(table, trace(fn, params, args, {}))
+    return ReportTable(
+        _describe_product(decision, target, comm_mode) for decision in decisions.values()
+    )
 
 
 def sensitivity(
@@ -213,7 +156,7 @@ def sensitivity(
     scales: ScalesLike | None = None,
     key: jax.Array | None = None,
     progress: Callable[[int, int], object] | None = None,
-) -> Rows[SensitivityRow]:
+) -> ReportTable[SensitivityEntry]:
     """Quantizes one path at a time, and measures how much the model's output changes.
 
     The model compiles once, and runs once for each path that has a recipe and once unquantized.
@@ -223,8 +166,8 @@ def sensitivity(
         progress: called after each path, with the number that are done and their total.
 
     Returns:
-        Rows with `path` and `error`, worst first, which print as a table. `error` is the relative
-        L2 change of all the floats that `fn` returns. A path that makes NaN comes first.
+        Entries with `path` and `error`, worst first, which print as a table. `error` is the
+        relative L2 change of all the floats that `fn` returns. A path that makes NaN comes first.
 
     Examples:
         >>> params = {"exact": jnp.full((32, 1), 16.0), "rounded": jnp.full((32, 1), 17.0)}
@@ -235,17 +178,17 @@ def sensitivity(
         exact    0
     """
     table = read_rules(rules)
-    check_chip(target, comm_mode)
+    check_target(target, comm_mode)
     if progress is not None and not callable(progress):
         raise AscendError(f"progress is {progress!r}; pass a function of (done, total).")
     traced = trace_with_key(fn, params, args, {}, key)
-    chosen = choose(traced, table, target, comm_mode)
+    chosen = choose_products(traced, table, target, comm_mode)
     paths = list(dict.fromkeys(choice.product.path for choice in chosen.values()))
 
     def replacement(
-        position: Position, operands: Values, context: Context, state: State
-    ) -> tuple[jax.Array, State]:
-        choice, (selected, static) = chosen[position], context.given
+        position: Position, operands: Values, context: Context, state: Measurements
+    ) -> tuple[jax.Array, Measurements]:
+        choice, (selected, static) = chosen[position], context.extra
         result = lax.cond(
             selected == paths.index(choice.product.path),
             lambda: choice.compute(operands, context, static),
@@ -258,39 +201,104 @@ def sensitivity(
         outputs, _ = rewrite(traced, chosen, replacement, arrays, context, {})
         return [x for x in outputs if jnp.issubdtype(x.dtype, jnp.floating)]
 
-    arrays, noise, static = (
-        jax.device_put(traced.arrays),
-        noise_key(key),
-        scales_for(traced, chosen, scales),
-    )
+    arrays = jax.device_put(traced.arrays)
+    noise = noise_key(key)
+    static = read_scales_for(traced, chosen, scales)
 
     def run(selected: int) -> list[np.ndarray]:
         context = Context(noise, {}, (np.int32(selected), static))
         return [np.asarray(x) for x in floats(arrays, context)]
 
     reference = run(_NO_PATH)
-    size = _size_of(reference)
-    rows = []
+    norm = _reference_norm(reference)
+    entries = []
     for index, path in enumerate(paths):
-        rows.append(SensitivityRow(path, math.hypot(*map(_distance, run(index), reference)) / size))
+        distance = math.hypot(*map(_distance, run(index), reference))
+        entries.append(SensitivityEntry(path, distance / norm))
         if progress is not None:
             progress(index + 1, len(paths))
-    return Rows(sorted(rows, key=lambda row: -math.inf if math.isnan(row.error) else -row.error))
+    return ReportTable(
+        sorted(entries, key=lambda entry: -math.inf if math.isnan(entry.error) else -entry.error)
+    )
 
 
-def _size_of(reference: list[np.ndarray]) -> float:
-    """The L2 norm of the unquantized output. Masked logits, at -inf, do not count."""
+def _describe_product(
+    decision: Decision, target: str | None, comm_mode: str | None
+) -> ProductEntry:
+    product, pattern, rule, refusal = decision
+    m, k, n = tracing.matrix_sizes(product.eqn)
+    if product.weight_is_left:
+        m, n = n, m
+    if refusal:
+        notes = [f"refused. {refusal}"]
+    elif product.reason:
+        notes = [str(product.reason)]
+    elif rule is None:
+        notes = ["no pattern matches" if pattern is None else f"the rule for {pattern!r} is None"]
+    else:
+        notes = _refusal_notes(product, rule, target, comm_mode)
+        if product.in_custom_derivative:
+            notes.append("its gradient is the model's custom one")
+    if len(product.paths) > 1:
+        notes.append(f"also made from {', '.join(product.paths[1:])}")
+    return ProductEntry(product.path, m, k, n, rule, "; ".join(notes))
+
+
+def _refusal_notes(
+    product: Product, rule: Rule, target: str | None, comm_mode: str | None
+) -> list[str]:
+    """Plans the product alone, on shapes and without a mesh. Returns a note if it is refused."""
+    operands = [
+        jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)  # type: ignore[attr-defined]
+        for atom in product.eqn.invars
+    ]
+    compute = functools.partial(multiply, product, layer_for(rule, target, comm_mode))
+    try:
+        jax.eval_shape(compute, operands, jax.eval_shape(jax.random.key, 0))
+    except AscendError as error:
+        return [f"refused. {error}"]
+    return []
+
+
+def _rule_name(rule: Rule | None) -> str:
+    if rule is None:
+        return "-"
+    if isinstance(rule, RowParallel):
+        return f"{_rule_name(rule.recipe)} on {rule.ranks} ranks"
+    recipe = recipe_of(rule)
+    for name, preset in PRESETS.items():
+        if preset == recipe:
+            return name
+    quantizers = {"x": recipe.x, "w": recipe.w, "grad": recipe.grad}
+    parts = [f"{side} {_quantizer_name(q)}" for side, q in quantizers.items() if q]
+    return ", ".join(parts) or "unquantized"
+
+
+def _quantizer_name(quantizer: Quantizer) -> str:
+    """Names a quantizer by its format, its granularity and each option that is not the default."""
+    plain = Quantizer(quantizer.format, quantizer.granularity)
+    options = [f"{name}={x}" for name, x in vars(quantizer).items() if x != getattr(plain, name)]
+    return "/".join([quantizer.format, str(quantizer.granularity), *options])
+
+
+def _reference_norm(reference: list[np.ndarray]) -> float:
+    """Returns the L2 norm of the unquantized output, ignoring infinities such as masked logits."""
     wide = (x.astype(np.float64) for x in reference)
-    size = math.hypot(*(np.linalg.norm(x[~np.isinf(x)]) for x in wide))
-    if not size > 0:
+    norm = math.hypot(*(np.linalg.norm(x[~np.isinf(x)]) for x in wide))
+    if not norm > 0:
         raise AscendError(
             "The unquantized model's output holds NaN, or no floats other than 0, so a relative "
             "change has no meaning. Let fn return its logits or its loss, on a real batch."
         )
-    return size
+    return norm
 
 
 def _distance(actual: np.ndarray, reference: np.ndarray) -> float:
     changed = actual != reference
     difference = actual[changed].astype(np.float64) - reference[changed].astype(np.float64)
     return float(np.linalg.norm(difference))
+
+
+def _printable(cell: str) -> str:
+    """Escapes control characters, since paths come from the user and are printed to a terminal."""
+    return cell if cell.isprintable() else repr(cell)

@@ -1,7 +1,8 @@
-"""Runs a jaxpr with some of its products replaced.
+"""Evaluates a jaxpr with some of its products replaced.
 
-Each call, loop and branch around such a product is built again with JAX's own function for it, so
-it keeps its meaning under every transform. All other equations are bound as they are.
+`rewrite` is the entry point. Each call, loop and branch around a replaced product is rebuilt with
+JAX's own function for it, so it keeps its meaning under every transform. The functions that do this
+are listed in `_REBUILDERS`. All other equations are evaluated unchanged.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -16,72 +17,77 @@ from jax.sharding import PartitionSpec, Sharding
 
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.model import tracing
-from ascendjax._src.model.tracing import Body, Position, Traced
+from ascendjax._src.model.tracing import Body, Position, TracedModel
 
 Values = list[Any]
-State = dict[str, jax.Array]  # What products record. It is carried through every loop and branch.
+# Arrays that the replacements record, by path. They are carried through every loop and branch.
+Measurements = dict[str, jax.Array]
 
 
 class Context(NamedTuple):
     """The arrays that every product can read.
 
     Attributes:
-        key: a PRNG key that is new at each step of each loop, or None.
-        steps: the step that each enclosing scan is at, by the scan's position.
-        given: any pytree of the caller's.
+        key: a PRNG key that differs at each step of each loop, or None.
+        steps: the current step of each enclosing scan, by the scan's position.
+        extra: any pytree that the caller passes to the replacements.
     """
 
     key: jax.Array | None
     steps: dict[Position, jax.Array]
-    given: Any
+    extra: Any
 
-    def folded(self, number: jax.Array | int) -> "Context":
-        """This context, with a key that is new for each number."""
+    def fold_in(self, number: jax.Array | int) -> "Context":
+        """Returns this context with `number` folded into its key."""
         if self.key is None:
             return self
         return self._replace(key=jax.random.fold_in(self.key, number))
 
 
-# From a product's position, its operands, a context and the state, to its result and the new state.
-Replacement = Callable[[Position, Values, Context, State], tuple[jax.Array, State]]
-_Run = Callable[[Values, Context, State], tuple[Values, State]]  # One body of an equation.
+# Takes a product's position and operands. Returns its result and the updated measurements.
+Replacement = Callable[[Position, Values, Context, Measurements], tuple[jax.Array, Measurements]]
+_RunBody = Callable[[Values, Context, Measurements], tuple[Values, Measurements]]
 
 
 def rewrite(
-    traced: Traced,
+    traced: TracedModel,
     positions: Collection[Position],
     replacement: Replacement,
     arrays: Values,
     context: Context,
-    state: State,
-) -> tuple[Values, State]:
-    """The model's outputs for `arrays`, with `replacement` for the products at `positions`."""
-    around = {position[:end] for position in positions for end in range(1, len(position), 2)}
+    state: Measurements,
+) -> tuple[Values, Measurements]:
+    """Runs the model on `arrays`, and calls `replacement` for the products at `positions`."""
+    enclosing = {position[:end] for position in positions for end in range(1, len(position), 2)}
 
-    def runner(body: Body, start: Position) -> _Run:
-        def run(inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+    def make_runner(body: Body, start: Position) -> _RunBody:
+        def run(
+            inputs: Values, context: Context, state: Measurements
+        ) -> tuple[Values, Measurements]:
             def step(index: int, eqn: JaxprEqn, operands: Values) -> Values:
                 nonlocal state
                 here = (*start, index)
                 if here in positions:
                     result, state = replacement(here, operands, context, state)
                     return [result]
-                if here not in around:
+                if here not in enclosing:
                     return bind(eqn, operands)
-                runs = [runner(b, (*here, i)) for i, b in enumerate(tracing.bodies_of(eqn))]
+                runs = [make_runner(b, (*here, i)) for i, b in enumerate(tracing.bodies_of(eqn))]
                 rebuild = _REBUILDERS[tracing.kind_of(eqn)]
-                outputs, state = rebuild(_Enclosure(eqn, here, runs), operands, context, state)
+                outputs, state = rebuild(
+                    _EnclosingEquation(eqn, here, runs), operands, context, state
+                )
                 return outputs
 
             return _evaluate(body, inputs, step), state
 
         return run
 
-    return runner(traced.body, ())(arrays, context, state)
+    return make_runner(traced.body, ())(arrays, context, state)
 
 
 def bind(eqn: JaxprEqn, operands: Values) -> Values:
-    """The outputs of an equation as it stands."""
+    """Evaluates an equation unchanged, and returns its outputs."""
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -89,6 +95,7 @@ def bind(eqn: JaxprEqn, operands: Values) -> Values:
 def _evaluate(
     body: Body, inputs: Values, step: Callable[[int, JaxprEqn, Values], Values]
 ) -> Values:
+    """Evaluates a jaxpr, calling `step` for each equation."""
     jaxpr = body.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *inputs], strict=True))
     last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
@@ -98,7 +105,7 @@ def _evaluate(
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for index, eqn in enumerate(jaxpr.eqns):
-        # Errors and profiles then still point at the model's own lines and scopes.
+        # This keeps errors and profiles pointing at the model's own lines and scopes.
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with source, eqn.ctx.manager:
@@ -114,22 +121,24 @@ def _variables(atoms: Iterable[Var | Literal]) -> set[Var]:
     return {atom for atom in atoms if isinstance(atom, Var)}
 
 
-class _Enclosure(NamedTuple):
-    """An equation that holds a replaced product, with a function that runs each of its bodies."""
+class _EnclosingEquation(NamedTuple):
+    """An equation that contains a replaced product, and a function to run each of its bodies."""
 
     eqn: JaxprEqn
     position: Position
-    runs: list[_Run]
+    runs: list[_RunBody]
 
 
-def _jit(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _jit(
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
     def constrained(arrays: Values, shardings: Iterable[object]) -> Values:
         return [
             lax.with_sharding_constraint(x, sharding) if isinstance(sharding, Sharding) else x
             for x, sharding in zip(arrays, shardings, strict=True)
         ]
 
-    def body(inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+    def body(inputs: Values, context: Context, state: Measurements) -> tuple[Values, Measurements]:
         inputs = constrained(inputs, call.eqn.params["in_shardings"])
         outputs, state = call.runs[0](inputs, context, state)
         return constrained(outputs, call.eqn.params["out_shardings"]), state
@@ -138,8 +147,8 @@ def _jit(call: _Enclosure, inputs: Values, context: Context, state: State) -> tu
 
 
 def _remat(
-    call: _Enclosure, inputs: Values, context: Context, state: State
-) -> tuple[Values, State]:
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
     prevent_cse, policy = call.eqn.params["prevent_cse"], call.eqn.params["policy"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = any(prevent_cse)
@@ -148,15 +157,16 @@ def _remat(
 
 
 def _shard_map(
-    call: _Enclosure, inputs: Values, context: Context, state: State
-) -> tuple[Values, State]:
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
     params = call.eqn.params
 
-    def body(inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+    def body(inputs: Values, context: Context, state: Measurements) -> tuple[Values, Measurements]:
         if not params["check_vma"]:
-            # No type says which products differ by device, so all draw noise that does.
+            # The types do not show which products differ by device, so every product gets a
+            # different key on each device.
             for name in dict.fromkeys(jax.tree.leaves(list(map(tuple, params["in_specs"])))):
-                context = context.folded(lax.axis_index(name))
+                context = context.fold_in(lax.axis_index(name))
         return call.runs[0](inputs, context, state)
 
     return jax.shard_map(
@@ -170,9 +180,13 @@ def _shard_map(
 
 
 def _custom(
-    call: _Enclosure, inputs: Values, context: Context, state: State
-) -> tuple[Values, State]:
-    """The new values, with the derivatives that the model's own rule gives the old ones."""
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
+    """Rebuilds a `custom_jvp` or `custom_vjp` call.
+
+    The values come from the rewritten body. The derivatives come from the model's own rule, applied
+    to the original body.
+    """
     values, state = call.runs[0](*lax.stop_gradient((inputs, context)), state)
     outputs = [
         straight_through(new, old) if jnp.issubdtype(new.dtype, jnp.inexact) else new
@@ -181,13 +195,17 @@ def _custom(
     return outputs, state
 
 
-def _scan(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _scan(
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
     consts, first, xs = tracing.split_scan(call.eqn, inputs)
     options = {name: call.eqn.params[name] for name in ("length", "reverse", "unroll")}
 
-    def body(carried: tuple[Values, State], sliced: tuple[Values, jax.Array]) -> tuple[Any, Values]:
+    def body(
+        carried: tuple[Values, Measurements], sliced: tuple[Values, jax.Array]
+    ) -> tuple[Any, Values]:
         (carry, state), (x, step) = carried, sliced
-        inner = context.folded(step)._replace(steps=context.steps | {call.position: step})
+        inner = context.fold_in(step)._replace(steps=context.steps | {call.position: step})
         outputs, state = call.runs[0](consts + carry + x, inner, state)
         return (outputs[: len(carry)], state), outputs[len(carry) :]
 
@@ -197,38 +215,41 @@ def _scan(call: _Enclosure, inputs: Values, context: Context, state: State) -> t
 
 
 def _while(
-    call: _Enclosure, inputs: Values, context: Context, state: State
-) -> tuple[Values, State]:
-    for_test, consts, first = tracing.split_while(call.eqn, inputs)
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
+    test_consts, consts, first = tracing.split_while(call.eqn, inputs)
     test, advance = call.runs
 
-    # The test runs in the loop's body, since only that can pass on what a product records.
-    def tested(step: jax.Array, carry: Values, state: State) -> tuple[Any, ...]:
-        (goes_on,), state = test(for_test + carry, context.folded(step), state)
-        return goes_on, step, carry, state
+    # The loop's test runs inside the body, because only the body can update the measurements.
+    def run_test(step: jax.Array, carry: Values, state: Measurements) -> tuple[Any, ...]:
+        (continues,), state = test(test_consts + carry, context.fold_in(step), state)
+        return continues, step, carry, state
 
     def body(carried: tuple[Any, ...]) -> tuple[Any, ...]:
-        goes_on, step, old, state = carried
-        new, state = advance(consts + old, context.folded(step), state)
-        if goes_on.ndim:  # The model has a vmap over this loop, and finished entries stand still.
-            new = [_where_rows(goes_on, *pair) for pair in zip(new, old, strict=True)]
-        return tested(step + 1, new, state)
+        continues, step, old, state = carried
+        new, state = advance(consts + old, context.fold_in(step), state)
+        if continues.ndim:  # The loop is under vmap, so finished entries keep their values.
+            new = [_select_batch_entries(continues, *pair) for pair in zip(new, old, strict=True)]
+        return run_test(step + 1, new, state)
 
-    start = tested(jnp.int32(0), first, state)
+    start = run_test(jnp.int32(0), first, state)
     _, _, last, state = lax.while_loop(lambda carried: carried[0].any(), body, start)
     return last, state
 
 
-def _where_rows(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+def _select_batch_entries(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(mask, a.shape, range(mask.ndim)), a, b)
 
 
-def _cond(call: _Enclosure, inputs: Values, context: Context, state: State) -> tuple[Values, State]:
+def _cond(
+    call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
+) -> tuple[Values, Measurements]:
     return lax.switch(inputs[0], call.runs, inputs[1:], context, state)
 
 
 _REBUILDERS: dict[
-    str | None, Callable[[_Enclosure, Values, Context, State], tuple[Values, State]]
+    str | None,
+    Callable[[_EnclosingEquation, Values, Context, Measurements], tuple[Values, Measurements]],
 ] = {
     "jit": _jit,
     "remat": _remat,

@@ -1,6 +1,7 @@
-"""From a user's function and pytrees to a jaxpr on flat arrays, and back.
+"""Traces a model to a jaxpr on flat arrays, and reads the equations of that jaxpr.
 
-Reading a jaxpr's equations. All that differs between JAX versions is here.
+`trace` and its helpers come first, followed by the functions that inspect equations. All the code
+that depends on the JAX version is in this file.
 """
 
 import dataclasses
@@ -17,40 +18,46 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from ascendjax._src.errors import AscendError
-from ascendjax._src.layers.dot_general import Numbers
+from ascendjax._src.layers.dot_general import DimensionNumbers
 
 Model = Callable[..., Any]
+# An equation's location: the (equation, body) indices of each enclosing equation, then its index.
+Position = tuple[int, ...]
+Kind = Literal["jit", "remat", "shard_map", "custom", "scan", "while", "cond"]
+
+DOT, RAGGED_DOT, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_general_dilated"
+PRODUCTS = (DOT, RAGGED_DOT, CONVOLUTION)
+
+# The primitives that can be rebuilt around new bodies, with the parameters that hold the bodies.
+_BODY_PARAMETERS: dict[str, tuple[Kind, tuple[str, ...]]] = {
+    "jit": ("jit", ("jaxpr",)),
+    "remat2": ("remat", ("jaxpr",)),
+    "shard_map": ("shard_map", ("jaxpr",)),
+    "custom_jvp_call": ("custom", ("call_jaxpr",)),
+    "custom_vjp_call": ("custom", ("call_jaxpr",)),
+    "scan": ("scan", ("jaxpr",)),
+    "while": ("while", ("cond_jaxpr", "body_jaxpr")),
+    "cond": ("cond", ("branches",)),
+}
+_MODEL_FOLDER = Path(__file__).parent
 
 
 @dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """A pytree without its arrays. Modules also hold functions and flags, which stay as they are.
+class TreeTemplate:
+    """A pytree with its arrays removed. Other leaves, such as functions and flags, are kept.
 
     Attributes:
-        structure: the pytree's.
-        leaves: its leaves, with None, which is never a leaf, in place of each array.
+        structure: the structure of the pytree.
+        leaves: its leaves, with None in place of each array. None is never a real leaf.
     """
 
     structure: jax.tree_util.PyTreeDef
     leaves: tuple[object, ...]
 
-    def filled(self, arrays: Sequence[object]) -> Any:
-        """The pytree, with these arrays."""
+    def with_arrays(self, arrays: Sequence[object]) -> Any:
+        """Rebuilds the pytree with these arrays."""
         rest = iter(arrays)
         return self.structure.unflatten(next(rest) if x is None else x for x in self.leaves)
-
-
-def split_arrays(tree: object) -> tuple[list[Any], Skeleton]:
-    """The arrays of a pytree, and all else."""
-    leaves, structure = jax.tree.flatten(tree)
-    others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-    return [leaf for leaf in leaves if _is_array(leaf)], Skeleton(structure, others)
-
-
-def _is_array(leaf: object) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSU"
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 class Body(NamedTuple):
@@ -60,25 +67,27 @@ class Body(NamedTuple):
     consts: list[Any]
 
 
-class Traced(NamedTuple):
-    """One call of a model.
+class TracedModel(NamedTuple):
+    """The result of tracing one call of a model.
 
     Attributes:
-        body: from `arrays` to the arrays of the result.
-        arrays: those of `params`, and then those of the other arguments.
+        body: the jaxpr that maps `arrays` to the arrays of the result.
+        arrays: the arrays of `params`, followed by those of the other arguments.
         paths: the path of each array of `params`.
-        result: what turns the jaxpr's outputs into the model's result.
-        lost_change: the path of an array that fn changes in place and does not return, or None.
+        result: the template that turns the jaxpr's outputs into the model's result.
+        mutated_path: the path of an array that fn changes in place and does not return, or None.
     """
 
     body: Body
     arrays: list[Any]
     paths: list[str]
-    result: Skeleton
-    lost_change: str | None
+    result: TreeTemplate
+    mutated_path: str | None
 
 
-def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str, Any]) -> Traced:
+def trace(
+    fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str, Any]
+) -> TracedModel:
     """Traces `fn(params, *args, **kwargs)`."""
     check_model(fn)
     paths = [path for path, _ in _named_arrays(params)]
@@ -88,11 +97,11 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
             "the weights first: a pytree of arrays, or an NNX or Equinox module."
         )
     arrays, arguments = split_arrays((params, args, kwargs))
-    results: list[Skeleton] = []
-    assigned: list[str] = []  # Where fn gave an argument a new array, and did not return it.
+    results: list[TreeTemplate] = []
+    assigned: list[str] = []  # Paths of arguments that fn assigned to, but did not return.
 
     def on_arrays(*arrays: jax.Array) -> list[object]:
-        params, args, kwargs = arguments.filled(arrays)
+        params, args, kwargs = arguments.with_arrays(arrays)
         outputs, result = split_arrays(fn(params, *args, **kwargs))
         kept = set(map(id, (*arrays, *outputs)))
         new = {name: x for name, x in _named_arguments(params, args, kwargs) if id(x) not in kept}
@@ -100,23 +109,23 @@ def trace(fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str
         assigned.extend(new)
         return [*outputs, *new.values()]
 
-    jaxpr, consts = as_body(jax.make_jaxpr(on_arrays)(*arrays))
+    jaxpr, consts = _as_body(jax.make_jaxpr(on_arrays)(*arrays))
     count = len(jaxpr.outvars) - len(assigned)
-    lost = None
+    mutated = None
     if assigned:
         # An NNX module updates its dropout counters and batch statistics in place, but on a copy.
-        # NNX's transforms assign every array anew; one that is still its own input has not changed.
+        # NNX's transforms reassign every array, so an array that is only forwarded is unchanged.
         names = [name for name, _ in _named_arguments(params, args, kwargs)]
-        sources = zip(assigned, passed_through(jaxpr)[count:], strict=True)
-        lost = next((name for name, i in sources if i is None or names[i] != name), None)
+        sources = zip(assigned, _forwarded_inputs(jaxpr)[count:], strict=True)
+        mutated = next((name for name, i in sources if i is None or names[i] != name), None)
     body = Body(jaxpr.replace(outvars=jaxpr.outvars[:count]), consts)
-    return Traced(body, arrays, paths, results[0], lost)
+    return TracedModel(body, arrays, paths, results[0], mutated)
 
 
 def trace_with_key(
     fn: Model, params: object, args: Sequence[object], kwargs: Mapping[str, Any], key: object
-) -> Traced:
-    """As `trace`, and fn gets `key=` if it takes that, by name or through `**kwargs`."""
+) -> TracedModel:
+    """Like `trace`, but passes `key=` to fn if fn accepts it, by name or through `**kwargs`."""
     check_model(fn)
     parameters = [] if key is None else list(inspect.signature(fn).parameters.values())
     for index, parameter in enumerate(parameters):
@@ -128,7 +137,7 @@ def trace_with_key(
             return trace(fn, params, args, {**kwargs, "key": key})
         except TypeError as error:
             # fn may pass its keywords on to a function without `key`, as Linen's `apply` does.
-            # If the error comes from one that did take the key, it is the model's own.
+            # If the error comes from one that did take the key, it is a real error in the model.
             _, *frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
             if any(isinstance(frame.f_locals.get("key"), jax.Array) for frame in frames):
                 raise
@@ -136,7 +145,10 @@ def trace_with_key(
 
 
 def check_model(fn: object) -> None:
-    """Refuses what cannot be called, and a module, whose input would be taken for its weights."""
+    """Refuses an fn that is not callable, or that holds weights.
+
+    If fn were a module, its input would be mistaken for its weights.
+    """
     if not callable(fn):
         raise AscendError(f"fn is a {type(fn).__name__}; pass a function fn(params, *args).")
     if not isinstance(fn, jax.tree_util.Partial) and _named_arrays(fn):
@@ -144,6 +156,19 @@ def check_model(fn: object) -> None:
             f"fn, of type {type(fn).__name__}, holds weights of its own. Pass "
             "`lambda model, x: model(x)` as fn, and the module as its first argument."
         )
+
+
+def split_arrays(tree: object) -> tuple[list[Any], TreeTemplate]:
+    """Splits a pytree into its arrays and a template that holds everything else."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
+    return [leaf for leaf in leaves if _is_array(leaf)], TreeTemplate(structure, others)
+
+
+def _is_array(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _named_arrays(params: object) -> list[tuple[str, object]]:
@@ -159,45 +184,26 @@ def _named_arguments(params: object, args: object, kwargs: object) -> list[tuple
     return [named for name, part in parts.items() for named in _named_arrays({name: part})]
 
 
-# Where an equation stands: its index, after the (equation, body) indices of all that enclose it.
-Position = tuple[int, ...]
-Kind = Literal["jit", "remat", "shard_map", "custom", "scan", "while", "cond"]
-
-DOT, RAGGED_DOT, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_general_dilated"
-PRODUCTS = (DOT, RAGGED_DOT, CONVOLUTION)
-
-# The primitives that can be rebuilt around new bodies, and the parameters that hold those.
-_HOLDERS: dict[str, tuple[Kind, tuple[str, ...]]] = {
-    "jit": ("jit", ("jaxpr",)),
-    "remat2": ("remat", ("jaxpr",)),
-    "shard_map": ("shard_map", ("jaxpr",)),
-    "custom_jvp_call": ("custom", ("call_jaxpr",)),
-    "custom_vjp_call": ("custom", ("call_jaxpr",)),
-    "scan": ("scan", ("jaxpr",)),
-    "while": ("while", ("cond_jaxpr", "body_jaxpr")),
-    "cond": ("cond", ("branches",)),
-}
-_MODEL_FOLDER = Path(__file__).parent
-
-
-def as_body(jaxpr: Jaxpr | ClosedJaxpr) -> Body:
-    """JAX 0.10 has open and closed jaxprs; 0.12 has one class for both."""
+def _as_body(jaxpr: Jaxpr | ClosedJaxpr) -> Body:
+    """Converts a jaxpr to a Body. JAX 0.10 has open and closed jaxprs; 0.12 has one class."""
     return Body(jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else Body(jaxpr, [])
 
 
 def kind_of(eqn: JaxprEqn) -> Kind | None:
-    """What kind of call or control flow an equation is, if it is a known one."""
-    return _HOLDERS[eqn.primitive.name][0] if eqn.primitive.name in _HOLDERS else None
+    """Returns the kind of a call or control-flow equation, or None for any other equation."""
+    return (
+        _BODY_PARAMETERS[eqn.primitive.name][0] if eqn.primitive.name in _BODY_PARAMETERS else None
+    )
 
 
 def bodies_of(eqn: JaxprEqn) -> list[Body]:
-    """The bodies of an equation of a known kind."""
-    held = (eqn.params[name] for name in _HOLDERS[eqn.primitive.name][1])
-    return [as_body(j) for part in held for j in (part if isinstance(part, tuple) else (part,))]
+    """Returns the bodies of an equation whose kind is known."""
+    held = (eqn.params[name] for name in _BODY_PARAMETERS[eqn.primitive.name][1])
+    return [_as_body(j) for part in held for j in (part if isinstance(part, tuple) else (part,))]
 
 
 def split_scan(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """A scan's inputs: the constants, the first carry, and those that it steps through."""
+    """Splits a scan's inputs into the constants, the initial carry and the scanned arrays."""
     if "ft_in" in eqn.params:  # JAX 0.12.
         consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
     else:
@@ -206,14 +212,14 @@ def split_scan(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], 
 
 
 def split_while(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """A while loop's inputs: the constants of its test, those of its body, and the first carry."""
+    """Splits a while loop's inputs into the test's constants, the body's, and the carry."""
     test = eqn.params["cond_nconsts"]
     both = test + eqn.params["body_nconsts"]
     return inputs[:test], inputs[test:both], inputs[both:]
 
 
 def shape_of(variable: Any) -> tuple[int, ...]:
-    """The shape of an equation's input or output."""
+    """Returns the shape of an equation's input or output."""
     return variable.aval.shape
 
 
@@ -223,14 +229,17 @@ def is_matrix(shape: tuple[int, ...]) -> bool:
 
 
 def free_shape(eqn: JaxprEqn, side: int) -> tuple[int, ...]:
-    """The axes of a dot's left (0) or right (1) operand that are neither summed nor batch axes."""
+    """Returns the sizes of a dot operand's axes that are neither contracted nor batch axes.
+
+    `side` is 0 for the left operand and 1 for the right.
+    """
     summed, batch = dimension_numbers(eqn)
     shape = shape_of(eqn.invars[side])
     return tuple(size for axis, size in enumerate(shape) if axis not in summed[side] + batch[side])
 
 
-def dimension_numbers(eqn: JaxprEqn) -> Numbers:
-    """The contracted axes and the batch axes of a dot or a ragged dot."""
+def dimension_numbers(eqn: JaxprEqn) -> DimensionNumbers:
+    """Returns the contracted axes and the batch axes of a dot or a ragged dot."""
     if eqn.primitive.name == RAGGED_DOT:
         numbers = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
     else:
@@ -240,7 +249,7 @@ def dimension_numbers(eqn: JaxprEqn) -> Numbers:
 
 
 def matrix_sizes(eqn: JaxprEqn) -> tuple[int, int, int]:
-    """A product as `(m, k) @ (k, n)`, for one entry of its batch axes or one of its groups."""
+    """Returns `(m, k, n)` of a product, for one entry of its batch axes or one group."""
     lhs, rhs = map(shape_of, eqn.invars[:2])
     if eqn.primitive.name == CONVOLUTION:
         n = max(rhs[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
@@ -256,7 +265,7 @@ def matrix_sizes(eqn: JaxprEqn) -> tuple[int, int, int]:
 
 
 def products_inside(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The products in the bodies of any equation, at any depth."""
+    """Yields the products in the bodies of any equation, at any depth."""
     for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             if inner.primitive.name in PRODUCTS:
@@ -264,8 +273,8 @@ def products_inside(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             yield from products_inside(inner)
 
 
-def passed_through(jaxpr: Jaxpr) -> list[int | None]:
-    """For each output, the index of the input that it is, or None if it is computed."""
+def _forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:
+    """For each output, returns the index of the input that it equals, or None if computed."""
     sources: dict[Var, int | None] = {var: index for index, var in enumerate(jaxpr.invars)}
 
     def read(atom: object) -> int | None:
@@ -279,14 +288,14 @@ def passed_through(jaxpr: Jaxpr) -> list[int | None]:
             bodies = bodies_of(eqn)[1:] if kind_of(eqn) == "while" else bodies_of(eqn)
             # A branch's index, and the constants of a loop's test, come first.
             inputs = inputs[len(inputs) - len(bodies[0].jaxpr.invars) :]
-            inner = (passed_through(body.jaxpr) for body in bodies)
+            inner = (_forwarded_inputs(body.jaxpr) for body in bodies)
             for output, first, *others in zip(eqn.outvars, *inner, strict=True):
                 if first is not None and all(other == first for other in others):
                     sources[output] = inputs[first]
     return list(map(read, jaxpr.outvars))
 
 
-def is_own_function(eqn: JaxprEqn) -> bool:
+def is_library_call(eqn: JaxprEqn) -> bool:
     """Whether an equation calls a layer, an operator or a quantizer of this library."""
     if kind_of(eqn) != "jit":
         return False
