@@ -1,15 +1,15 @@
-"""A NumPy twin of the layers, block by block, and one way to call a layer under every map."""
+"""A NumPy reference for the layers, and a helper that calls a layer under each kind of map."""
 
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from tests.oracles import numbers
+from tests.selection import quick_cases
 
 MODES = ("pmap", "vmap", "shard_map", "shard_map_unchecked")
 PRESETS = ("int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8", "mxfp4")
@@ -102,8 +102,10 @@ def mapped(mode, f, in_axes, ranks):
     )
 
 
-def sample(chosen, *axes):
-    """Every combination of `axes`; those not in `chosen` are marked slow."""
-    cases = list(itertools.product(*axes))
-    assert set(chosen) <= set(cases)
-    return [pytest.param(*c, marks=() if c in chosen else pytest.mark.slow) for c in cases]
+def combinations(*axes, quick):
+    """Every combination of `axes`, named as in "row-pmap". Those not in `quick` are thorough."""
+    return quick_cases(itertools.product(*axes), *quick, name=case_name)
+
+
+def case_name(case):
+    return "-".join(map(str, case))

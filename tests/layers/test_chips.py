@@ -13,14 +13,15 @@ from tests.layers.support import (
     MODES,
     WEIGHT_PRESETS,
     assert_close,
+    combinations,
     fake,
     gradients,
     mapped,
     normal,
     pullback,
-    sample,
 )
 from tests.oracles.numbers import DTYPES, assert_same
+from tests.selection import quick_cases
 
 F32 = np.float32
 INT8 = aj.Recipe.preset("int8")
@@ -40,8 +41,8 @@ def cut_to_19_bits(scale):
     return (scale.view(np.uint32) & np.uint32(0xFFFFE000)).view(F32)
 
 
-@pytest.mark.parametrize(("name",), sample([("w4a16",), ("per_token",), ("weights",)], RECIPES))
-def test_values_and_gradients_are_the_dense_twins(rng, name):
+@pytest.mark.parametrize("name", quick_cases(RECIPES, "w4a16", "per_token", "weights"))
+def test_values_and_gradients_match_numpy(rng, name):
     recipe, x, w, g = RECIPES[name], normal(rng, 3, 160) + 1, normal(rng, 160, 6), normal(rng, 3, 6)
     y, grads = pullback(functools.partial(aj.linear, recipe=recipe), g, x, w)
     assert_close(y, fake(x, recipe.x, 1) @ fake(w, recipe.w, 0))
@@ -106,6 +107,15 @@ def test_w4a8_is_transposed_for_the_950(rng):
     assert_same(aj.linear(x, w, recipe=recipe, target="950"), expected)
 
 
+@pytest.mark.thorough
+def test_a2_takes_an_int8_head_that_is_too_wide_for_its_one_card_matmul():
+    x, w = np.ones((1, 256), np.float16), np.ones((256, 65536), np.float16)
+    with pytest.raises(aj.AscendError, match="65535"):
+        aj.matmul(x.astype(np.int8), w.astype(np.int8), output_dtype="int32", target="A2")
+    y = aj.linear(x, w, recipe="int8", target="A2", x_scale=np.ones((1, 1), F32), w_scale=1)
+    assert_same(y, np.full((1, 65536), 256, np.float16))
+
+
 def test_a_chip_refuses_zero_points_that_no_bias_can_hold():
     x, w = np.ones((2, 2, 256), np.float16), np.ones((2, 256, 4), F32)
     with pytest.raises(aj.AscendError, match="one value for each column"):
@@ -117,7 +127,7 @@ def test_a_chip_refuses_zero_points_that_no_bias_can_hold():
 
 @pytest.mark.parametrize(
     ("mode", "name"),
-    sample([("shard_map", "folded"), ("vmap", "int8")], MODES, ["int8", "folded", "training"]),
+    combinations(MODES, ["int8", "folded", "training"], quick=["shard_map-folded", "vmap-int8"]),
 )
 def test_all_reduce_takes_one_token_and_adds_the_bias_once(rng, mode, name):
     recipe, x, w, b = RECIPES[name], normal(rng, 4, 24), normal(rng, 4, 24, 5), normal(rng, 5)

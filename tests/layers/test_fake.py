@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from tests.layers.support import assert_close, fake, normal, pullback, sample
+from tests.layers.support import assert_close, combinations, fake, normal, pullback
 from tests.oracles import numbers
+from tests.selection import quick_cases
 
 INT8 = aj.Quantizer("int8", "tensor")
 MX = aj.Quantizer("float8_e4m3fn", "mx")
@@ -27,7 +28,7 @@ def test_second_derivatives_are_straight_through():
 
 @pytest.mark.parametrize("zero_saturated", [False, True])
 def test_a_learned_scale_gets_the_step_size_gradient(zero_saturated):
-    x = np.float32([[0.6, -1.1, 100, -100], [0.6, 254, -255.2, 0], [0, 0, 0, 3]])
+    x = np.float32([[0.6, -1.1, 100, -100], [0.6, 254, -255.2, 0], [0, 0, 0, 0]])
     quantizer = aj.Quantizer("int8", "channel")
 
     def f(x, scale):
@@ -35,14 +36,16 @@ def test_a_learned_scale_gets_the_step_size_gradient(zero_saturated):
 
     y, (dx, ds) = pullback(f, np.ones_like(x), x, np.float32([0.5, 2, 0]))
     np.testing.assert_array_equal(y, [[0.5, -1, 63.5, -64], [0, 254, -256, 0], [0, 0, 0, 0]])
-    np.testing.assert_allclose(ds, [-0.2 + 0.2 + 127 - 128, -0.3 - 0.4, 127], atol=2e-5)
-    kept = [[1, 1, 0, 0], [1, 1, 1, 1], [1, 1, 1, 0]]
+    np.testing.assert_allclose(ds, [-0.2 + 0.2 + 127 - 128, -0.3 - 0.4, 0], atol=2e-5)
+    kept = [[1, 1, 0, 0], [1, 1, 1, 1], [1, 1, 1, 1]]
     np.testing.assert_array_equal(dx, kept if zero_saturated else np.ones_like(x))
+    x[2, 3] = 3  # A scale of 0 cannot represent this value.
+    assert np.isnan(pullback(f, np.ones_like(x), x, np.float32([0.5, 2, 0]))[0][2]).all()
 
 
 @pytest.mark.parametrize(
     ("format", "granularity"),
-    sample([("float8_e4m3fn", "channel")], numbers.ELEMENT_FORMATS, ["channel", (1, 8)]),
+    combinations(numbers.ELEMENT_FORMATS, ["channel", (1, 8)], quick=["float8_e4m3fn-channel"]),
 )
 def test_a_blocks_own_maximum_does_not_count_as_clipped(rng, format, granularity):
     x, quantizer = normal(rng, 2000, 8), aj.Quantizer(format, granularity)
@@ -69,7 +72,7 @@ def test_nan_and_inf_spoil_their_own_block_only(scale):
     np.testing.assert_array_equal(y, [[np.nan, np.nan], [np.nan, np.nan], [0, 0]])
 
 
-@pytest.mark.parametrize(("format",), sample([("hifloat8",)], numbers.ELEMENT_FORMATS))
+@pytest.mark.parametrize("format", quick_cases(numbers.ELEMENT_FORMATS, "hifloat8"))
 def test_stochastic_rounding_is_unbiased(format):
     x, draws = np.float32([0.3, -1.07, 2.6, 5.1]), 40_000
     quantizer = aj.Quantizer(format, "tensor", rounding="stochastic")

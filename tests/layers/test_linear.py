@@ -8,8 +8,18 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from tests.layers.support import PRESETS, assert_close, fake, gradients, normal, pullback, sample
+from tests.layers.support import (
+    PRESETS,
+    assert_close,
+    case_name,
+    combinations,
+    fake,
+    gradients,
+    normal,
+    pullback,
+)
 from tests.oracles.numbers import assert_same
+from tests.selection import quick_cases
 
 INT8, FP8, MXFP8 = map(aj.Recipe.preset, ("int8", "fp8", "mxfp8"))
 E5M2 = aj.Quantizer("float8_e5m2", "tensor")
@@ -25,8 +35,7 @@ RECIPES = {name: aj.Recipe.preset(name) for name in PRESETS} | {
 
 
 @pytest.mark.parametrize(
-    ("name",),
-    sample([("fp8_deepseek",), ("weights_only",), ("fp8_training",), ("mixed_training",)], RECIPES),
+    "name", quick_cases(RECIPES, "fp8_deepseek", "weights_only", "fp8_training", "mixed_training")
 )
 def test_values_and_gradients_match_numpy(rng, name):
     recipe = RECIPES[name]
@@ -51,9 +60,11 @@ ON_CHIPS = [
 ]
 
 
-@pytest.mark.parametrize(("case",), sample([(c,) for c in ON_CHIPS[-3:-1]], ON_CHIPS), ids=str)
-def test_the_forward_product_is_the_operators(rng, case):
-    name, target, dtype = case
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    quick_cases(ON_CHIPS, "fp8-950-float32", "int8-A2-float16", name=case_name),
+)
+def test_the_forward_product_is_the_operators(rng, name, target, dtype):
     recipe, x, w = RECIPES[name], normal(rng, 6, 256, dtype=jnp.dtype(dtype)), normal(rng, 256, 10)
     operands = aj.quantize(x, recipe.x), aj.quantize(w, recipe.w, axis=0)
     expected = aj.quant_matmul(*operands, output_dtype=dtype, target=target)
@@ -89,7 +100,7 @@ def test_jvp_and_hessian(rng):
     assert_close(hessian.reshape(4, 4), 2 * qx.T @ qx)
 
 
-@pytest.mark.parametrize(("name",), sample([("fp8_training",)], ["fp8_training", "mxfp8"]))
+@pytest.mark.parametrize("name", quick_cases(["fp8_training", "mxfp8"], "fp8_training"))
 def test_checkpoint_inside_scan(rng, name):
     recipe, xs, w, gs = RECIPES[name], normal(rng, 3, 4, 8), normal(rng, 8, 2), normal(rng, 3, 4, 2)
     layer = jax.checkpoint(functools.partial(aj.linear, recipe=recipe))
@@ -127,7 +138,7 @@ def test_nan_reaches_the_output_and_the_gradients(rng):
     [
         ("int8", "nk"),
         ("fp8", "default_axis"),
-        *sample([], ["fp8", "mxfp4", "fp8_block", "mx_training"], ["kn", "nk"]),
+        *combinations(["fp8", "mxfp4", "fp8_block", "mx_training"], ["kn", "nk"], quick=[]),
     ],
 )
 def test_weights_quantized_beforehand(rng, name, stored):
@@ -143,7 +154,7 @@ def test_learned_scales_and_saturation(rng):
     x, w, g = normal(rng, 2, 3, 16), normal(rng, 16, 4), normal(rng, 2, 3, 4)
     x_scale, w_scale = rng.uniform(0.005, 0.02, (2, 3, 1)).astype(np.float32), np.float32(0.01)
 
-    def twin(values, scale):
+    def reference(values, scale):
         ratio = (values / scale).astype(np.float64)
         code, inside = np.clip(np.rint(ratio), -128, 127), (ratio >= -128) & (ratio <= 127)
         assert 0 < inside.mean() < 1
@@ -153,7 +164,7 @@ def test_learned_scales_and_saturation(rng):
         return aj.linear(x, w, recipe=recipe, x_scale=x_scale, w_scale=w_scale)
 
     y, (dx, dw, dx_scale, dw_scale) = pullback(layer, g, x, w, x_scale, w_scale)
-    (qx, x_inside, x_slope), (qw, w_inside, w_slope) = twin(x, x_scale), twin(w, w_scale)
+    (qx, x_inside, x_slope), (qw, w_inside, w_slope) = reference(x, x_scale), reference(w, w_scale)
     dqx, dqw = g @ qw.T, np.einsum("bsk,bsn->kn", qx, g)
     assert_close(y, qx @ qw)
     assert_close(dx, dqx * x_inside)
@@ -201,7 +212,7 @@ def test_a_vmap_over_keys_that_only_the_backward_pass_uses():
     assert 160 < dw[0, 1] < 240
 
 
-@pytest.mark.parametrize(("name",), sample([("int8",)], ["int8", "fp8_training"]))
+@pytest.mark.parametrize("name", quick_cases(["int8", "fp8_training"], "int8"))
 def test_no_product_is_computed_twice(rng, name):
     x, w, g = normal(rng, 64, 64), normal(rng, 64, 64), normal(rng, 64, 64)
     layer = functools.partial(aj.linear, recipe=RECIPES[name])
@@ -240,7 +251,8 @@ def ones(*shape):
 
 def codes(shape, recipe, axis):
     scale = ones(1 if recipe is FP8 else shape[1 - axis])
-    return aj.QuantizedArray.from_codes(np.zeros(shape, np.uint8), scale, recipe.w, axis=axis)
+    dtype = np.uint8 if recipe is FP8 else np.int8
+    return aj.QuantizedArray.from_codes(np.zeros(shape, dtype), scale, recipe.w, axis=axis)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +274,7 @@ def codes(shape, recipe, axis):
         (lambda: {"w": codes((256, 4), FP8, 0)}, "but recipe.w is"),
         (lambda: {"w": aj.quantize(ones(256, 256), FP8.w), "recipe": "fp8"}, "k is unclear"),
         (lambda: {"target": "A2"}, "On A2, output_dtype is float32.*output_dtype is x's"),
-        (lambda: {"target": "950", "recipe": "int8"}, "cannot give float32"),
+        (lambda: {"target": "950", "recipe": "int8"}, "cannot give float32;.* cast x"),
         (lambda: {"target": "950", "comm_mode": "aiv"}, "comm_mode cannot be 'aiv'"),
         (lambda: {"comm_mode": "aiv"}, "needs a chip"),
         (

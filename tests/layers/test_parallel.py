@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 import re
 
 import jax
@@ -13,16 +14,16 @@ import ascendjax as aj
 from tests.layers.support import (
     MODES,
     assert_close,
+    case_name,
+    combinations,
     fake,
     gradients,
     mapped,
     normal,
     pullback,
-    sample,
 )
 from tests.oracles.numbers import assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 R = 4
 INT8, FP8, MXFP8 = map(aj.Recipe.preset, ("int8", "fp8", "mxfp8"))
@@ -34,9 +35,19 @@ RECIPES = {
     "mx_training": dataclasses.replace(MXFP8, grad=MXFP8.x),
 }
 LAYERS = {"row": aj.row_parallel_linear, "column": aj.column_parallel_linear}
+ALL_CASES = list(itertools.product(LAYERS, MODES, RECIPES, ["b", "wb", "x"]))
+MAIN_CASES = [
+    ("row", "pmap", "mxfp8", "b"),
+    ("row", "pmap", "int8_training", "wb"),
+    ("row", "shard_map", "mxfp8", "b"),
+    ("row", "shard_map", "int8_training", "wb"),
+    ("row", "vmap", "int8", "x"),
+    ("column", "vmap", "int8_training", "wb"),
+    ("column", "shard_map_unchecked", "int8_training", "x"),
+]
 
 
-def twin(kind, recipe, x, w, b, g):
+def reference(kind, recipe, x, w, b, g):
     """(y, dx, dw, db) for arrays that all have a leading rank axis."""
     qx, qw = (
         np.stack([fake(a, recipe.x, 1) for a in x]),
@@ -56,20 +67,20 @@ def twin(kind, recipe, x, w, b, g):
 
 @pytest.mark.parametrize(
     ("kind", "mode", "name", "replicated"),
-    sample(
-        [
-            ("row", "shard_map", "mxfp8", "b"),
-            ("row", "shard_map", "int8_training", "wb"),
-            ("row", "pmap", "int8_training", "wb"),
-            ("row", "vmap", "int8", "x"),
-            ("column", "vmap", "int8_training", "wb"),
-            ("column", "shard_map_unchecked", "int8_training", "x"),
-        ],
-        LAYERS,
-        MODES,
-        RECIPES,
-        ["b", "wb", "x"],
-    ),
+    [
+        *quick_cases(
+            MAIN_CASES,
+            "row-pmap-mxfp8-b",
+            "row-shard_map-int8_training-wb",
+            "column-vmap-int8_training-wb",
+            name=case_name,
+        ),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in ALL_CASES
+            if case not in MAIN_CASES
+        ),
+    ],
 )
 def test_values_and_gradients_match_numpy(rng, kind, mode, name, replicated):
     shapes = {"x": (8, 40), "w": (40, 6), "b": (6,)}
@@ -83,15 +94,13 @@ def test_values_and_gradients_match_numpy(rng, kind, mode, name, replicated):
     else:
         y, grads = pullback(f, g, *args.values())
     stacked = [np.broadcast_to(args[n], (R, *s)) for n, s in shapes.items()]
-    expected_y, *expected = twin(kind, RECIPES[name], *stacked, g)
+    expected_y, *expected = reference(kind, RECIPES[name], *stacked, g)
     assert_close(y, expected_y)
     for n, actual, per_rank in zip(shapes, grads, expected, strict=True):
         assert_close(actual, per_rank.sum(0) if n in replicated else per_rank)
 
 
-@pytest.mark.parametrize(
-    ("name", "check_vma"), sample([("int8_training", True)], RECIPES, [True, False])
-)
+@pytest.mark.parametrize(("name", "check_vma"), combinations(RECIPES, [True, False], quick=[]))
 def test_an_mlp_on_a_data_by_tensor_mesh(rng, name, check_vma):
     recipe, x, g = RECIPES[name], normal(rng, 2, R, 2, 8), normal(rng, 2, R, 2, 6)
     w1, b1, w2, b2 = normal(rng, R, 8, 5), normal(rng, R, 5), normal(rng, R, 5, 6), normal(rng, 6)
@@ -110,9 +119,9 @@ def test_an_mlp_on_a_data_by_tensor_mesh(rng, name, check_vma):
     y, (dx, *parameters) = pullback(mlp, g, x, w1, b1, w2, b2)
     totals = []
     for d in range(2):
-        h = twin("column", recipe, x[d], w1, b1, np.ones((R, 2 * R, 5)))[0]
-        expected, dh, dw2, db2 = twin("row", recipe, h, w2, np.tile(b2, (R, 1)), g[d])
-        _, expected_dx, dw1, db1 = twin("column", recipe, x[d], w1, b1, dh)
+        h = reference("column", recipe, x[d], w1, b1, np.ones((R, 2 * R, 5)))[0]
+        expected, dh, dw2, db2 = reference("row", recipe, h, w2, np.tile(b2, (R, 1)), g[d])
+        _, expected_dx, dw1, db1 = reference("column", recipe, x[d], w1, b1, dh)
         assert_close(np.asarray(y)[d], expected)
         assert_close(np.asarray(dx)[d], expected_dx)
         totals.append((dw1, db1, dw2, db2.sum(0)))
@@ -132,9 +141,11 @@ ON_CHIPS = [
 ]
 
 
-@pytest.mark.parametrize(("case",), sample([(ON_CHIPS[0],), (ON_CHIPS[-1],)], ON_CHIPS), ids=str)
-def test_the_forward_product_is_the_operators(rng, case):
-    kind, name, target, comm_mode = case
+@pytest.mark.parametrize(
+    ("kind", "name", "target", "comm_mode"),
+    quick_cases(ON_CHIPS, "row-int8-A2-None", name=case_name),
+)
+def test_the_forward_product_is_the_operators(rng, kind, name, target, comm_mode):
     recipe, options = aj.Recipe.preset(name), {"target": target, "comm_mode": comm_mode}
     operator = aj.matmul_reduce_scatter if kind == "row" else aj.all_gather_matmul
 
@@ -147,9 +158,7 @@ def test_the_forward_product_is_the_operators(rng, case):
     assert_same(*jax.pmap(both, axis_name="r")(x, w))
 
 
-@pytest.mark.parametrize(
-    ("kind", "axis"), sample([("row", 1), ("column", -2)], LAYERS, [0, 1, 2, -2])
-)
+@pytest.mark.parametrize(("kind", "axis"), combinations(LAYERS, [0, 1, 2, -2], quick=["row-1"]))
 def test_any_batch_axis_with_per_token_scales(rng, kind, axis):
     codes, w = rng.integers(-99, 99, (2, 4, 6, 2, 8)), rng.integers(-9, 9, (2, 8, 3))
     scale = np.float32(2.0 ** rng.integers(-3, 3, (2, 4, 6, 2, 1)))
@@ -168,7 +177,7 @@ def test_any_batch_axis_with_per_token_scales(rng, kind, axis):
 
 
 @pytest.mark.parametrize(
-    ("mode", "static"), sample([("vmap", False), ("shard_map", True)], MODES[1:], [False, True])
+    ("mode", "static"), combinations(MODES[1:], [False, True], quick=["vmap-False"])
 )
 def test_the_950_gathers_rows_under_one_scale(rng, mode, static):
     x = normal(rng, 2, 2, 256) * np.float32([1, 50])[:, None, None]
@@ -193,7 +202,7 @@ def test_the_950_gathers_rows_under_one_scale(rng, mode, static):
         assert np.isnan(step(g, x, w, scale)[0]).all()
 
 
-@pytest.mark.parametrize(("kind",), sample([("row",)], LAYERS))
+@pytest.mark.parametrize("kind", quick_cases(LAYERS, "row"))
 def test_one_rank_is_exempt_from_the_rank_rule(kind):
     layer = functools.partial(LAYERS[kind], axis_name="r", recipe="int8", target="A2")
     x, w = np.ones((3, 3, 256), np.float16), np.ones((3, 256, 2), np.float16)
@@ -202,7 +211,7 @@ def test_one_rank_is_exempt_from_the_rank_rule(kind):
         jax.vmap(layer, axis_name="r")(x, w)
 
 
-@pytest.mark.parametrize(("kind", "mode"), sample([("row", "shard_map")], LAYERS, MODES[1:]))
+@pytest.mark.parametrize(("kind", "mode"), combinations(LAYERS, MODES[1:], quick=[]))
 def test_each_rank_draws_its_own_noise(kind, mode):
     coin = aj.Quantizer("int8", "tensor", rounding="stochastic")
     recipe = aj.Recipe(None, coin, coin)
@@ -221,7 +230,7 @@ def test_each_rank_draws_its_own_noise(kind, mode):
     assert (dw[0] != dw[1]).mean() > 0.4
 
 
-@pytest.mark.parametrize(("mode",), sample([("shard_map",)], MODES[1:]))
+@pytest.mark.parametrize("mode", quick_cases(MODES[1:]))
 def test_weights_quantized_whole_and_then_split(rng, mode):
     x, w, g = normal(rng, 4, 64), normal(rng, 64, 6), normal(rng, 4, 6)
     shards = aj.split_k(aj.quantize(w, MXFP8.w, axis=0), 2)

@@ -1,4 +1,4 @@
-"""Experts, against a NumPy twin that takes them one at a time."""
+"""Experts, against a NumPy reference that takes them one at a time."""
 
 import dataclasses
 
@@ -19,11 +19,9 @@ from tests.layers.support import (
     mapped,
     normal,
     pullback,
-    sample,
 )
 from tests.oracles.numbers import assert_same
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 SIZES = np.int32([35, 0, 1, 9])  # Of 48 rows. The second expert is idle, and 3 rows are spare.
 INT8, FP8, MXFP8 = map(aj.Recipe.preset, ("int8", "fp8", "mxfp8"))
@@ -44,7 +42,7 @@ def operands(rng):
     return x * np.sqrt(of_rows), w / np.sqrt(of_experts[:, None, None]), g / np.sqrt(of_rows)
 
 
-def twin(x, w, g, recipe):
+def reference(x, w, g, recipe):
     y, dx, dw = np.zeros(g.shape), np.zeros(x.shape), np.zeros(w.shape)
     quantized = fake(x[: SIZES.sum()], recipe.x, 1)
     for expert, (size, end) in enumerate(zip(SIZES, SIZES.cumsum(), strict=True)):
@@ -58,9 +56,7 @@ def twin(x, w, g, recipe):
     return y, (dx, dw)
 
 
-@pytest.mark.parametrize(
-    ("name",), sample([("fp8",), ("folded",), ("int8_training",), ("mx_training",)], RECIPES)
-)
+@pytest.mark.parametrize("name", quick_cases(RECIPES, "fp8", "mx_training"))
 def test_values_and_gradients_with_traced_sizes(rng, name):
     x, w, g = operands(rng)
 
@@ -68,7 +64,7 @@ def test_values_and_gradients_with_traced_sizes(rng, name):
     def both(sizes):
         return pullback(lambda x, w: aj.ragged_dot_with(RECIPES[name])(x, w, sizes), g, x, w)
 
-    jax.tree.map(assert_close, both(SIZES), twin(x, w, g, RECIPES[name]))
+    jax.tree.map(assert_close, both(SIZES), reference(x, w, g, RECIPES[name]))
 
 
 def test_it_stands_in_for_lax(rng):
@@ -97,9 +93,14 @@ def test_a_chip_gets_its_own_kind_of_scale(rng):
     assert_same(ragged_dot(x, w, SIZES, preferred_element_type=x.dtype), expected)
 
 
-@pytest.mark.parametrize("dtypes", [("float32", "float16"), ("float16", "bfloat16")])
-def test_mixed_operands_give_the_dtype_that_lax_gives(dtypes):
-    x, w = jnp.ones((4, 32), dtypes[0]), jnp.ones((2, 32, 3), dtypes[1])
+@pytest.mark.parametrize(
+    ("x_dtype", "w_dtype"),
+    quick_cases(
+        [("float32", "float16"), ("float16", "bfloat16")], "float16-bfloat16", name="-".join
+    ),
+)
+def test_mixed_operands_give_the_dtype_that_lax_gives(x_dtype, w_dtype):
+    x, w = jnp.ones((4, 32), x_dtype), jnp.ones((2, 32, 3), w_dtype)
     sizes = np.int32([1, 2])
     assert_same(aj.ragged_dot_with("mxfp8")(x, w, sizes), lax.ragged_dot(x, w, sizes))
 
@@ -123,7 +124,7 @@ def test_experts_that_all_devices_share(rng, mode, name):
     layer = mapped(mode, aj.ragged_dot_with(recipe), (0, None, 0), 2)
     sizes = np.stack([SIZES] * 2)
     y, (dx, dw) = pullback(lambda x, w: layer(x, w, sizes), np.stack([g] * 2), np.stack([x] * 2), w)
-    jax.tree.map(assert_close, (y[1], (dx[1], dw / 2)), twin(x, w, g, recipe))
+    jax.tree.map(assert_close, (y[1], (dx[1], dw / 2)), reference(x, w, g, recipe))
 
 
 @pytest.mark.slow
