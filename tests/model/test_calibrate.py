@@ -112,17 +112,25 @@ def test_ranges_come_out_of_every_construct():
     assert [entry["x_scale"].item() for entry in scales.values()] == [1, 8, 1, 2, 3]
 
 
-def test_what_never_ran_gets_no_scale_of_zero():
-    def fn(p, x):
+def test_a_path_with_an_unmeasured_layer_keeps_computing_its_scales():
+    def fn(p, x, gains):
         def layer(x, own):
-            return lax.cond(own[0] == 1, lambda: x @ p["never"], lambda: x), x * own[0] @ own[1]
+            gain, w = own
+            return lax.cond(gain < 0, lambda: x @ p["never"], lambda: x), x * gain @ w
 
-        return lax.scan(layer, x, (jnp.float32([0, 2]), p["stack"]))
+        return lax.scan(layer, x, (gains, p["stack"]))[1] @ p["head"]
 
-    params = {"never": normal(2, 2), "stack": normal(2, 2, 2)}
-    with pytest.warns(aj.AscendWarning, match="'never' never ran"):
-        scales = aj.calibrate(fn, "int8", params, [(jnp.float32([1, 127]),)])
-    assert jax.tree.map(np.ndarray.tolist, jax.device_get(scales)) == {"stack": {"x_scale": [2, 2]}}
+    identity, x = jnp.eye(2, dtype="f4"), jnp.float32([1, 127])
+    params = {"never": identity, "stack": jnp.stack([identity] * 2), "head": identity}
+    with pytest.warns(aj.AscendWarning) as caught:
+        scales = aj.calibrate(fn, "int8", params, [(x, jnp.float32([0, 2]))])
+    # With the range of the second layer, the first would be clipped to 254.
+    quantized = aj.quantize_model(fn, {"stack": "int8"}, scales=scales)
+    y = jax.jit(quantized)(params, x, jnp.float32([64, 2]))
+    np.testing.assert_allclose(y, [64 * x, 2 * x], rtol=1e-6)
+    assert list(scales) == ["head"]
+    assert "'never' never ran" in str(caught[0].message)
+    assert "'stack' in layer 0 of its scan never ran" in str(caught[1].message)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def calibrate(
 
     Each path whose recipe quantizes x per tensor or per token gets one scale, the one that
     `quantize` would give all of its inputs together. MX and 2-D blocks keep computing theirs.
-    Products that share a path share its scale, but each layer of a scan has its own.
+    Products that share a path share its scale, but each layer of a scan has its own. A path that
+    saw only zeros, even in one layer of a scan, gets no entry and a warning.
 
     Args:
         fn, rules: as for `quantize_model`.
@@ -123,14 +124,18 @@ def _scales_for_range(path: str, extent: np.ndarray, quantizer: Quantizer) -> di
             f"The input of {path!r} held NaN or Inf, which no scale fits. Calibrate on batches for "
             "which the unquantized model is finite."
         )
-    if not extent.any():
+    is_measured = extent.any(-1)
+    if not is_measured.all():
+        # Any static scale would be a guess, which could clip the input or round it to zero.
+        where = ""
+        if is_measured.any():
+            index = ", ".join(map(str, np.argwhere(~is_measured)[0]))
+            where = f" in layer {index} of its scan"
         warn(
-            f"The product of {path!r} never ran, or only on zeros, so it gets no static scale and "
-            "keeps computing its own. Add a batch that reaches it."
+            f"The product of {path!r}{where} never ran, or only on zeros, so this path gets no "
+            "static scale and keeps computing its own. Add a batch that reaches it."
         )
         return {}
-    # A layer that saw nothing takes the range of all the others, as a scale of 0 would erase it.
-    extent = np.where(extent.any(-1, keepdims=True), extent, extent.reshape(-1, 2).max(0))
     if quantizer.symmetric:
         entry = {"x_scale": quantizer.scale_for(extent.max(-1))}
     else:
