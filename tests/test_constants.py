@@ -1,4 +1,4 @@
-"""Every way in hides its arrays from XLA's folding, which scrambles a transposed constant.
+"""Every entry point hides its arrays from XLA's folding, which reorders a transposed constant.
 
 `test_exact.py` shows that fault in the same loop, without the library.
 """

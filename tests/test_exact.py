@@ -46,7 +46,7 @@ def test_pin_stops_a_fused_multiply_add(abc, guard):
     canary(lambda pin, a, b, c: pin(a * b) + c, guard, identity, a, b, c, expected=a * b + c)
 
 
-def test_pin_stops_it_after_an_integer_conversion(abc):
+def test_pin_stops_a_fused_multiply_add_after_an_integer_conversion(abc):
     count, c, scale = (abc[0] * 1e4).astype(np.int32), abc[2], np.float32(0.0123)
 
     def scale_and_add(pin, count, c):
@@ -61,7 +61,7 @@ def test_pin_stops_constants_from_merging(abc):
 
 
 @pytest.mark.parametrize("transform", [identity, jax.vmap])
-def test_divide_by_a_constant_is_no_multiplication(abc, transform):
+def test_divide_by_a_constant_does_not_use_a_reciprocal(abc, transform):
     a, top = abc[0], np.float32(448)
 
     def quotient(divide, a):
@@ -71,7 +71,7 @@ def test_divide_by_a_constant_is_no_multiplication(abc, transform):
 
 
 @pytest.mark.parametrize("transform", [identity, jax.vmap])
-def test_divide_by_a_column_is_no_multiplication(abc, transform):
+def test_divide_by_a_column_does_not_use_a_reciprocal(abc, transform):
     a, b = abc[0], abc[1][:, :1]
     canary(lambda f, a, b: transform(f)(a, b), exact.divide, jnp.divide, a, b, expected=a / b)
 

@@ -24,7 +24,7 @@ from tests.test_surface import public_objects
 
 
 class Split(NamedTuple):
-    """An argument, and how it lies on the mesh."""
+    """An argument, and its sharding on the mesh."""
 
     array: np.ndarray
     spec: P

@@ -35,7 +35,7 @@ def test_decode_gives_the_value_of_every_code(format):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_knows_its_values_and_their_range(name):
+def test_format_values_and_range_are_correct(name):
     format, expected = FORMATS[name], numbers.table(name).astype(np.float32)
     assert_same(format.values(), expected)
     finite = expected[np.isfinite(expected)]
@@ -199,7 +199,7 @@ def test_traced_packed_fp4_is_nan_and_not_a_wrong_number():
         (E8M0, True, [2**40, 2**25 - 1, 2**63 - 1], [2**40, 2**24, 2**62]),
     ],
 )
-def test_wide_integers_are_neither_cut_nor_rounded_twice(format, saturate, integers, expected):
+def test_wide_integers_are_not_truncated_or_rounded_twice(format, saturate, integers, expected):
     codes = aj.encode(np.int64(integers), format, saturate=saturate)
     assert aj.decode(codes).tolist() == expected
 

@@ -94,6 +94,6 @@ def test_int4_packing_refuses_what_does_not_fit():
 
 
 @pytest.mark.parametrize("dtype", [jnp.int4, jnp.float4_e2m1fn])
-def test_fractal_nz_refuses_elements_that_fill_no_byte(dtype):
+def test_fractal_nz_refuses_4_bit_elements(dtype):
     with pytest.raises(aj.AscendError, match="8- to 32-bit"):
         aclnn.pack_fractal_nz(np.ones((16, 64), dtype))

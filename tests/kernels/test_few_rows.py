@@ -21,7 +21,7 @@ CASES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def small_strips():
-    """Sends small weights down the path of large ones. No other test has their shape."""
+    """Makes small weights use the kernel for large ones. No other test has their shape."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(few_rows, "LEAST_WEIGHTS", K * N)
         patch.setattr(few_rows, "STRIP_ELEMENTS", 4 * K)

@@ -44,7 +44,7 @@ def test_cut_joined_or_transposed_leaves(quantizer):
             continue
         assert_same(changed, change(values))
         right += 1
-    assert right  # Stacking, at least, is always taken.
+    assert right  # At least stacking is always accepted.
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.uint8])

@@ -106,7 +106,7 @@ def test_mx_over_the_whole_range_of_float32(rng, format, rule):
     np.testing.assert_array_equal(q.dequantize(), (values * spread).astype(f32))
 
 
-def test_a_static_scale_saturates_and_still_passes_nan_on():
+def test_a_static_scale_saturates_and_keeps_nan():
     x = f32([[1, 1000], [np.nan, 1], [np.inf, 1]])
     q = aj.quantize(x, Quantizer("int8", "channel"), scale=0.5)
     assert_same(q.dequantize(), f32([[1, 63.5], [np.nan] * 2, [np.nan] * 2]))
@@ -174,7 +174,7 @@ def test_refusals(call, message):
         call()
 
 
-def test_quantizers_that_act_alike_are_equal():
+def test_equivalent_quantizers_are_equal():
     spelled = Quantizer(jnp.float8_e4m3fn, "mx", rounding="ties_even", scale_rule="floor")
     assert len({MX, spelled}) == 1
     assert Quantizer("int8", [1, 128], min_scale=0) == Quantizer("INT8", (1, 128))

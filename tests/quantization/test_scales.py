@@ -1,4 +1,4 @@
-"""Scales that users bring or ask for."""
+"""Static scales that users give, and `Quantizer.scale_for`."""
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ def test_scale_for_is_the_scale_that_quantize_computes(quantizer):
         (6.02, "float16", 128),  # Rounded to 6.03125.
     ],
 )
-def test_e2m1s_ceil_rule_sees_amax_in_bfloat16(amax, dtype, code):
+def test_e2m1_ceil_rule_narrows_amax_to_bfloat16(amax, dtype, code):
     quantizer, x = aj.Quantizer(E2M1, "mx", scale_rule="ceil"), np.array([[amax]], dtype)
     assert raw(aj.quantize(x, quantizer).scale).ravel()[0] == code
     # Under either scale the nearest value is 6, but a 0.5 beside it survives only under 2**0.
@@ -74,7 +74,7 @@ def test_a_flat_scale_that_fits_either_axis_is_refused(use):
     jax.eval_shape(use, np.ones((3, 2), np.float32), np.ones(3, np.float32))
 
 
-def test_a_stated_axis_settles_a_flat_scale():
+def test_a_flat_scale_is_accepted_with_a_stated_axis():
     x, scale = np.full((2, 2), 6, np.float32), np.float32([2, 3])
     assert aj.quantize(x, CHANNEL, axis=-1, scale=scale).codes.tolist() == [[3, 3], [2, 2]]
     assert aj.quantize(x, CHANNEL, axis=0, scale=scale).codes.tolist() == [[3, 2], [3, 2]]

@@ -47,7 +47,7 @@ def test_only_the_default_axis_is_refused(route, make):
         jax.eval_shape(lambda: route(default))
 
 
-def test_a_compiled_function_tells_the_default_from_a_stated_axis():
+def test_jit_distinguishes_the_default_axis_from_a_stated_one():
     default, layer = aj.quantize(W, CHANNEL), jax.jit(ROUTES["linear"])
     assert_same(layer(aj.quantize(W, CHANNEL, axis=-1)), W.T)
     for w in (default, jax.jit(lambda w: aj.quantize(w, CHANNEL))(W), default.T.T):
@@ -99,6 +99,6 @@ def test_flat_scales_on_square_codes_need_an_axis(stack):
         np.testing.assert_array_equal(values, np.broadcast_to(expected, codes.shape))
 
 
-def test_a_1_by_1_weight_has_no_wrong_way_round():
+def test_a_1_by_1_weight_needs_no_stated_axis():
     x, w = np.float32([[2]]), aj.quantize(np.float32([[127]]), TENSOR)
     assert aj.linear(x, w, recipe=WEIGHT_ONLY).item() == aj.quant_matmul(x, w).item() == 254

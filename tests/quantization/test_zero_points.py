@@ -79,7 +79,7 @@ def test_a_range_gives_what_quantize_gives():
     jax.tree.map(np.testing.assert_array_equal, static, q)
 
 
-def test_special_values_make_nan_of_their_block_alone():
+def test_nan_and_inf_affect_only_their_own_block():
     x = X.copy()
     x[0, 0], x[1, 0], x[2, :2] = np.nan, -np.inf, [3e38, -2e38]
     values = np.asarray(aj.quantize(x, asymmetric()).dequantize())

@@ -76,7 +76,7 @@ def test_bitwise_mask_is_low_word_first():
     "mask",
     [(ONES, ONES), [np.uint64(ONES), ONES], np.array([ONES, ONES], np.uint64), np.uint64(128)],
 )
-def test_masks_as_users_hold_them(mask):
+def test_masks_of_each_accepted_type(mask):
     assert_array_equal(aj.ands(D, X, 6, mask=mask, repeat_time=np.uint8(2)), X & 6)
 
 
@@ -136,7 +136,7 @@ def test_program_does_not_grow_with_the_repeats():
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 @pytest.mark.parametrize("scalar", [0xF0F0_0000_FFFF_0001, -(2**40), 5])
-def test_64_bits_are_never_cut(rng, dtype, scalar):
+def test_64_bits_are_never_truncated(rng, dtype, scalar):
     dst, src = oracle.random_bits(rng, dtype, (2, 40))
     bits = np.array(scalar & ONES, np.uint64).view(dtype)
     expected = np.concatenate([src[:37] & bits, dst[37:]])

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def awkward_floats(rng, dtype, n):
-    """Random patterns, crowded towards subnormals and short significands, and special values."""
+    """Random patterns, many of them subnormal or with short significands, and special values."""
     info, bits = jnp.finfo(dtype), oracle.random_bits(rng, f"u{np.dtype(dtype).itemsize}", n)
     sign = bits & (1 << (info.bits - 1))
     small = sign | (bits >> rng.integers(1, info.bits, n).astype(bits.dtype))

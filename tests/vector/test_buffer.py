@@ -24,7 +24,7 @@ def contents(ub, dtype=np.uint8):
     return np.asarray(ub.words).view(dtype)
 
 
-def test_capacity_is_the_chips():
+def test_capacity_matches_the_chip():
     assert UnifiedBuffer.zeros().capacity == 248 * 1024
     assert UnifiedBuffer.zeros("A2").capacity == 192 * 1024
 

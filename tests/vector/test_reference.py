@@ -1,4 +1,4 @@
-"""Holds `ands` to `ascendjax.reference.ands`, on seeded masks and strides."""
+"""Compares `ands` with `ascendjax.reference.ands`, on seeded masks and strides."""
 
 import jax
 import numpy as np
