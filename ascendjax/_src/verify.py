@@ -1,8 +1,7 @@
-"""The verdict on a device's output.
+"""`verify` and `assert_verifies`: the verdict on a device's output, and its causes.
 
-Judges each piece of a planned call, and puts the report together.
-
-Reads a device's output: which dtype it was computed in, and which rows it holds.
+`verify` plans the call. `judge_call` then judges each piece with `verification`, asks `diagnosis`
+about any wrong elements, and builds the report. The helpers read the output's dtype and shape.
 """
 
 import functools
@@ -13,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.arguments import CommModeName, TargetName, as_array, flag
-from ascendjax._src.diagnosis.call_data import Scene
+from ascendjax._src.diagnosis.call_data import CallData
 from ascendjax._src.diagnosis.diagnose import diagnose
 from ascendjax._src.diagnosis.evidence import Evidence
 from ascendjax._src.errors import AscendError, static_int, warn
@@ -23,8 +22,8 @@ from ascendjax._src.ops.group_list import GroupListType
 from ascendjax._src.ops.operators import OperatorName, get_operator
 from ascendjax._src.ops.plan import IGNORED_BIAS, Plan, check_sum_options, plan_call, try_plan
 from ascendjax._src.ops.rank_sum import Accumulate, OrderName
-from ascendjax._src.verification.hypothesis import Hypothesis, Piece, on_host, pieces_of
-from ascendjax._src.verification.intervals import USUAL, allowed_sums
+from ascendjax._src.verification.hypothesis import Hypothesis, Piece, on_host, split_into_pieces
+from ascendjax._src.verification.intervals import USUAL_SUMS, allowed_sums
 from ascendjax._src.verification.judge import (
     FAIL,
     SUSPECT,
@@ -32,7 +31,7 @@ from ascendjax._src.verification.judge import (
     Output,
     Progress,
     judge_output,
-    with_fitting_steps,
+    select_kernel_variant,
 )
 from ascendjax._src.verification.report import (
     ErrorSize,
@@ -41,6 +40,20 @@ from ascendjax._src.verification.report import (
     Verdict,
     is_mostly_undecided,
 )
+
+_VERDICTS: tuple[Verdict, ...] = ("pass", "suspect", "fail")
+
+# An array of these may have been widened from the dtype in which the device wrote it.
+_WIDENED_DTYPES = ("float32", "float64")
+_ELEMENTS_AT_ONCE = 2**20
+
+
+class _JudgedPiece(NamedTuple):
+    """A piece, the hypothesis that it was compared with, and the result."""
+
+    piece: Piece
+    hypothesis: Hypothesis
+    judgement: Judgement
 
 
 def verify(
@@ -141,7 +154,9 @@ def verify(
         target=target,
         comm_mode=comm_mode,
         normalize_scales=True,
-        adjust_call=functools.partial(with_dtype_of, values) if output_dtype is None else None,
+        adjust_call=functools.partial(_infer_output_dtype, values)
+        if output_dtype is None
+        else None,
     )
     return judge_call(
         plan,
@@ -230,27 +245,6 @@ def assert_verifies(
     return report
 
 
-def _check_concrete(**arrays: object) -> None:
-    for name, x in arrays.items():
-        leaves = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, list))
-        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
-            raise AscendError(
-                f"{name} is traced or abstract, but verify needs its values. "
-                "Call it outside jit, vmap and grad, on the arrays that they return."
-            )
-
-
-_VERDICTS: tuple[Verdict, ...] = ("pass", "suspect", "fail")
-
-
-class _Judged(NamedTuple):
-    """A piece, what it was held to, and what its output was found to be."""
-
-    piece: Piece
-    hypothesis: Hypothesis
-    judgement: Judgement
-
-
 def judge_call(
     plan: Plan,
     inputs: Inputs[jax.Array],
@@ -263,22 +257,25 @@ def judge_call(
     progress: Progress | None,
     output_uncertainty: float = 0.0,
 ) -> Report:
-    """`verify`, for a call that has been planned. `Hypothesis` describes `output_uncertainty`."""
+    """Does the work of `verify` for a call that is already planned.
+
+    `output_uncertainty` is how far the values read from a file may be from the device's.
+    """
     bits = static_int("accumulator_bits", accumulator_bits, 8, 24)
-    check_dtype(actual, plan)
+    _check_dtype(actual, plan)
     check_sum_options(plan, order, accumulate)
     if plan.ignores_bias:
         warn(f"On {plan.target}, {IGNORED_BIAS}, so the output is judged without the bias.")
     allowed = allowed_sums(plan, order, accumulate)  # type: ignore[arg-type]  # It checks them.
-    values, top = locate(actual, plan, rank)
+    values, top = _as_rows(actual, plan, rank)
     stored = on_host(plan, inputs)
-    pieces = pieces_of(plan, stored)
+    pieces = split_into_pieces(plan, stored)
     _check_not_empty(values, pieces)
-    copies = equal_copies(values, plan) if rank is None else 0
+    copies = _count_equal_copies(values, plan) if rank is None else 0
     if copies:
         values, pieces = values[: plan.output_rows], [Piece(pieces[0].inputs)]
     status = np.zeros(values.shape, np.uint8)
-    judged: list[_Judged] = []
+    judged: list[_JudgedPiece] = []
     size = ErrorSize()
     for piece in pieces:
         start, stop = max(piece.rows.start, top), min(piece.rows.stop, top + len(values))
@@ -287,19 +284,19 @@ def judge_call(
         hypothesis = Hypothesis(plan, piece.inputs, allowed, bits, output_uncertainty)
         here, rows = slice(start - top, stop - top), np.arange(start, stop) - piece.top
         output = Output(values[here], rows, np.arange(plan.n), rows // hypothesis.rows_per_owner)
-        report_progress = _counting_from(here.start * plan.n, status.size, progress)
+        report_progress = _offset_progress(here.start * plan.n, status.size, progress)
         with np.errstate(all="ignore"):
-            hypothesis = with_fitting_steps(hypothesis, output)
+            hypothesis = select_kernel_variant(hypothesis, output)
             judgement = judge_output(hypothesis, output, size, piece.top, report_progress)
         status[here] = judgement.status
-        judged.append(_Judged(piece, hypothesis, judgement))
+        judged.append(_JudgedPiece(piece, hypothesis, judgement))
 
-    fitting = tuple(x for x in USUAL if all(x in piece.judgement.fitting for piece in judged))
+    fitting = tuple(x for x in USUAL_SUMS if all(x in piece.judgement.fitting for piece in judged))
     findings: tuple[Finding, ...] = ()
     more_ties = False
     if status.any():
-        scene = Scene(judged[0].hypothesis, stored, pieces)
-        evidence = Evidence(scene, values, top, status, _golden(values, top, judged), fitting)
+        call_data = CallData(judged[0].hypothesis, stored, pieces)
+        evidence = Evidence(call_data, values, top, status, _golden(values, top, judged), fitting)
         findings, more_ties = diagnose(evidence)
 
     copies = max(copies, 1)
@@ -341,6 +338,27 @@ def judge_call(
     )
 
 
+def read_values(actual: object) -> np.ndarray:
+    """Returns `actual` as a NumPy array, and refuses a dtype that no output has."""
+    values = np.asarray(as_array(actual, "actual"))
+    if values.dtype.name not in (*WIDE_FLOATS, "float64", "int32"):
+        raise AscendError(
+            f"actual is {values.dtype}, but an output is float16, bfloat16, float32 or int32. If "
+            "it holds raw bits, view them as that dtype, as in actual.view(ml_dtypes.bfloat16)."
+        )
+    return values
+
+
+def _check_concrete(**arrays: object) -> None:
+    for name, x in arrays.items():
+        leaves = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, list))
+        if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+            raise AscendError(
+                f"{name} is traced or abstract, but verify needs its values. "
+                "Call it outside jit, vmap and grad, on the arrays that they return."
+            )
+
+
 def _check_not_empty(values: np.ndarray, pieces: list[Piece]) -> None:
     if not values.size:
         raise AscendError(f"The output has shape {values.shape}, so there is nothing to verify.")
@@ -351,13 +369,13 @@ def _check_not_empty(values: np.ndarray, pieces: list[Piece]) -> None:
         )
 
 
-def _counting_from(before: int, total: int, progress: Progress | None) -> Progress | None:
+def _offset_progress(before: int, total: int, progress: Progress | None) -> Progress | None:
     """Turns a piece's progress into that of the whole call."""
     return progress and (lambda done, _: progress(before + done, total))
 
 
-def _golden(values: np.ndarray, top: int, judged: list[_Judged]) -> np.ndarray:
-    """The golden in float32. Where a whole chunk passes, the output itself stands for it."""
+def _golden(values: np.ndarray, top: int, judged: list[_JudgedPiece]) -> np.ndarray:
+    """Returns the golden in float32. In a chunk that passes, the output is used in its place."""
     golden = values.astype(np.float32)
     for piece, _, judgement in judged:
         own = golden[max(piece.top - top, 0) :]
@@ -367,69 +385,53 @@ def _golden(values: np.ndarray, top: int, judged: list[_Judged]) -> np.ndarray:
     return golden
 
 
-# An array of these may have been widened from the dtype in which the device wrote it.
-_CONTAINERS = ("float32", "float64")
-_ELEMENTS_AT_ONCE = 2**20
-
-
-def read_values(actual: object) -> np.ndarray:
-    """`actual` as a NumPy array."""
-    values = np.asarray(as_array(actual, "actual"))
-    if values.dtype.name not in (*WIDE_FLOATS, "float64", "int32"):
-        raise AscendError(
-            f"actual is {values.dtype}, but an output is float16, bfloat16, float32 or int32. If "
-            "it holds raw bits, view them as that dtype, as in actual.view(ml_dtypes.bfloat16)."
-        )
-    return values
-
-
 @np.errstate(all="ignore")
-def with_dtype_of(values: np.ndarray, call: Call) -> Call:
-    """The call with the output dtype that `values` has, or was widened from.
+def _infer_output_dtype(values: np.ndarray, call: Call) -> Call:
+    """Returns the call with the output dtype that `values` has, or was widened from.
 
-    A 16-bit array gives it. A wider one has the operator's default if that holds all its values,
-    and else the narrowest legal dtype that does.
+    A 16-bit array has its own dtype. For a wider one, this takes the operator's default if that can
+    represent all the values, and otherwise the narrowest legal dtype that can.
     """
     given = values.dtype.name
-    for name in (call.output_type, *WIDE_FLOATS) if given in _CONTAINERS else (given,):
+    for name in (call.output_type, *WIDE_FLOATS) if given in _WIDENED_DTYPES else (given,):
         candidate = call._replace(output_type=name)
-        if try_plan(candidate) and _first_stray(values, name) is None:
+        if try_plan(candidate) and _first_unrepresentable(values, name) is None:
             return candidate
     return call
 
 
-def check_dtype(values: np.ndarray, plan: Plan) -> None:
+def _check_dtype(values: np.ndarray, plan: Plan) -> None:
     """Refuses values that cannot have been written in the plan's output dtype."""
     given, wanted = values.dtype.name, plan.output_dtype.name
-    if given != wanted and given not in _CONTAINERS:
+    if given != wanted and given not in _WIDENED_DTYPES:
         raise AscendError(
-            f"actual is {given}, but the output dtype is {wanted}; correct output_dtype, unless "
-            "this call cannot give any other. If the dump was read with the wrong dtype, read it "
-            "again: converting its values would round them twice."
+            f"actual is {given}, but the output dtype is {wanted}. If the device wrote {given} and "
+            "the call supports it, pass it as output_dtype. If the dump was read with the wrong "
+            "dtype, read it again: converting its values would round them twice."
         )
-    if (stray := _first_stray(values, wanted)) is not None:
+    if (inexact := _first_unrepresentable(values, wanted)) is not None:
         raise AscendError(
-            f"actual is {given} and holds {stray!r}, which is no {wanted} value, but the output "
-            f"dtype is {wanted}. Pass the output as the device wrote it, or name its dtype in "
+            f"actual is {given} and holds {inexact!r}, which the output dtype {wanted} cannot "
+            "represent. Pass the output as the device wrote it, or name its dtype in "
             "output_dtype. To measure an unrounded result, use compare."
         )
 
 
-def _first_stray(values: np.ndarray, name: str) -> float | None:
-    """The first value that the dtype `name` cannot hold."""
+def _first_unrepresentable(values: np.ndarray, name: str) -> float | None:
+    """Returns the first value that the dtype `name` cannot represent, if there is one."""
     if values.dtype.name == name:
         return None
     flat = values.reshape(-1)
     for start in range(0, flat.size, _ELEMENTS_AT_ONCE):
         some = flat[start : start + _ELEMENTS_AT_ONCE]
-        stray = (some.astype(storage_dtype(name)).astype(some.dtype) != some) & ~np.isnan(some)
-        if stray.any():
-            return float(some[stray][0])
+        inexact = (some.astype(storage_dtype(name)).astype(some.dtype) != some) & ~np.isnan(some)
+        if inexact.any():
+            return float(some[inexact][0])
     return None
 
 
-def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray, int]:
-    """The values as rows, and the first of them in the joined results of all ranks."""
+def _as_rows(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray, int]:
+    """Returns the values as a matrix, and its first row within the joined results of all ranks."""
     own = plan.output_shape
     joined = (plan.ranks * plan.output_rows, plan.n)
     if rank is None and plan.operator.all_reduces and values.shape == own:
@@ -440,7 +442,7 @@ def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray
         top, rows, shapes = 0, joined[0], whole
         expected = f"the output is {' or '.join(map(str, dict.fromkeys(whole)))}"
         is_shard = plan.operator.has_ranks and values.shape in shard
-        fix = "For one rank's shard, say whose it is with rank=" if is_shard else ""
+        fix = "If this is one rank's shard, pass that rank as rank=" if is_shard else ""
     else:
         top = plan.rows_of(static_int("rank", rank, 0, plan.ranks - 1)).start
         rows, shapes = plan.output_rows, shard
@@ -456,8 +458,8 @@ def locate(values: np.ndarray, plan: Plan, rank: int | None) -> tuple[np.ndarray
     )
 
 
-def equal_copies(values: np.ndarray, plan: Plan) -> int:
-    """How many copies of one AllReduce result these rows are, or 0 if they are not such copies."""
+def _count_equal_copies(values: np.ndarray, plan: Plan) -> int:
+    """Counts the copies of one AllReduce result in these rows. Returns 0 if they are not copies."""
     if not plan.operator.all_reduces or not values.size:
         return 0
     first, *others = (copy.tobytes() for copy in np.split(values, len(values) // plan.output_rows))

@@ -1,4 +1,4 @@
-"""A slow, literal device for the campaign. It shares no code with ascendjax."""
+"""A slow, simple simulated device for the campaign. It shares no code with ascendjax."""
 
 import dataclasses
 import functools

@@ -10,12 +10,12 @@ import numpy as np
 from tests.campaign.device import F32, Device, Job
 from tests.campaign.jobs import Setup, pick
 
-_BYTES = ("float8_e4m3fn", "float8_e5m2", "hifloat8")
+_8_BIT_FLOATS = ("float8_e4m3fn", "float8_e5m2", "hifloat8")
 Generator = np.random.Generator
 
 
 class Planted(NamedTuple):
-    """A faulty output, the job that it is presented as, and where the fault is."""
+    """A faulty output, the job that `verify` is given, and where the fault is."""
 
     output: np.ndarray
     job: Job
@@ -106,11 +106,11 @@ def _bias_everywhere(rng: Generator, job: Job, device: Device) -> Planted:
     return Planted(device.run(job), _on_rank_0(job))
 
 
-def _bias_side(rng: Generator, job: Job, device: Device) -> Planted:
+def _bias_on_wrong_side(rng: Generator, job: Job, device: Device) -> Planted:
     return Planted(replace(device, swap_bias=True).run(job), job)
 
 
-def _shards(rng: Generator, job: Job, device: Device) -> Planted:
+def _wrong_shard_order(rng: Generator, job: Job, device: Device) -> Planted:
     order, pair = np.arange(len(job.x1)), rng.choice(len(job.x1), 2, replace=False)
     order[pair] = pair[::-1]
     return Planted(device.run(job)[pick(rng, (order, np.roll(np.sort(order), 1)))], job)
@@ -123,14 +123,14 @@ def _grid_transposed(rng: Generator, job: Job, device: Device) -> Planted:
     return Planted(device.run(replace(job, **{name: misread})), job)
 
 
-def _pairs_apart(rng: Generator, job: Job, device: Device) -> Planted:
+def _pairs_not_interleaved(rng: Generator, job: Job, device: Device) -> Planted:
     ranks, pairs, n, _ = job.x2_scale.shape
     misread = job.x2_scale.reshape(ranks, pairs, 2, n).swapaxes(2, 3)
     return Planted(device.run(replace(job, x2_scale=misread)), job)
 
 
-def _format(rng: Generator, job: Job, device: Device) -> Planted:
-    other = pick(rng, [name for name in _BYTES if name != job.x2_type])
+def _wrong_format(rng: Generator, job: Job, device: Device) -> Planted:
+    other = pick(rng, [name for name in _8_BIT_FLOATS if name != job.x2_type])
     x1_type = other if job.x1_type == job.x2_type and rng.random() < 0.5 else job.x1_type
     return Planted(device.run(replace(job, x1_type=x1_type, x2_type=other)), job)
 
@@ -185,13 +185,23 @@ FAULTS = (
     Fault(
         "bias",
         "bias on the wrong side",
-        _bias_side,
+        _bias_on_wrong_side,
         lambda s: s.bias and s.scheme in ("tensor", "channel"),
     ),
-    Fault("shard_order", "shards swapped or rotated", _shards),
+    Fault("shard_order", "shards swapped or rotated", _wrong_shard_order),
     Fault("scale_layout", "scale grid transposed", _grid_transposed, lambda s: s.scheme == "block"),
-    Fault("scale_layout", "MX pairs not interleaved", _pairs_apart, lambda s: s.scheme == "mx"),
-    Fault("format", "codes read as another format", _format, lambda s: s.types[1] in _BYTES),
+    Fault(
+        "scale_layout",
+        "MX pairs not interleaved",
+        _pairs_not_interleaved,
+        lambda s: s.scheme == "mx",
+    ),
+    Fault(
+        "format",
+        "codes read as another format",
+        _wrong_format,
+        lambda s: s.types[1] in _8_BIT_FLOATS,
+    ),
     Fault("arithmetic", "rank sum of another width", _other_width, _fixed_width),
     Fault("arithmetic", "scale truncation swapped", _truncation, lambda s: s.scheme == "tensor"),
     Fault("region", "tile of zeros", partial(_region, 0.0)),

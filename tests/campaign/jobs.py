@@ -16,7 +16,7 @@ _AI_CPU_ORDERS = {
     "A3": ("own_first", "halving", "ring", "reverse_ring"),
     "950": ("own_first", "chunked_mesh", "nhr"),
 }
-_HALVES = ("float16", "bfloat16")
+_HALF_TYPES = ("float16", "bfloat16")
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 _LARGEST = {"int8": 127, "hifloat8": 224, "float4_e2m1fn": 6, _FP8[0]: 448, _FP8[1]: 57344}
 _SCHEMES_950 = ("unquantized", "tensor", "block", "mx")
@@ -51,7 +51,7 @@ class Setup:
 
 
 def draw_setup(rng: np.random.Generator, longest_k: int = 4096) -> Setup:
-    """A call that its target accepts. Its shape is (ranks, m, k, n)."""
+    """Draws a call that its target accepts. Its shape is (ranks, m, k, n)."""
     target, comm_mode, schemes = pick(rng, _MODES)
     scheme, on_a2 = pick(rng, schemes), target in ("A2", "A3")
     ranks = pick(rng, (2, 4, 8)) if target else int(rng.integers(2, 9))
@@ -62,10 +62,10 @@ def draw_setup(rng: np.random.Generator, longest_k: int = 4096) -> Setup:
         m, n = pick(rng, ((ranks * 2, 144), (ranks * 2, 264), (ranks * (136 // ranks), 16)))
     elif (target, scheme) == ("A2", "unquantized") and rng.random() < 0.6:
         m, n = ranks, 520  # The small-m kernel.
-    output = pick(rng, _HALVES if on_a2 else (*_HALVES, "float32"))
+    output = pick(rng, _HALF_TYPES if on_a2 else (*_HALF_TYPES, "float32"))
     fp8 = pick(rng, _FP8), pick(rng, _FP8)
     if scheme == "unquantized":
-        output = pick(rng, _HALVES) if target else output
+        output = pick(rng, _HALF_TYPES) if target else output
         types = output, output
     elif on_a2 or (target is None and scheme != "mx" and rng.random() < 0.4):
         types = "int8", "int8"
@@ -152,7 +152,7 @@ def order_is_known(job: Job) -> bool:
 
 
 def draw_device(rng: np.random.Generator, job: Job) -> Device:
-    """A correct device for the job; where several rank orders are possible, one of them."""
+    """Draws a correct device for the job, with one of the rank orders that it may use."""
     if job.comm_mode == "aiv":
         small = job.target == "A2" and job.scheme == "unquantized" and job.x2.shape[2] > 512
         order, stepwise = "rotated_ascending" if small else "rotated_own_first", True

@@ -1,4 +1,4 @@
-"""Calls of every operator, and a literal NumPy kernel into which the tests put their bugs."""
+"""Calls of every operator, and a simple NumPy kernel to which the tests add bugs."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ class Call:
     group_size: object = None
 
     def but(self, **changes):
-        """The call with other arrays. A function is applied to a copy of the right one."""
+        """Returns the call with other arrays. A function is applied to a copy of the array."""
         new = {k: v(getattr(self, k).copy()) if callable(v) else v for k, v in changes.items()}
         return dataclasses.replace(self, **new)
 
@@ -56,7 +56,7 @@ class Call:
         return y
 
     def _scaled_sum(self):
-        """An exact sum of codes leaves no room for another order of the float32 steps."""
+        """Scales in the operator's order. The integer sum is exact, so no other order passes."""
         total = np.matmul(*self.but(x1_scale=None, x2_scale=None).factors()).astype(F32)
         s1, s2 = self.x1_scale.astype(F32), self.x2_scale.astype(F32)
         s1 = s1.reshape(1, -1, 1) if self.operator == "all_gather_matmul" else s1

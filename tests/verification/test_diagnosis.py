@@ -59,7 +59,7 @@ def test_a_rank_that_misses_one_destination(rng):
     assert (x.kind, x.rank, x.factor, x.rows) == ("rank_factor", 3, 0, (4, 8))
 
 
-def test_a_factor_that_only_the_whole_output_pins_down(rng):
+def test_a_factor_that_only_the_whole_output_determines(rng):
     job, factor = draw_job(rng, replace(INT8, shape=(4, 256, 256, 512))), 1.0123456
     device = Device("tiled", "rotated_own_first", True, gains=np.array([[1], [factor], [1], [1]]))
     (x,) = aj.verify(device.run(job), **keywords(job)).findings
@@ -94,7 +94,7 @@ def test_ties_are_all_reported():
     assert not report.more_ties
 
 
-def test_endless_ties_are_cut_short_and_say_so():
+def test_the_number_of_ties_is_limited_and_the_report_says_so():
     x1, x2 = np.ones((2, 2, 200), np.float32), np.ones((2, 200, 2), np.float32)
     report = aj.verify(np.full((2, 2), 399, np.float32), x1, x2, target=None)
     assert (report.findings[0].kind, report.more_ties) == ("k_element", True)
@@ -157,7 +157,7 @@ def test_a_bias_that_the_vendors_kernel_drops(rng):
         assert kinds(aj.verify(device.run(fixed), **keywords(job)))[0] == "bias"
 
 
-def test_rows_dealt_out_in_turn(rng):
+def test_rows_distributed_round_robin(rng):
     job = draw_job(rng, PLAIN)
     output = DEVICE.run(job).swapaxes(0, 1)
     assert "rows d, d + 4" in aj.verify(output, **keywords(job)).findings[0].message

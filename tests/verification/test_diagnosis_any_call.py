@@ -1,12 +1,11 @@
-"""Every question is asked of every kind of call, and none makes a cause out of noise."""
+"""Every family of faults runs on every kind of call, and none reports a cause for noise."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import ascendjax as aj
-
-pytestmark = pytest.mark.sampled
+from tests.selection import quick_cases
 
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 RANKED = "matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce"
@@ -100,9 +99,12 @@ def check_noise(rng, operator, scheme, shape):
         assert bool(report.findings) == (report.verdict != "pass")
 
 
-@pytest.mark.parametrize("number", range(0, len(CALLS), 6))
-def test_some_calls(rng, number):
-    check_noise(rng, *CALLS[number], SHAPES[-1])
+@pytest.mark.parametrize(
+    ("operator", "scheme"),
+    quick_cases(CALLS[::6], "matmul_reduce_scatter-plain", "grouped_matmul-weights", name="-".join),
+)
+def test_some_calls(rng, operator, scheme):
+    check_noise(rng, operator, scheme, SHAPES[-1])
 
 
 @pytest.mark.slow

@@ -1,8 +1,11 @@
 """Each planted bug gets its finding, also beside a second fault. Noise gets none."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+from tests.selection import quick_cases
 from tests.verification.plain_kernel import BF16, K, M
 from tests.verification.planted_bugs import (
     BIASED,
@@ -25,12 +28,35 @@ from tests.verification.planted_bugs import (
     roll,
 )
 
-pytestmark = pytest.mark.sampled
+# One or more bugs for each file of `diagnosis/faults`, and for an unwritten output.
+QUICK_BUGS = (
+    "output transposed",
+    "gathered in another order",
+    "peers are read at shard 0",
+    "accumulator never cleared, in blocks",
+    "x2 one k off",
+    "square weight transposed",
+    "one of each MX pair",
+    "a group's edge off by one",
+    "bias by rows",
+    "channel scales shuffled",
+    "channel scale left out",
+    "bfloat16 inputs as float16",
+    "groups of 32 for 64",
+    "a ring one step short",
+    "each tile one short",
+    "output truncated",
+    "a 16-bit accumulator",
+    "int16 saturation",
+    "a clamp",
+    "float16 output as bfloat16",
+    "never ran",
+)
 
 _ = np.s_
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", quick_cases(BUGS, *QUICK_BUGS))
 def test_the_first_finding_names_the_bug(name):
     case, bug, kind, words, *rank = BUGS[name]
     report = case.verify(np.asarray(bug(case)).reshape(-1, case.x2.shape[2]))
@@ -45,7 +71,7 @@ def test_the_kernel_is_right_without_a_bug():
         assert case.verify(case.run()).verdict == "pass"
 
 
-SPOILERS = {
+SECOND_FAULTS = {
     "one NaN": (put(_[9, 5], np.nan), (9, 10), (5, 6)),
     "one huge value": (put(_[9, 5], 1e30), (9, 10), (5, 6)),
     "a tile of zeros": (put(_[16:32, 32:64], 0), (16, 32), (32, 64)),
@@ -53,14 +79,23 @@ SPOILERS = {
 }
 
 
-@pytest.mark.parametrize("spoiler", SPOILERS)
+FIRST_FAULTS = "rank dropped", "channel 0's scale for all", "x @ w + b", "output in NZ"
+
+
 @pytest.mark.parametrize(
-    "name", ["rank dropped", "channel 0's scale for all", "x @ w + b", "output in NZ"]
+    ("name", "second_fault"),
+    quick_cases(
+        itertools.product(FIRST_FAULTS, SECOND_FAULTS),
+        "rank dropped, one NaN",
+        "x @ w + b, a tile of zeros",
+        "output in NZ, a tile of garbage",
+        name=", ".join,
+    ),
 )
-def test_a_second_small_fault_does_not_hide_the_first(name, spoiler):
+def test_a_second_small_fault_does_not_hide_the_first(name, second_fault):
     case, bug, kind, words = BUGS.get(name, (PLAIN, DROPPED, "rank_factor", "rank 2 is missing"))
-    spoil, *place = SPOILERS[spoiler]
-    report = case.verify(spoil(bug(case)))
+    add_fault, *place = SECOND_FAULTS[second_fault]
+    report = case.verify(add_fault(bug(case)))
     main, rest = (x for x in report.findings if not x.tie)
     assert (main.kind, words in main.message) == (kind, True), str(report)
     assert [rest.kind, rest.rows, rest.columns] == ["region", *place]
@@ -90,12 +125,12 @@ def test_moved_shards_do_not_hide_another_fault():
     assert [(x.kind, x.rank) for x in findings] == [("shard_order", None), ("rank_factor", 2)]
 
 
-def test_a_small_scale_that_is_applied_twice_is_no_rival_of_a_missing_part():
+def test_a_missing_part_does_not_tie_with_a_small_scale_applied_twice():
     (finding,) = INT8.verify(only_in(_[:16], inputs(x1=put(_[1, :, 128:], 0)))(INT8)).findings
     assert (finding.kind, finding.rank, finding.rows) == ("k_block_factor", 1, (0, 16))
 
 
-def test_old_bytes_with_a_nan_among_them_are_one_region(rng):
+def test_uninitialized_memory_with_some_nans_is_one_region(rng):
     output = put(_[8:16], rng.normal(size=(8, 96)) * 1e5)(PLAIN.run())
     output[[9, 12], [5, 40]] = np.nan
     (finding,) = PLAIN.verify(output).findings
@@ -109,9 +144,28 @@ def test_two_faults_in_two_places_are_both_named():
     assert found == {("rank_factor", (0, 16)), ("line_factor", (48, 64))}
 
 
-@pytest.mark.parametrize("case", [PLAIN, ONE_INT8, BLOCK, WEIGHTS, EXPERTS, INT32], ids=range(6))
-@pytest.mark.parametrize("size", [0.1, 3])
-def test_noise_gets_no_cause(rng, case, size):
+NOISY_CASES = {
+    "plain": PLAIN,
+    "int8": ONE_INT8,
+    "block": BLOCK,
+    "weights": WEIGHTS,
+    "experts": EXPERTS,
+    "int32": INT32,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    quick_cases(
+        itertools.product(NOISY_CASES, (0.1, 3)),
+        "plain-0.1",
+        "int32-0.1",
+        "experts-3",
+        name=lambda case: "{}-{}".format(*case),
+    ),
+)
+def test_noise_gets_no_cause(rng, name, size):
+    case = NOISY_CASES[name]
     output = case.run()
     (finding,) = case.verify(output + size * output.std() * rng.normal(size=output.shape)).findings
     assert finding.kind == "unexplained"
@@ -120,13 +174,13 @@ def test_noise_gets_no_cause(rng, case, size):
     assert ("x2_scale" in finding.message) == (case.x2_scale is not None)
 
 
-def test_a_rank_with_unknown_inputs_is_pointed_at(rng):
+def test_a_rank_with_unknown_inputs_is_named(rng):
     output = PLAIN.but(x1=put(1, rng.uniform(-2, 2, (M, K)).astype(BF16))).run()
     (finding,) = PLAIN.verify(output).findings
     assert (finding.kind, "all ranks but rank 1" in finding.message) == ("unexplained", True)
 
 
-def test_advice_speaks_of_scales_only_if_the_call_has_some():
+def test_advice_mentions_scales_only_if_the_call_has_some():
     for case in (PLAIN, INT8):
         (finding,) = case.verify(case.run() * 1.25).findings
         assert ("scale" in finding.message) == (case is INT8)

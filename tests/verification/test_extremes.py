@@ -186,6 +186,6 @@ def test_an_infinite_block_scale_leaves_nothing_finite():
     assert verdicts([np.inf, 128, 0], x1, x2, **scales) == ["pass", "fail", "fail"]
 
 
-def test_the_sign_of_zero_is_free():
+def test_either_sign_of_zero_passes():
     x1, x2 = partials([0, -0.0], BF16)
     assert verdicts([0.0, -0.0, 2.0**-133], x1, x2, BF16) == ["pass", "pass", "fail"]

@@ -1,4 +1,4 @@
-"""Elements whose interval is too wide for a pass to mean anything."""
+"""Elements whose interval is too wide to show whether they are correct."""
 
 import numpy as np
 import pytest
@@ -70,7 +70,7 @@ def test_codes_of_zero_under_subnormal_scales_are_suspect(rng, size, verdict):
 
 
 @pytest.mark.parametrize("rounding", [None, np.floor, np.trunc, np.rint])
-def test_stochastic_codes_must_not_lean(rng, rounding):
+def test_stochastic_codes_must_be_unbiased(rng, rounding):
     x = rng.normal(size=(8, 256)).astype("f4")
     scale = np.abs(x).max(axis=1, keepdims=True) / 127
     codes = rounding(x / scale) if rounding else np.floor(x / scale + rng.random(x.shape))

@@ -11,7 +11,7 @@ import ascendjax as aj
 from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.verification import envelope, intervals, judge
-from ascendjax._src.verification.intervals import USUAL
+from ascendjax._src.verification.intervals import USUAL_SUMS
 from ascendjax._src.verification.judge import golden
 from tests.campaign.device import Device
 from tests.campaign.jobs import USUAL_ORDERS, Setup, draw_job, keywords
@@ -155,7 +155,7 @@ def test_an_unknown_order_allows_one_rounding_for_each_addition():
 
 
 @pytest.mark.parametrize("order", [*USUAL_ORDERS, "rotated_own_first", "rotated_ascending"])
-def test_exact_partials_tell_the_rank_sum(rng, order):
+def test_exact_partials_identify_the_rank_sum(rng, order):
     job = coarse(rng, draw_job(rng, replace(PLAIN, comm_mode="ai_cpu", shape=(8, 16, 256, 64))))
     output = Device("tiled", order, True).run(job)
     report = aj.verify(output, **keywords(job))
@@ -169,7 +169,7 @@ def test_exact_partials_tell_the_rank_sum(rng, order):
 def test_rank_sums_are_not_mentioned_when_all_fit():
     x1, x2 = spread_partials([1, 2, 3, 4])
     report = aj.verify(np.full((4, 1), 10, BF16), x1, x2, target="950")
-    assert len(report.rank_sums) == len(USUAL)
+    assert len(report.rank_sums) == len(USUAL_SUMS)
     assert "fit" not in str(report)
 
 
@@ -225,11 +225,15 @@ def test_one_shard_alone(rng):
     assert "rank 2 holds shard 1" in report.findings[0].message
 
 
-def test_tiles_change_nothing(rng, monkeypatch):
+def test_the_tile_size_does_not_change_the_verdict(rng, monkeypatch):
     job = draw_job(rng, replace(MX, output="bfloat16", shape=(4, 20, 300, 20)))
     output = replace(ASCENDING, gains=np.array([[1], [1], [1.01], [1]])).run(job)
     whole, expected, calls = aj.verify(output, **keywords(job)), golden_of(job), []
-    for module, name in ((envelope, "_PANEL"), (envelope, "_BAND"), (judge, "_CHUNK")):
+    for module, name in (
+        (envelope, "_X2_ELEMENTS"),
+        (envelope, "_X1_ELEMENTS"),
+        (judge, "_CHUNK_ELEMENTS"),
+    ):
         monkeypatch.setattr(module, name, 24)
     tiled = aj.verify(output, **keywords(job), progress=lambda *x: calls.append(x))
     assert np.array_equal(tiled.status_map, whole.status_map)
@@ -241,7 +245,7 @@ def test_tiles_change_nothing(rng, monkeypatch):
 
 
 @pytest.mark.parametrize("x64", [False, True])
-def test_words_mean_the_same_with_x64_on_and_off(rng, x64):
+def test_scale_words_mean_the_same_with_x64_on_and_off(rng, x64):
     job = draw_job(rng, replace(INT8, word=True))
     with jax.enable_x64(x64):
         assert aj.verify(OWN_FIRST.run(job), **keywords(job)).verdict == "pass"
@@ -267,14 +271,14 @@ def test_the_output_dtype_is_read_from_actual(rng, dtype, container):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda y: y[0], {}, "say whose it is with rank="),
+        (lambda y: y[0], {}, "pass that rank as rank="),
         (lambda y: y, {"rank": 1}, "leave rank out"),
         (lambda y: y[0], {"rank": 4}, "rank is 4; it must be from 0 to 3"),
         (np.ravel, {}, r"reshape it to \(4, 2, 24\)"),
         (lambda y: y[:, :, :3], {}, r"actual has shape \(4, 2, 3\)"),
         (lambda y: y.view(np.uint16), {}, "raw bits"),
-        (lambda y: y.astype("f4") * 1.001, {}, "no bfloat16 value"),
-        (lambda y: y.astype("f4") * 1.001, {"output_dtype": None}, "no bfloat16 value"),
+        (lambda y: y.astype("f4") * 1.001, {}, "bfloat16 cannot represent"),
+        (lambda y: y.astype("f4") * 1.001, {"output_dtype": None}, "bfloat16 cannot represent"),
         (lambda y: y.astype("f2"), {}, "actual is float16, but the output dtype is bfloat16"),
         (lambda y: None, {}, "actual is a NoneType"),
         (lambda y: y, {"order": "random"}, "order is 'random'"),
@@ -330,4 +334,4 @@ def test_the_fast_bfloat16_rounding_equals_that_of_ml_dtypes():
     low_halves = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     x = ((np.arange(2**16, dtype="u4") << 16)[:, None] + low_halves).view("f4")
     x = x[~np.isnan(x)]
-    assert intervals.round_numbers_to(x, BF16).tobytes() == x.astype(BF16).astype("f4").tobytes()
+    assert intervals.round_without_nan(x, BF16).tobytes() == x.astype(BF16).astype("f4").tobytes()

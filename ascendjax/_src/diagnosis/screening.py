@@ -1,6 +1,8 @@
-"""Screens misreadings of the arrays on a few elements, and finds the rank and tile at fault.
+"""Quickly tests faults in which the device uses wrong input values.
 
-The sets of a call's arrays that one mistake can affect together.
+A `Misreading` says which values the device uses. `Screener` tries hundreds of them on a few
+elements, and turns those that fit into causes. The functions after it list the groups of arrays
+that one mistake can affect together.
 """
 
 import functools
@@ -10,158 +12,170 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.diagnosis.call_data import (
-    Array,
+    CallData,
     Crop,
     Reader,
-    Scene,
-    listed,
-    span,
-    values_in,
-    with_values,
+    StoredArray,
+    argument_values,
+    with_argument_values,
 )
-from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, spread
+from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, spread_sample
+from ascendjax._src.diagnosis.injection import FaultHypothesis, ProductRange
+from ascendjax._src.diagnosis.wording import format_list, format_range
 from ascendjax._src.ops.run import apply_steps
 from ascendjax._src.verification.envelope import OperandTile
-from ascendjax._src.verification.hypothesis import Hypothesis, Part
-from ascendjax._src.verification.intervals import UNBIASED, finite_part
+from ascendjax._src.verification.intervals import UNROUNDED_BUT_TRUNCATING, finite_part
 from ascendjax._src.verification.report import FindingKind
 
 _SMALLEST_TILE = 16
 _ALL = slice(None)
 
+ArrayGroup = tuple[StoredArray, ...]
+_ARRAYS_WITH_A_COMMON_INDEX = (
+    ("x1_scale", "x2_scale"),
+    ("x2_scale", "x2_offset"),
+    ("x2_scale", "x2_offset", "bias"),
+    ("x1", "x1_scale"),
+    ("x2", "x2_scale", "x2_offset"),
+)
+
 
 class Misreading(NamedTuple):
-    """Other values in place of those of some arrays.
+    """A fault in which the device uses other values for some arrays.
 
     Attributes:
-        names: the arrays, each of which `reader` reads.
-        what: the fault, with "{rank}" where the rank that has it is named, if not at the start.
-        by_holder: whether `reader` goes by the rank that holds the rows.
-        by_tile: whether to look for it in single tiles of k, too.
-        if_whole: more advice, which holds only if all of k is misread.
+        description: the fault in words.
+        names: the arrays that are affected.
+        reader: gives the values that the device uses for each of them.
+        by_holder: whether `reader` depends on the rank that holds the rows.
+        by_tile: whether to look for the fault in single tiles of k, too.
+        is_subtle: as in `Cause`.
+        advice_if_all_k: more advice, which is true only if all of k is affected.
+        rank_is_subject: whether the description continues a sentence that starts with the rank.
     """
 
     kind: FindingKind
-    what: str
+    description: str
     advice: str
     names: tuple[str, ...]
     reader: Reader
     by_holder: bool = False
     by_tile: bool = False
     is_subtle: bool = False
-    if_whole: str = ""
+    advice_if_all_k: str = ""
+    rank_is_subject: bool = False
 
-    def applied(self, crop: Crop, part: Part | None = None) -> Hypothesis:
-        """The crop's hypothesis with the misreading, everywhere or in one part of the sum."""
+    def apply(self, crop: Crop, part: ProductRange | None = None) -> FaultHypothesis:
+        """Returns the crop's hypothesis with this fault, in all products or only in `part`."""
         hypothesis = crop.hypothesis
         for name in self.names:
-            array = crop.scene.arrays[name]
+            array = crop.call_data.arrays[name]
             values = crop.read(array, self.reader)
             if part is not None:
                 inside = np.zeros((len(values), 1, values.shape[2]), bool)
-                k = crop.where(array).k[0, 0]
+                k = crop.coordinates(array).k[0, 0]
                 inside[part.ranks, 0] = (k >= part.start) & (k < part.stop) | (name == "residual")
-                values = np.where(inside, values, values_in(hypothesis, name))
-            hypothesis = with_values(hypothesis, name, values)
+                values = np.where(inside, values, argument_values(hypothesis, name))
+            hypothesis = with_argument_values(hypothesis, name, values)
         return hypothesis
 
 
-def partials_of(hypothesis: Hypothesis, products: np.ndarray | None = None) -> np.ndarray:
-    """The (ranks, rows, columns) partials in float64, with no rounding."""
-    if products is None:
-        products = OperandTile(hypothesis, 2, _ALL).values @ OperandTile(hypothesis, 1, _ALL).values
-    return apply_steps(hypothesis.plan, products, hypothesis.terms(_ALL, _ALL), UNBIASED)
-
-
-class Probe:
-    """The evidence's probe, on which a misreading costs little more than reading its lines."""
+class Screener:
+    """Tests misreadings on the evidence's `screen_grid`, with no intervals, which is fast."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self._evidence, self._scene = evidence, evidence.scene
-        grid = evidence.probe
+        self._evidence, self._scene = evidence, evidence.call_data
+        grid = evidence.screen_grid
         output = evidence.output(grid)
         self._crop = self._scene.crop(output.rows, output.columns)
         self._values = output.values.astype(np.float64)
-        self._counted = ~grid.of(evidence.excused)
+        self._counted = ~grid.of(evidence.ignored)
         hypothesis = self._crop.hypothesis
         self._a, self._b = (OperandTile(hypothesis, axis, _ALL).values for axis in (2, 1))
         self._products = self._a @ self._b
-        self._partials = partials_of(hypothesis, self._products)
+        self._partials = unrounded_partials(hypothesis, self._products)
         self._total = self._partials.sum(axis=0)
         sizes = finite_part(np.abs(self._partials).sum(axis=0)) + finite_part(np.abs(self._values))
         self._unit = sizes + sizes.mean() / 8 + 1e-300
-        self._miss = float(self._misses(self._total))
+        self._error = float(self._errors(self._total))
         self._seen: set[bytes] = set()
         self._tiles: dict[int, np.ndarray] = {}
 
     def causes(self, misreadings: Iterable[Misreading]) -> Iterator[Cause]:
-        """Those of the misreadings that bring the probe near its values, wherever they do."""
+        """Yields a cause for each misreading that fits, with the rank and k range where it does."""
         for misreading in misreadings:
-            for part, total in self._best_places(misreading):
+            for part, total in self._fitting_ranges(misreading):
                 if total.tobytes() != self._total.tobytes() and self._is_new(misreading, part):
-                    yield self._cause(misreading, part)
+                    yield self._make_cause(misreading, part)
 
-    def _is_new(self, misreading: Misreading, part: Part | None) -> bool:
-        """Several rules can read the same elements, and more agree on the probe alone."""
+    def _is_new(self, misreading: Misreading, part: ProductRange | None) -> bool:
+        """Whether no earlier misreading gave the same values.
+
+        This uses a larger grid, since different misreadings often agree on the screen grid.
+        """
         evidence, labels = self._evidence, self._scene.holders if misreading.by_holder else None
         grid = Grid(
-            *(
-                np.union1d(spread(x, 8), y)
-                for x, y in zip(evidence.review, evidence.probe, strict=True)
-            )
+            np.union1d(spread_sample(evidence.check_grid.rows, 8), evidence.screen_grid.rows),
+            np.union1d(spread_sample(evidence.check_grid.columns, 8), evidence.screen_grid.columns),
         )
         crops = self._scene.crops(evidence.output(grid), labels)
-        totals = (partials_of(misreading.applied(crop, part)).sum(axis=0) for _, crop, _ in crops)
+        totals = (
+            unrounded_partials(misreading.apply(crop, part)).sum(axis=0) for _, crop, _ in crops
+        )
         key = np.concatenate(list(totals)).astype(np.float32).tobytes()
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
 
-    def _misses(self, totals: np.ndarray) -> np.ndarray:
-        """How far each of (..., rows, columns) totals is off, but for its worst few elements."""
+    def _errors(self, totals: np.ndarray) -> np.ndarray:
+        """Returns the mean error of each (rows, columns) total, without its worst elements."""
         same = (totals == self._values) | (np.isnan(totals) & np.isnan(self._values))
         errors = np.where(same, 0, np.abs(totals - self._values) / self._unit)[..., self._counted]
         errors = np.sort(np.where(np.isnan(errors), np.inf, errors), axis=-1)
         return errors[..., : errors.shape[-1] - errors.shape[-1] // 7].mean(axis=-1)
 
-    def _best_places(self, misreading: Misreading) -> Iterator[tuple[Part | None, np.ndarray]]:
-        a, b, partials = self._evaluated(misreading)
-        k, noise, ranks = self._scene.plan.k, self._evidence.noise / 2, len(partials)
+    def _fitting_ranges(
+        self, misreading: Misreading
+    ) -> Iterator[tuple[ProductRange | None, np.ndarray]]:
+        """Yields the products in which the misreading fits (None for all), and the new totals."""
+        a, b, partials = self._evaluate(misreading)
+        k, noise, ranks = self._scene.plan.k, self._evidence.rounding_tolerance / 2, len(partials)
         total = partials.sum(axis=0)
-        # Errors as small as a rounding's cannot be told from one here, so those are let through.
-        limit = min(noise, (1.0 if self._evidence.is_gross else 1.5) * self._miss)
-        if self._misses(total) <= limit:
+        # This test cannot tell a small error from a rounding, so it accepts more in that case.
+        limit = min(noise, (1.0 if self._evidence.has_large_errors else 1.5) * self._error)
+        if self._errors(total) <= limit:
             yield None, total
-            if self._evidence.is_gross:
+            if self._evidence.has_large_errors:
                 return
-        limit = min(noise, (0.5 if self._evidence.is_gross else 0.9) * self._miss)
+        limit = min(noise, (0.5 if self._evidence.has_large_errors else 0.9) * self._error)
         if ranks > 1:
             totals = self._total + (partials - self._partials)
-            rank = int((misses := self._misses(totals)).argmin())
-            if misses[rank] <= limit:
-                yield Part(rank, 0, k), totals[rank]
+            rank = int((errors := self._errors(totals)).argmin())
+            if errors[rank] <= limit:
+                yield ProductRange(rank, 0, k), totals[rank]
         if misreading.by_tile and not misreading.by_holder:
-            yield from self._best_tile(misreading, a, b, min(noise, 0.4 * self._miss))
+            yield from self._best_tile(misreading, a, b, min(noise, 0.4 * self._error))
 
-    def _evaluated(self, misreading: Misreading) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The probe's two factors, and its partials, under a misreading."""
+    def _evaluate(self, misreading: Misreading) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the two operands and the partials of the screen grid, under a misreading."""
         if misreading.by_holder:
             rows, columns = self._crop.rows, self._crop.columns
             crops = (self._scene.crop(rows[[i]], columns) for i in range(len(rows)))
-            each = [partials_of(misreading.applied(crop)) for crop in crops]
+            each = [unrounded_partials(misreading.apply(crop)) for crop in crops]
             return self._a, self._b, np.concatenate(each, axis=1)
-        hypothesis, (a, b) = misreading.applied(self._crop), (self._a, self._b)
+        hypothesis, (a, b) = misreading.apply(self._crop), (self._a, self._b)
         in_sum = [x for x in misreading.names if hypothesis.scales_in_sum or x in ("x1", "x2")]
         if any(name.startswith("x1") for name in in_sum):
             a = OperandTile(hypothesis, 2, _ALL).values
         if any(name.startswith("x2") for name in in_sum):
             b = OperandTile(hypothesis, 1, _ALL).values
         products = self._products if a is self._a and b is self._b else a @ b
-        return a, b, partials_of(hypothesis, products)
+        return a, b, unrounded_partials(hypothesis, products)
 
     def _best_tile(
         self, misreading: Misreading, a: np.ndarray, b: np.ndarray, limit: float
-    ) -> Iterator[tuple[Part, np.ndarray]]:
+    ) -> Iterator[tuple[ProductRange, np.ndarray]]:
+        """Yields the range of k in which the misreading fits best, if its error is small enough."""
         plan = self._scene.plan
         has_scales = any(name not in ("x1", "x2") for name in misreading.names)
         width = plan.k_block if has_scales else _SMALLEST_TILE
@@ -169,48 +183,52 @@ class Probe:
             return
         if width not in self._tiles:
             self._tiles[width] = _running_sums(self._a, self._b, width)
-        moved = (_running_sums(a, b, width) - self._tiles[width]) * self._gains[:, None]
-        owners: list[int | None] = [*range(len(moved))]
-        if len(moved) > 1:
-            moved, owners = np.concatenate([moved, moved.sum(axis=0)[None]]), [*owners, None]
-        starts, stops = _tile_ranges(moved.shape[1] - 1)
-        # A plain norm picks the range, since sorting the errors of them all would be slow.
+        changes = (_running_sums(a, b, width) - self._tiles[width]) * self._scales[:, None]
+        owners: list[int | None] = [*range(len(changes))]
+        if len(changes) > 1:
+            changes, owners = np.concatenate([changes, changes.sum(axis=0)[None]]), [*owners, None]
+        starts, stops = _tile_ranges(changes.shape[1] - 1)
+        # The L1 norm picks the range, since `_errors` would be slow for so many candidates.
         weights = self._counted / self._unit
-        moved = finite_part(moved * weights).reshape(*moved.shape[:2], -1).astype(np.float32)
+        changes = finite_part(changes * weights).reshape(*changes.shape[:2], -1).astype(np.float32)
         wanted = finite_part((self._values - self._total) * weights).ravel().astype(np.float32)
-        distances = np.abs(moved[:, stops] - moved[:, starts] - wanted) @ np.ones_like(wanted)
+        distances = np.abs(changes[:, stops] - changes[:, starts] - wanted) @ np.ones_like(wanted)
         owner, best = np.unravel_index(distances.argmin(), distances.shape)
-        change = (moved[owner, stops[best]] - moved[owner, starts[best]]).reshape(weights.shape)
+        change = (changes[owner, stops[best]] - changes[owner, starts[best]]).reshape(weights.shape)
         total = self._total + change * self._unit
-        if self._misses(total) <= limit:
+        if self._errors(total) <= limit:
             stop = min(int(stops[best]) * width, plan.k)
-            yield Part(owners[owner], int(starts[best]) * width, stop), total
+            yield ProductRange(owners[owner], int(starts[best]) * width, stop), total
 
     @functools.cached_property
-    def _gains(self) -> np.ndarray:
-        """What the scales make of each accumulator's 1."""
-        ones = np.ones_like(self._products)
-        return partials_of(self._crop.hypothesis, ones) - partials_of(
-            self._crop.hypothesis, 0 * ones
-        )
+    def _scales(self) -> np.ndarray:
+        """The change in each partial when its accumulator grows by 1."""
+        hypothesis, ones = self._crop.hypothesis, np.ones_like(self._products)
+        return unrounded_partials(hypothesis, ones) - unrounded_partials(hypothesis, 0 * ones)
 
-    def _cause(self, misreading: Misreading, part: Part | None) -> Cause:
-        scene, what = self._scene, misreading.what
-        rank = None if part is None or not scene.plan.operator.sums_ranks else part.rank
-        k_range = None if part is None or part[1:] == (0, scene.plan.k) else part[1:]
-        if "{rank}" in what:
-            what = what.format(rank="every rank" if rank is None else f"rank {rank}")
+    def _make_cause(self, misreading: Misreading, part: ProductRange | None) -> Cause:
+        call_data, description = self._scene, misreading.description
+        rank = None if part is None or not call_data.plan.operator.sums_ranks else part.rank
+        k_range = None if part is None or part[1:] == (0, call_data.plan.k) else part[1:]
+        if misreading.rank_is_subject:
+            if rank is None:
+                description = f"every rank {description}"
+            else:
+                description = f"rank {rank} {description}"
         elif rank is not None:
-            what = f"on rank {rank}, {what}"
+            description = f"on rank {rank}, {description}"
+        advice = misreading.advice
         if k_range:
-            what += f", for {span('k index', *k_range)}"
-        change = functools.partial(misreading.applied, part=part)
-        theory = scene.supposing(change, scene.holders if misreading.by_holder else None)
+            description += f", for {format_range('k index', *k_range)}"
+        else:
+            advice += misreading.advice_if_all_k
+        change = functools.partial(misreading.apply, part=part)
+        grade_fn = call_data.grader(change, call_data.holders if misreading.by_holder else None)
         return Cause(
             misreading.kind,
-            what,
-            misreading.advice + misreading.if_whole * (k_range is None),
-            theory,
+            description,
+            advice,
+            grade_fn,
             rank,
             k_range=k_range,
             is_subtle=misreading.is_subtle,
@@ -218,8 +236,56 @@ class Probe:
         )
 
 
+def array_groups(call_data: CallData) -> list[ArrayGroup]:
+    """Returns each array alone, and the sets that share an index. The cheapest come first."""
+    sets = *((name,) for name in call_data.arrays), *_ARRAYS_WITH_A_COMMON_INDEX
+    present = dict.fromkeys(tuple(x for x in some if x in call_data.arrays) for some in sets)
+    groups = [tuple(call_data.arrays[name] for name in some) for some in present if some]
+    return sorted(groups, key=lambda x: (x[0].is_matrix, len(x), x[0].side == "x1"))
+
+
+def same_role_groups(call_data: CallData) -> Iterator[ArrayGroup]:
+    """Yields both matrices together, both scales together, and then each array alone."""
+    for names in (
+        ("x1", "x2"),
+        ("x1_scale", "x2_scale"),
+        *((x,) for x in reversed(call_data.arrays)),
+    ):
+        if all(name in call_data.arrays for name in names):
+            yield tuple(call_data.arrays[name] for name in names)
+
+
+def names_of(group: ArrayGroup) -> tuple[str, ...]:
+    return tuple(array.name for array in group)
+
+
+def format_subject(group: ArrayGroup) -> str:
+    """Returns "x1 is" or "x1 and x2 are"."""
+    return f"{format_list(names_of(group))} {'are' if len(group) > 1 else 'is'}"
+
+
+def finding_kind(group: ArrayGroup) -> FindingKind:
+    """Returns the kind of finding for a misreading of these arrays."""
+    first = group[0]
+    if first.name.endswith(("scale", "offset")):
+        is_grid = first.grid[1] > 1 or 1 < first.block[0] < first.extent[0]
+        return "scale_layout" if is_grid else "line_factor"
+    return "bias" if first.name == "bias" else "operand_layout"
+
+
+def unrounded_partials(
+    hypothesis: FaultHypothesis, products: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns the (ranks, rows, columns) partials in float64, with no rounding."""
+    if products is None:
+        products = OperandTile(hypothesis, 2, _ALL).values @ OperandTile(hypothesis, 1, _ALL).values
+    return apply_steps(
+        hypothesis.plan, products, hypothesis.terms(_ALL, _ALL), UNROUNDED_BUT_TRUNCATING
+    )
+
+
 def _running_sums(a: np.ndarray, b: np.ndarray, width: int) -> np.ndarray:
-    """The (ranks, tiles + 1, rows, columns) sums of the products before each tile of k."""
+    """Returns the (ranks, tiles + 1, rows, columns) sums of the products before each k tile."""
     (ranks, rows, k), columns = a.shape, b.shape[2]
     whole = k // width * width
     left = a[:, :, :whole].reshape(ranks, rows, -1, width).swapaxes(1, 2)
@@ -234,52 +300,9 @@ def _running_sums(a: np.ndarray, b: np.ndarray, width: int) -> np.ndarray:
 
 @functools.cache
 def _tile_ranges(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and stops of all heads, tails, and aligned tiles of a power of two."""
+    """Returns the starts and stops of all prefixes, suffixes and aligned power-of-two ranges."""
     ranges = {(0, cut) for cut in range(1, count)} | {(cut, count) for cut in range(1, count)}
     for power in range((count - 1).bit_length()):
         ranges |= {(x, min(x + 2**power, count)) for x in range(0, count, 2**power)}
     starts, stops = np.array(sorted(ranges)).T
     return starts, stops
-
-
-Group = tuple[Array, ...]
-_SHARING_AN_INDEX = (
-    ("x1_scale", "x2_scale"),
-    ("x2_scale", "x2_offset"),
-    ("x2_scale", "x2_offset", "bias"),
-    ("x1", "x1_scale"),
-    ("x2", "x2_scale", "x2_offset"),
-)
-
-
-def groups_of(scene: Scene) -> list[Group]:
-    """Each array alone, and those that a kernel finds by one index. The cheapest come first."""
-    sets = *((name,) for name in scene.arrays), *_SHARING_AN_INDEX
-    present = dict.fromkeys(tuple(x for x in some if x in scene.arrays) for some in sets)
-    groups = [tuple(scene.arrays[name] for name in some) for some in present if some]
-    return sorted(groups, key=lambda x: (x[0].is_matrix, len(x), x[0].side == "x1"))
-
-
-def alike(scene: Scene) -> Iterator[Group]:
-    """Both matrices, both scales, and each array alone."""
-    for names in (("x1", "x2"), ("x1_scale", "x2_scale"), *((x,) for x in reversed(scene.arrays))):
-        if all(name in scene.arrays for name in names):
-            yield tuple(scene.arrays[name] for name in names)
-
-
-def names_of(group: Group) -> tuple[str, ...]:
-    return tuple(array.name for array in group)
-
-
-def subject(group: Group) -> str:
-    """ "x1 is" or "x1 and x2 are"."""
-    return f"{listed(names_of(group))} {'are' if len(group) > 1 else 'is'}"
-
-
-def kind_of(group: Group) -> FindingKind:
-    """The kind of finding for a misreading of these arrays."""
-    first = group[0]
-    if first.name.endswith(("scale", "offset")):
-        is_grid = first.grid[1] > 1 or 1 < first.block[0] < first.extent[0]
-        return "scale_layout" if is_grid else "line_factor"
-    return "bias" if first.name == "bias" else "operand_layout"

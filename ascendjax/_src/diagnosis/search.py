@@ -1,9 +1,8 @@
-"""Tries each proposed cause on a probe, then on a sample, and then on the whole output.
+"""Checks the causes that the families propose, and picks the best.
 
-Decides where in an output a cause holds, if anywhere.
-
-Within the region that it claims, every element must fit. The only exceptions are blank elements
-and far-off strays, which get findings of their own.
+`Search` tries each cause on the screen grid, then on the check grid, and then on the whole output.
+`_find_claim` decides in which region of the output a cause holds. Every element there must fit,
+except for blank elements and distant outliers, which get findings of their own.
 """
 
 import itertools
@@ -12,34 +11,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.diagnosis.evidence import Cause, Evidence, Family, Grid, spread
-from ascendjax._src.verification.judge import FAR, FITS, NEAR
+from ascendjax._src.diagnosis.evidence import Cause, Evidence, Family, Grid, spread_sample
+from ascendjax._src.diagnosis.injection import FAR, FITS, NEAR
 
-# Work is counted in multiply-adds. Reading an operand's element and judging a partial cost:
-_READING, _JUDGING = 100, 300
-# However small the output, this much may go into checks of the whole, and as much into samples.
+# Work is counted in multiply-adds. This is the cost of reading an input and of judging a partial.
+_READING_COST, _JUDGING_COST = 100, 300
+# The work allowed for checks of the whole output, and again for checks of samples.
 _WORK = 2**30
-_FEWEST_CHECKS, _MOST_CHECKS, _REFITS = 3, 24, 4
-_FEWEST_REVIEWS, _MOST_REVIEWS = 3, 24
+_MIN_FULL_CHECKS, _MAX_FULL_CHECKS = 3, 24
+_MIN_SAMPLE_CHECKS, _MAX_SAMPLE_CHECKS = 3, 24
+_MAX_REFITS = 4
+# The arguments of `sample_grid` for a cause that is too slow to check on the whole output.
 _COSTLY_WRONG, _COSTLY_ANY = (48, 192), (16, 64)
+# A cause that explains this share of the wrong elements ranks as if it explained them all.
 _NEARLY_ALL = 0.95
-# Two causes of these kinds that fit the same output are one fault in other words.
-_SAID_ONCE = "elementwise", "output_layout", "operand_layout"
+# Two causes of one of these kinds that fit the same output describe the same fault.
+_KINDS_WITHOUT_TIES = "elementwise", "output_layout", "operand_layout"
+
+# Fewer wrong elements than this can fit a wrong cause by chance, if it may choose its region.
+MIN_ELEMENTS = 12
+# A cause that holds only in some tiles must fit at least this many neighbours in a row.
+_MIN_RUN = 4
 
 
 class Claim(NamedTuple):
-    """The elements of a grid that a cause accounts for.
+    """The region of a grid in which a cause holds.
 
     Attributes:
-        accounted: marks them.
+        explained_mask: marks the elements that the cause explains.
         rows, columns: the positions in the grid to which the cause is confined, or None for all.
         is_patchy: whether it holds only in some tiles of those rows and columns.
-        is_loose: whether some elements need a rounding or two more than the operator has.
-        exceptions: how many elements of the region it does not account for.
-        share: of the wrong elements that a cause has to explain, how many it does.
+        is_loose: whether some elements need one or two more roundings than the operator has.
+        exceptions: how many wrong elements of the region it does not explain.
+        share: the fraction of `Evidence.must_explain` that it explains.
     """
 
-    accounted: np.ndarray
+    explained_mask: np.ndarray
     rows: np.ndarray | None
     columns: np.ndarray | None
     is_patchy: bool
@@ -52,16 +59,16 @@ class Claim(NamedTuple):
         return self.rows is None and self.columns is None and not self.is_patchy
 
 
-class Found(NamedTuple):
-    """A cause, and what it claims of a grid."""
+class Explanation(NamedTuple):
+    """A cause, the grid on which it was checked, and the region in which it holds."""
 
     cause: Cause
     grid: Grid
     claim: Claim
 
     @property
-    def order(self) -> tuple[float, bool, bool, bool, bool]:
-        """The more it explains, and the less it has to assume, the earlier."""
+    def sort_key(self) -> tuple[float, bool, bool, bool, bool]:
+        """A cause sorts earlier if it explains more, and then if it assumes less."""
         claim = self.claim
         share = 1.0 if claim.share >= _NEARLY_ALL else round(claim.share - 0.05, 1)
         return (
@@ -74,30 +81,36 @@ class Found(NamedTuple):
 
     @property
     def is_best_possible(self) -> bool:
-        return self.order == (-1.0, False, False, False, False)
+        return self.sort_key == (-1.0, False, False, False, False)
 
-    def is_as_good_as(self, other: "Found") -> bool:
+    def is_as_good_as(self, other: "Explanation") -> bool:
         ours, theirs = self.claim, other.claim
-        is_as_tight = ours.exceptions <= theirs.exceptions and self.order[:3] <= other.order[:3]
+        is_as_tight = (
+            ours.exceptions <= theirs.exceptions and self.sort_key[:3] <= other.sort_key[:3]
+        )
         return ours.share >= theirs.share and is_as_tight
 
 
 class Budget:
-    """Limits the checks of the whole output, which uniform inputs could call for without end."""
+    """Limits the number of checks. With uniform inputs, almost every cause would need one.
+
+    Attributes:
+        full_checks: how many checks of the whole output are left.
+        sample_checks_per_family: how many causes of one family may be tried on the check grid.
+        is_small: whether the output is small enough for slow checks too.
+        exceeded: whether a possible tie was left unchecked.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
-        whole, review = (_work(evidence, grid) for grid in (evidence.whole, evidence.review))
-        self.checks = int(np.clip(_WORK // whole, _FEWEST_CHECKS, _MOST_CHECKS))
-        reviews = max(_WORK, whole // 4) // review
-        self.reviews_a_family = int(np.clip(reviews, _FEWEST_REVIEWS, _MOST_REVIEWS))
-        self.is_small = whole <= _WORK
+        whole_work = _work(evidence, evidence.whole)
+        sample_work = _work(evidence, evidence.check_grid)
+        self.full_checks = int(np.clip(_WORK // whole_work, _MIN_FULL_CHECKS, _MAX_FULL_CHECKS))
+        sample_checks = max(_WORK, whole_work // 4) // sample_work
+        self.sample_checks_per_family = int(
+            np.clip(sample_checks, _MIN_SAMPLE_CHECKS, _MAX_SAMPLE_CHECKS)
+        )
+        self.is_small = whole_work <= _WORK
         self.exceeded = False
-
-
-def _work(evidence: Evidence, grid: Grid) -> int:
-    (rows, columns), hypothesis = map(len, grid), evidence.scene.hypothesis
-    products = hypothesis.plan.k * (rows * columns + _READING * (rows + columns))
-    return hypothesis.ranks * (products + _JUDGING * rows * columns)
 
 
 class Search:
@@ -105,200 +118,221 @@ class Search:
 
     def __init__(self, evidence: Evidence, budget: Budget) -> None:
         self._evidence, self._budget = evidence, budget
-        self._leads: list[tuple[Found, Family]] = []
+        self._candidates: list[tuple[Explanation, Family]] = []
 
-    def best(self, families: Sequence[Family], fallbacks: Sequence[Family]) -> list[Found]:
-        """Asks the families in turn, and the fallbacks if those leave much unexplained."""
+    def best(self, families: Sequence[Family], fallbacks: Sequence[Family]) -> list[Explanation]:
+        """Returns the best cause and its ties. The fallbacks run if the families explain little."""
         for family in families:
-            if found := self._ask(family):
+            if found := self._try_family(family):
                 return found
-        if found := self._best_lead(_NEARLY_ALL):
+        if found := self._best_candidate(_NEARLY_ALL):
             return found
         for family in fallbacks:
-            self._ask(family)
-        return self._best_lead(0)
+            self._try_family(family)
+        return self._best_candidate(0)
 
-    def _ask(self, family: Family) -> list[Found]:
-        """A cause that none can beat, with its ties. Any other is kept as a lead."""
-        causes = filter(self._fits_probe, family(self._evidence))
-        for cause in itertools.islice(causes, self._budget.reviews_a_family):
-            lead = self._reviewed(cause)
-            is_best = lead is not None and lead.is_best_possible
-            if lead and is_best:
-                lead = self._checked(lead.cause)
-            if is_best and lead and lead.claim.share >= _NEARLY_ALL:
-                rivals = (x.cause for x in self._rivals(family) if x.claim.is_whole)
-                return [lead, *self._ties(lead, itertools.chain(causes, rivals))]
-            if lead:
-                self._leads.append((lead, family))
+    def _try_family(self, family: Family) -> list[Explanation]:
+        """Returns a cause that no other can beat, and its ties. Keeps others as candidates."""
+        causes = filter(self._passes_screen, family(self._evidence))
+        for cause in itertools.islice(causes, self._budget.sample_checks_per_family):
+            candidate = self._check_sample(cause)
+            is_best = candidate is not None and candidate.is_best_possible
+            if candidate and is_best:
+                candidate = self._check_whole(candidate.cause)
+            if is_best and candidate and candidate.claim.share >= _NEARLY_ALL:
+                others = (x.cause for x in self._candidates_of(family) if x.claim.is_whole)
+                return [candidate, *self._ties(candidate, itertools.chain(causes, others))]
+            if candidate:
+                self._candidates.append((candidate, family))
         return []
 
-    def _best_lead(self, least_share: float) -> list[Found]:
-        self._leads.sort(key=lambda pair: pair[0].order)
-        while self._leads and self._leads[0][0].claim.share >= least_share:
-            lead, family = self._leads.pop(0)
-            if found := lead if lead.grid is self._evidence.whole else self._checked(lead.cause):
-                rivals = (x.cause for x in self._rivals(family) if x.order[:3] == lead.order[:3])
-                return [found, *self._ties(found, rivals)]
+    def _best_candidate(self, min_share: float) -> list[Explanation]:
+        """Returns the best candidate that also holds on the whole output, and its ties."""
+        self._candidates.sort(key=lambda pair: pair[0].sort_key)
+        while self._candidates and self._candidates[0][0].claim.share >= min_share:
+            candidate, family = self._candidates.pop(0)
+            is_checked = candidate.grid is self._evidence.whole
+            found = candidate if is_checked else self._check_whole(candidate.cause)
+            if found:
+                others = (
+                    x.cause
+                    for x in self._candidates_of(family)
+                    if x.sort_key[:3] == candidate.sort_key[:3]
+                )
+                return [found, *self._ties(found, others)]
         return []
 
-    def _rivals(self, family: Family) -> list[Found]:
-        """The leads that may tie. Another family's is the same fault in a more roundabout form."""
-        return [lead for lead, source in self._leads if source is family]
+    def _candidates_of(self, family: Family) -> list[Explanation]:
+        """Returns the candidates that may tie. Another family's would restate the same fault."""
+        return [candidate for candidate, source in self._candidates if source is family]
 
-    def _fits_probe(self, cause: Cause) -> bool:
-        evidence, probe = self._evidence, self._evidence.probe
-        grades, counted = cause.theory(evidence.output(probe)), ~probe.of(evidence.excused)
+    def _passes_screen(self, cause: Cause) -> bool:
+        evidence, grid = self._evidence, self._evidence.screen_grid
+        grades, counted = cause.grade_fn(evidence.output(grid)), ~grid.of(evidence.ignored)
         if np.mean(grades[counted] == FAR) > 0.2:
             return False
-        if cause.is_evident:
+        if cause.is_significant:
             return True
-        if np.mean(grades[probe.of(evidence.telling)] == FITS) >= 0.75:
-            return bool(np.mean(grades[counted] == FITS) >= 0.8) or evidence.is_gross
-        return not cause.is_subtle and evidence.is_gross
+        if np.mean(grades[grid.of(evidence.must_explain)] == FITS) >= 0.75:
+            return bool(np.mean(grades[counted] == FITS) >= 0.8) or evidence.has_large_errors
+        return not cause.is_subtle and evidence.has_large_errors
 
-    def _reviewed(self, cause: Cause) -> Found | None:
-        evidence, grid = self._evidence, self._evidence.review
-        for _ in range(_REFITS):
-            grades = cause.theory(evidence.output(grid))
-            claim = claim_of(evidence, cause, grid, grades)
-            if not (refitted := self._refitted(cause, grid, grades, claim)):
+    def _check_sample(self, cause: Cause) -> Explanation | None:
+        """Checks a cause on the check grid, and refits its number if that helps."""
+        evidence, grid = self._evidence, self._evidence.check_grid
+        for _ in range(_MAX_REFITS):
+            grades = cause.grade_fn(evidence.output(grid))
+            claim = _find_claim(evidence, cause, grid, grades)
+            if not (refitted := self._refit(cause, grid, grades, claim)):
                 break
             cause = refitted
-        return Found(cause, grid, claim) if claim and self._rules_out_right(cause, claim) else None
+        if claim and self._rejects_correct_values(cause, claim):
+            return Explanation(cause, grid, claim)
+        return None
 
-    def _rules_out_right(self, cause: Cause, claim: Claim) -> bool:
-        """Whether the right values would not fit as well. Intervals so wide explain nothing."""
-        evidence, grid = self._evidence, self._evidence.review
-        if cause.is_subtle or not evidence.is_gross:
+    def _rejects_correct_values(self, cause: Cause, claim: Claim) -> bool:
+        """Whether the cause rejects the correct output. If not, its intervals are too wide."""
+        evidence, grid = self._evidence, self._evidence.check_grid
+        if cause.is_subtle or not evidence.has_large_errors:
             return True
-        output, explained = evidence.output(grid), claim.accounted & grid.of(evidence.telling)
-        grades = cause.theory(output._replace(values=grid.of(evidence.golden)))
+        output = evidence.output(grid)
+        explained = claim.explained_mask & grid.of(evidence.must_explain)
+        grades = cause.grade_fn(output._replace(values=grid.of(evidence.golden)))
         return bool(np.mean(grades[explained] <= (NEAR if claim.is_loose else FITS)) < 0.5)
 
-    def _checked(self, cause: Cause) -> Found | None:
+    def _check_whole(self, cause: Cause) -> Explanation | None:
+        """Checks a cause on the whole output, if the budget allows that."""
         evidence, budget = self._evidence, self._budget
-        if budget.checks <= 0:
+        if budget.full_checks <= 0:
             return None
-        budget.checks -= 1
+        budget.full_checks -= 1
         grid = evidence.whole
         if cause.is_costly and not budget.is_small:
-            grid = evidence.spread_grid(_COSTLY_WRONG, _COSTLY_ANY)
-        for turn in range(_REFITS + 1):
-            grades = cause.theory(evidence.output(grid))
-            claim = claim_of(evidence, cause, grid, grades)
-            refitted = self._refitted(cause, grid, grades, claim) if turn < _REFITS else None
+            grid = evidence.sample_grid(_COSTLY_WRONG, _COSTLY_ANY)
+        for attempt in range(_MAX_REFITS + 1):
+            grades = cause.grade_fn(evidence.output(grid))
+            claim = _find_claim(evidence, cause, grid, grades)
+            refitted = self._refit(cause, grid, grades, claim) if attempt < _MAX_REFITS else None
             if not refitted:
                 break
             cause = refitted
-        is_chance = cause.is_fitted and np.count_nonzero(evidence.telling) < FEW // 2
-        return None if claim is None or is_chance else Found(cause, grid, claim)
+        is_chance = cause.is_fitted and np.count_nonzero(evidence.must_explain) < MIN_ELEMENTS // 2
+        return None if claim is None or is_chance else Explanation(cause, grid, claim)
 
-    def _refitted(
+    def _refit(
         self, cause: Cause, grid: Grid, grades: np.ndarray, claim: Claim | None
     ) -> Cause | None:
-        """The cause, fitted also to some elements that it only just misses."""
+        """Fits the cause again, with some of the elements that it narrowly misses."""
         if cause.refit is None or (claim and not claim.is_loose and claim.share >= _NEARLY_ALL):
             return None
-        wrong = grid.of(self._evidence.telling)
+        wrong = grid.of(self._evidence.must_explain)
         missed = (grades == NEAR) & wrong.any(axis=0) & wrong.any(axis=1, keepdims=True)
         if not missed.any():
             missed = grades == NEAR
-        rows, columns = np.divmod(spread(np.flatnonzero(missed), 32), len(grid.columns))
+        rows, columns = np.divmod(spread_sample(np.flatnonzero(missed), 32), len(grid.columns))
         return cause.refit(Grid(grid.rows[rows], grid.columns[columns])) if rows.size else None
 
-    def _ties(self, first: Found, rivals: Iterable[Cause]) -> list[Found]:
-        ties, said = [], {first.cause.what}
-        for cause in itertools.islice(rivals, _MOST_CHECKS):
-            if cause.what in said or (cause.kind == first.cause.kind and cause.kind in _SAID_ONCE):
+    def _ties(self, first: Explanation, others: Iterable[Cause]) -> list[Explanation]:
+        """Returns those of the other causes that explain the output as well as `first` does."""
+        ties, descriptions = [], {first.cause.description}
+        for cause in itertools.islice(others, _MAX_FULL_CHECKS):
+            is_restated = cause.kind == first.cause.kind and cause.kind in _KINDS_WITHOUT_TIES
+            if is_restated or cause.description in descriptions:
                 continue
-            lead = self._reviewed(cause)
-            if lead is None or lead.order[:3] > first.order[:3]:
+            candidate = self._check_sample(cause)
+            if candidate is None or candidate.sort_key[:3] > first.sort_key[:3]:
                 continue
-            if self._budget.checks <= 1:  # One is kept for what the first cause leaves.
+            if self._budget.full_checks <= 1:  # Keep one for the remaining errors.
                 self._budget.exceeded = True
                 break
-            found = self._checked(lead.cause)
+            found = self._check_whole(candidate.cause)
             if found and found.is_as_good_as(first):
                 ties.append(found)
-                said.add(cause.what)
-        return sorted(ties, key=lambda found: found.order)
+                descriptions.add(cause.description)
+        return sorted(ties, key=lambda found: found.sort_key)
 
 
-# Fewer wrong elements than this can fit a wrong cause by chance, if it may choose its region.
-FEW = 12
-_RUN = 4
+def _work(evidence: Evidence, grid: Grid) -> int:
+    """Estimates the cost of grading a grid, in multiply-adds."""
+    (rows, columns), hypothesis = map(len, grid), evidence.call_data.hypothesis
+    products = hypothesis.plan.k * (rows * columns + _READING_COST * (rows + columns))
+    return hypothesis.ranks * (products + _JUDGING_COST * rows * columns)
 
 
-def claim_of(evidence: Evidence, cause: Cause, grid: Grid, grades: np.ndarray) -> Claim | None:
-    """The cause's claim on a grid, whose elements its theory gave these grades."""
+def _find_claim(evidence: Evidence, cause: Cause, grid: Grid, grades: np.ndarray) -> Claim | None:
+    """Returns the region of the grid in which the cause holds, given its grades there."""
     if not grades.any():
         return Claim(np.ones(grades.shape, bool), None, None, False, False, 0, 1.0)
-    claim = _claim(evidence, grid, grades, FITS)
-    if (claim is None or claim.share < 1) and (cause.is_evident or not cause.is_subtle):
+    claim = _claim_up_to_grade(evidence, grid, grades, FITS)
+    if (claim is None or claim.share < 1) and (cause.is_significant or not cause.is_subtle):
         near = np.count_nonzero(grades == NEAR)
-        # A fitted number has only so many digits, which a huge output can run out of.
-        is_rare = cause.is_fitted and 1000 * near < np.count_nonzero(grid.of(evidence.telling))
-        if near and (is_rare or cause.is_evident or evidence.is_gross):
-            loose = _claim(evidence, grid, grades, NEAR)
+        # A fitted number has limited precision, so it may narrowly miss a few of many elements.
+        is_rare = cause.is_fitted and 1000 * near < np.count_nonzero(grid.of(evidence.must_explain))
+        if near and (is_rare or cause.is_significant or evidence.has_large_errors):
+            loose = _claim_up_to_grade(evidence, grid, grades, NEAR)
             if loose and (claim is None or loose.share > claim.share):
                 claim = loose
-    if claim and evidence.only_blanks and not (claim.is_whole and not claim.exceptions):
+    if claim and evidence.all_wrong_are_blank and not (claim.is_whole and not claim.exceptions):
         return None
     is_partial = claim is not None and claim.share < 0.9 and not claim.is_whole
     return None if cause.is_subtle and is_partial else claim
 
 
-def _claim(evidence: Evidence, grid: Grid, grades: np.ndarray, worst: int) -> Claim | None:
-    fit, telling = grades <= worst, grid.of(evidence.telling)
-    explained, refuting = fit & telling, ~fit & ~grid.of(evidence.excused)
-    count, total = int(np.count_nonzero(explained)), int(np.count_nonzero(telling))
-    if not count or (count < FEW and not fit.all()):
+def _claim_up_to_grade(
+    evidence: Evidence, grid: Grid, grades: np.ndarray, worst: int
+) -> Claim | None:
+    """Returns the largest region whose elements all have the grade `worst` or better."""
+    fit, must_explain = grades <= worst, grid.of(evidence.must_explain)
+    explained, contradicting = fit & must_explain, ~fit & ~grid.of(evidence.ignored)
+    count, total = int(np.count_nonzero(explained)), int(np.count_nonzero(must_explain))
+    if not count or (count < MIN_ELEMENTS and not fit.all()):
         return None
-    may_stray = refuting & telling & (grades == FAR)
-    for rows, columns in _regions(evidence, grid, explained, telling):
+    may_be_outlier = contradicting & must_explain & (grades == FAR)
+    for rows, columns in _regions(evidence, grid, explained, must_explain):
         inside = rows[:, None] & columns
         count = int(np.count_nonzero(explained & inside))
-        if (count >= FEW or fit.all()) and _are_strays(refuting & inside, may_stray, count):
-            accounted = fit & inside
-            is_loose = bool((grades[accounted] == NEAR).any())
+        is_enough = count >= MIN_ELEMENTS or fit.all()
+        if is_enough and _is_separate_fault(contradicting & inside, may_be_outlier, count):
+            explained_mask = fit & inside
+            is_loose = bool((grades[explained_mask] == NEAR).any())
             exceptions = int(np.count_nonzero(inside & ~fit & grid.of(evidence.wrong)))
             down, across = (None if x.all() else np.flatnonzero(x) for x in (rows, columns))
-            return Claim(accounted, down, across, False, is_loose, exceptions, count / total)
-    if not evidence.is_gross:
+            return Claim(explained_mask, down, across, False, is_loose, exceptions, count / total)
+    if not evidence.has_large_errors:
         return None
-    # A sample's columns are not neighbours, so its runs say nothing.
-    accounted = explained if grid is evidence.review else explained & _in_runs(fit)
-    count = int(np.count_nonzero(accounted & telling))
-    if count < max(FEW, 0.9 * total):
+    # The columns of the check grid are not neighbours, so runs have no meaning there.
+    explained_mask = explained if grid is evidence.check_grid else explained & _in_runs(fit)
+    count = int(np.count_nonzero(explained_mask & must_explain))
+    if count < max(MIN_ELEMENTS, 0.9 * total):
         return None
-    rows, columns = (np.flatnonzero(accounted.any(axis=axis)) for axis in (1, 0))
-    is_loose = bool((grades[accounted] == NEAR).any())
-    return Claim(accounted, rows, columns, True, is_loose, 0, count / total)
+    rows, columns = (np.flatnonzero(explained_mask.any(axis=axis)) for axis in (1, 0))
+    is_loose = bool((grades[explained_mask] == NEAR).any())
+    return Claim(explained_mask, rows, columns, True, is_loose, 0, count / total)
 
 
 def _regions(
-    evidence: Evidence, grid: Grid, explained: np.ndarray, telling: np.ndarray
+    evidence: Evidence, grid: Grid, explained: np.ndarray, must_explain: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Masks of rows and columns that may be the region, the largest first."""
+    """Yields masks of the rows and columns of each possible region, the largest first."""
     yield np.ones(len(grid.rows), bool), np.ones(len(grid.columns), bool)
-    rows = _mostly(explained, telling, axis=1)
-    columns = _mostly(explained[rows], telling[rows], axis=0)
+    rows = _is_mostly_explained(explained, must_explain, axis=1)
+    columns = _is_mostly_explained(explained[rows], must_explain[rows], axis=0)
     if not columns.any():
         return
-    scene, whole_rows = evidence.scene, evidence.top + grid.rows
-    groups = scene.holders if scene.holders[0] >= 0 else scene.piece_numbers
+    call_data, whole_rows = evidence.call_data, evidence.top + grid.rows
+    groups = call_data.holders if call_data.holders[0] >= 0 else call_data.piece_numbers
     same_group = np.isin(groups[whole_rows], groups[whole_rows[rows]])
-    down = _distinct(np.ones_like(rows), same_group, _hull(rows), rows)
-    across = _distinct(np.ones_like(columns), _hull(columns), columns)
+    down = _distinct(np.ones_like(rows), same_group, _fill_gaps(rows), rows)
+    across = _distinct(np.ones_like(columns), _fill_gaps(columns), columns)
     yield from list(itertools.product(down, across))[1:]
 
 
-def _mostly(explained: np.ndarray, telling: np.ndarray, axis: int) -> np.ndarray:
-    return 2 * np.count_nonzero(explained, axis=axis) > np.count_nonzero(telling, axis=axis)
+def _is_mostly_explained(explained: np.ndarray, must_explain: np.ndarray, axis: int) -> np.ndarray:
+    return 2 * np.count_nonzero(explained, axis=axis) > np.count_nonzero(must_explain, axis=axis)
 
 
-def _hull(mask: np.ndarray) -> np.ndarray:
+def _fill_gaps(mask: np.ndarray) -> np.ndarray:
+    """Marks everything from the first true element to the last."""
     return np.logical_or.accumulate(mask) & np.logical_or.accumulate(mask[::-1])[::-1]
 
 
@@ -306,20 +340,22 @@ def _distinct(*masks: np.ndarray) -> list[np.ndarray]:
     return list({mask.tobytes(): mask for mask in masks}.values())
 
 
-def _are_strays(refuting: np.ndarray, may_stray: np.ndarray, explained: int) -> bool:
-    """Whether what does not fit is a fault of its own: a few far-off elements, or one tile."""
-    count, far = np.count_nonzero(refuting), np.count_nonzero(refuting & may_stray)
-    if count == far and count <= max(explained / 100, min(explained / FEW, 8)):
+def _is_separate_fault(
+    contradicting: np.ndarray, may_be_outlier: np.ndarray, explained: int
+) -> bool:
+    """Whether the elements that do not fit are another fault: a few outliers, or one tile."""
+    count, far = np.count_nonzero(contradicting), np.count_nonzero(contradicting & may_be_outlier)
+    if count == far and count <= max(explained / 100, min(explained / MIN_ELEMENTS, 8)):
         return True
-    box = np.count_nonzero(refuting.any(axis=0)) * np.count_nonzero(refuting.any(axis=1))
+    box = np.count_nonzero(contradicting.any(axis=0)) * np.count_nonzero(contradicting.any(axis=1))
     return bool(3 * count <= explained and far >= 0.8 * box)
 
 
 def _in_runs(fit: np.ndarray) -> np.ndarray:
     """Marks the elements that lie in a run of fitting ones along their row."""
-    count = max(fit.shape[1] - _RUN + 1, 0)
-    starts = np.logical_and.reduce([fit[:, step : step + count] for step in range(_RUN)])
+    count = max(fit.shape[1] - _MIN_RUN + 1, 0)
+    starts = np.logical_and.reduce([fit[:, step : step + count] for step in range(_MIN_RUN)])
     inside = np.zeros_like(fit)
-    for step in range(_RUN):
+    for step in range(_MIN_RUN):
         inside[:, step : step + count] |= starts
     return inside

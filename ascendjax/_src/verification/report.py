@@ -1,6 +1,7 @@
 """The result of `verify`, as data and as text.
 
-How far an output is from the float64 golden, and its worst elements, gathered chunk by chunk.
+`Report`, `Finding` and `Element` are public. `ErrorSize` collects the error statistics and the
+worst elements, chunk by chunk.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ import numpy as np
 from ascendjax._src.errors import one_of
 from ascendjax._src.metrics.compare import jsonable
 from ascendjax._src.metrics.standards import inner_product, refuse_bool
-from ascendjax._src.verification.intervals import USUAL
+from ascendjax._src.verification.intervals import USUAL_SUMS
 
 QuantizerKind = Literal["maximum", "scale_rule", "zero_point"]
 Verdict = Literal["pass", "suspect", "fail"]
@@ -39,6 +40,8 @@ FindingKind = Literal[
 ]
 
 _TIES_SHOWN, _ELEMENTS_SHOWN = 3, 3
+
+_WORST_KEPT = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,8 +122,9 @@ class Report:
         rank_sums: the usual rank sums that fit every element, as "order/accumulate", whether or
             not the target allows them.
         rank: the rank whose shard alone was judged, or None.
-        ranks, operator, scheme, output_dtype, target, comm_mode, allowed: what the output was held
-            to. `allowed` describes the legal rank sums, and is empty where nothing is summed.
+        ranks, operator, scheme, output_dtype, target, comm_mode, allowed: the computation that the
+            output was compared with. `allowed` describes the legal rank sums, and is empty where
+            nothing is summed.
         worst: the five elements furthest from their intervals; in a pass, from the golden.
         max_abs_error, relative_error, cosine: against the golden, which is computed in float64 and
             never rounded, over the elements where both are finite. `relative_error` is the norm of
@@ -173,7 +177,8 @@ class Report:
             chip += f" ({self.comm_mode})"
         held = f"held to {chip}: {self.scheme} scheme, {self.output_dtype} output, "
         if self.allowed:
-            held += f"{self.ranks} rank{'s' * (self.ranks > 1)}, sum {self.allowed}"
+            noun = "ranks" if self.ranks > 1 else "rank"
+            held += f"{self.ranks} {noun}, sum {self.allowed}"
         else:
             held += self.operator
         lines = [self._headline(), held, *self._error_lines()]
@@ -187,8 +192,8 @@ class Report:
                 "Use a shorter k, small integers (whose sums are exact), values that neither "
                 "cancel, overflow nor print as zero, or more accumulator_bits if you lowered them."
             )
-        if 0 < len(self.rank_sums) < len(USUAL):
-            lines.append(f"rank sums that fit every element: {name_sums(self.rank_sums)}")
+        if 0 < len(self.rank_sums) < len(USUAL_SUMS):
+            lines.append(f"rank sums that fit every element: {format_rank_sums(self.rank_sums)}")
         lines += self._finding_lines()
         if self.more_ties:
             lines.append("More causes may tie than were checked; random inputs tell them apart.")
@@ -218,7 +223,9 @@ class Report:
         return [size, *(f"{'worst' if x is shown[0] else 'then'}: {x}" for x in shown)]
 
     def _headline(self) -> str:
-        elements = f"{self.elements} elements" + f" of rank {self.rank}" * (self.rank is not None)
+        elements = f"{self.elements} elements"
+        if self.rank is not None:
+            elements += f" of rank {self.rank}"
         if self.first is not None:
             found = (
                 f"of {elements}, {self.failing} fail and {self.suspect} are suspect; "
@@ -235,35 +242,32 @@ class Report:
 
 
 def is_mostly_undecided(undecided: int, nonzero: int) -> bool:
-    """Whether a pass would say too little. Zeros that are certain, as in padding, do not count."""
+    """Whether over half of the elements that may be nonzero are undecided."""
     return 2 * undecided > nonzero
 
 
-def name_sums(names: tuple[str, ...]) -> str:
+def format_rank_sums(names: tuple[str, ...]) -> str:
     """Lists rank sums, with one entry for all the orders in float32."""
-    wide = [str(rank_sum) for rank_sum in USUAL if rank_sum.accumulate == "float32"]
+    wide = [str(rank_sum) for rank_sum in USUAL_SUMS if rank_sum.accumulate == "float32"]
     if set(wide) <= set(names):
         names = ("float32 in every usual order", *(x for x in names if x not in wide))
     return one_of(names)
 
 
-WORST_KEPT = 5
-
-
 @dataclasses.dataclass
 class ErrorSize:
-    """Running totals. They leave out each pair of values that holds a NaN or Inf."""
+    """Running error statistics. They skip each pair of values that contains a NaN or Inf."""
 
     largest: float = 0.0
     error_squares: float = 0.0
     actual_squares: float = 0.0
     golden_squares: float = 0.0
     dot: float = 0.0
-    # Each element follows its sort key: its distance from the interval, then from the golden.
+    # Pairs of a sort key and an element. The key is the distance from the interval and the golden.
     _worst: list[tuple[tuple[float, float], Element]] = dataclasses.field(default_factory=list)
 
     def add(self, actual: np.ndarray, golden: np.ndarray) -> np.ndarray:
-        """Counts these values in, and returns the size of each one's error."""
+        """Adds these values to the statistics, and returns their absolute errors."""
         actual = actual.astype(np.float64)
         errors = np.abs(actual - golden)
         if not np.isfinite(errors.max(initial=0)):
@@ -279,26 +283,26 @@ class ErrorSize:
     @property
     def least_ulps(self) -> float:
         """How far from its interval an element must be to be among the worst."""
-        return self._worst[-1][0][0] if len(self._worst) == WORST_KEPT else 0.0
+        return self._worst[-1][0][0] if len(self._worst) == _WORST_KEPT else 0.0
 
     def contenders(self, ulps: np.ndarray | None, errors: np.ndarray) -> np.ndarray:
-        """The flat positions that may be among the worst. `ulps` is None where all are 0."""
-        least = self._worst[-1][0] if len(self._worst) == WORST_KEPT else (0.0, -1.0)
+        """Returns the flat positions that may be among the worst. `ulps` is None if all are 0."""
+        least = self._worst[-1][0] if len(self._worst) == _WORST_KEPT else (0.0, -1.0)
         if ulps is None:
             chosen = np.flatnonzero(errors > (math.inf if least[0] else least[1]))
-            return chosen[np.argsort(-errors.flat[chosen], kind="stable")[:WORST_KEPT]]
+            return chosen[np.argsort(-errors.flat[chosen], kind="stable")[:_WORST_KEPT]]
         chosen = np.flatnonzero((ulps > 0) & (ulps >= least[0]))
-        return chosen[np.lexsort((-errors.flat[chosen], -ulps.flat[chosen]))[:WORST_KEPT]]
+        return chosen[np.lexsort((-errors.flat[chosen], -ulps.flat[chosen]))[:_WORST_KEPT]]
 
     def keep(self, element: Element, error: float) -> None:
         """Remembers an element while it is among the worst."""
         self._worst.append(((element.ulps, error), element))
         self._worst.sort(key=lambda pair: pair[0], reverse=True)
-        del self._worst[WORST_KEPT:]
+        del self._worst[_WORST_KEPT:]
 
     @property
     def worst(self) -> tuple[Element, ...]:
-        """Worst first. Once an element lies outside its interval, none that is inside is listed."""
+        """The worst elements, in order. If any is outside its interval, only such are listed."""
         elements = tuple(element for _, element in self._worst)
         return tuple(x for x in elements if x.ulps) or elements
 

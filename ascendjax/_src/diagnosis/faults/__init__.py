@@ -1,1 +1,1 @@
-"""The faults that the diagnosis searches for, in families."""
+"""The faults that the diagnosis searches for. `diagnosis/__init__.py` lists these files."""
