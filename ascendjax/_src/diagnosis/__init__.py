@@ -31,7 +31,7 @@ What each file of faults/ looks for:
 How to add a fault:
 
 1. Add a kernel with the fault to `BUGS` in tests/verification/planted_bugs.py, and see that
-   `pytest -m "not slow" tests/verification/test_diagnosis_families.py -k NAME` fails.
+   `pytest -m "not slow" tests/verification/test_diagnosis_families.py` fails on it.
 2. Describe the fault in the first of these ways that can express it:
    - For one more cast, layout, index rule or function of the values, add an entry in catalogs.py,
      or to a table at the top of misused.py or output.py.
