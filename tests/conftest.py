@@ -1,5 +1,3 @@
-from collections import Counter
-
 import jax
 import numpy as np
 import pytest
@@ -20,20 +18,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-# Odd, so that a sample meets both values of a two-way parameter.
-SAMPLE_STRIDE = 5
-
-
-@pytest.hookimpl(tryfirst=True)  # Before -m selects by the marks.
-def pytest_collection_modifyitems(items):
-    """Leaves most cases of a `sampled` test to the thorough run, since each one compiles anew."""
-    cases_seen = Counter()
-    for item in items:
-        if item.get_closest_marker("sampled"):
-            if cases_seen[item.function] % SAMPLE_STRIDE:
-                item.add_marker(pytest.mark.thorough)
-            cases_seen[item.function] += 1
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ INFINITY = np.int32(0x7F800000)
 FRACTION = np.int32(0x007FFFFF)
 IMPLICIT_ONE = np.int32(0x00800000)
 NAN = np.float32("nan")
-LEAST_NORMAL = 2.0**-126
+SMALLEST_NORMAL = 2.0**-126
 
 
 def opaque(arrays: Tree) -> Tree:
@@ -38,7 +38,7 @@ def opaque(arrays: Tree) -> Tree:
     return jax.tree.map(lax.optimization_barrier, arrays)
 
 
-def computed_apart(compute: Callable[[], Tree]) -> Tree:
+def compute_unfused(compute: Callable[[], Tree]) -> Tree:
     """Returns `compute()`, and makes XLA store the result in memory before it is used.
 
     XLA (JAX 0.10 and 0.12) would copy the computation into every consumer, across any

@@ -20,7 +20,7 @@ REPEATS = 255
 LANES = 128
 SCALAR = 0x7F80
 SWEEP = 1700
-BARE, NUMPY = "bare &", "NumPy indexing"
+BARE, NUMPY = "plain &", "NumPy indexing"
 
 # Each is a mask and (dst block, src block, dst repeat, src repeat) strides.
 SPARSE_FORMS: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
@@ -86,7 +86,7 @@ def _dense() -> Iterator[Comparison]:
 
     yield against_bare("count, in a unified buffer", in_place, None, _random(view.length, 0))
 
-    # This reads dst as well as src, which a bare & does not, so it is reported with no limit.
+    # This reads dst as well as src, which a plain & does not, so it is reported with no limit.
     dst, src = (_random(2 * REPEATS * LANES, seed) for seed in range(2))
     partial = _batched(lambda d, x: vector.ands(d, x, SCALAR, len(x) - 100), dst, src)
     contenders = {OURS: partial, BARE: _batched(lambda x: x & SCALAR, src)}

@@ -23,7 +23,7 @@ CASES = {
 def small_strips():
     """Makes small weights use the kernel for large ones. No other test has their shape."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(few_rows, "LEAST_WEIGHTS", K * N)
+        patch.setattr(few_rows, "MIN_WEIGHT_SIZE", K * N)
         patch.setattr(few_rows, "STRIP_ELEMENTS", 4 * K)
         yield
 

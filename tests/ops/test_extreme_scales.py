@@ -52,7 +52,7 @@ def test_a_product_of_scales_that_overflows():
 
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_few_rows_of_a_large_weight(axis):
-    size = int(few_rows.LEAST_WEIGHTS**0.5)
+    size = int(few_rows.MIN_WEIGHT_SIZE**0.5)
     block, scale = aj.Quantizer("int8", (128, 128)), np.full((size // 128,) * 2, 2.0**-66, "f4")
     w = aj.QuantizedArray.from_codes(np.full((size, size), 8, np.int8), scale, block, axis=axis)
     x = aj.QuantizedArray.from_codes(np.full((1, size), 8, np.int8), scale[:1], block)

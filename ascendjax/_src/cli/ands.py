@@ -15,7 +15,7 @@ from ascendjax._src.files.limits import brief, check_fits
 if TYPE_CHECKING:
     import numpy as np
 
-    from ascendjax._src.vector.addressing import Layout, Sweep
+    from ascendjax._src.vector.addressing import LaneSchedule, Layout
 
 # The largest repeat_time. Only a count gives more repeats, and those all follow one pattern.
 _REPEATS_SHOWN = 255
@@ -113,22 +113,22 @@ def ands(
     params = UnaryRepeatParams(dst_blk_stride, src_blk_stride, dst_rep_stride, src_rep_stride)
     layouts = layouts_of(params, UnaryRepeatParams)
     form = Form(count, _parse_mask(mask), repeat_time, True, MaskRegister(counter=counter))
-    sweep = form.sweep(np.dtype(name), layouts)
-    shown = min(sweep.repeats, _REPEATS_SHOWN)
+    schedule = form.schedule(np.dtype(name), layouts)
+    shown = min(schedule.repeats, _REPEATS_SHOWN)
 
     files, notes = {}, []
     if plot is not None:
-        files[plot] = draw(sweep, layouts, name, shown, plot.suffix)
+        files[plot] = draw(schedule, layouts, name, shown, plot.suffix)
     if source is not None and scalar is not None and golden is not None:
         element = checked_scalar("--scalar", _parse_int(scalar, "--scalar"), np.dtype(name), False)
-        src = _read_operand("--input", source, name, sweep, layouts[1], "reads")
+        src = _read_operand("--input", source, name, schedule, layouts[1], "reads")
         if dst is None:
-            length = sweep.extent(layouts[0]) if dst_length is None else dst_length
-            check_extent("--dst-length", length, sweep, layouts[0], "writes")
-            check_fits(_DST_COPIES * length * sweep.itemsize)
+            length = schedule.extent(layouts[0]) if dst_length is None else dst_length
+            check_extent("--dst-length", length, schedule, layouts[0], "writes")
+            check_fits(_DST_COPIES * length * schedule.itemsize)
             before = np.zeros(length, name)
         else:
-            before = _read_operand("--dst", dst, name, sweep, layouts[0], "writes")
+            before = _read_operand("--dst", dst, name, schedule, layouts[0], "writes")
         result = np.asarray(
             instructions.ands(before, src, element, repeat_params=params, **vars(form))
         )
@@ -142,10 +142,12 @@ def ands(
     for path, data in files.items():
         write_bytes(path, data, force=force)
         notes.append(f"Wrote {path}")
-    if not unfold and sweep.repeats > 2 * _REPEATS_WHEN_FOLDED:
+    if not unfold and schedule.repeats > 2 * _REPEATS_WHEN_FOLDED:
         shown = _REPEATS_WHEN_FOLDED
-        notes.insert(0, f"The table of {sweep.repeats} repeats is shortened; --unfold lists more.")
-    print_lines(*_table_lines(sweep, layouts, name, shown), *notes)
+        notes.insert(
+            0, f"The table of {schedule.repeats} repeats is shortened; --unfold lists more."
+        )
+    print_lines(*_table_lines(schedule, layouts, name, shown), *notes)
 
 
 def _check_files(
@@ -183,13 +185,13 @@ def _parse_mask(text: str | None) -> int | list[int] | None:
 
 
 def _read_operand(
-    flag: str, path: Path, dtype: str, sweep: "Sweep", layout: "Layout", verb: str
+    flag: str, path: Path, dtype: str, schedule: "LaneSchedule", layout: "Layout", verb: str
 ) -> "np.ndarray":
     from ascendjax._src.files.read import read_tensor
     from ascendjax._src.vector.addressing import check_extent
 
     tensor = read_tensor(path, dtype=dtype).reshape(-1)
-    check_extent(flag, len(tensor), sweep, layout, verb)
+    check_extent(flag, len(tensor), schedule, layout, verb)
     return tensor
 
 
@@ -204,7 +206,7 @@ def _serialize(array: "np.ndarray", path: Path) -> bytes:
 
 
 def _table_lines(
-    sweep: "Sweep", layouts: "tuple[Layout, ...]", dtype: str, shown: int
+    schedule: "LaneSchedule", layouts: "tuple[Layout, ...]", dtype: str, shown: int
 ) -> list[str]:
     """Returns the lines of the table of repeats, and the sizes that src and dst need."""
     from ascendjax._src.vector.addressing import describe_runs
@@ -212,21 +214,21 @@ def _table_lines(
     dst, src = layouts
 
     def row(repeat: int) -> tuple[str, ...]:
-        cells = (describe_runs(sweep.touched_in(repeat, at), _RUNS_SHOWN) for at in (src, dst))
+        cells = (describe_runs(schedule.touched_in(repeat, at), _RUNS_SHOWN) for at in (src, dst))
         return str(repeat), *cells
 
     rows = [("repeat", "reads src", "writes dst"), *map(row, range(shown))]
-    if sweep.repeats > shown + 1:
+    if schedule.repeats > shown + 1:
         rows.append(("...", "...", "..."))
-    if sweep.repeats > shown:
-        rows.append(row(sweep.repeats - 1))
+    if schedule.repeats > shown:
+        rows.append(row(schedule.repeats - 1))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{r:>{widths[0]}}  {reads:<{widths[1]}}  {writes}" for r, reads, writes in rows]
-    if not sweep.repeats:
+    if not schedule.repeats:
         lines = ["No lane is active, so dst is unchanged."]
     for argument, layout in (("src", src), ("dst", dst)):
-        length = sweep.extent(layout)
+        length = schedule.extent(layout)
         lines.append(
-            f"{argument} needs {length} {dtype} elements ({length * sweep.itemsize} bytes)."
+            f"{argument} needs {length} {dtype} elements ({length * schedule.itemsize} bytes)."
         )
     return lines

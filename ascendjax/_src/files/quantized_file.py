@@ -137,7 +137,7 @@ def _check_replaceable(path: Path) -> None:
 
 def _encode_tree(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:
     """Returns the JSON description of a tree, and adds its arrays to `tensors`."""
-    from ascendjax._src.quantization.array import QuantizedArray, check_intact, to_json
+    from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match, to_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
     where = "tree" + "".join(f"[{key!r}]" for key in keys)
@@ -159,7 +159,7 @@ def _encode_tree(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.n
         return {"kind": type(x).__name__, "items": nodes}
     if isinstance(x, QuantizedArray):
         leaves = {name: _encode_tree(getattr(x, name), (*keys, name), tensors) for name in _LEAVES}
-        check_intact(x, where)
+        check_leaves_match(x, where)
         fields = to_json((x.quantizer, x.axis, x.k, x.kept, x.axis_source))
         return {"kind": "quantized"} | fields | leaves
     if callable(x):
@@ -218,7 +218,7 @@ def _decode_tree(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> obj
     """Builds the tree that a node describes, and removes each tensor it uses from `tensors`."""
     import jax
 
-    from ascendjax._src.quantization.array import QuantizedArray, check_intact, from_json
+    from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match, from_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
     kind = node["kind"]
@@ -237,7 +237,7 @@ def _decode_tree(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> obj
         )
         quantizer, axis, k, kept, source = from_json(node)
         q = QuantizedArray(codes, scale, quantizer, axis, k, kept, zero_point, source)  # type: ignore[arg-type]
-        check_intact(q, "A QuantizedArray")
+        check_leaves_match(q, "A QuantizedArray")
         return q
     flat, shape = tensors.pop(node["tensor"]), header_shape(node["shape"])
     dtype, size = storage_dtype(dtype_name(node["dtype"])), math.prod(shape)

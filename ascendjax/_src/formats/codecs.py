@@ -151,7 +151,7 @@ def refuse_code_gradient(x: jax.Array, name: str) -> jax.Array:
     return refuse_gradient(x, message) if name in FORMATS else x
 
 
-def packed_by_mistake(codes: Array, name: str) -> Array | Literal[False]:
+def packed_byte_mask(codes: Array, name: str) -> Array | Literal[False]:
     """Marks the bytes that hold two 4-bit codes instead of one.
 
     Traced values cannot be refused, so callers turn the marked elements into NaN.

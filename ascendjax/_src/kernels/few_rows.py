@@ -21,13 +21,13 @@ from ascendjax._src.quantization.operand import JaxOperand
 from ascendjax._src.quantization.tiling import ceil_div
 
 _MAX_ROWS = 16
-LEAST_WEIGHTS = 2**20
+MIN_WEIGHT_SIZE = 2**20
 STRIP_ELEMENTS = 2**17  # Half a megabyte of float32.
 
 
 def applies(x1: JaxOperand, x2: JaxOperand) -> bool:
     """Returns whether working in strips is faster than a single dot."""
-    is_large = x2.element_type in FORMATS and x2.codes.size >= LEAST_WEIGHTS
+    is_large = x2.element_type in FORMATS and x2.codes.size >= MIN_WEIGHT_SIZE
     return is_large and x1.lines <= _MAX_ROWS and host.is_cpu()
 
 

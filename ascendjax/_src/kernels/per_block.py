@@ -81,7 +81,7 @@ def _by_tiles(
     s2 = _batches(jnp.ones((count, n), jnp.float32) if s2 is None else s2, -2, columns, depth, 1)
     # Fused into the sum, the scales would be split again for each element of the output.
     scales = s1, s2
-    s1, s2 = exact.computed_apart(lambda: [jnp.stack(exact.split_scale(s), 2) for s in scales])
+    s1, s2 = exact.compute_unfused(lambda: [jnp.stack(exact.split_scale(s), 2) for s in scales])
     if bias is not None:
         bias = jnp.pad(bias, (0, columns.padding)).reshape(-1, columns.size).repeat(depth.parts, 0)
 

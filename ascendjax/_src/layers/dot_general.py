@@ -30,7 +30,7 @@ from ascendjax._src.layers.product import (
 )
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
 from ascendjax._src.layers.storage import MaybeQuantized
-from ascendjax._src.quantization.array import QuantizedArray, Static, whole_array
+from ascendjax._src.quantization.array import QuantizedArray, StaticScale, unsharded_array
 from ascendjax._src.quantization.tiling import tiling_of
 
 Axes = tuple[int, ...]
@@ -165,7 +165,7 @@ def layer_dot(
     lhs: jax.Array,
     weights: jax.Array | QuantizedArray,
     key: jax.Array | None,
-    x_static: Static | None = None,
+    x_static: StaticScale | None = None,
 ) -> jax.Array:
     """Computes a `dot_general` with a layer. `x_static` holds one scale for all of lhs."""
     if isinstance(weights, QuantizedArray):
@@ -201,7 +201,7 @@ def _batched_product(
     lhs: jax.Array,
     rhs: jax.Array | QuantizedArray,
     key: jax.Array | None,
-    x_static: Static | None,
+    x_static: StaticScale | None,
 ) -> jax.Array:
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = numbers
     # jnp.einsum lists the contracted axes in the alphabetical order of their letters.
@@ -323,7 +323,7 @@ def _quantized_stack(w: QuantizedArray, batch: Axes, k: Axes, n: Axes) -> Quanti
         return tiling.from_grid(_merge_axes(grid, (batch, k, n)), -2)
 
     scale, zero_point = jax.tree.map(regroup, (w.scale, w.zero_point))
-    return whole_array(_merge_axes(w.codes, (batch, k, n)), scale, w.quantizer, -2, zero_point)
+    return unsharded_array(_merge_axes(w.codes, (batch, k, n)), scale, w.quantizer, -2, zero_point)
 
 
 def _check_blocks_can_merge(w: QuantizedArray, k: Axes, n: Axes) -> None:

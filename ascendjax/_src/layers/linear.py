@@ -22,7 +22,7 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import operators, reduce
 from ascendjax._src.ops.api import layer_splits
 from ascendjax._src.ops.call import Matrix
-from ascendjax._src.quantization.array import QuantizedArray, Static, read_static
+from ascendjax._src.quantization.array import QuantizedArray, StaticScale, read_static
 from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import Shape, other_axis, tiling_of
@@ -183,7 +183,7 @@ def _read_static_scale(
     x: Array | QuantizedArray,
     quantizer: Quantizer | None,
     axis: int | None,
-) -> Static | None:
+) -> StaticScale | None:
     """Checks the static scale and zero point of the operand `name`. Returns None without them."""
     if scale is None and zero_point is None:
         return None
@@ -210,8 +210,8 @@ def _linear(
     w: jax.Array | QuantizedArray,
     b: jax.Array | None,
     key: jax.Array | None,
-    x_static: Static | None,
-    w_static: Static | None,
+    x_static: StaticScale | None,
+    w_static: StaticScale | None,
 ) -> jax.Array:
     batch = list(x.shape[:-1])
     if layer.recipe.x is not None and x_static is not None:
@@ -219,7 +219,7 @@ def _linear(
         scale, zero_point = x_static
         if zero_point is not None:
             zero_point = merge(zero_point, "x_zero_point")
-        x_static = Static(merge(scale, "x_scale"), zero_point)
+        x_static = StaticScale(merge(scale, "x_scale"), zero_point)
     rows = _merge_batch_axes(_at_most_float32(x), len(batch), axis)
     w = w if isinstance(w, QuantizedArray) else _at_most_float32(w)
     y = product(layer, rows, w, rows.dtype, key, x_static, w_static)

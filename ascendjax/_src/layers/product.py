@@ -38,7 +38,7 @@ from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import all_reduce_sum, reduce_scatter_sum
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.quantization.array import QuantizedArray, Static, split_k
+from ascendjax._src.quantization.array import QuantizedArray, StaticScale, split_k
 from ascendjax._src.quantization.quantize import quantize_checked, round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
@@ -110,8 +110,8 @@ def product(
     w: jax.Array | QuantizedArray,
     output_dtype: np.dtype,
     key: jax.Array | None = None,
-    x_static: Static | None = None,
-    w_static: Static | None = None,
+    x_static: StaticScale | None = None,
+    w_static: StaticScale | None = None,
 ) -> jax.Array:
     """Computes `(m, k) @ (k, n)`, rounded to `output_dtype`.
 
@@ -127,7 +127,7 @@ def product(
     right = quantize_operand("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
     plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.operator.gathers and not plan.gathers_x1_scale:
-        x_static = Static(_largest_scale_of_ranks(layer, inputs, x_static))
+        x_static = StaticScale(_largest_scale_of_ranks(layer, inputs, x_static))
         left = quantize_operand("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
         plan, inputs = _plan(layer, left, right, output_dtype)
     if layer.simulated_ranks and plan.rank_sum.order is None:
@@ -143,7 +143,7 @@ def product_on_simulated_ranks(
     w: jax.Array | QuantizedArray,
     output_dtype: np.dtype,
     key: jax.Array | None,
-    x_static: Static | None,
+    x_static: StaticScale | None,
 ) -> jax.Array:
     """Like `product`, but splits k over simulated ranks, and joins their rows of the result."""
     ranks, rows = layer.simulated_ranks, len(x)
@@ -166,7 +166,7 @@ def quantize_operand(
     quantizer: Quantizer | None,
     axis: int,
     key: jax.Array | None,
-    static: Static | None,
+    static: StaticScale | None,
     zero_saturated: bool,
 ) -> LayerOperand:
     """Quantizes the argument `name` along `axis`, unless it is quantized already."""
@@ -205,7 +205,7 @@ def _check_comm_mode_exists(target: str, comm_mode: str) -> None:
 
 
 def _largest_scale_of_ranks(
-    layer: Layer, inputs: Inputs[jax.Array], static: Static | None
+    layer: Layer, inputs: Inputs[jax.Array], static: StaticScale | None
 ) -> jax.Array:
     """Returns the largest of the ranks' scales for x. NaN or Inf on one rank reaches all ranks.
 
@@ -377,7 +377,9 @@ def _round_trip_in_groups(
     return round_trip(aligned, quantizer, -2, key)[1][position]
 
 
-def _scales_of_groups(x: jax.Array, quantizer: Quantizer, group: jax.Array, count: int) -> Static:
+def _scales_of_groups(
+    x: jax.Array, quantizer: Quantizer, group: jax.Array, count: int
+) -> StaticScale:
     """Returns, for each element, the scale of its column within its group."""
     extremes = [
         segment_reduce(exact.widen(x), group, count, indices_are_sorted=True)
@@ -386,4 +388,4 @@ def _scales_of_groups(x: jax.Array, quantizer: Quantizer, group: jax.Array, coun
     # Quantizing only a column's minimum and maximum gives the scale of the whole column.
     plain = dataclasses.replace(quantizer, rounding=None)
     q = quantize_checked(jnp.stack(extremes), plain, -3, None, None)
-    return jax.tree.map(lambda leaf: leaf[0][group], Static(q.scale, q.zero_point))
+    return jax.tree.map(lambda leaf: leaf[0][group], StaticScale(q.scale, q.zero_point))

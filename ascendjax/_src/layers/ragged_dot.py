@@ -38,7 +38,7 @@ from ascendjax._src.ops.call import Keywords
 from ascendjax._src.ops.group_list import read_groups
 from ascendjax._src.ops.operators import GROUPED
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.quantization.array import QuantizedArray, Static
+from ascendjax._src.quantization.array import QuantizedArray, StaticScale
 
 
 def ragged_dot_with(
@@ -105,7 +105,7 @@ def layer_ragged_dot(
     rhs: ArrayLike | QuantizedArray,
     group_sizes: ArrayLike,
     key: jax.Array | None,
-    x_static: Static | None = None,
+    x_static: StaticScale | None = None,
 ) -> jax.Array:
     """Computes a `ragged_dot` with a layer. `x_static` holds one scale for all of lhs."""
     x = as_array(lhs, "x")
@@ -152,7 +152,7 @@ def _ragged_dot(
     w: jax.Array | QuantizedArray,
     groups: jax.Array,
     key: jax.Array | None,
-    x_static: Static | None,
+    x_static: StaticScale | None,
 ) -> jax.Array:
     stack = weight_stack(w, (0,), (1,), (2,))
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
@@ -167,7 +167,7 @@ def _grouped_product(
     groups: jax.Array,
     output_dtype: np.dtype,
     key: jax.Array | None,
-    x_static: Static | None,
+    x_static: StaticScale | None,
 ) -> jax.Array:
     """Like `product`, for w `(E, k, n)`. `groups` comes from `read_groups`, in expert order."""
     recipe = layer.recipe

@@ -4,7 +4,7 @@ import dataclasses
 
 from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.quantization.array import QuantizedArray, check_intact
+from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match
 from ascendjax._src.quantization.quantizer import Quantizer, check_quantizer
 
 
@@ -72,7 +72,7 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
 
 def check_fits_recipe(w: QuantizedArray, wanted: Quantizer | None, argument: str) -> None:
     """Refuses quantized weights whose format or granularity differs from that of `wanted`."""
-    check_intact(w, argument)
+    check_leaves_match(w, argument)
     found = w.quantizer.format, w.quantizer.granularity
     if wanted is not None and found != (wanted.format, wanted.granularity):
         raise AscendError(

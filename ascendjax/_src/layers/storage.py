@@ -19,7 +19,7 @@ from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
-from ascendjax._src.quantization.array import QuantizedArray, whole_array
+from ascendjax._src.quantization.array import QuantizedArray, unsharded_array
 from ascendjax._src.quantization.tiling import PER_LINE, Tiling, tiling_of
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
@@ -248,7 +248,7 @@ def _broadcast_scales(q: QuantizedArray) -> QuantizedArray:
         (q.scale, q.zero_point),
     )
     quantizer = dataclasses.replace(q.quantizer, granularity="channel", min_scale=None)
-    return whole_array(q.codes, scale, quantizer, q.axis, zero_point)
+    return unsharded_array(q.codes, scale, quantizer, q.axis, zero_point)
 
 
 def _can_fold(x: MaybeQuantized, w: MaybeQuantized) -> bool:

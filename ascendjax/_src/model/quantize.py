@@ -34,7 +34,7 @@ from ascendjax._src.model.products import (
 )
 from ascendjax._src.model.rewrite import Context, Measurements, Values, rewrite
 from ascendjax._src.model.tracing import Position, TracedModel, check_model, trace_with_key
-from ascendjax._src.quantization.array import Static, read_zero_point
+from ascendjax._src.quantization.array import StaticScale, read_zero_point
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
 
@@ -162,7 +162,7 @@ def multiply(
     layer: Layer,
     operands: Sequence[jax.Array],
     key: jax.Array | None = None,
-    static: Static | None = None,
+    static: StaticScale | None = None,
 ) -> jax.Array:
     """Computes a product's equation with a layer. An error names the product's path."""
     _check_replaceable(product)
@@ -189,7 +189,7 @@ def _dot(
     layer: Layer,
     operands: Sequence[jax.Array],
     key: jax.Array | None,
-    static: Static | None,
+    static: StaticScale | None,
 ) -> jax.Array:
     """Computes a `dot_general` with a layer, whichever side its weight is on."""
     result: Any = product.eqn.outvars[0].aval
@@ -218,7 +218,7 @@ def _ragged_dot(
     layer: Layer,
     operands: Sequence[jax.Array],
     key: jax.Array | None,
-    static: Static | None,
+    static: StaticScale | None,
 ) -> jax.Array:
     if layer.simulated_ranks is not None:
         raise AscendError("It is a ragged_dot, which RowParallel cannot split; give it a recipe.")
@@ -355,10 +355,10 @@ def layer_index(product: Product, context: Context) -> tuple[jax.Array, ...]:
     return tuple(context.steps[scan] for scan, _ in product.layers)
 
 
-def _current_static_scale(scales: Scales, product: Product, context: Context) -> Static | None:
+def _current_static_scale(scales: Scales, product: Product, context: Context) -> StaticScale | None:
     """Returns the static scale and zero point of the running layer, or None."""
     if product.path not in scales:
         return None
     index = layer_index(product, context)
     current = {name: x[index] if x.ndim else x for name, x in scales[product.path].items()}
-    return Static(current["x_scale"], current.get("x_zero_point"))
+    return StaticScale(current["x_scale"], current.get("x_zero_point"))

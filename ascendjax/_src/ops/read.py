@@ -18,7 +18,7 @@ from ascendjax._src.ops import scale_layouts
 from ascendjax._src.ops.call import Arguments, Call, Keywords, MatrixArgument, read_group_size
 from ascendjax._src.ops.group_list import read_group_list_type
 from ascendjax._src.ops.operators import OPERATORS, Operator
-from ascendjax._src.quantization.array import QuantizedArray, check_intact, check_signed
+from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match, check_signed
 from ascendjax._src.quantization.operand import Spec, array_or_shape, weight_axis
 from ascendjax._src.quantization.tiling import Shape, tiling_of
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
@@ -129,7 +129,7 @@ def _read_matrix(
     tiling, zero_point = None, None
     if isinstance(matrix, QuantizedArray):
         _check_not_given_twice(name, matrix, scale, label, offset)
-        check_intact(matrix, name)
+        check_leaves_match(matrix, name)
         tiling, zero_point = tiling_of(matrix.quantizer.granularity), matrix.zero_point
         scale, label, matrix = matrix.scale, matrix.quantizer.format, matrix.codes
     codes = array_or_shape(matrix, name)

@@ -22,7 +22,7 @@ from ascendjax._src.formats.codecs import (
     check_unpacked,
     codes_from_bytes,
     element_values,
-    packed_by_mistake,
+    packed_byte_mask,
     plain_codes,
 )
 from ascendjax._src.formats.table import E8M0, FORMATS
@@ -94,7 +94,7 @@ class QuantizedArray:
             >>> q.T.shape, q.T.scale.shape, q.T.axis
             ((96, 4), (2, 4, 2), -2)
         """
-        check_intact(self, "The QuantizedArray")
+        check_leaves_match(self, "The QuantizedArray")
         if len(self.shape) < 2 or self.axis < -2:
             raise AscendError(
                 f"T swaps the last two axes, but this array is {self.shape} with contracted axis "
@@ -151,14 +151,16 @@ class QuantizedArray:
         scales = scale_array(scale, "scale")
         zeros = read_zero_point(zero_point, "zero_point", quantizer)
         if axis is None:
-            _refuse_ambiguous_axis(Static(scales, zeros), "", quantizer, given.shape)
+            _refuse_ambiguous_axis(StaticScale(scales, zeros), "", quantizer, given.shape)
         if scales.dtype.name in E8M0_DTYPES and not tiling_of(quantizer.granularity).powers_of_two:
             scales = element_values(exact.opaque(jnp.array(scales)), E8M0)
         stored = _stored_scale(scales, quantizer, given.shape, k_axis)
-        if (packed := packed_by_mistake(given, format.name)) is not False:
+        if (packed := packed_byte_mask(given, format.name)) is not False:
             stored = jnp.where(packed.any(), np.array(np.nan, stored.dtype), stored)
         typed = codes_from_bytes(exact.opaque(jnp.array(given)), format)
-        q = dataclasses.replace(whole_array(typed, stored, quantizer, k_axis), axis_source=source)
+        q = dataclasses.replace(
+            unsharded_array(typed, stored, quantizer, k_axis), axis_source=source
+        )
         return q if zeros is None else _with_zero_point(q, zeros)
 
     def dequantize(self) -> jax.Array:
@@ -218,7 +220,7 @@ def split_k(
             f"axis is {axis}, but x was quantized with contracted axis {x.axis + len(x.shape)}. "
             "Leave axis out, or quantize along the axis that the matmul contracts."
         )
-    check_intact(x, "x")
+    check_leaves_match(x, "x")
     codes = _split(x.codes, ranks, x.axis)
     # The axis stays ambiguous only if the matrix was square and this call states no axis.
     is_ambiguous = x.axis_source == "default of a square" and axis is None
@@ -232,14 +234,14 @@ def split_k(
     )
 
 
-class Static(NamedTuple):
+class StaticScale(NamedTuple):
     """A static scale and zero point: the user gives them, so they do not depend on the data."""
 
     scale: Array
     zero_point: Array | None = None
 
 
-def whole_array(
+def unsharded_array(
     codes: jax.Array,
     scale: jax.Array,
     quantizer: Quantizer,
@@ -253,7 +255,7 @@ def whole_array(
     return QuantizedArray(codes, scale, quantizer, axis, codes.shape[axis], kept, zero_point)
 
 
-def check_intact(q: QuantizedArray, argument: str) -> None:
+def check_leaves_match(q: QuantizedArray, argument: str) -> None:
     """Refuses an array whose codes and scales no longer match after a cast, slice or join."""
     _check_dtypes(q, argument)
     granularity, tiling = q.quantizer.granularity, tiling_of(q.quantizer.granularity)
@@ -289,7 +291,7 @@ def check_signed(dtype: np.dtype, format: str, argument: str) -> None:
 
 def read_static(
     scale: object, zero_point: object, prefix: str, x: Array, quantizer: Quantizer, axis: int | None
-) -> Static | None:
+) -> StaticScale | None:
     """Reads the arguments `<prefix>scale` and `<prefix>zero_point`. Returns None without them.
 
     Call it outside jit, where the values are known. `axis` is None where the user stated none.
@@ -300,7 +302,7 @@ def read_static(
     if scale is None:
         complaint = f"is given without {prefix}scale; give both, or neither for dynamic ones."
         raise bad_argument(f"{prefix}zero_point", complaint)
-    static = Static(scale_array(scale, f"{prefix}scale"), zeros)
+    static = StaticScale(scale_array(scale, f"{prefix}scale"), zeros)
     if axis is None:
         _refuse_ambiguous_axis(static, prefix, quantizer, x.shape)
     if _has_zero_scale_on_nonzero_block(static.scale, x, quantizer, read_axis(axis, x.shape)[0]):
@@ -334,7 +336,7 @@ def read_zero_point(zero_point: object, argument: str, quantizer: Quantizer) -> 
 
 
 def static_grids(
-    static: Static, quantizer: Quantizer, shape: Shape, axis: int
+    static: StaticScale, quantizer: Quantizer, shape: Shape, axis: int
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the static scales and zero points, each as a grid."""
     scales = static_grid(static.scale, quantizer, shape, axis)
@@ -402,7 +404,7 @@ def _with_zero_point(q: QuantizedArray, zero_point: Array) -> QuantizedArray:
 @on_any_mesh()
 @jax.jit
 def _dequantize(q: QuantizedArray) -> jax.Array:
-    check_intact(q, "The QuantizedArray")
+    check_leaves_match(q, "The QuantizedArray")
     q = exact.opaque(q)
     tiling = tiling_of(q.quantizer.granularity)
     return dequantize(q.codes, q.quantizer.format, q.scale, tiling, q.axis, q.zero_point)
@@ -498,7 +500,9 @@ def _is_stack_of_scales(scale: Shape, shape: Shape) -> bool:
     return scale == (*shape[:stack], 1) and stack < len(shape)
 
 
-def _refuse_ambiguous_axis(given: Static, prefix: str, quantizer: Quantizer, shape: Shape) -> None:
+def _refuse_ambiguous_axis(
+    given: StaticScale, prefix: str, quantizer: Quantizer, shape: Shape
+) -> None:
     """Refuses flat per-channel scales or zero points for a square matrix with no stated axis."""
     if tiling_of(quantizer.granularity) != PER_LINE or not is_square(shape):
         return
@@ -522,7 +526,7 @@ def _has_zero_scale_on_nonzero_block(
     tiling = tiling_of(quantizer.granularity)
     if tiling.powers_of_two or not (is_known(scale) and is_known(x)):
         return False
-    is_zero = np.abs(np.asarray(scale).astype(np.float32)) < exact.LEAST_NORMAL
+    is_zero = np.abs(np.asarray(scale).astype(np.float32)) < exact.SMALLEST_NORMAL
     if not is_zero.any():
         return False
     grid = tiling.grid_shape(x.shape, axis)

@@ -24,11 +24,11 @@ from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization.array import (
     QuantizedArray,
-    Static,
+    StaticScale,
     read_static,
     static_grid,
     static_grids,
-    whole_array,
+    unsharded_array,
 )
 from ascendjax._src.quantization.default_axis import read_axis
 from ascendjax._src.quantization.quantizer import (
@@ -40,7 +40,7 @@ from ascendjax._src.quantization.quantizer import (
 from ascendjax._src.quantization.tiling import from_blocks, per_block, tiling_of, to_blocks
 from ascendjax._src.targets.chips import get_target
 
-LEAST_RECIPROCAL_SCALE = np.float32(1e-12)
+MIN_RECIPROCAL_SCALE = np.float32(1e-12)
 
 
 _ONE = np.float32(1)
@@ -105,7 +105,7 @@ def quantize(
     static = read_static(scale, zero_point, "", values, quantizer, axis)
     chip = None if target is None else get_target(target).name
     if chip is not None and static is None:
-        check_chip_has(quantizer, chip)
+        check_chip_supports(quantizer, chip)
     q = quantize_checked(values, quantizer, k_axis, _rounding_key(quantizer, key), static, chip)
     return dataclasses.replace(q, axis_source=source)
 
@@ -159,7 +159,7 @@ def quantize_checked(
     quantizer: Quantizer,
     axis: int,
     key: jax.Array | None,
-    static: Static | None,
+    static: StaticScale | None,
     target: str | None = None,
 ) -> QuantizedArray:
     """Does the work of `quantize`, on arguments that have been checked."""
@@ -179,7 +179,7 @@ def quantize_checked(
         usable = jnp.isfinite(amax)
         if not tiling.powers_of_two:
             # A block this small has a dynamic scale of 0 too, which layers pass on as a static one.
-            usable &= (grid != 0) | (amax < exact.LEAST_NORMAL * (format.max - format.min))
+            usable &= (grid != 0) | (amax < exact.SMALLEST_NORMAL * (format.max - format.min))
         scaling = _BlockScaling(jnp.where(usable, grid, nan), zeros)
     cast = functools.partial(codecs.cast, format=format, saturate=True, rounding=rounding, key=key)
     grids = scaling.scale, scaling.zero_point
@@ -187,11 +187,11 @@ def quantize_checked(
         scaled = functools.partial(
             _divide_by_mx_scales, blocks, grids[0], quantizer, static is not None
         )
-        codes, grids = exact.computed_apart(lambda: (cast(scaled()), grids))
+        codes, grids = exact.compute_unfused(lambda: (cast(scaled()), grids))
     else:
         codes = cast(scaling.apply(blocks))
     scale, zero_point = jax.tree.map(lambda grid: tiling.from_grid(grid, axis), grids)
-    return whole_array(from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
+    return unsharded_array(from_blocks(codes, x.shape), scale, quantizer, axis, zero_point)
 
 
 def round_trip(
@@ -199,14 +199,14 @@ def round_trip(
     quantizer: Quantizer,
     axis: int,
     key: jax.Array | None,
-    static: Static | None = None,
+    static: StaticScale | None = None,
     zero_saturated: bool = False,
 ) -> tuple[QuantizedArray, jax.Array]:
     """Quantizes `x`. Returns the codes, and their float32 values with the gradient."""
     tiling = tiling_of(quantizer.granularity)
     if tiling.powers_of_two and static is not None:
         message = "MX scales are powers of two and cannot be learned."
-        static = Static(refuse_gradient(jnp.asarray(static.scale), message))
+        static = StaticScale(refuse_gradient(jnp.asarray(static.scale), message))
     constant, constant_static = lax.stop_gradient((x, static))
     q = quantize_checked(constant, quantizer, axis, _rounding_key(quantizer, key), constant_static)
     surrogate = exact.widen(x)
@@ -223,7 +223,7 @@ def round_trip(
     return q, straight_through(q.dequantize(), surrogate)
 
 
-def check_chip_has(quantizer: Quantizer, target: str) -> None:
+def check_chip_supports(quantizer: Quantizer, target: str) -> None:
     """Refuses a quantizer for which the chip has no kernel."""
     in_blocks = tiling_of(quantizer.granularity).varies_along_k
     if in_blocks and not quantizer.symmetric:
@@ -284,7 +284,7 @@ def _divide_by_mx_scales(
 def _fake_quantize(
     x: jax.Array,
     key: jax.Array | None,
-    static: Static | None,
+    static: StaticScale | None,
     quantizer: Quantizer,
     axis: int,
     zero_saturated: bool,
@@ -366,7 +366,7 @@ def _dynamic_scaling(
     format = FORMATS[quantizer.format]
     steps = np.float32(format.max - format.min)
     if by_reciprocal:
-        scale = jnp.maximum(exact.divide(high - low, steps), LEAST_RECIPROCAL_SCALE)
+        scale = jnp.maximum(exact.divide(high - low, steps), MIN_RECIPROCAL_SCALE)
     else:
         scale = exact.pin((high - low) * (_ONE / steps))
     zero_point = format.max - exact.pin(exact.divide(high, scale))

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
+class LaneSchedule:
     """The active lanes of each repeat of a call. All operands of the call share them.
 
     Attributes:
@@ -41,12 +41,12 @@ class Sweep:
     last_lanes: int
 
     @classmethod
-    def masked(cls, itemsize: int, lanes: int, repeats: int) -> "Sweep":
+    def masked(cls, itemsize: int, lanes: int, repeats: int) -> "LaneSchedule":
         """Returns a schedule with the same active lanes in every repeat."""
         return cls(itemsize, repeats if lanes else 0, lanes, lanes)
 
     @classmethod
-    def counted(cls, itemsize: int, count: int) -> "Sweep":
+    def counted(cls, itemsize: int, count: int) -> "LaneSchedule":
         """Returns a schedule of `count` lanes in total. Only its last repeat may be partial."""
         width = REPEAT_BYTES // itemsize
         last = (count - 1) % width + 1
@@ -83,7 +83,7 @@ class Sweep:
     def touched_in(self, repeat: int, layout: Layout) -> np.ndarray:
         """Returns the element indices of the active lanes of one repeat."""
         lanes = self.last_lanes if repeat == self.repeats - 1 else self.lanes
-        return Sweep.masked(self.itemsize, lanes, repeat + 1).touched(layout, repeat)
+        return LaneSchedule.masked(self.itemsize, lanes, repeat + 1).touched(layout, repeat)
 
     def extent(self, layout: Layout) -> int:
         """Returns the highest element index of an active lane plus 1, or 0 if none is active."""
@@ -99,7 +99,7 @@ class Sweep:
 
 
 def check_extent(
-    argument: str, length: int, schedule: Sweep, layout: Layout, verb: str, hint: str = ""
+    argument: str, length: int, schedule: LaneSchedule, layout: Layout, verb: str, hint: str = ""
 ) -> None:
     """Refuses a tensor that is too short for the call, and names the first repeat that overruns."""
     needed = schedule.extent(layout)
@@ -133,7 +133,7 @@ def describe_runs(numbers: np.ndarray, limit: int) -> str:
     return ", ".join(texts if len(texts) <= limit else [*texts[: limit - 1], "...", texts[-1]])
 
 
-def describe_bytes(elements: np.ndarray, schedule: Sweep) -> str:
+def describe_bytes(elements: np.ndarray, schedule: LaneSchedule) -> str:
     """Returns text for a message that lists the bytes that these elements occupy."""
     occupied = elements[:, None] * schedule.itemsize + np.arange(schedule.itemsize)
     return f"bytes {describe_runs(occupied, 4)}"

@@ -19,7 +19,7 @@ from ascendjax._src.gradients import refuse_gradient, straight_through
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector import buffer
 from ascendjax._src.vector.addressing import (
-    Sweep,
+    LaneSchedule,
 )
 from ascendjax._src.vector.arithmetic import ArithmeticMode, Compute, is_float_dtype, to_element
 from ascendjax._src.vector.buffer import (
@@ -71,7 +71,7 @@ def _execute_in_buffer(plan: VectorPlan, words: jax.Array, scalar: Array | None)
     schedule, layouts, view = plan.schedule, plan.layouts, plan.scalar_view
     if operation.runs_on_words:
         count = max(schedule.extent(layouts[0]) - layouts[0].start, 0)
-        schedule = Sweep.counted(WORD.itemsize, 4 * count)
+        schedule = LaneSchedule.counted(WORD.itemsize, 4 * count)
         layouts = tuple(layout._replace(start=4 * layout.start) for layout in layouts)
     if view is not None:
         scalar = buffer.read_elements(

@@ -17,7 +17,7 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import Array
-from ascendjax._src.vector.addressing import Layout, Sweep
+from ascendjax._src.vector.addressing import LaneSchedule, Layout
 from ascendjax._src.vector.arithmetic import Compute
 from ascendjax._src.vector.buffer import (
     WORD,
@@ -40,7 +40,7 @@ _MAX_DST_LENGTH = 2**20
 class ConstantLanes:
     """Any lanes, as constants of the program. The fields are those of `VectorPlan`."""
 
-    schedule: Sweep
+    schedule: LaneSchedule
     layouts: tuple[Layout, ...]
     chained: bool
 
@@ -104,7 +104,7 @@ class ConsecutiveLanes:
             bitcast_flat(lax.dynamic_slice(padded, [i], [length]), dtype) for i in starts
         )
         # Fused into the update, float arithmetic is three times slower (CPU, JAX 0.10).
-        new = exact.computed_apart(lambda: self.on_arrays(compute, dst, sources))
+        new = exact.compute_unfused(lambda: self.on_arrays(compute, dst, sources))
         return lax.dynamic_update_slice(padded, bitcast_flat(new, WORD), starts[:1])[: len(words)]
 
 
@@ -144,7 +144,7 @@ def for_eager_call(lanes: ConstantLanes, lengths: Sequence[int]) -> Lanes:
     """
     schedule, layouts = lanes.schedule, lanes.layouts
     if not schedule.repeats:
-        return ConstantLanes(Sweep.counted(schedule.itemsize, 0), (), False)
+        return ConstantLanes(LaneSchedule.counted(schedule.itemsize, 0), (), False)
     if not all(map(schedule.is_dense, layouts)):
         return _indexed_lanes(lanes)
     count = schedule.extent(Layout())
@@ -171,7 +171,7 @@ def _indexed_lanes(lanes: ConstantLanes) -> IndexedLanes:
 
 
 def _indices_by_repeat(
-    schedule: Sweep, layouts: Sequence[Layout], repeats: int
+    schedule: LaneSchedule, layouts: Sequence[Layout], repeats: int
 ) -> tuple[np.ndarray, ...]:
     """Returns the indices of each operand, padded to the shape (repeats, lanes)."""
     indices = np.tile(_inactive_indices(schedule.width), (len(layouts), repeats, 1))
@@ -194,7 +194,7 @@ def _padded_size(size: int) -> int:
 
 def _run_schedule(
     compute: Compute,
-    schedule: Sweep,
+    schedule: LaneSchedule,
     layouts: Sequence[Layout],
     dst: jax.Array,
     sources: Sequence[jax.Array],

@@ -13,7 +13,7 @@ import numpy as np
 
 from ascendjax._src.arguments import flag
 from ascendjax._src.errors import AscendError, static_int
-from ascendjax._src.vector.addressing import REPEAT_BYTES, Layout, Sweep
+from ascendjax._src.vector.addressing import REPEAT_BYTES, LaneSchedule, Layout
 
 _T = TypeVar("_T")
 
@@ -138,7 +138,7 @@ class Form:
     is_set_mask: bool = True
     mask_register: MaskRegister | None = None
 
-    def sweep(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
+    def schedule(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> LaneSchedule:
         """Checks the arguments and returns the active lanes, for elements of `dtype`."""
         is_set_mask = flag(self.is_set_mask, "is_set_mask")
         register = MaskRegister() if self.mask_register is None else self.mask_register
@@ -160,14 +160,16 @@ class Form:
         width = REPEAT_BYTES // dtype.itemsize
         if not register.counter:
             lanes = _lane_bits(width if mask is None else mask, dtype)
-            return Sweep.masked(dtype.itemsize, lanes, _checked_repeat_time(self.repeat_time))
+            return LaneSchedule.masked(
+                dtype.itemsize, lanes, _checked_repeat_time(self.repeat_time)
+            )
         if mask is None:
             raise AscendError(
                 "mask_register is in counter mode but holds no count; "
                 "give MaskRegister(elements, counter=True)."
             )
         total = mask if isinstance(mask, int) else mask[0]
-        return Sweep.counted(
+        return LaneSchedule.counted(
             dtype.itemsize,
             static_int("mask, a count in counter mode,", total, 0, _UINT16_MAX * width),
         )
@@ -183,7 +185,7 @@ class Form:
                 "register: for that, leave count out and give MaskRegister(n, counter=True)."
             )
 
-    def _count_form(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> Sweep:
+    def _count_form(self, dtype: np.dtype, layouts: tuple[Layout, ...]) -> LaneSchedule:
         if self.mask is not None or self.repeat_time is not None:
             extra = "repeat_time" if self.mask is None else "mask"
             raise AscendError(
@@ -194,7 +196,7 @@ class Form:
                 "count and strides are both given, but the count form takes consecutive elements. "
                 "For strides, give mask and repeat_time, or use counter mode."
             )
-        return Sweep.counted(dtype.itemsize, static_int("count", self.count, 0, _MAX_COUNT))
+        return LaneSchedule.counted(dtype.itemsize, static_int("count", self.count, 0, _MAX_COUNT))
 
 
 def layouts_of(params: object, expected: type) -> tuple[Layout, ...]:

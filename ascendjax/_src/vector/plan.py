@@ -17,8 +17,8 @@ from ascendjax._src.formats.table import WIDE_FLOATS
 from ascendjax._src.vector import arithmetic
 from ascendjax._src.vector.addressing import (
     BLOCK_BYTES,
+    LaneSchedule,
     Layout,
-    Sweep,
     check_extent,
     describe_bytes,
 )
@@ -135,7 +135,7 @@ class VectorPlan:
 
     instruction: Instruction
     mode: ArithmeticMode
-    schedule: Sweep
+    schedule: LaneSchedule
     layouts: tuple[Layout, ...]
     scalar_view: LocalTensor | None = None
     chained: bool = False
@@ -151,7 +151,7 @@ def plan_instruction(call: VectorCall) -> tuple[VectorPlan, list[Array], Array |
             views[argument] = check_view(argument, given, call.buffer)
     tensors: dict[str, ArrayOrView] = {**arrays, **views}
     mode = _checked_mode(call, tensors["dst"].dtype.newbyteorder("="))
-    schedule = call.form.sweep(mode.dtype, call.layouts)
+    schedule = call.form.schedule(mode.dtype, call.layouts)
     if not call.instruction.only_950:
         call.form.refuse_chip_dependent_count()
     for (argument, tensor), layout in zip(tensors.items(), call.layouts, strict=True):
@@ -283,7 +283,13 @@ def _check_alignment(argument: str, view: LocalTensor) -> None:
 
 
 def _check_overlap(
-    argument: str, schedule: Sweep, dst: Layout, source: Layout, *, counted: bool, may_chain: bool
+    argument: str,
+    schedule: LaneSchedule,
+    dst: Layout,
+    source: Layout,
+    *,
+    counted: bool,
+    may_chain: bool,
 ) -> bool:
     """Refuses a source that overlaps dst illegally. Layouts start from the buffer's first byte.
 
@@ -339,7 +345,9 @@ def _check_overlap(
     return bool(chained.any())
 
 
-def _check_scalar_outside_dst(argument: str, schedule: Sweep, dst: Layout, element: int) -> None:
+def _check_scalar_outside_dst(
+    argument: str, schedule: LaneSchedule, dst: Layout, element: int
+) -> None:
     """Refuses a call that would overwrite the element that holds its scalar."""
     repeats = np.nonzero((schedule.elements(dst) == element) & schedule.active())[0]
     if len(repeats):

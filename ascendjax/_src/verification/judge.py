@@ -305,7 +305,7 @@ class Chunk:
                 return
             ulps = np.zeros(errors.shape)
             ulps[rows, columns] = self._nearest_intervals(rows, columns)[2]
-        rows, columns = np.unravel_index(size.contenders(ulps, errors), errors.shape)
+        rows, columns = np.unravel_index(size.worst_candidates(ulps, errors), errors.shape)
         if not rows.size:
             return
         for row, column, *ends, distance in zip(

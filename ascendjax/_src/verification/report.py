@@ -285,7 +285,7 @@ class ErrorSize:
         """How far from its interval an element must be to be among the worst."""
         return self._worst[-1][0][0] if len(self._worst) == _WORST_KEPT else 0.0
 
-    def contenders(self, ulps: np.ndarray | None, errors: np.ndarray) -> np.ndarray:
+    def worst_candidates(self, ulps: np.ndarray | None, errors: np.ndarray) -> np.ndarray:
         """Returns the flat positions that may be among the worst. `ulps` is None if all are 0."""
         least = self._worst[-1][0] if len(self._worst) == _WORST_KEPT else (0.0, -1.0)
         if ulps is None:

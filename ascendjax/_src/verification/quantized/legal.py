@@ -13,7 +13,7 @@ import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS, Format, values_of
 from ascendjax._src.quantization.array import QuantizedArray
-from ascendjax._src.quantization.quantize import LEAST_RECIPROCAL_SCALE
+from ascendjax._src.quantization.quantize import MIN_RECIPROCAL_SCALE
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import Shape, tiling_of
 from ascendjax._src.targets.chips import get_target
@@ -190,7 +190,7 @@ def legal_scales(call: QuantizerCall, ranges: Ranges, target: str | None) -> Leg
             legal, cap * np.array([[1 - QUOTIENT_TOLERANCE], [1], [1 + QUOTIENT_TOLERANCE]])
         )
     if target and get_target(target).quantizes_by_reciprocal and not call.quantizer.symmetric:
-        legal = np.maximum(legal, float(LEAST_RECIPROCAL_SCALE))
+        legal = np.maximum(legal, float(MIN_RECIPROCAL_SCALE))
     return LegalRange(*np.where(np.isnan(exact), np.nan, legal))
 
 

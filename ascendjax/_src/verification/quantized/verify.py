@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from ascendjax._src.arguments import TargetName, flag, float_array, is_known
 from ascendjax._src.errors import AscendError
-from ascendjax._src.quantization.array import QuantizedArray, check_intact
-from ascendjax._src.quantization.quantize import check_chip_has
+from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match
+from ascendjax._src.quantization.quantize import check_chip_supports
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.quantized.causes import (
@@ -93,7 +93,7 @@ def verify_quantized(
     chip = None if target is None else get_target(target).name
     values = _read_input(actual, x)
     if chip is not None and not static:
-        check_chip_has(actual.quantizer, chip)
+        check_chip_supports(actual.quantizer, chip)
     with np.errstate(all="ignore"):
         return _judge(read_call(actual, values), chip, static)
 
@@ -133,7 +133,7 @@ def _read_input(actual: object, x: object) -> np.ndarray:
             "actual or x is traced or abstract, but verify_quantized needs their values. "
             "Call it outside jit, vmap and grad."
         )
-    check_intact(actual, "actual")
+    check_leaves_match(actual, "actual")
     if values.shape != actual.shape:
         raise AscendError(
             f"actual has shape {actual.shape} and x has {values.shape}; they must be the same. "
@@ -267,7 +267,7 @@ def _judge_codes(call: QuantizerCall, rule: CodeRule) -> tuple[np.ndarray, int, 
         if is_wrong[positions].any():
             place, nearest = (np.searchsorted(points, x) for x in (values, values.clip(low, high)))
             ulps = np.where(np.isfinite(values), np.abs(place - nearest), np.inf)
-        for i in size.contenders(ulps, errors).tolist():
+        for i in size.worst_candidates(ulps, errors).tolist():
             numbers = values[i], low[i], high[i], 0 if ulps is None else ulps[i]
             index = divmod(positions.start + i, call.shape[-1])
             size.keep(Element(index, *map(float, numbers)), float(errors[i]))
