@@ -34,6 +34,15 @@ class AscendError(ValueError):
         self.argument = argument
 
 
+class NotModelledError(AscendError):
+    """A call that the chip accepts, but that this library cannot compute. Its status is None.
+
+    Examples:
+        >>> issubclass(aj.NotModelledError, aj.AscendError)
+        True
+    """
+
+
 class AscendWarning(UserWarning):
     """A call that is legal, but whose result is probably not the one that was meant.
 

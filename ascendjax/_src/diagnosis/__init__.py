@@ -23,6 +23,7 @@ What each file of faults/ looks for:
     miscounted   The whole sum, a rank or a range of k that counts the wrong number of times.
     misread      An input read at wrong indices, in a wrong layout, or from another rank or expert.
     misused      A misapplied scale, an input in a wrong or narrower format, or a read past k.
+                 Also an input that is changed elementwise, for example to its absolute values.
     moved        Correct values in the wrong place, wrong shards, or an uncleared accumulator.
     output       An extra function such as ReLU on the result, or its bits read as another type.
     rounding     Another rounding, order of steps, rank sum or chip, or a narrow accumulator.
@@ -33,8 +34,9 @@ How to add a fault:
 1. Add a kernel with the fault to `BUGS` in tests/verification/planted_bugs.py, and see that
    `pytest -m "not slow" tests/verification/test_diagnosis_families.py` fails on it.
 2. Describe the fault in the first of these ways that can express it:
-   - For one more cast, layout, index rule or function of the values, add an entry in catalogs.py,
-     or to a table at the top of misused.py or output.py.
+   - For one more cast, layout or index rule, add an entry in catalogs.py. For a function of the
+     output, use the table at the top of output.py. For a function of an input, use
+     `misused._VALUE_MISUSES`, or `misused._misuses` if it depends on the input's format.
    - If the device uses other input values, make a `Misreading` and pass it to `Screener.causes`
      (screening.py), which also finds the rank and the range of k. See `misused._exchanged_scales`.
    - Otherwise yield a `Cause`. Make its `grade_fn` with `CallData.grader`, from a function that

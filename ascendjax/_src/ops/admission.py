@@ -303,6 +303,7 @@ def _type_violations(
 def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
     """Checks the sizes of the matrices, and how x2 is stored."""
     x1, x2 = call.arguments.x1, call.arguments.x2
+    # The start of each message, which continues with "with ..." or "where ...".
     takes = f"{call.operator.name} takes {kind} and an x2 of {x2.element_type} only"
     if signature.needs_even_axes and (call.k % 2 or x2.codes.shape[1] % 2):
         yield Violation(

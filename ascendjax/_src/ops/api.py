@@ -245,7 +245,7 @@ def matmul(
         x1_scale: also `(m,)`, and 16-bit. With batch axes it is `(..., m, 1)`, or one for all.
         x2_scale: also `(n,)`, and 16-bit. For weight-only groups, `(ceil(k / g), n)`.
         x2_offset: weight-only, shaped as x2_scale. It is added, so it is minus a zero point.
-        group_size: for weight-only calls, the group g along k.
+        group_size: the size of a block of scales or, for weight-only calls, the group g along k.
         output_dtype: may also be int32, for `x1 @ x2 + bias` of integer codes. Scales then go
             unused, as on the chip. It is the default for integer codes that have no scale.
         comm_mode: must be None, as nothing is sent.

@@ -197,6 +197,7 @@ def plan_call(
             of a collective operator have a leading rank axis.
         adjust_call: receives the call before it is planned, and may refuse it or return another.
         normalize_scales: accepts scales as frameworks store them, even where the chip would not.
+            Without a target they are always accepted.
     """
     call, arguments = read_call(
         operator, x1, x2, ranks, keywords, normalize_scales=normalize_scales

@@ -45,6 +45,7 @@ def normalize_scale(
 ) -> MatrixArgument[jax.Array]:
     """Pairs MX scales that are a plain grid, and reshapes a scalar scale to (1,) on each rank.
 
+    With a rank axis, that turns (ranks,) into (ranks, 1) too.
     Any other scale is returned unchanged, and `infer_tilings` checks it.
     """
     scale, shape = x.scale, x.codes.shape

@@ -132,7 +132,8 @@ class QuantizedArray:
 
         Examples:
             >>> q = aj.QuantizedArray.from_codes(
-            ...     np.int8([[1, 2], [3, 4]]), np.float32([1, 10]), aj.Quantizer("int8", "channel"))
+            ...     np.int8([[1, 2], [3, 4]]), np.float32([1, 10]),
+            ...     aj.Quantizer("int8", "channel"), axis=-1)
             >>> q.dequantize().tolist()
             [[1.0, 2.0], [30.0, 40.0]]
         """

@@ -27,7 +27,8 @@ class Tiling(NamedTuple):
     """How scales cover an array. In every method, `axis` is the contracted one, from the end.
 
     Attributes:
-        block: the (kept, contracted) elements that share a scale. WHOLE stands for a whole axis.
+        block: how many elements share a scale, along (m or n, k), in whatever order the matrix is
+            stored. WHOLE stands for a whole axis.
         scale_type: "float32", "e8m0" for a power of two, or "word" for a packed int64.
         paired: whether the blocks along k are stored in pairs on a new last axis, as the
             device stores MX scales.

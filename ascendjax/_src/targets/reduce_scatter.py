@@ -78,6 +78,7 @@ def _a2_family(*sums: SumRule) -> Support:
 
 _scaled = functools.partial(Signature, bias=("float32",), outputs=FLOATS, ignores_block_size=True)
 _PER_TENSOR = _scaled("tensor", BYTE_FLOATS, TENSOR_SCALE, TENSOR_SCALE, steps=TRUNCATED)
+# `matmul`, AllReduce and AllGather use this entry too.
 PER_BLOCK = _scaled(
     "block", BYTE_FLOATS, BLOCK_SCALES, BLOCK_SCALES, bias=(), steps=(), group_size=(128,) * 3
 )
@@ -138,9 +139,9 @@ def _without_bias(signature: Signature) -> Signature:
 
 
 def _all_gather_on_950(signature: Signature) -> Signature:
-    if signature is _PER_TENSOR:
+    if signature.scheme == "tensor":
         return dataclasses.replace(signature, gathers_x1_scale=False)
-    if signature is PER_BLOCK:  # Each rank's rows must be whole blocks.
+    if signature.scheme == "block":  # Each rank's rows must be whole blocks.
         return dataclasses.replace(signature, m_multiple=128)
     return signature
 

@@ -17,6 +17,7 @@ from ascendjax._src.metrics.standards import inner_product, refuse_bool
 from ascendjax._src.verification.intervals import USUAL_SUMS
 
 QuantizerKind = Literal["maximum", "scale_rule", "zero_point"]
+VectorKind = Literal["mask", "count", "stride", "offset", "scalar", "instruction"]
 Verdict = Literal["pass", "suspect", "fail"]
 FindingKind = Literal[
     "uniform_factor",
@@ -68,7 +69,7 @@ class Finding:
         ('uniform_factor', 0.5)
     """
 
-    kind: FindingKind | QuantizerKind
+    kind: FindingKind | QuantizerKind | VectorKind
     message: str
     rank: int | None = None
     k_block: int | None = None

@@ -1,6 +1,7 @@
 """Faults in which an input is read from the right place, but is used wrongly.
 
-`misapplied_inputs` tries a misapplied scale, and an input that loses precision.
+`misapplied_inputs` tries a misapplied scale, and an input that loses precision or whose values are
+changed, for example to their absolute values.
 `wrong_input_formats` reads an input's bits as another format. `wrong_scale_spans` applies a scale
 to the wrong k indices. `reads_past_k` continues the sum past the end of k.
 """
@@ -56,7 +57,7 @@ _SCALE_MISUSES: dict[str, ArrayFn] = {
 }
 # The same for the arrays that are not scales.
 _VALUE_MISUSES: dict[str, ArrayFn] = {
-    "taken without its signs": np.abs,
+    "replaced by its absolute values": np.abs,
     "read with zeros for its negative values": lambda x: np.maximum(x, 0),
     "read with -127 for -128": lambda x: np.where(x == -128, np.float32(-127), x),
     "cut to whole numbers": np.trunc,
@@ -82,7 +83,7 @@ class _Padding(enum.Enum):
 
 
 def misapplied_inputs(evidence: Evidence) -> Iterator[Cause]:
-    """Tries scales that are left out or misapplied, and inputs that lose precision."""
+    """Tries scales that are left out or misapplied, and inputs whose values are changed."""
     call_data, screener = evidence.call_data, Screener(evidence)
     for group in same_role_groups(call_data):
         yield from screener.causes(_misuses(call_data, group))
