@@ -6,6 +6,7 @@ from . import reference as reference
 from . import vector as vector
 from ._src.errors import AscendError as AscendError
 from ._src.errors import AscendWarning as AscendWarning
+from ._src.errors import NotModelledError as NotModelledError
 from ._src.formats.codecs import decode as decode
 from ._src.formats.codecs import encode as encode
 from ._src.host_arrays import to_torch as to_torch
