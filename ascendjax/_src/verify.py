@@ -38,6 +38,7 @@ from ascendjax._src.verification.report import (
     Finding,
     Report,
     Verdict,
+    describe_array,
     is_mostly_undecided,
 )
 
@@ -311,6 +312,12 @@ def judge_call(
     if is_mostly_undecided(undecided, copies * sum(x.judgement.nonzero for x in judged)):
         worst = max(worst, SUSPECT)
     sums_ranks = plan.operator.sums_ranks
+    specs = plan.inputs.by_name()
+    operands = {
+        name: describe_array(specs[name].type, x.shape) for name, x in inputs.by_name().items()
+    }
+    operands["output"] = describe_array(plan.output_dtype, actual.shape)
+    has_rank_rows = plan.ranks > 1 and (rank is not None or actual.size > plan.output_rows * plan.n)
     return Report(
         verdict=_VERDICTS[worst],
         findings=findings,
@@ -335,6 +342,9 @@ def judge_call(
         max_abs_error=size.largest,
         relative_error=size.relative,
         cosine=size.cosine,
+        non_finite=copies * size.non_finite,
+        operands=operands,
+        rows_per_rank=plan.output_rows if has_rank_rows else None,
     )
 
 

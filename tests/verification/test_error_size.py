@@ -35,6 +35,24 @@ def test_the_worst_elements_come_with_their_intervals():
         ((2, 1), 512, 512, 1),
     ]
     assert report.max_abs_error == 2
-    assert "then: (3, 0) is 510, 4 ulp from [512, 512]" in str(report)
+    assert "rank 1, row 1, column 0: expected 512, got 510 (4 ulp away)" in str(report)
+    assert "golden (without 1 NaN or Inf): largest error 2," in str(report)
     data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert data["worst"][1] == {"index": [3, 0], "actual": 510, "low": 512, "high": 512, "ulps": 4}
+    assert data["version"] == aj.__version__
+    assert data["operands"] == {
+        "x1": {"dtype": "float16", "shape": [2, 4, 256]},
+        "x2": {"dtype": "float16", "shape": [2, 256, 3]},
+        "output": {"dtype": "float16", "shape": [2, 3]},
+    }
+
+
+def test_the_worst_elements_are_the_largest_errors_and_follow_the_cause(rng):
+    x1, x2 = (rng.integers(-3, 4, x).astype(np.float32) for x in ((300, 16), (16, 200)))
+    golden = x1 @ x2  # It has many exact zeros, where every error is a huge number of ulps.
+    output = golden + rng.normal(size=golden.shape).astype(np.float32)
+    report = aj.verify(output, x1, x2, operator="matmul", target=None)
+    largest = np.argsort(-np.abs(output - golden).ravel())[:5]
+    assert [x.index for x in report.worst] == [divmod(i, 200) for i in largest]
+    assert str(report).splitlines()[1].startswith(f"{report.findings[0].kind}: ")
+    assert "ulp" not in str(report)
