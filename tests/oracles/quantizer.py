@@ -28,6 +28,26 @@ def ceil_rule(amax, top):
     return F(2) ** max(np.ceil(np.log2(np.float64(amax) / top)), -127)
 
 
+def threshold_rule(amax, top, threshold, inclusive):
+    """The floor rule, doubled where amax's significand is above a threshold, or reaches it."""
+    significand, exponent = np.frexp(np.float64(amax))
+    rises = 2 * significand >= threshold if inclusive else 2 * significand > threshold
+    return F(2) ** max(exponent - 1 + rises - np.floor(np.log2(top)), -127)
+
+
+def round_amax_rule(amax, top):
+    return threshold_rule(amax, top, 1.75, inclusive=True)
+
+
+def e2m1_rule(amax, top, source=F):
+    """The chip's scale_alg 2, where top is dst_type_max and source is the dtype of x."""
+    if top not in (6, 7):
+        return ceil_rule(amax * (F(1) / top), 1)
+    if source == np.float16:
+        amax = F(amax.astype(ml_dtypes.bfloat16))
+    return threshold_rule((amax.view(np.uint32) >> 16 << 16).view(F), 6, top / 4, inclusive=False)
+
+
 @dataclasses.dataclass
 class Kernel:
     """With `zero_point`, amax is the width of a block's range, and top that of the codes."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
+from ascendjax._src.quantization.chip_support import quantizing_chip
 from tests.oracles.numbers import assert_same
 
 F32, ONE = np.float32, np.float32(1)
@@ -56,11 +57,25 @@ def test_special_rows_on_a2():
         (aj.Quantizer("e4m3", "tensor"), "A2"),
         (aj.Quantizer("int4", (1, 128)), "A2"),
         (aj.Quantizer("int8", (1, 128), symmetric=False), "950"),
+        (aj.Quantizer("int8", "tensor"), "A2"),
+        (aj.Quantizer("int8", "channel", rounding="stochastic"), "A2"),
+        (aj.Quantizer("int4", (1, 128)), "950"),
+        (aj.Quantizer("e4m3", (1, 32)), "950"),
+        (aj.Quantizer("e4m3", "mx", rounding="ties_away"), "950"),
+        (aj.Quantizer("e4m3", "mx", scale_rule="round_amax"), "950"),
+        (aj.Quantizer("float4_e2m1fn", "channel"), "950"),
+        (aj.Quantizer("hifloat8", (1, 128), dst_type_max=16), "950"),
     ],
 )
 def test_a_quantizer_that_the_chip_lacks_is_refused(quantizer, target):
-    with pytest.raises(aj.AscendError, match=r"eave target out"):
+    with pytest.raises(aj.AscendError, match="or use target=None"):
         aj.quantize(X, quantizer, target=target)
+    assert quantizing_chip(quantizer, target) is None
+
+
+def test_the_chip_quantizes_where_it_has_the_quantizer():
+    assert quantizing_chip(aj.Quantizer("int8", "channel"), "A2") == "A2"
+    assert quantizing_chip(aj.Quantizer("e4m3", (64, 192)), "950") == "950"
 
 
 @pytest.mark.parametrize("div_mode", [False, True])

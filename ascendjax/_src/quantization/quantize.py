@@ -30,6 +30,7 @@ from ascendjax._src.quantization.array import (
     static_grids,
     unsharded_array,
 )
+from ascendjax._src.quantization.chip_support import check_chip_supports
 from ascendjax._src.quantization.default_axis import read_axis
 from ascendjax._src.quantization.quantizer import (
     Quantizer,
@@ -93,6 +94,7 @@ def quantize(
         target: follows that chip's dynamic quantizer. "A2" and "A3" multiply by `MAX / amax`, which
             can break a tie the other way, and have integer formats only. Every chip takes a zero
             point from the range as it is, and leaves it unrounded. A static scale always divides.
+            A dynamic quantizer that the chip does not have is refused.
 
     Examples:
         >>> q = aj.quantize(jnp.array([[1.0, -127.0]]), aj.Quantizer("int8", "channel"))
@@ -201,6 +203,7 @@ def round_trip(
     key: jax.Array | None,
     static: StaticScale | None = None,
     zero_saturated: bool = False,
+    target: str | None = None,
 ) -> tuple[QuantizedArray, jax.Array]:
     """Quantizes `x`. Returns the codes, and their float32 values with the gradient."""
     tiling = tiling_of(quantizer.granularity)
@@ -208,7 +211,8 @@ def round_trip(
         message = "MX scales are powers of two and cannot be learned."
         static = StaticScale(refuse_gradient(jnp.asarray(static.scale), message))
     constant, constant_static = lax.stop_gradient((x, static))
-    q = quantize_checked(constant, quantizer, axis, _rounding_key(quantizer, key), constant_static)
+    key = _rounding_key(quantizer, key)
+    q = quantize_checked(constant, quantizer, axis, key, constant_static, target)
     surrogate = exact.widen(x)
     learned = None if tiling.powers_of_two else static
     if zero_saturated or learned is not None:
@@ -221,24 +225,6 @@ def round_trip(
                 clipped_scale = jnp.where(clipped, _expand_stored(q.scale, q), 0)
                 surrogate -= clipped_scale * _expand_static(learned.zero_point, q)
     return q, straight_through(q.dequantize(), surrogate)
-
-
-def check_chip_supports(quantizer: Quantizer, target: str) -> None:
-    """Refuses a quantizer for which the chip has no kernel."""
-    in_blocks = tiling_of(quantizer.granularity).varies_along_k
-    if in_blocks and not quantizer.symmetric:
-        raise AscendError(
-            f"{target} finds zero points per tensor or channel only, not for "
-            f"{quantizer.granularity} blocks. Leave target out."
-        )
-    if not get_target(target).quantizes_by_reciprocal:
-        return
-    found = quantizer.format, quantizer.granularity
-    if FORMATS[quantizer.format].kind != "int" or (in_blocks and found != ("int8", (1, 128))):
-        raise AscendError(
-            f"{target} quantizes to int8 or int4 per tensor or channel, and to int8 in (1, 128) "
-            f"blocks, but the quantizer is {found}. Use one of those, or leave target out."
-        )
 
 
 def _rounding_key(quantizer: Quantizer, key: object) -> jax.Array | None:

@@ -19,6 +19,7 @@ from ascendjax._src.errors import AscendError, check_choice, one_of, static_int
 from ascendjax._src.formats.table import E8M0, E8M0_NAN, FORMATS, get_format
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization.tiling import tiling_of
+from ascendjax._src.targets.schema import E2M1
 
 _MX_FORMATS = [name for name, format in FORMATS.items() if format.kind == "minifloat"]
 
@@ -36,10 +37,14 @@ class Quantizer:
         scale_rule: MX only. "floor" (the default) is the OCP rule, under which a block's largest
             values can saturate; "ceil" rounds the scale up to prevent that. For E2M1 the kernel
             first narrows the largest magnitude to bfloat16, so a value just above it can saturate.
+            "round_amax" is the floor rule, with the scale doubled where the significand of the
+            largest magnitude is 1.75 or more. msmodelslim (MXFP4) and compressed-tensors use it.
+            No chip has it.
         min_scale: 2-D blocks only. The vendor's option, which despite its name caps the scale at
             `1 / min_scale`.
-        dst_type_max: HiFloat8 only. The value that a block's largest magnitude maps to, in place
-            of 32768.
+        dst_type_max: the value that a block's largest magnitude maps to, in place of the format's
+            largest. For HiFloat8 it is up to 32768. For E2M1 with the "ceil" rule it is from 6 to
+            12, which is the chip's `scale_alg=2`.
         symmetric: False, for int8 and int4, gives each scale a zero point, so that the codes
             cover a block's range from minimum to maximum, instead of from -amax to amax.
 
@@ -52,7 +57,7 @@ class Quantizer:
     granularity: Granularity
     _: dataclasses.KW_ONLY
     rounding: Rounding | None = None
-    scale_rule: Literal["floor", "ceil"] | None = None
+    scale_rule: Literal["floor", "ceil", "round_amax"] | None = None
     min_scale: float | None = None
     dst_type_max: float | None = None
     symmetric: bool = True
@@ -66,14 +71,14 @@ class Quantizer:
             raise AscendError(f'{E8M0} is a format for scales. Use granularity "mx" to get them.')
         if is_mx and format.name not in _MX_FORMATS:
             raise AscendError(f"MX elements cannot be {format.name}; use {one_of(_MX_FORMATS)}.")
-        check_choice("scale_rule", self.scale_rule, (None, "floor", "ceil"))
+        check_choice("scale_rule", self.scale_rule, (None, "floor", "ceil", "round_amax"))
         normalized = {
             "format": format.name,
             "granularity": granularity,
             "rounding": format.resolve_rounding(self.rounding),
             "scale_rule": self.scale_rule or ("floor" if is_mx else None),
             "min_scale": _positive_or_none("min_scale", self.min_scale, math.inf),
-            "dst_type_max": _positive_or_none("dst_type_max", self.dst_type_max, 32768),
+            "dst_type_max": _checked_dst_type_max(self.dst_type_max, format.name),
             "symmetric": flag(self.symmetric, "symmetric"),
         }
         if not self.symmetric and format.kind != "int":
@@ -85,7 +90,11 @@ class Quantizer:
                 isinstance(granularity, tuple) and self.symmetric,
                 "symmetric 2-D blocks",
             ),
-            ("dst_type_max", format.name == "hifloat8", "hifloat8"),
+            (
+                "dst_type_max",
+                format.name == "hifloat8" or (format.name == E2M1 and self.scale_rule == "ceil"),
+                f'hifloat8, and to {E2M1} with scale_rule="ceil",',
+            ),
         ):
             if normalized[option] is not None and not applies:
                 raise AscendError(f"{option} applies to {where} only; leave it out.")
@@ -159,9 +168,15 @@ def scale_of(amax: jax.Array, source: np.dtype, quantizer: Quantizer) -> jax.Arr
     """Returns a float32 scale or an E8M0 code for each float32 `amax` of data of dtype `source`."""
     if not tiling_of(quantizer.granularity).powers_of_two:
         return _float_scale(amax, quantizer)
-    if quantizer.scale_rule == "ceil" and FORMATS[quantizer.format].bits == 4:
+    is_e2m1_ceil = quantizer.format == E2M1 and quantizer.scale_rule == "ceil"
+    if is_e2m1_ceil and quantizer.dst_type_max in (None, 7):
         amax = _amax_in_bfloat16(amax, source)
     return _mx_scale(amax, quantizer)
+
+
+def scaled_maximum(quantizer: Quantizer) -> float:
+    """Returns the number that the scale rule divides a block's largest magnitude by."""
+    return quantizer.dst_type_max or FORMATS[quantizer.format].max
 
 
 def scale_and_zero_point_of(
@@ -204,6 +219,16 @@ def _positive_or_none(argument: str, value: object, high: float) -> float | None
     return float(value) or None
 
 
+def _checked_dst_type_max(value: object, format: str) -> float | None:
+    if format != E2M1:
+        return _positive_or_none("dst_type_max", value, 32768)
+    if value is None:
+        return None
+    if not (isinstance(value, numbers.Real) and (value == 0 or 6 <= float(value) <= 12)):
+        raise AscendError(f"dst_type_max is {value!r}; for {E2M1}, give a number from 6 to 12.")
+    return None if value in (0, 6) else float(value)
+
+
 def _amax_in_bfloat16(amax: jax.Array, source: np.dtype) -> jax.Array:
     """Narrows amax to bfloat16 like the E2M1 kernel: it rounds float16 and truncates float32."""
     if source == np.float16:
@@ -213,7 +238,7 @@ def _amax_in_bfloat16(amax: jax.Array, source: np.dtype) -> jax.Array:
 
 def _float_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     """Returns the float32 scale. It keeps NaN and Inf, because the codes cannot hold them."""
-    max_value = np.float32(quantizer.dst_type_max or FORMATS[quantizer.format].max)
+    max_value = np.float32(scaled_maximum(quantizer))
     if not tiling_of(quantizer.granularity).varies_along_k:
         # This kernel multiplies by a rounded reciprocal; the block kernel divides.
         return exact.pin(amax * (np.float32(1) / max_value))
@@ -230,8 +255,11 @@ def _mx_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     bits = exact.to_bits(amax)
     if quantizer.scale_rule == "floor":
         code = jnp.maximum((bits >> 23) - format.max_exponent, 0)
+    elif quantizer.scale_rule == "round_amax":
+        # Adding a quarter to the significand carries into the exponent from 1.75 on.
+        code = jnp.maximum(((bits + (1 << 21)) >> 23) - format.max_exponent, 0)
     else:
-        reciprocal = np.float32(1) / np.float32(format.max)
+        reciprocal = np.float32(1) / np.float32(scaled_maximum(quantizer))
         code = (exact.to_bits(amax * reciprocal) + exact.FRACTION) >> 23
         # A subnormal product, which a CPU flushes and a GPU keeps, has code 1 only above 2**-127.
         code = jnp.where(amax > _largest_amax_with_code_0(reciprocal), jnp.maximum(code, 1), 0)

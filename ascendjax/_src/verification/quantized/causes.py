@@ -14,6 +14,7 @@ import numpy as np
 
 from ascendjax._src.formats.table import E8M0_BIAS, FORMATS
 from ascendjax._src.formats.tiles import fractal_nz_shape, untile
+from ascendjax._src.quantization.quantizer import scaled_maximum
 from ascendjax._src.verification.quantized.legal import (
     QUOTIENT_TOLERANCE,
     CodeRule,
@@ -162,10 +163,16 @@ def _other_mx_rules(call: QuantizerCall, amax: np.ndarray) -> Iterator[Finding]:
         np.floor(np.log2(amax)) - max_exponent,
         np.ceil(np.log2(amax / format.max)),
     )
-    required = floor_rule if call.quantizer.scale_rule == "floor" else ceil_rule
+    round_rule = np.floor(np.log2(amax / 0.875)) - max_exponent
     rules = {
         f'the "floor" rule, floor(log2(amax)) - {max_exponent}': floor_rule,
         f'the "ceil" rule, ceil(log2(amax / {format.max:g}))': ceil_rule,
+        f'the "round_amax" rule, floor(log2(amax / 0.875)) - {max_exponent}': round_rule,
+        **{
+            f'the "ceil" rule with dst_type_max={top:g}': np.ceil(np.log2(amax / top))
+            for top in (*range(7, 13), scaled_maximum(call.quantizer))
+            if format.bits == 4 and top != format.max
+        },
         f"ceil(log2(amax)) - {max_exponent}": np.ceil(np.log2(amax)) - max_exponent,
         f"round(log2(amax)) - {max_exponent}": np.rint(np.log2(amax)) - max_exponent,
         f"floor(log2(amax / {format.max:g}))": np.floor(np.log2(amax / format.max)),
@@ -178,11 +185,16 @@ def _other_mx_rules(call: QuantizerCall, amax: np.ndarray) -> Iterator[Finding]:
         ),
     }
     required_name = f'scale_rule "{call.quantizer.scale_rule}"'
+    if call.quantizer.dst_type_max:
+        required_name += f" with dst_type_max={call.quantizer.dst_type_max:g}"
+    required = {"floor": floor_rule, "round_amax": round_rule}.get(
+        str(call.quantizer.scale_rule), np.ceil(np.log2(amax / scaled_maximum(call.quantizer)))
+    )
     offsets = {text: np.unique(given - exponent) for text, exponent in rules.items()}
     fitting = {text: float(found[0]) for text, found in offsets.items() if found.size == 1}
     for text, offset in sorted(fitting.items(), key=lambda item: item[1] != 0):
         if offset == 0:
-            if rules[text] is not required:
+            if not np.array_equal(rules[text], required):
                 yield Finding("scale_rule", f"The scales follow {text}, and not {required_name}.")
             return
         if abs(offset) <= _LARGEST_MX_OFFSET and amax.size >= _MIN_BLOCKS:
@@ -343,6 +355,8 @@ def _partial_maximum(call: QuantizerCall, ranges: Ranges) -> Iterator[Finding]:
     max_code = span_and_steps(call, ranges)[1]
     if call.is_mx and call.quantizer.scale_rule == "floor":
         max_code = 2.0 ** (call.format.max_exponent + 1) * (1 - 2.0**-24)
+    elif call.quantizer.scale_rule == "round_amax":
+        max_code = 1.75 * 2.0**call.format.max_exponent * (1 - 2.0**-24)
     margin = 0 if call.is_mx else 2 * QUOTIENT_TOLERANCE
     too_large = (magnitudes > scale * max_code * (1 + margin)).reshape(call.shape)
     for axis, size in enumerate(call.block):

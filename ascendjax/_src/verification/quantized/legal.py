@@ -14,7 +14,7 @@ import numpy as np
 from ascendjax._src.formats.table import E8M0, FORMATS, Format, values_of
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.quantize import MIN_RECIPROCAL_SCALE
-from ascendjax._src.quantization.quantizer import Quantizer
+from ascendjax._src.quantization.quantizer import Quantizer, scaled_maximum
 from ascendjax._src.quantization.tiling import Shape, tiling_of
 from ascendjax._src.targets.chips import get_target
 
@@ -164,7 +164,7 @@ def span_and_steps(call: QuantizerCall, ranges: Ranges) -> tuple[np.ndarray, flo
     """
     format, (low, high) = call.format, ranges
     if call.quantizer.symmetric:
-        return high, call.quantizer.dst_type_max or format.max
+        return high, scaled_maximum(call.quantizer)
     return high - low, format.max - format.min
 
 
@@ -300,9 +300,9 @@ def _mx_scales(call: QuantizerCall, amax: np.ndarray, target: str | None) -> Leg
     """Returns the scale rule's result. The ceil rule may also divide by the format's maximum."""
     by_rule = values_of(np.asarray(call.quantizer.scale_for(amax.astype(call.source))), E8M0)
     # The chip's E2M1 kernel first reduces the precision of amax, so a division is not equivalent.
-    if call.quantizer.scale_rule == "floor" or (target and call.format.bits == 4):
+    if call.quantizer.scale_rule != "ceil" or (target and call.format.bits == 4):
         return LegalRange(by_rule, by_rule, by_rule)
-    quotient = (amax / call.format.max).astype(np.float32).astype(np.float64)
+    quotient = (amax / scaled_maximum(call.quantizer)).astype(np.float32).astype(np.float64)
     divided = np.maximum(2 ** np.ceil(np.log2(quotient)), 2.0**-127)
     return LegalRange(np.minimum(by_rule, divided), by_rule, np.maximum(by_rule, divided))
 

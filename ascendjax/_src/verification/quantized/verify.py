@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from ascendjax._src.arguments import TargetName, flag, float_array, is_known
 from ascendjax._src.errors import AscendError
 from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match
-from ascendjax._src.quantization.quantize import check_chip_supports
+from ascendjax._src.quantization.chip_support import check_chip_supports
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.quantized.causes import (
