@@ -156,3 +156,21 @@ def test_the_manuals_scale_words_are_packed_as_ours_are(conformance_dir):
     assert_same(scales, words.astype(np.uint32).view(np.float32))
     packed = aj.aclnn.pack_scale(scales, offsets.astype(np.float32), round_mode=1)
     np.testing.assert_array_equal(packed, words)
+
+
+@pytest.mark.parametrize(
+    ("folder", "rounding"),
+    [("ms_mxfp4", "ties_away"), ("ct_mxfp4", "ties_even")],
+)
+def test_round_amax_gives_the_output_of_the_checkpoint_tools(conformance_dir, folder, rounding):
+    folder, layer = conformance_dir / "checkpoints" / folder, "model.layers.0.mlp.down_proj"
+    expected = np.load(folder / "expected.npz")
+    w, y = expected[f"{layer}.w_rows_0_to_16"], expected[f"{layer}.y"][:, :16]
+
+    def error(**options):
+        quantizer = aj.Quantizer("float4_e2m1fn", "mx", rounding=rounding, **options)
+        x = np.asarray(aj.fake_quantize(expected[f"{layer}.x"], quantizer), np.float64)
+        return np.linalg.norm(x @ w.T - y) / np.linalg.norm(y)
+
+    assert error(scale_rule="round_amax") < 2.0**-8  # The tools round y to bfloat16.
+    assert min(error(scale_rule="floor"), error(scale_rule="ceil")) > 0.02

@@ -144,7 +144,7 @@ WRONG = [
     (Kernel(amax=lambda x: np.abs(x[:, :128]).max()), INT8, "maximum", "leaves out elements 1"),
     (Kernel(scale=lambda a, top: BF16(a / top)), INT8, "rounding", "bfloat16's precision"),
     (Kernel(stored=lambda codes, s: (codes, 1 / s)), BLOCKS, "scale_rule", "reciprocals"),
-    (Kernel(scale=lambda a, top: max(a / top, 1e-3)), INT8, "scale_rule", "floor of 0.001"),
+    (Kernel(scale=lambda a, top: max(a / top, 1e-3)), INT8, "scale_rule", "lower limit of 0.001"),
     (Kernel(scale=ceil_rule), MX8, "scale_rule", 'the "ceil" rule'),
     (MX, CEIL, "scale_rule", 'the "floor" rule'),
     (Kernel(scale=lambda a, _: floor_rule(a, 57344)), MX8, "scale_rule", "off by -7"),
@@ -201,7 +201,12 @@ def test_the_report_on_one_wrong_code():
     errors = codes * np.asarray(q.scale, float) - X.astype(float)
     assert report.max_abs_error == np.abs(errors).max()
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["operator"] == "quantize"
-    assert "code (3, 7) is" in str(report)
+    lines = str(report).splitlines()
+    assert lines[0].startswith("fail") and lines[1].startswith("unexplained")
+    assert f"  row 3, column 7: expected {right}, got {right - 5}" in lines
+    fields = json.loads(json.dumps(report.to_dict()))
+    assert (fields["version"], fields["quantizer"]["format"]) == (aj.__version__, "int8")
+    assert fields["operands"]["x"] == {"dtype": "bfloat16", "shape": [24, 160]}
 
 
 def test_static_scales_and_stacks():

@@ -7,7 +7,7 @@ generator that yields a finding if its fault fits.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import ml_dtypes
 import numpy as np
@@ -33,6 +33,9 @@ from ascendjax._src.verification.quantized.legal import (
 )
 from ascendjax._src.verification.report import Finding
 
+# A relative error up to this is in the last bits of a float32.
+LAST_BITS = 1e-5
+X_RTOL_ADVICE = "If the kernel computes its own x, as a fused kernel does, pass"
 # A constant that is fitted to fewer blocks than this can match by chance.
 _MIN_BLOCKS = 3
 _LARGEST_MX_OFFSET = 16
@@ -60,6 +63,7 @@ def scale_cause(
     wrong = ~legal.contains(call.scale)
     rules = _other_mx_rules(call, ranges[1]) if call.is_mx else _other_formulas(call, ranges, legal)
     causes = itertools.chain(
+        _last_bits(call, legal, wrong),
         _special_blocks(call, legal, wrong),
         _permuted_scales(call, legal, wrong),
         rules,
@@ -68,7 +72,9 @@ def scale_cause(
         _partial_maximum(call, ranges),
         _scales_from_other_data(call, ranges, legal, wrong),
     )
-    unexplained = "No other maximum, rule, width or order of the scales gives these."
+    unexplained = "No known fault gives these scales."
+    if not call.x_rtol:
+        unexplained += f" {X_RTOL_ADVICE} x_rtol."
     return next(causes, Finding("unexplained", unexplained))
 
 
@@ -79,18 +85,20 @@ def zero_point_cause(call: QuantizerCall, legal: LegalRange, ranges: Ranges) -> 
     unrounded = (call.format.max - ranges[1] / call.scale)[is_meaningful]
     guesses = {
         "have the wrong sign; a value is (code - zero_point) * scale": -right,
-        "are those of unsigned codes": right - call.format.min,
-        "are not rounded to a code, as a chip's are not; give its target": unrounded,
-        "are rounded to a code, which a chip does not do": np.rint(unrounded),
+        "are computed for unsigned codes, but the codes are signed": right - call.format.min,
+        "are not rounded to integers. A chip does not round them, so pass its target": unrounded,
+        "are rounded to integers, but the chip does not round them": np.rint(unrounded),
         "are rounded toward zero": np.trunc(unrounded),
         "are rounded down": np.floor(unrounded),
-        "are multiplied by the scale, and must count codes": right * call.scale[is_meaningful],
+        "are multiplied by the scale, but must be in units of codes": right
+        * call.scale[is_meaningful],
         "are all 0": 0 * right,
     }
+    slack = 1e-3 + (legal.high - legal.low)[is_meaningful] * (call.x_rtol > 0)
     for text, guess in guesses.items():
-        if np.allclose(given, guess, rtol=0, atol=1e-3):
+        if (np.abs(given - guess) <= slack).all():
             return Finding("zero_point", f"The zero points {text}.")
-    return Finding("unexplained", "No other sign, offset or rounding gives these zero points.")
+    return Finding("unexplained", "No known fault gives these zero points.")
 
 
 def code_cause(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Finding | None:
@@ -123,13 +131,31 @@ def _close(
     return bool(np.allclose(scale[checked], guess[checked], rtol=2 * rtol, atol=0))
 
 
+def _matches_beyond_chance(call: QuantizerCall, match: Callable[[np.ndarray], np.ndarray]) -> bool:
+    """Returns whether all scales match, and slightly different scales would not.
+
+    With a large x_rtol, almost any scale is close to some element or to another block's scale.
+    """
+    if not match(call.scale).all():
+        return False
+    others = np.stack([match(call.scale * (1 + i * call.tolerance)) for i in (-10, -5, 5, 10)])
+    return bool(others.mean() ** others.shape[1] < 1e-4)
+
+
+def _last_bits(call: QuantizerCall, legal: LegalRange, wrong: np.ndarray) -> Iterator[Finding]:
+    """Checks whether the scales are almost right. Many other faults would then fit by chance."""
+    if np.allclose(call.scale[wrong], legal.exact[wrong], rtol=LAST_BITS, atol=0):
+        text = f"The scales differ only in their last bits. {X_RTOL_ADVICE} x_rtol={LAST_BITS:g}."
+        yield Finding("rounding", text)
+
+
 def _special_blocks(call: QuantizerCall, legal: LegalRange, wrong: np.ndarray) -> Iterator[Finding]:
     """Checks whether only blocks of zeros, or only blocks with NaN or Inf, are wrong."""
     if np.isnan(legal.exact[wrong]).all():
         yield Finding(
             "maximum",
-            "Only blocks with a NaN or Inf are wrong. Those must reach the maximum, and make the "
-            "scale NaN or Inf.",
+            "Only blocks with a NaN or Inf are wrong. The maximum must keep those values, so that "
+            "the scale is NaN or Inf.",
         )
     elif not call.x[wrong[call.block_of]].any():
         zero = "code 0" if call.is_mx else "0, with no epsilon"
@@ -140,61 +166,37 @@ def _permuted_scales(
     call: QuantizerCall, legal: LegalRange, wrong: np.ndarray
 ) -> Iterator[Finding]:
     """Checks for the correct scales in the wrong order."""
-    if np.count_nonzero(wrong) < 2:
+    # Scales with small errors can also look like a permutation, once they are sorted.
+    is_near = np.isclose(call.scale, legal.exact, rtol=8 * call.tolerance, atol=0)
+    if np.count_nonzero(wrong) < 2 or is_near[wrong].mean() > 0.5:
         return
     order = np.argsort(legal.exact)
     if LegalRange(*(end[order] for end in legal)).contains(np.sort(call.scale)).all():
         yield Finding(
             "scale_layout",
-            "The scales are the right ones in the wrong places. Check whether their grid is "
-            "transposed, and how MX scales are paired.",
+            "The scales have the right values, but are in the wrong places. Check whether their "
+            "grid is transposed, and how MX scales are paired.",
         )
 
 
 def _other_mx_rules(call: QuantizerCall, amax: np.ndarray) -> Iterator[Finding]:
     """Checks for another MX scale rule, or a rule with a constant error in the exponent."""
-    format = call.format
-    max_exponent, step = format.max_exponent, 2.0**-format.mantissa_bits
+    format, quantizer = call.format, call.quantizer
     checked = np.isfinite(amax) & (amax > 2.0**-100)
     if not checked.any():
         return
     amax, given = amax[checked], np.log2(call.scale[checked])
-    floor_rule, ceil_rule = (
-        np.floor(np.log2(amax)) - max_exponent,
-        np.ceil(np.log2(amax / format.max)),
-    )
-    round_rule = np.floor(np.log2(amax / 0.875)) - max_exponent
-    rules = {
-        f'the "floor" rule, floor(log2(amax)) - {max_exponent}': floor_rule,
-        f'the "ceil" rule, ceil(log2(amax / {format.max:g}))': ceil_rule,
-        f'the "round_amax" rule, floor(log2(amax / 0.875)) - {max_exponent}': round_rule,
-        **{
-            f'the "ceil" rule with dst_type_max={top:g}': np.ceil(np.log2(amax / top))
-            for top in (*range(7, 13), scaled_maximum(call.quantizer))
-            if format.bits == 4 and top != format.max
-        },
-        f"ceil(log2(amax)) - {max_exponent}": np.ceil(np.log2(amax)) - max_exponent,
-        f"round(log2(amax)) - {max_exponent}": np.rint(np.log2(amax)) - max_exponent,
-        f"floor(log2(amax / {format.max:g}))": np.floor(np.log2(amax / format.max)),
-        f"round(log2(amax / {format.max:g}))": np.rint(np.log2(amax / format.max)),
-        "the floor rule after rounding amax to the format's mantissa": (
-            np.floor(np.log2(amax / (1 - step / 4))) - max_exponent
-        ),
-        "the floor rule after rounding amax to bfloat16": (
-            np.floor(np.log2(amax.astype(ml_dtypes.bfloat16).astype(np.float64))) - max_exponent
-        ),
-    }
-    required_name = f'scale_rule "{call.quantizer.scale_rule}"'
-    if call.quantizer.dst_type_max:
-        required_name += f" with dst_type_max={call.quantizer.dst_type_max:g}"
-    required = {"floor": floor_rule, "round_amax": round_rule}.get(
-        str(call.quantizer.scale_rule), np.ceil(np.log2(amax / scaled_maximum(call.quantizer)))
-    )
-    offsets = {text: np.unique(given - exponent) for text, exponent in rules.items()}
+    required_name = f'scale_rule "{quantizer.scale_rule}"'
+    if quantizer.dst_type_max:
+        required_name += f" with dst_type_max={quantizer.dst_type_max:g}"
+    required = np.log2(legal_scales(call, (-amax, amax), None).exact)
+    rules = _mx_exponents(call, np.outer([1 - call.tolerance, 1, 1 + call.tolerance], amax))
+    # A block says nothing about a rule if x_rtol allows it two exponents.
+    offsets = {text: np.unique((given - x[1])[x[0] == x[2]]) for text, x in rules.items()}
     fitting = {text: float(found[0]) for text, found in offsets.items() if found.size == 1}
     for text, offset in sorted(fitting.items(), key=lambda item: item[1] != 0):
         if offset == 0:
-            if not np.array_equal(rules[text], required):
+            if not np.array_equal(rules[text][1], required):
                 yield Finding("scale_rule", f"The scales follow {text}, and not {required_name}.")
             return
         if abs(offset) <= _LARGEST_MX_OFFSET and amax.size >= _MIN_BLOCKS:
@@ -206,6 +208,35 @@ def _other_mx_rules(call: QuantizerCall, amax: np.ndarray) -> Iterator[Finding]:
             )
 
 
+def _mx_exponents(call: QuantizerCall, amax: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the exponent of the scale under each known rule, by the rule's description."""
+    emax, top, step = call.format.max_exponent, call.format.max, 2.0**-call.format.mantissa_bits
+    other_tops = (*range(7, 13), scaled_maximum(call.quantizer)) if call.format.bits == 4 else ()
+
+    def floor_rule(x: np.ndarray) -> np.ndarray:
+        return np.floor(np.log2(x.astype(np.float64))) - emax
+
+    return {
+        f'the "floor" rule, floor(log2(amax)) - {emax}': floor_rule(amax),
+        f'the "ceil" rule, ceil(log2(amax / {top:g}))': np.ceil(np.log2(amax / top)),
+        f'the "round_amax" rule, floor(log2(amax / 0.875)) - {emax}': floor_rule(amax / 0.875),
+        **{
+            f'the "ceil" rule with dst_type_max={x:g}': np.ceil(np.log2(amax / x))
+            for x in other_tops
+        },
+        f"ceil(log2(amax)) - {emax}": np.ceil(np.log2(amax)) - emax,
+        f"round(log2(amax)) - {emax}": np.rint(np.log2(amax)) - emax,
+        f"floor(log2(amax / {top:g}))": np.floor(np.log2(amax / top)),
+        f"round(log2(amax / {top:g}))": np.rint(np.log2(amax / top)),
+        "the floor rule after rounding amax to the format's mantissa": (
+            floor_rule(amax / (1 - step / 4))
+        ),
+        "the floor rule after rounding amax to bfloat16": (
+            floor_rule(amax.astype(ml_dtypes.bfloat16))
+        ),
+    }
+
+
 def _other_formulas(call: QuantizerCall, ranges: Ranges, legal: LegalRange) -> Iterator[Finding]:
     """Checks for a wrong formula from a block's range to its float32 scale."""
     scale, right = call.scale, legal.exact
@@ -213,10 +244,11 @@ def _other_formulas(call: QuantizerCall, ranges: Ranges, legal: LegalRange) -> I
     checked = right > 0
     if not checked.any() or legal.contains(scale)[checked].all():
         return
-    if _close(scale, 1 / right, checked):
+    if _close(scale, 1 / right, checked, call.tolerance):
         yield Finding(
             "scale_rule",
-            f"The scales are the reciprocals, {steps:g} / amax. A value is code * scale.",
+            f"The scales are the reciprocals, {steps:g} / amax. Return the scale for "
+            "which a value is code * scale.",
         )
     # A wrong maximum, such as 128 or 240, has few significant bits. If the fitted value does too,
     # one block is enough evidence.
@@ -227,19 +259,22 @@ def _other_formulas(call: QuantizerCall, ranges: Ranges, legal: LegalRange) -> I
         rtol=2 * QUOTIENT_TOLERANCE,
         atol=0,
     )
+    is_round |= abs(max_code - np.rint(max_code)) <= call.tolerance * max_code < 1e-3
     is_fitted = np.unique(span[checked]).size >= _MIN_BLOCKS
-    is_other = not np.isclose(max_code, steps, rtol=1e-5)
+    is_other = not np.isclose(max_code, steps, rtol=max(LAST_BITS, call.tolerance))
     if (
         (is_round or is_fitted)
         and is_other
         and max_code > 0
-        and _close(scale, span / max_code, checked)
+        and _close(scale, span / max_code, checked, call.tolerance)
     ):
+        digits = int(np.clip(-np.log10(call.tolerance), 3, 6))
+        found = float(f"{max_code:.{digits}g}")
         covered = "amax" if call.quantizer.symmetric else "range"
         yield Finding(
             "maximum",
-            f"The scales are {covered} / {max_code:.6g}, and must be {covered} / {steps:g}: "
-            f"the kernel has the wrong maximum for {call.format.name}.",
+            f"The scales are {covered} / {found:g}, and must be {covered} / {steps:g}. "
+            f"Check the kernel's maximum for {call.format.name}.",
             factor=steps / max_code,
         )
     exponent = np.log2(scale[checked])
@@ -255,7 +290,8 @@ def _other_formulas(call: QuantizerCall, ranges: Ranges, legal: LegalRange) -> I
         if _close(scale, span.astype(dtype).astype(float) / steps, checked):
             yield Finding("rounding", f"The maximum is rounded to {name} before the division.")
     epsilon = float((scale - right)[checked][right[checked].argmin()])
-    if is_fitted and epsilon > 0 and _close(scale, right + epsilon, checked):
+    is_large = epsilon > 8 * call.tolerance * right[checked].min()
+    if is_fitted and is_large and _close(scale, right + epsilon, checked, call.tolerance):
         yield Finding("scale_rule", f"An epsilon, about {epsilon:.2g}, is added to each scale.")
 
 
@@ -274,10 +310,13 @@ def _other_ranges(
         signed = np.abs(call.reduce(np.maximum, call.x))
         yield "the largest value, and not the largest magnitude: abs is missing", (-signed, signed)
     elif target is None:
-        yield "a range that is not widened to hold 0, as on a chip", block_ranges(call, "950")
+        yield (
+            "a range that is not widened to include 0. A chip does this, so pass its target",
+            block_ranges(call, "950"),
+        )
     else:
         yield (
-            "a range that is widened to hold 0, which a chip does not do",
+            "a range that is widened to include 0, but the chip does not widen it",
             block_ranges(call, None),
         )
 
@@ -298,7 +337,7 @@ def _other_ranges(
         for axis, length in enumerate(call.shape):
             if length == call.shape[call.axis] and call.grid[axis] > 1:
                 amax = magnitudes.max(axis=axis).ravel().astype(np.float64)
-                yield f"the maximum along axis {axis}, which is the wrong one", (-amax, amax)
+                yield f"the maximum along axis {axis} instead of axis {call.axis}", (-amax, amax)
 
 
 def _constant_scale(call: QuantizerCall, legal: LegalRange, wrong: np.ndarray) -> Iterator[Finding]:
@@ -310,10 +349,10 @@ def _constant_scale(call: QuantizerCall, legal: LegalRange, wrong: np.ndarray) -
     if not value > 2.0**-127:
         yield Finding("unwritten", f"Every wrong scale is {value:g}, as if it was never written.")
     elif np.count_nonzero(wrong) >= _MIN_BLOCKS:
-        if not wrong.all() and ((right < value * (1 - QUOTIENT_TOLERANCE)) == wrong).all():
-            yield Finding("scale_rule", f"The scales have a floor of {value:.6g}; there is none.")
-        elif not wrong.all() and ((right > value * (1 + QUOTIENT_TOLERANCE)) == wrong).all():
-            yield Finding("scale_rule", f"The scales are capped at {value:.6g}.")
+        if not wrong.all() and ((legal.high < value) == wrong).all():
+            yield Finding("scale_rule", f"The scales have a lower limit of {value:.6g}; remove it.")
+        elif not wrong.all() and ((legal.low > value) == wrong).all():
+            yield Finding("scale_rule", f"The scales have an upper limit of {value:.6g}.")
         elif not legal.contains(np.full_like(right, value)).any():
             yield Finding(
                 "unwritten",
@@ -332,18 +371,29 @@ def _scales_from_other_data(
     if call.is_mx or not call.quantizer.symmetric or np.count_nonzero(wrong) < _MIN_BLOCKS:
         return
     max_code = span_and_steps(call, ranges)[1]
-    implied = (call.scale * max_code)[call.block_of]
-    is_source = np.isclose(np.abs(call.x), implied, rtol=2 * QUOTIENT_TOLERANCE, atol=0)
-    if call.reduce(np.maximum, is_source)[wrong].all():
-        text = "Each wrong scale comes from a smaller element of its block: the maximum skips some."
-        yield Finding("maximum", text)
     order = np.argsort(legal.high)
-    nearest = order[np.searchsorted(legal.high[order], call.scale).clip(max=order.size - 1)]
-    if LegalRange(*(end[nearest] for end in legal)).contains(call.scale).all():
+
+    def is_smaller_element(scale: np.ndarray) -> np.ndarray:
+        implied = (scale * max_code)[call.block_of]
+        is_source = np.isclose(np.abs(call.x), implied, rtol=2 * call.tolerance, atol=0)
+        is_smaller = scale < legal.exact * (1 - LAST_BITS)
+        return (is_smaller & (call.reduce(np.maximum, is_source) > 0))[wrong]
+
+    def is_another_scale(scale: np.ndarray) -> np.ndarray:
+        nearest = order[np.searchsorted(legal.high[order], scale).clip(max=order.size - 1)]
+        return LegalRange(*(end[nearest] for end in legal)).contains(scale)[wrong]
+
+    if _matches_beyond_chance(call, is_smaller_element):
+        yield Finding(
+            "maximum",
+            "Each wrong scale comes from a smaller element of its block, so the maximum skips some "
+            "elements. Check the stride and the mask of the reduction.",
+        )
+    if _matches_beyond_chance(call, is_another_scale):
         yield Finding(
             "scale_layout",
             "Each wrong scale equals another block's. Check the index of the scales, and that the "
-            "maximum starts afresh for each block.",
+            "maximum is reset for each block.",
         )
 
 
@@ -357,7 +407,7 @@ def _partial_maximum(call: QuantizerCall, ranges: Ranges) -> Iterator[Finding]:
         max_code = 2.0 ** (call.format.max_exponent + 1) * (1 - 2.0**-24)
     elif call.quantizer.scale_rule == "round_amax":
         max_code = 1.75 * 2.0**call.format.max_exponent * (1 - 2.0**-24)
-    margin = 0 if call.is_mx else 2 * QUOTIENT_TOLERANCE
+    margin = 2 * call.tolerance
     too_large = (magnitudes > scale * max_code * (1 + margin)).reshape(call.shape)
     for axis, size in enumerate(call.block):
         others = tuple(i for i in range(len(call.shape)) if i != axis)
@@ -382,8 +432,8 @@ def _special_values(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> I
     if np.isnan(quotients(call, rule, wrong)[0]).all():
         yield Finding(
             "rounding",
-            "Only codes whose quotient is NaN are wrong, as 0 / 0 is in a block of zeros. The cast "
-            "must saturate, which turns NaN into 0.",
+            "Codes are wrong only where x / scale is NaN, such as 0 / 0 in a block of zeros. Use a "
+            "saturating cast, which turns NaN into 0.",
         )
 
 
@@ -417,12 +467,14 @@ def _range_faults(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Ite
         if not ((np.abs(values) if side is None else side * values) > limit).any():
             yield Finding(
                 "maximum",
-                f"The codes are clamped at {limit * (side or 1):g}, but {format.name} runs from "
-                f"{format.min:g} to {format.max:g}.",
+                f"The codes are clamped at {limit * (side or 1):g}, but the range of {format.name} "
+                f"is {format.min:g} to {format.max:g}.",
             )
     least_normal = 2.0 ** (format.min_exponent + format.mantissa_bits)
     if format.kind == "minifloat" and not given.any() and (np.abs(high) < least_normal).all():
-        yield Finding("rounding", f"The subnormals of {format.name} are flushed to zero.")
+        magnitudes = np.abs(call.values(slice(None)))
+        if not ((magnitudes > 0) & (magnitudes < least_normal)).any():
+            yield Finding("rounding", f"The subnormals of {format.name} are flushed to zero.")
 
 
 def _imprecise_quotients(
@@ -432,12 +484,12 @@ def _imprecise_quotients(
     if len(wrong) < _MIN_CODES:
         return
     for dtype in (np.float16, ml_dtypes.bfloat16):
-        tolerance = 1.5 * float(ml_dtypes.finfo(dtype).eps)
+        tolerance = call.x_rtol + 1.5 * float(ml_dtypes.finfo(dtype).eps)
         if all_follow_rule(call, rule._replace(tolerance=tolerance), wrong):
             yield Finding(
                 "rounding",
-                f"The codes fit a quotient that has the precision of {np.dtype(dtype).name}. "
-                "Divide in float32, and round once.",
+                f"The codes differ as if x / scale had only the precision of {np.dtype(dtype).name}"
+                ". Check that the kernel divides in float32, and rounds once.",
             )
     if all_follow_rule(call, rule._replace(rounding="stochastic"), wrong):
         yield _rounding_finding("stochastic", rule)
@@ -460,7 +512,7 @@ def _reinterpretations(call: QuantizerCall) -> Iterator[tuple[Finding, Quantizer
 
     format, codes, (rows, columns) = call.format, call.codes, matrix_shape(call.shape)
     if columns % 2 == 0:
-        text = "Neighbouring codes are swapped; packed, the even index is in the low nibble."
+        text = "Each pair of codes is swapped. In packed codes, the first must be the low nibble."
         yield Finding("output_layout", text), with_codes(codes.reshape(-1, 2)[:, ::-1])
     text = "The codes are transposed."
     yield Finding("output_layout", text), with_codes(codes.reshape(columns, rows).T)
@@ -500,13 +552,15 @@ def _other_scales(call: QuantizerCall, rule: CodeRule, wrong: np.ndarray) -> Ite
             divisors[f"use the {text} block's scale along axis {axis}"] = np.roll(grid, shift, axis)
     for text, divisor in divisors.items():
         if all_follow_rule(call, rule._replace(scales=(divisor.ravel(),)), wrong):
-            yield Finding("scale_layout", f"The codes {text}; each must be divided by its own.")
+            yield Finding("scale_layout", f"The codes {text}. Divide x by its own block's scale.")
     if call.quantizer.symmetric:
         return
     guesses = {
-        "leave the zero point out": 0 * rule.zero_point,
-        "subtract the zero point, and must add it": -rule.zero_point,
-        "add a rounded zero point, and must add it before the rounding": np.rint(rule.zero_point),
+        "are computed without the zero point": 0 * rule.zero_point,
+        "have the zero point subtracted instead of added": -rule.zero_point,
+        "have a rounded zero point added. Add the zero point first, and then round": np.rint(
+            rule.zero_point
+        ),
     }
     for text, guess in guesses.items():
         if all_follow_rule(call, rule._replace(zero_point=guess), wrong):
@@ -531,5 +585,5 @@ def _one_region(call: QuantizerCall, wrong: np.ndarray) -> Iterator[Finding]:
     rows, columns = bounding_box(call, wrong)
     area = (rows[1] - rows[0]) * (columns[1] - columns[0])
     if len(wrong) >= max(_MIN_CODES, area / 2) and area <= call.x.size / 2:
-        text = "One rectangle is wrong and the rest is right. Check its tile, tail or core."
+        text = "All wrong codes are in one rectangle. Check the tile or the core that writes it."
         yield Finding("region", text, rows=rows, columns=columns)

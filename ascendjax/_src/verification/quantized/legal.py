@@ -50,6 +50,7 @@ class QuantizerCall:
         block_of: the index of each element's block.
         scale: the device's scale for each block, in float64.
         zero_point: the device's zero point for each block, in float64. It is 0 if symmetric.
+        x_rtol: the allowed relative difference between each element and the kernel's own value.
     """
 
     quantizer: Quantizer
@@ -63,6 +64,14 @@ class QuantizerCall:
     block_of: np.ndarray
     scale: np.ndarray
     zero_point: np.ndarray
+    x_rtol: float = 0.0
+
+    @property
+    def tolerance(self) -> float:
+        """The allowed relative error of a quotient."""
+        division = 0.0 if self.is_mx else QUOTIENT_TOLERANCE
+        # With x_rtol, x may have been rounded to float32, and the exact scale is unknown.
+        return self.x_rtol + 2.0**-24 + 2 * division if self.x_rtol else division
 
     @property
     def format(self) -> Format:
@@ -119,7 +128,7 @@ class CodeRule(NamedTuple):
     tolerance: float
 
 
-def read_call(q: QuantizedArray, x: np.ndarray) -> QuantizerCall:
+def read_call(q: QuantizedArray, x: np.ndarray, x_rtol: float) -> QuantizerCall:
     """Flattens a device's output and its input, which must have the same shape."""
     tiling = tiling_of(q.quantizer.granularity)
     scale, zero_point = (
@@ -144,6 +153,7 @@ def read_call(q: QuantizedArray, x: np.ndarray) -> QuantizerCall:
         block_of=broadcast_blocks(numbers, block, q.shape).ravel(),
         scale=scales.ravel(),
         zero_point=np.zeros(scale.size) if zero_point is None else zero_point.ravel().astype(float),
+        x_rtol=x_rtol,
     )
 
 
@@ -169,29 +179,32 @@ def span_and_steps(call: QuantizerCall, ranges: Ranges) -> tuple[np.ndarray, flo
 
 
 def legal_scales(call: QuantizerCall, ranges: Ranges, target: str | None) -> LegalRange:
-    """Returns the allowed scales for blocks with these ranges."""
-    if tiling_of(call.quantizer.granularity).powers_of_two:
-        return _mx_scales(call, ranges[1], target)
-    span, steps = span_and_steps(call, ranges)
-    # quantize without a target halves the range, so that it cannot overflow.
-    half = 2 if target is None and not call.quantizer.symmetric else 1
-    max_code, amax, one = np.float32(steps / half), (span / half).astype(np.float32), np.float32(1)
-    forms = np.stack([amax / max_code, amax * (one / max_code), one / (max_code / amax)])
-    low = np.nextafter(forms.min(axis=0), np.float32(0)).astype(np.float64)
-    high = np.nextafter(forms.max(axis=0), np.float32(np.inf)).astype(np.float64)
-    exact = np.where(np.isfinite(amax), span / steps, np.nan)
-    # A subnormal scale may be flushed, and its reciprocal may overflow.
-    legal = np.stack(
-        [np.where(low < _SMALLEST_NORMAL, 0, low), exact, np.where(span == 0, 0, high)]
+    """Returns the allowed scales for blocks with these ranges, whose ends may be off by x_rtol."""
+    legal = _scales_for(call, ranges, target)
+    if not call.x_rtol:
+        return legal
+    (low, high), rtol = ranges, call.x_rtol + 2.0**-24
+    # The kernel's own x need not fit the dtype of the given one.
+    wide = dataclasses.replace(call, source=np.dtype(np.float32))
+    smallest, largest = (
+        _scales_for(wide, (low - step * np.abs(low), high + step * np.abs(high)), target)
+        for step in (-rtol, rtol)
     )
-    if call.quantizer.min_scale is not None:
-        cap = 1 / float(np.float32(call.quantizer.min_scale))
-        legal = np.minimum(
-            legal, cap * np.array([[1 - QUOTIENT_TOLERANCE], [1], [1 + QUOTIENT_TOLERANCE]])
-        )
-    if target and get_target(target).quantizes_by_reciprocal and not call.quantizer.symmetric:
-        legal = np.maximum(legal, float(MIN_RECIPROCAL_SCALE))
-    return LegalRange(*np.where(np.isnan(exact), np.nan, legal))
+    ends = np.fmin(legal.low, smallest.low), legal.exact, np.fmax(legal.high, largest.high)
+    return LegalRange(*np.where(np.isnan(legal.exact), np.nan, ends))
+
+
+def legal_divisors(
+    call: QuantizerCall, legal: LegalRange, has_scale: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Returns the `scales` of a CodeRule. The first is the device's, wherever `has_scale`."""
+    scale = np.where(has_scale, call.scale, legal.exact)
+    if call.x_rtol and not has_scale.all():
+        return scale, legal.low, legal.high
+    if call.is_mx:
+        return (scale,)
+    is_own = (call.x_rtol > 0) & (scale >= _SMALLEST_NORMAL)
+    return scale, np.where(is_own, scale, legal.exact)
 
 
 def legal_zero_points(
@@ -208,9 +221,8 @@ def legal_zero_points(
         (largest - smallest) / scale, format.max - format.min, rtol=4 * QUOTIENT_TOLERANCE
     )
     other = np.where(fills_codes, format.min - smallest / scale, exact)
-    error = QUOTIENT_TOLERANCE * (
-        np.maximum(np.abs(smallest), np.abs(largest)) / scale + format.max
-    )
+    amax = np.maximum(np.abs(smallest), np.abs(largest))
+    error = call.tolerance * amax / scale + QUOTIENT_TOLERANCE * format.max
     low, high = np.minimum(exact, other) - error, np.maximum(exact, other) + error
     if target is None:
         low, exact, high = np.ceil(low - 0.5), np.rint(exact), np.floor(high + 0.5)
@@ -294,6 +306,31 @@ def is_biased(call: QuantizerCall, rule: CodeRule) -> bool:
         biases += [(excess * np.sign(x)).sum() for x in (1, smallest[is_random], chance - 0.5)]
         count += excess.size
     return bool(np.abs(biases).max() > _BIAS_THRESHOLD * np.sqrt(count))
+
+
+def _scales_for(call: QuantizerCall, ranges: Ranges, target: str | None) -> LegalRange:
+    if tiling_of(call.quantizer.granularity).powers_of_two:
+        return _mx_scales(call, ranges[1], target)
+    span, steps = span_and_steps(call, ranges)
+    # quantize without a target halves the range, so that it cannot overflow.
+    half = 2 if target is None and not call.quantizer.symmetric else 1
+    max_code, amax, one = np.float32(steps / half), (span / half).astype(np.float32), np.float32(1)
+    forms = np.stack([amax / max_code, amax * (one / max_code), one / (max_code / amax)])
+    low = np.nextafter(forms.min(axis=0), np.float32(0)).astype(np.float64)
+    high = np.nextafter(forms.max(axis=0), np.float32(np.inf)).astype(np.float64)
+    exact = np.where(np.isfinite(amax), span / steps, np.nan)
+    # A subnormal scale may be flushed, and its reciprocal may overflow.
+    legal = np.stack(
+        [np.where(low < _SMALLEST_NORMAL, 0, low), exact, np.where(span == 0, 0, high)]
+    )
+    if call.quantizer.min_scale is not None:
+        cap = 1 / float(np.float32(call.quantizer.min_scale))
+        legal = np.minimum(
+            legal, cap * np.array([[1 - QUOTIENT_TOLERANCE], [1], [1 + QUOTIENT_TOLERANCE]])
+        )
+    if target and get_target(target).quantizes_by_reciprocal and not call.quantizer.symmetric:
+        legal = np.maximum(legal, float(MIN_RECIPROCAL_SCALE))
+    return LegalRange(*np.where(np.isnan(exact), np.nan, legal))
 
 
 def _mx_scales(call: QuantizerCall, amax: np.ndarray, target: str | None) -> LegalRange:

@@ -1,7 +1,8 @@
 """`verify_quantized`: checks a kernel's scales, then its codes, and builds the report."""
 
 import dataclasses
-import textwrap
+import numbers
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,16 +12,18 @@ from ascendjax._src.arguments import TargetName, flag, float_array, is_known
 from ascendjax._src.errors import AscendError
 from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match
 from ascendjax._src.quantization.chip_support import check_chip_supports
+from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.quantized.causes import (
+    LAST_BITS,
+    X_RTOL_ADVICE,
     bounding_box,
     code_cause,
     scale_cause,
     zero_point_cause,
 )
 from ascendjax._src.verification.quantized.legal import (
-    QUOTIENT_TOLERANCE,
     CodeRule,
     LegalRange,
     QuantizerCall,
@@ -29,6 +32,7 @@ from ascendjax._src.verification.quantized.legal import (
     finite_values,
     is_biased,
     legal_codes,
+    legal_divisors,
     legal_scales,
     legal_zero_points,
     matrix_shape,
@@ -40,19 +44,28 @@ from ascendjax._src.verification.report import (
     Finding,
     Report,
     Verdict,
+    describe_array,
     is_mostly_undecided,
 )
 
 _ELEMENTS_SHOWN = 3
 _BIAS_MESSAGE = (
-    "Each code is a neighbour of its value, but they lean one way far more than chance allows. "
-    "Check that the kernel rounds stochastically, with new noise for each element."
+    "Each code is a neighbour of its value, but the rounding is biased. Check that the kernel "
+    "rounds stochastically, with a new random number for each element."
 )
+_MAX_X_RTOL = 0.1
+# The values of x_rtol that a report may suggest. The last two cover a rounding to 16 bits.
+_NEAR_MISS_RTOLS = (1e-6, LAST_BITS, 1e-4, 1e-3, 4e-3)
 _SCHEME_NAMES = {"tensor": "per_tensor", "channel": "per_channel", "mx": "mx"}
 
 
 def verify_quantized(
-    actual: QuantizedArray, x: ArrayLike, *, target: TargetName | None, static: bool = False
+    actual: QuantizedArray,
+    x: ArrayLike,
+    *,
+    target: TargetName | None,
+    static: bool = False,
+    x_rtol: float = 0.0,
 ) -> Report:
     """Checks a quantizer kernel's codes and scales, and finds the cause if they are wrong.
 
@@ -70,6 +83,8 @@ def verify_quantized(
             computed. A quantizer that the chip does not support is refused.
         static: whether the kernel received its scales and zero points as inputs. If so, only the
             codes are checked.
+        x_rtol: for a fused kernel, which computes its own x. Each of its elements may differ from
+            the given one by this fraction of it, up to 0.1.
 
     Returns:
         A report. An element fails if its code, scale or zero point is wrong. If none fails, the
@@ -90,35 +105,56 @@ def verify_quantized(
         'rounding'
     """
     static = flag(static, "static")
+    if not (isinstance(x_rtol, numbers.Real) and 0 <= float(x_rtol) <= _MAX_X_RTOL):
+        raise AscendError(f"x_rtol is {x_rtol!r}; give a number from 0 to {_MAX_X_RTOL}.")
     chip = None if target is None else get_target(target).name
     values = _read_input(actual, x)
     if chip is not None and not static:
         check_chip_supports(actual.quantizer, chip)
+    arrays = {"x": values, "codes": actual.codes, "scale": actual.scale}
+    if actual.zero_point is not None:
+        arrays["zero_point"] = actual.zero_point
+    operands = {name: describe_array(x.dtype, x.shape) for name, x in arrays.items()}
     with np.errstate(all="ignore"):
-        return _judge(read_call(actual, values), chip, static)
+        return _judge(read_call(actual, values, float(x_rtol)), chip, static, operands)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class QuantizerReport(Report):
-    """A Report whose text describes codes and scales."""
+    """A Report whose text describes codes and scales. It also records the quantizer and x_rtol."""
 
-    def __str__(self) -> str:
-        chip = self.target or "the published formulas"
-        lines = [
-            self._headline(),
-            f"held to {chip}: {self.output_dtype} codes, {self.scheme} scales",
-            f"dequantized, against x: largest error {self.max_abs_error:.3g}, "
-            f"relative error {self.relative_error:.3g}, cosine {self.cosine:.6f}",
-            *(f"code {x}" for x in self.worst[:_ELEMENTS_SHOWN] if x.ulps),
-            *(f"{x.kind}: {x.message}" for x in self.findings),
-        ]
+    quantizer: Quantizer
+    x_rtol: float
+
+    def _note_lines(self) -> list[str]:
+        lines = []
         if self.undecided:
             lines.append(f"{self.undecided} elements have more than one code that passes")
         if self.verdict == "suspect" and not self.findings:
             lines.append(
-                "Most codes could be almost anything, because their values are subnormal or "
-                "their scales are not normal positive numbers. Test with other values."
+                "For most elements, more than two codes would pass. Use a smaller x_rtol, or test "
+                "with values whose scales are positive and not subnormal."
             )
-        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+        return lines
+
+    def _worst_lines(self) -> list[str]:
+        lines = [
+            f"  {self._place(x.index)}: {dataclasses.replace(x, ulps=0)._comparison()}"
+            for x in self.worst[:_ELEMENTS_SHOWN]
+            if x.ulps
+        ]
+        return ["worst codes:", *lines] if lines else []
+
+    def _error_lines(self) -> list[str]:
+        lines = super()._error_lines()
+        return [x.replace("against the float64 golden", "dequantized, against x") for x in lines]
+
+    def _call_lines(self) -> list[str]:
+        chip = self.target or "the published formulas"
+        call = f"checked for {chip}: {self.quantizer}, x_rtol={self.x_rtol:g}"
+        if self.scheme == "static":
+            call += ", static scales"
+        return [call, *super()._call_lines()[1:]]
 
 
 def _read_input(actual: object, x: object) -> np.ndarray:
@@ -144,23 +180,22 @@ def _read_input(actual: object, x: object) -> np.ndarray:
     return np.asarray(values)
 
 
-def _judge(call: QuantizerCall, target: str | None, static: bool) -> Report:
-    tolerance = 0 if call.is_mx else QUOTIENT_TOLERANCE
-    rounding = str(call.quantizer.rounding)
-    device_rule = rule = CodeRule((call.scale,), call.zero_point, rounding, tolerance)
-    wrong_blocks = np.zeros(call.scale.size, bool)
-    findings: list[Finding] = []
-    if not static:
-        rule, wrong_blocks, findings = _judge_scales(call, device_rule, target)
+def _judge(
+    call: QuantizerCall, target: str | None, static: bool, operands: dict[str, dict[str, Any]]
+) -> Report:
+    rule, wrong_blocks = _judge_scales(call, target, static)
+    findings = [_scale_finding(call, rule, target)] if wrong_blocks.any() else []
     is_wrong, undecided, wide_count, size = _judge_codes(call, rule)
     if is_wrong.any():
-        findings += _code_findings(call, rule, device_rule if findings else None, is_wrong)
+        findings += _code_findings(call, rule, _device_rule(call) if findings else None, is_wrong)
 
     status = np.where(is_wrong | wrong_blocks[call.block_of], np.uint8(FAIL), np.uint8(0))
     failing = int(np.count_nonzero(status))
     granularity = call.quantizer.granularity
     is_inconclusive = is_mostly_undecided(wide_count, int(np.count_nonzero(call.x)))
-    if not failing and rounding == "stochastic" and is_biased(call, rule):
+    if failing and (x_rtol := _passing_x_rtol(call, target, static, np.flatnonzero(is_wrong))):
+        findings = _near_miss_findings(findings, x_rtol)
+    if not failing and rule.rounding == "stochastic" and is_biased(call, rule):
         findings.append(Finding("rounding", _BIAS_MESSAGE))
     verdict: Verdict = "pass"
     if failing:
@@ -190,41 +225,87 @@ def _judge(call: QuantizerCall, target: str | None, static: bool) -> Report:
         max_abs_error=size.largest,
         relative_error=size.relative,
         cosine=size.cosine,
+        non_finite=size.non_finite,
+        operands=operands,
+        quantizer=call.quantizer,
+        x_rtol=call.x_rtol,
     )
+
+
+def _device_rule(call: QuantizerCall) -> CodeRule:
+    """Returns the rule with the device's own scales and zero points."""
+    return CodeRule((call.scale,), call.zero_point, str(call.quantizer.rounding), call.tolerance)
 
 
 def _judge_scales(
-    call: QuantizerCall, device_rule: CodeRule, target: str | None
-) -> tuple[CodeRule, np.ndarray, list[Finding]]:
+    call: QuantizerCall, target: str | None, static: bool
+) -> tuple[CodeRule, np.ndarray]:
     """Checks the scales and zero points.
 
     Returns:
-        The rule for checking the codes, a mask of the wrong blocks, and the findings. The rule uses
-        the device's scale and zero point if they pass, and the correct ones otherwise.
+        The rule for checking the codes, and a mask of the wrong blocks. The rule uses the device's
+        scale and zero point if they pass, and the correct ones otherwise.
     """
+    if static:
+        return _device_rule(call), np.zeros(call.scale.size, bool)
     ranges = block_ranges(call, target)
     scales = legal_scales(call, ranges, target)
     has_scale = scales.contains(call.scale)
-    scale = np.where(has_scale, call.scale, scales.exact)
-    zeros = legal_zero_points(call, ranges, scale, target)
-    has_zero = zeros.contains(call.zero_point)
-    if target is None:
-        has_zero &= (call.zero_point % 1 == 0) | np.isinf(zeros.low)
-    zero_point = np.where(has_scale & has_zero, call.zero_point, zeros.exact)
-    divisors = (scale,) if call.is_mx else (scale, scales.exact)
+    divisors = legal_divisors(call, scales, has_scale)
+    zeros = legal_zero_points(call, ranges, divisors[0], target)
+    is_right = has_scale & _has_zero_point(call, zeros, target)
+    zero_point = np.where(is_right, call.zero_point, zeros.exact)
+    return _device_rule(call)._replace(scales=divisors, zero_point=zero_point), ~is_right
 
-    findings = []
-    if not has_scale.all():
+
+def _has_zero_point(call: QuantizerCall, legal: LegalRange, target: str | None) -> np.ndarray:
+    """Returns a mask of the zero points that pass. Without a target they must be integers."""
+    is_inside = legal.contains(call.zero_point)
+    return is_inside if target else is_inside & ((call.zero_point % 1 == 0) | np.isinf(legal.low))
+
+
+def _scale_finding(call: QuantizerCall, rule: CodeRule, target: str | None) -> Finding:
+    """Returns the finding for the wrong scales or, if they all pass, for the wrong zero points."""
+    ranges = block_ranges(call, target)
+    scales = legal_scales(call, ranges, target)
+    if (wrong := ~scales.contains(call.scale)).any():
         cause = scale_cause(call, ranges, scales, target)
-        findings = [_with_example(cause, "scales", call, call.scale, scales, ~has_scale)]
-    elif not has_zero.all():
-        cause = zero_point_cause(call, zeros, ranges)
-        findings = [_with_example(cause, "zero points", call, call.zero_point, zeros, ~has_zero)]
-    return (
-        device_rule._replace(scales=divisors, zero_point=zero_point),
-        ~(has_scale & has_zero),
-        findings,
-    )
+        return _with_example(cause, "scales", call, call.scale, scales, wrong)
+    zeros = legal_zero_points(call, ranges, rule.scales[0], target)
+    cause, wrong = zero_point_cause(call, zeros, ranges), ~_has_zero_point(call, zeros, target)
+    return _with_example(cause, "zero points", call, call.zero_point, zeros, wrong)
+
+
+def _passing_x_rtol(
+    call: QuantizerCall, target: str | None, static: bool, wrong_codes: np.ndarray
+) -> float | None:
+    """Returns the smallest of the usual values of x_rtol with which nothing fails, if any."""
+    passing = None
+    for x_rtol in reversed([x for x in _NEAR_MISS_RTOLS if x > call.x_rtol]):
+        looser = dataclasses.replace(call, x_rtol=x_rtol)
+        rule, wrong_blocks = _judge_scales(looser, target, static)
+        if wrong_blocks.any() or not all_follow_rule(looser, rule, wrong_codes):
+            break
+        passing = x_rtol
+    return passing
+
+
+def _near_miss_findings(findings: list[Finding], x_rtol: float) -> list[Finding]:
+    """Returns the one finding for an output that passes with this x_rtol.
+
+    Errors this small fit some faults by chance. So a cause is kept only if it is the only one, and
+    is a rounding or, above the last bits, a formula.
+    """
+    first, is_last_bits = findings[0], x_rtol <= LAST_BITS
+    kept = ("rounding",) if is_last_bits else ("rounding", "maximum", "scale_rule", "zero_point")
+    advice = f"{X_RTOL_ADVICE} x_rtol={x_rtol:g}. No element fails with that."
+    if len(findings) == 1 and first.kind in kept and X_RTOL_ADVICE not in first.message:
+        return [dataclasses.replace(first, message=f"{first.message} {advice}")]
+    if is_last_bits:
+        return [
+            Finding("rounding", f"A change in the last bits of x explains all errors. {advice}")
+        ]
+    return [Finding("unexplained", f"The errors are small, and their cause is unknown. {advice}")]
 
 
 def _with_example(
@@ -239,8 +320,8 @@ def _with_example(
     first = int(wrong.argmax())
     index = tuple(map(int, np.unravel_index(first, call.grid)))
     detail = (
-        f"{np.count_nonzero(wrong)} of {wrong.size} {what} are wrong; that of block {index} is "
-        f"{given[first]:.9g}, and should be {legal.exact[first]:.9g}."
+        f"{np.count_nonzero(wrong)} of {wrong.size} {what} are wrong. The first is block {index}: "
+        f"expected {legal.exact[first]:.9g}, got {given[first]:.9g}."
     )
     return dataclasses.replace(cause, message=f"{cause.message} {detail}")
 
@@ -268,9 +349,9 @@ def _judge_codes(call: QuantizerCall, rule: CodeRule) -> tuple[np.ndarray, int, 
             place, nearest = (np.searchsorted(points, x) for x in (values, values.clip(low, high)))
             ulps = np.where(np.isfinite(values), np.abs(place - nearest), np.inf)
         for i in size.worst_candidates(ulps, errors).tolist():
-            numbers = values[i], low[i], high[i], 0 if ulps is None else ulps[i]
+            fields = values[i], low[i], high[i], 0 if ulps is None else ulps[i]
             index = divmod(positions.start + i, call.shape[-1])
-            size.keep(Element(index, *map(float, numbers)), float(errors[i]))
+            size.keep(Element(index, *map(float, fields)), float(errors[i]))
     return is_wrong, undecided, wide_count, size
 
 
@@ -289,7 +370,7 @@ def _code_findings(
         against_own = np.flatnonzero(_judge_codes(call, device_rule)[0])
         if cause := code_cause(call, device_rule, against_own):
             return [_with_place(cause, call, against_own)]
-    unexplained = "No other rounding, limit, width, order or format gives these codes."
+    unexplained = "No known fault gives these codes."
     cause = code_cause(call, rule, wrong) or Finding("unexplained", unexplained)
     return [_with_place(cause, call, wrong)]
 
