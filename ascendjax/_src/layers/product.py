@@ -16,7 +16,7 @@ expert and a size, in row order. Rows of different groups never share a scale al
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,17 +28,18 @@ from ascendjax._src.errors import one_of, renaming
 from ascendjax._src.gradients import refuse_forward_mode, straight_through
 from ascendjax._src.kernels import grouped
 from ascendjax._src.kernels.floats import float_dot
+from ascendjax._src.layers.fused import Fused, FusedPlan, plan_fused
 from ascendjax._src.layers.recipe import Recipe, as_recipe
-from ascendjax._src.layers.storage import MaybeQuantized, plan_product
+from ascendjax._src.layers.storage import MaybeQuantized
 from ascendjax._src.ops import reduce
 from ascendjax._src.ops.admission import Violation, refusal
 from ascendjax._src.ops.call import Inputs, Keywords
-from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, REDUCE_SCATTER, Operator
-from ascendjax._src.ops.plan import Plan
+from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, QUANT_MATMUL, Operator
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import all_reduce_sum, reduce_scatter_sum
 from ascendjax._src.ops.run import run_rank
 from ascendjax._src.quantization.array import QuantizedArray, StaticScale, split_k
+from ascendjax._src.quantization.chip_support import quantizing_chip
 from ascendjax._src.quantization.quantize import quantize_checked, round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
@@ -46,7 +47,11 @@ from ascendjax._src.targets.chips import check_comm_mode_type, get_target
 
 Pair = tuple[jax.Array, jax.Array]
 Key = jax.Array | None
+Tree = TypeVar("Tree")
 
+MAX_RANKS = 64
+# This is psum_scatter's order on CPU devices. Under vmap it has another.
+_SIMULATED_SUM = RankSum("ascending", from_zero=True)
 _SIMULATED_AXIS = "ascendjax_simulated_rank"
 _NO_FORWARD_MODE = (
     "Recipe.grad quantizes the backward products, so it has no forward mode (jvp, jacfwd). "
@@ -63,6 +68,7 @@ class Layer(NamedTuple):
         operator: the operator that computes the value.
         axis_name: the mapped axis of its ranks, if it has any.
         simulated_ranks: the number of ranks that share k, if the layer simulates them with vmap.
+            With an operator that has no ranks, an AllReduce follows it.
     """
 
     recipe: Recipe
@@ -112,6 +118,7 @@ def product(
     key: jax.Array | None = None,
     x_static: StaticScale | None = None,
     w_static: StaticScale | None = None,
+    fused: Fused | None = None,
 ) -> jax.Array:
     """Computes `(m, k) @ (k, n)`, rounded to `output_dtype`.
 
@@ -123,17 +130,20 @@ def product(
     x_key, w_key, *backward_keys = noise_keys(layer, key)
     if layer.operator.moves_rows and layer.target and reduce.axis_size(layer.axis_name) == 1:
         layer = layer._replace(operator=QUANT_MATMUL)  # Nothing is sent, so any chip takes it.
-    left = quantize_operand("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+    left = quantize_x(layer, x, x_key, x_static)
     right = quantize_operand("w", w, recipe.w, -2, w_key, w_static, recipe.zero_saturated)
-    plan, inputs = _plan(layer, left, right, output_dtype)
+    plan, inputs, unfused_bias = _plan(layer, left, right, fused, output_dtype)
     if layer.operator.gathers and not plan.gathers_x1_scale:
         x_static = StaticScale(_largest_scale_of_ranks(layer, inputs, x_static))
-        left = quantize_operand("x", x, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
-        plan, inputs = _plan(layer, left, right, output_dtype)
+        left = quantize_x(layer, x, x_key, x_static)
+        plan, inputs, unfused_bias = _plan(layer, left, right, fused, output_dtype)
     if layer.simulated_ranks and plan.rank_sum.order is None:
-        # This is psum_scatter's order on CPU devices. Under vmap it has another.
-        plan = plan._replace(rank_sum=RankSum("ascending", from_zero=True))
+        plan = plan._replace(rank_sum=_SIMULATED_SUM)
     value = exact.widen(run_rank(plan, inputs, layer.axis_name))
+    if unfused_bias is not None:
+        bias = exact.widen(exact.opaque(unfused_bias))
+        bias = lax.psum(bias, layer.axis_name) if layer.operator.sums_ranks else bias
+        value = exact.round_to(exact.add(value, bias[None, :]), output_dtype)
     return straight_through(value, _dense_product(layer, left, right, backward_keys))
 
 
@@ -144,20 +154,46 @@ def product_on_simulated_ranks(
     output_dtype: np.dtype,
     key: jax.Array | None,
     x_static: StaticScale | None,
+    fused: Fused | None = None,
 ) -> jax.Array:
-    """Like `product`, but splits k over simulated ranks, and joins their rows of the result."""
+    """Like `product`, but splits k over simulated ranks, and returns the whole result."""
     ranks, rows = layer.simulated_ranks, len(x)
     assert ranks is not None
-    on_each_rank = layer._replace(operator=REDUCE_SCATTER, axis_name=_SIMULATED_AXIS)
+    operator, whole = layer.operator, fused or Fused()
+    if layer.target is None and whole.quant_bias is not None and not operator.takes_int32:
+        operator = ALL_REDUCE  # Without a chip it gives the same sum, and it takes this bias.
+    on_each_rank = layer._replace(operator=operator, axis_name=_SIMULATED_AXIS)
 
     def rank(x: jax.Array, w: jax.Array | QuantizedArray) -> jax.Array:
-        return product(on_each_rank, x, w, output_dtype, key, x_static)
+        biases = whole.bias, whole.quant_bias
+        bias, quant_bias = on_first_rank(lax.axis_index(_SIMULATED_AXIS), biases)
+        own = whole._replace(bias=bias, quant_bias=quant_bias)
+        y = product(on_each_rank, x, w, output_dtype, key, x_static, fused=own)
+        if operator.sums_ranks:
+            return y
+        total = all_reduce_sum(y, output_dtype, _SIMULATED_SUM, _SIMULATED_AXIS)
+        return straight_through(exact.widen(total), lax.psum(y, _SIMULATED_AXIS))
 
-    padded = jnp.pad(x, ((0, -rows % ranks), (0, 0)))
+    padded = jnp.pad(x, ((0, -rows % ranks), (0, 0))) if operator.scatters else x
     shares = jax.vmap(rank, axis_name=_SIMULATED_AXIS)(
-        split_k(padded, ranks), split_k(w, ranks, axis=0)
+        split_k(padded, ranks),
+        split_k(w, ranks, axis=w.axis if isinstance(w, QuantizedArray) else 0),
     )
-    return shares.reshape(len(padded), shares.shape[-1])[:rows]
+    return shares.reshape(len(padded), shares.shape[-1])[:rows] if operator.scatters else shares[0]
+
+
+def on_first_rank(rank: jax.Array, arrays: Tree) -> Tree:
+    """Returns `arrays` on rank 0 and zeros on the others, so that a sum counts them once."""
+    return jax.tree.map(lambda x: jnp.where(rank == 0, x, 0), arrays)
+
+
+def quantize_x(layer: Layer, x: jax.Array, key: Key, static: StaticScale | None) -> LayerOperand:
+    """Quantizes the activations, with the target's own quantizer where it has one."""
+    quantizer, chip = layer.recipe.x, None
+    # A chip leaves a dynamic zero point unrounded, and an int32 bias cannot cancel that.
+    if quantizer is not None and quantizer.symmetric and static is None:
+        chip = quantizing_chip(quantizer, layer.target)
+    return quantize_operand("x", x, quantizer, -1, key, static, layer.recipe.zero_saturated, chip)
 
 
 def quantize_operand(
@@ -168,6 +204,7 @@ def quantize_operand(
     key: jax.Array | None,
     static: StaticScale | None,
     zero_saturated: bool,
+    chip: str | None = None,
 ) -> LayerOperand:
     """Quantizes the argument `name` along `axis`, unless it is quantized already."""
     if isinstance(x, QuantizedArray):
@@ -176,7 +213,7 @@ def quantize_operand(
     if quantizer is None:
         return LayerOperand(lax.stop_gradient(x), exact.widen(x), x)
     with renaming(scale=f"{name}_scale", zero_point=f"{name}_zero_point"):
-        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated)
+        stored, values = round_trip(x, quantizer, axis, key, static, zero_saturated, chip)
     return LayerOperand(stored, values, x)
 
 
@@ -190,7 +227,7 @@ def noise_keys(layer: Layer, key: jax.Array | None) -> list[jax.Array | None]:
     quantizers = (layer.recipe.x, layer.recipe.w, layer.recipe.grad)
     if key is None or not any(q and q.rounding == "stochastic" for q in quantizers):
         return [None] * 6
-    if layer.operator.has_ranks:
+    if layer.operator.has_ranks or layer.simulated_ranks:
         key = jax.random.fold_in(key, lax.axis_index(layer.axis_name))
     return list(jax.random.split(key, 6))
 
@@ -219,11 +256,11 @@ def _largest_scale_of_ranks(
 
 
 def _plan(
-    layer: Layer, x: LayerOperand, w: LayerOperand, output_dtype: np.dtype
-) -> tuple[Plan, Inputs[jax.Array]]:
+    layer: Layer, x: LayerOperand, w: LayerOperand, fused: Fused | None, output_dtype: np.dtype
+) -> FusedPlan:
     ranks = reduce.axis_size(layer.axis_name) if layer.operator.has_ranks else None
     options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
-    return plan_product(layer.operator, x.stored, w.stored, output_dtype, ranks, options)
+    return plan_fused(layer.operator, x.stored, w.stored, fused, output_dtype, ranks, options)
 
 
 def _dense_product(

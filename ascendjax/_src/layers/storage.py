@@ -119,9 +119,12 @@ def _zero_point_as_bias_with_narrow_scale(product: _Product) -> _Candidate:
     candidate = _zero_point_as_bias(product)
     scale = candidate.keywords["x2_scale"]
     assert isinstance(scale, jax.Array)
-    if product.output_dtype == jnp.bfloat16:
-        return _with_keywords(candidate, x2_scale=scale.astype(jnp.bfloat16))
-    return _with_keywords(candidate, x2_scale=exact.to_bits(scale))
+    return _with_keywords(candidate, x2_scale=narrow_scale(scale, product.output_dtype))
+
+
+def narrow_scale(scale: jax.Array, output_dtype: np.dtype) -> jax.Array:
+    """Converts a static float32 scale to bfloat16 for that output, and otherwise to words."""
+    return scale.astype(jnp.bfloat16) if output_dtype == jnp.bfloat16 else exact.to_bits(scale)
 
 
 def _no_conversion(product: _Product) -> _Candidate | None:
@@ -263,18 +266,27 @@ def _can_fold(x: MaybeQuantized, w: MaybeQuantized) -> bool:
 def _fold_zero_point(operator: Operator, x: QuantizedArray, w: QuantizedArray) -> _Candidate:
     """Returns a static W8A8 call as checkpoints store it: a scale and int32 bias per column."""
     assert x.zero_point is not None
-    zero_point = x.zero_point.reshape(())
+    scale, bias = folded_zero_point(w, x.scale.reshape(()), x.zero_point.reshape(()))
+    return _with_keywords(
+        _with_explicit_scales(operator, x.codes, w, scale.dtype), x2_scale=scale, bias=bias
+    )
+
+
+def folded_zero_point(
+    w: QuantizedArray, x_scale: jax.Array, zero_point: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns each column's scale and int32 bias. x has one scale, or one for each of a stack."""
+    x_scale, zero_point = x_scale[..., None], zero_point[..., None]
     sums = w.codes.view(jnp.int8).sum(axis=w.axis, dtype=jnp.int32)
     whole = jnp.rint(zero_point)
     fraction = jnp.rint((zero_point - whole) * sums.astype(jnp.float32))
     bias = -(whole.astype(jnp.int32) * sums + fraction.astype(jnp.int32))
-    scale = exact.pin(_broadcast_scales(w).scale.squeeze(w.axis) * x.scale.reshape(()))
+    scale = exact.pin(_broadcast_scales(w).scale.squeeze(w.axis) * x_scale)
     # The result is NaN if the zero point is NaN, or so large that the int32 sum could overflow.
-    largest_sum = jnp.abs(zero_point) * jnp.abs(sums.astype(jnp.float32)) + 128.0**2 * x.k
-    scale = jnp.where(largest_sum < 2.0**31, scale, exact.NAN)
-    return _with_keywords(
-        _with_explicit_scales(operator, x.codes, w, scale.dtype), x2_scale=scale, bias=bias
+    largest_sum = (
+        jnp.abs(zero_point) * jnp.abs(sums.astype(jnp.float32)) + 128.0**2 * w.shape[w.axis]
     )
+    return jnp.where(largest_sum < 2.0**31, scale, exact.NAN), bias
 
 
 def _fold_zero_point_without_underflow(

@@ -10,15 +10,17 @@ import difflib
 import enum
 import fnmatch
 import math
+import typing
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from ascendjax._src.errors import AscendError, static_int
+from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.host_arrays import FLOAT_DTYPES
+from ascendjax._src.layers.product import MAX_RANKS
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.model import tracing
 from ascendjax._src.model.origins import Origin, Role, computed_from, join, result_of
@@ -26,7 +28,8 @@ from ascendjax._src.model.tracing import Body, Position, TracedModel, is_matrix,
 
 _CONSTANT_PATH = "<constant>"  # The path of a product of an activation by a constant matrix.
 _CATCH_ALL = "*"
-_MAX_RANKS = 64
+
+RowParallelOperator = typing.Literal["matmul_reduce_scatter", "matmul_all_reduce", "matmul"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +38,15 @@ class RowParallel:
 
     The numbers are those of `row_parallel_linear` on that many devices: each rank quantizes its
     own shard of k, and the partials are rounded and summed as the target does it. The model is not
-    resharded, and any number of devices will do. Zero rows are added until the ranks can share m.
+    resharded, and any number of devices will do.
 
     Attributes:
-        recipe: a Recipe, or a preset's name.
+        recipe: a Recipe, or a preset's name. None takes the weight as it is: a QuantizedLinear
+            with its own recipe, or floats unquantized.
         ranks: from 1 to 64. They must divide k.
+        operator: "matmul_reduce_scatter", for which zero rows are added until the ranks can share
+            m; "matmul_all_reduce"; or "matmul", the one-card operator followed by an AllReduce,
+            which is assumed to add in float32, in ascending order.
 
     Examples:
         >>> x, w = jnp.array([[127.0, 0.4]]), jnp.ones((2, 1))
@@ -49,12 +56,14 @@ class RowParallel:
         127.4
     """
 
-    recipe: Recipe | str
+    recipe: Recipe | str | None
     ranks: int
+    operator: RowParallelOperator = "matmul_reduce_scatter"
 
     def __post_init__(self) -> None:
-        as_recipe(self.recipe)
-        object.__setattr__(self, "ranks", static_int("ranks", self.ranks, 1, _MAX_RANKS))
+        recipe_of(self)
+        check_choice("operator", self.operator, get_args(RowParallelOperator))
+        object.__setattr__(self, "ranks", static_int("ranks", self.ranks, 1, MAX_RANKS))
 
 
 Rule = Recipe | str | RowParallel
@@ -167,16 +176,16 @@ def read_rules(rules: Rules) -> RuleTable:
         if not isinstance(pattern, str):
             raise AscendError(f'rules has the key {pattern!r}; use a pattern such as "*mlp*".')
         try:
-            if rule is not None:
-                recipe_of(rule)
+            recipe_of(rule)
         except AscendError as error:
             raise AscendError(f"In the rule for {pattern!r}: {error}") from None
     return table
 
 
-def recipe_of(rule: Rule) -> Recipe:
-    """Returns the Recipe that a rule uses."""
-    return as_recipe(rule.recipe if isinstance(rule, RowParallel) else rule)
+def recipe_of(rule: Rule | None) -> Recipe | None:
+    """Returns the Recipe that a rule states, if any."""
+    recipe = rule.recipe if isinstance(rule, RowParallel) else rule
+    return None if recipe is None else as_recipe(recipe)
 
 
 def decide(rules: RuleTable, traced: TracedModel) -> tuple[dict[Position, Decision], set[str]]:

@@ -34,6 +34,7 @@ from ascendjax._src.model.products import (
 )
 from ascendjax._src.model.rewrite import Context, Measurements, Values, rewrite
 from ascendjax._src.model.tracing import Position, TracedModel, check_model, trace_with_key
+from ascendjax._src.ops.operators import get_operator
 from ascendjax._src.quantization.array import StaticScale, read_zero_point
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
@@ -153,8 +154,10 @@ def noise_key(key: object) -> jax.Array | None:
 
 def layer_for(rule: Rule, target: str | None, comm_mode: str | None) -> Layer:
     """Returns the layer options for a product with this rule."""
-    layer = make_layer(recipe_of(rule), target, comm_mode)
-    return layer._replace(simulated_ranks=rule.ranks if isinstance(rule, RowParallel) else None)
+    layer = make_layer(recipe_of(rule) or Recipe(None, None), target, comm_mode)
+    if not isinstance(rule, RowParallel):
+        return layer
+    return layer._replace(simulated_ranks=rule.ranks, operator=get_operator(rule.operator))
 
 
 def multiply(
