@@ -15,6 +15,7 @@ from ._src.layers.dot_general import einsum_with as einsum_with
 from ._src.layers.linear import column_parallel_linear as column_parallel_linear
 from ._src.layers.linear import linear as linear
 from ._src.layers.linear import row_parallel_linear as row_parallel_linear
+from ._src.layers.quantized_linear import QuantizedLinear as QuantizedLinear
 from ._src.layers.ragged_dot import ragged_dot_with as ragged_dot_with
 from ._src.layers.recipe import Recipe as Recipe
 from ._src.metrics.compare import Comparison as Comparison
