@@ -109,6 +109,20 @@ def test_a_wrong_activation_gets_no_cause():
     assert {finding.kind for finding in report.findings} == {"unexplained"}
 
 
+@pytest.mark.parametrize(("kernel", "quantizer"), [(Kernel(), INT8), (MX, MX4), (OFFSET, AFFINE)])
+@pytest.mark.parametrize("noise", [2e-3, 1e-2, 5e-2])
+def test_noise_gets_no_cause(kernel, quantizer, noise, rng):
+    actual = kernel(SWIGLU * rng.uniform(1 - noise, 1 + noise, SWIGLU.shape), quantizer)
+    for x_rtol in (0, noise / 2.5):
+        report = aj.verify_quantized(actual, SWIGLU, target="950", x_rtol=x_rtol)
+        assert {finding.kind for finding in report.findings} == {"unexplained"}, str(report)
+
+
+def test_stochastic_rounding_is_named(rng):
+    kernel = Kernel(round=lambda q, _: np.floor(q + rng.random(q.shape)).clip(-128, 127))
+    assert "stochastic rounding" in check("float32", kernel, INT8).findings[0].message
+
+
 def test_x_rtol_allows_no_more_than_it_says():
     for error, verdict in (
         (0.9e-4, "pass"),

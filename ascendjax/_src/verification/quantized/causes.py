@@ -24,6 +24,7 @@ from ascendjax._src.verification.quantized.legal import (
     all_follow_rule,
     block_ranges,
     broadcast_blocks,
+    is_biased,
     legal_codes,
     legal_scales,
     matrix_shape,
@@ -54,6 +55,7 @@ _ROUNDINGS = {
 }
 # With fewer wrong codes than this, a loose cause such as one constant can match by chance.
 _MIN_CODES = 8
+_MIN_STOCHASTIC_CODES = 100
 
 
 def scale_cause(
@@ -96,7 +98,9 @@ def zero_point_cause(call: QuantizerCall, legal: LegalRange, ranges: Ranges) -> 
     }
     slack = 1e-3 + (legal.high - legal.low)[is_meaningful] * (call.x_rtol > 0)
     for text, guess in guesses.items():
-        if (np.abs(given - guess) <= slack).all():
+        # A guess that is close to the right values would fit any small error.
+        is_distinct = (np.abs(guess - right) > 4 * slack).any()
+        if (np.abs(given - guess) <= (slack if is_distinct else 1e-3)).all():
             return Finding("zero_point", f"The zero points {text}.")
     return Finding("unexplained", "No known fault gives these zero points.")
 
@@ -483,16 +487,29 @@ def _imprecise_quotients(
     """Checks for a 16-bit quotient, or for stochastic rounding."""
     if len(wrong) < _MIN_CODES:
         return
-    for dtype in (np.float16, ml_dtypes.bfloat16):
-        tolerance = call.x_rtol + 1.5 * float(ml_dtypes.finfo(dtype).eps)
-        if all_follow_rule(call, rule._replace(tolerance=tolerance), wrong):
-            yield Finding(
-                "rounding",
-                f"The codes differ as if x / scale had only the precision of {np.dtype(dtype).name}"
-                ". Check that the kernel divides in float32, and rounds once.",
-            )
-    if all_follow_rule(call, rule._replace(rounding="stochastic"), wrong):
+    scale = rule.scales[0].astype(np.float32)[call.block_of]
+    unscaled = rule._replace(scales=(np.ones_like(call.scale),))
+    for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):
+        for quotient in _narrow_quotients(call.x, scale, dtype):
+            if all_follow_rule(dataclasses.replace(call, x=quotient), unscaled, wrong):
+                text = f"x / scale is computed in {dtype.name}. Divide in float32, and round once."
+                yield Finding("rounding", text)
+    # Small errors in x also give neighbouring codes, but only near ties, which counts as a bias.
+    stochastic = rule._replace(rounding="stochastic")
+    is_frequent = len(wrong) >= max(_MIN_STOCHASTIC_CODES, np.count_nonzero(call.x) / 5)
+    if is_frequent and all_follow_rule(call, stochastic, wrong) and not is_biased(call, stochastic):
         yield _rounding_finding("stochastic", rule)
+
+
+def _narrow_quotients(x: np.ndarray, scale: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Yields `x / scale` in `dtype`, by division and by a reciprocal, with each input rounded."""
+
+    def narrow(value: np.ndarray) -> np.ndarray:
+        return value.astype(dtype).astype(np.float32)
+
+    for operation, factor in ((np.divide, scale), (np.multiply, 1 / scale)):
+        for pair in itertools.product((x, narrow(x)), (factor, narrow(factor))):
+            yield narrow(operation(*pair))
 
 
 def _other_layouts_and_formats(
