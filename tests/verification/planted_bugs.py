@@ -286,20 +286,20 @@ BUGS = {
         EXPERTS,
         inputs(x1=pick(lambda i: np.r_[:20, 16:47, 48:61], 1)),
         "operand_layout",
-        "4 rows too early for expert 2 and 3 rows too early for expert 3",
+        "at rows 16 to 46 in place of rows 20 to 50 for expert 2 and at rows 48 to 60 in place",
     ),
     "scales 24 columns off on one rank": (
         INT8,
         inputs(x2_scale=put(2, roll(-24, 2))),
         "line_factor",
-        "24 columns too late",
+        "at columns 24 to 95 in place of columns 0 to 71",
         2,
     ),
     "group scales 5 columns off": (
         WEIGHTS,
         inputs(x2_scale=roll(5, 2)),
         "scale_layout",
-        "5 columns too early",
+        "at columns 0 to 90 in place of columns 5 to 95",
     ),
     "a tile of the last expert's weights": (
         EXPERTS,
@@ -308,12 +308,12 @@ BUGS = {
         "k indices 0 to 63",
     ),
     "scale on the running sum": (BLOCK, scale_on_the_running_sum, "scale_layout", "running sum"),
-    "groups of 32 for 64": (WEIGHTS, narrow_groups, "scale_layout", "span 32 indices of k, not 64"),
+    "groups of 32 for 64": (WEIGHTS, narrow_groups, "scale_layout", "along k is 32, not 64"),
     "half of k is not scaled": (
         ONE_INT8,
         unscaled_head,
         "line_factor",
-        "left out, for k indices 0 to 127",
+        "not applied, for k indices 0 to 127",
     ),
     "token scale along the columns": (
         ONE_INT8,
@@ -334,7 +334,7 @@ BUGS = {
         ONE,
         inputs(x1=put(_[..., -1], lambda x: 8 * x)),
         "k_element",
-        "counts 8.0 times",
+        "counted 8.0 times",
     ),
     "product of scales in float16": (
         INT8,
@@ -342,14 +342,14 @@ BUGS = {
         "rounding",
         "x1_scale * x2_scale is rounded to float16",
     ),
-    "stochastic rounding": (ONE, stochastic, "rounding", "no pattern"),
+    "stochastic rounding": (ONE, stochastic, "unexplained", "no pattern"),
     "never ran": (PLAIN, result(np.zeros_like), "unwritten", "Check that the kernel ran"),
     "a poisoned buffer": (ONE, result(lambda y: 0 * y + 7), "unwritten", "the value 7"),
     "one core's stripes": (
         PLAIN,
         result(stripes),
         "unwritten",
-        "rows 4 to 7 and the same every 16",
+        "rows 4 to 7 of ranks 0 to 3",
     ),
     "one core's tiles": (ONE, result(diagonal_tiles), "unwritten", "NaN"),
     "an expert skipped": (EXPERTS, result(put(_[51:], 0)), "region", "expert 3"),
@@ -357,7 +357,7 @@ BUGS = {
         INT8,
         inputs(x2_scale=np.ones_like),
         "line_factor",
-        "x2_scale is left out",
+        "x2_scale is not applied",
     ),
     "channel 0's scale for all": (
         INT8,
@@ -390,7 +390,7 @@ BUGS = {
         ONE_INT8,
         inputs(x2_scale=put(_[..., 64:], 1)),
         "line_factor",
-        "left out in output columns 64 to 95",
+        "not applied, only in output columns 64 to 95",
     ),
     "block scales one late": (
         BLOCK,
@@ -405,7 +405,7 @@ BUGS = {
         "192 to 255",
         1,
     ),
-    "one of each MX pair": (MX, inputs(x2_scale=first(3)), "scale_layout", "each run of 2"),
+    "one of each MX pair": (MX, inputs(x2_scale=first(3)), "scale_layout", "each group of 2"),
     "group scales shuffled": (WEIGHTS, inputs(x2_scale=shuffled(2)), "scale_layout", "x2_scale"),
     "first group's scale for all": (
         WEIGHTS,
@@ -452,7 +452,7 @@ BUGS = {
         "operand_rank",
         "no reduction",
     ),
-    "a ring one step short": (PLAIN, short_ring, "operand_rank", "nothing of rank d + 1"),
+    "a ring one step short": (PLAIN, short_ring, "operand_rank", "lacks rank d + 1"),
     "two ranks dropped": (INT8, partials(put(_[2:], 0)), "rank_factor", "ranks 2 to 3 are missing"),
     "next expert's weights": (
         EXPERTS,
@@ -485,7 +485,7 @@ BUGS = {
         "rank 0's bias is added once, after the sum",
         0,
     ),
-    "bias for each tile of k": (ONE, inputs(bias=lambda b: 4 * b), "bias", "counts 4 times"),
+    "bias for each tile of k": (ONE, inputs(bias=lambda b: 4 * b), "bias", "counted 4 times"),
     "bias without its tile's offset": (
         ONE,
         inputs(bias=pick(lambda j: j % 32, 1)),
@@ -583,7 +583,12 @@ BUGS = {
         "rounding",
         "rounded to bfloat16",
     ),
-    "a 16-bit accumulator": (PLAIN, narrow_accumulator, "rounding", "after each 32 indices"),
+    "a 16-bit accumulator": (
+        PLAIN,
+        narrow_accumulator,
+        "rounding",
+        "after each tile of 32 k indices",
+    ),
     "dequantized first": (
         BLOCK,
         lambda c: c.run(np.matmul(*map(c.cast, c.factors()))),
@@ -606,18 +611,18 @@ BUGS = {
     ),
     "SiLU": (EXPERTS, lambda c: c.exact()[0] / (1 + np.exp(-c.exact()[0])), "elementwise", "SiLU"),
     "a clamp": (INT8, result(lambda y: y.clip(-20, 20)), "elementwise", "[-20, 20]"),
-    "some other function": (ONE, result(np.cbrt), "elementwise", "a function f"),
+    "some other function": (ONE, result(np.cbrt), "unexplained", "a function f"),
     "only the last tile of k": (
         ONE,
         inputs(x1=put(_[..., :192], 0)),
         "k_block_factor",
-        "columns 0 to 191",
+        "indices 0 to 191",
     ),
     "an odd range of k": (
         INT8,
         inputs(x1=put(_[1, :, 37:101], 0)),
         "k_block_factor",
-        "columns 37 to 100",
+        "indices 37 to 100",
         1,
     ),
     "every other tile of k": (
@@ -636,7 +641,7 @@ BUGS = {
         ONE,
         inputs(x1=put(_[..., 64:128], roll(64, 2)), x2=put(_[:, 64:128], roll(64, 1))),
         "k_block_factor",
-        "count 2 times",
+        "counted 2 times",
     ),
     "a tile added twice": (
         PLAIN,
@@ -655,7 +660,7 @@ BUGS = {
         RESIDUAL,
         only_in(_[M : 2 * M], DROPPED),
         "rank_factor",
-        "held by rank 1",
+        "rows 0 to 63 of rank 1",
         2,
     ),
 }

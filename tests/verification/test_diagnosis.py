@@ -36,8 +36,8 @@ def test_a_doubled_block_scale(rng):
     gains[2, 5] = 2
     (finding,) = aj.verify(replace(DEVICE, gains=gains).run(job), **keywords(job)).findings
     assert finding.message == (
-        "rank 2, k-block 5 (columns 640 to 767) counts 2.0 times; "
-        "with that, all elements verify. Check that block's scale."
+        "rank 2, k-block 5 (indices 640 to 767) is counted 2.0 times; "
+        "this explains all elements. Check that block's scale."
     )
     assert 1.999 < finding.factor_range[0] <= finding.factor <= finding.factor_range[1] < 2.001
 
@@ -98,7 +98,7 @@ def test_the_number_of_ties_is_limited_and_the_report_says_so():
     x1, x2 = np.ones((2, 2, 200), np.float32), np.ones((2, 200, 2), np.float32)
     report = aj.verify(np.full((2, 2), 399, np.float32), x1, x2, target=None)
     assert (report.findings[0].kind, report.more_ties) == ("k_element", True)
-    assert "More causes may tie" in str(report)
+    assert "Other causes may fit" in str(report)
 
 
 @pytest.mark.parametrize(("value", "kind"), [(0, "unwritten"), (32768 - 128, "k_block_factor")])
@@ -122,7 +122,7 @@ def test_a_suspect_output_is_diagnosed(rng):
     output = Device("tiled", "rotated_own_first", True).run(job)
     report = aj.verify(output, **keywords(job))
     assert (report.verdict, kinds(report)) == ("suspect", ["arithmetic"])
-    assert "legal with 950 (ai_cpu)" in report.findings[0].message
+    assert "correct for 950 (ai_cpu)" in report.findings[0].message
     report = aj.verify(Device("tiled", "random_tree", True).run(job), **keywords(job))
     assert (report.verdict, kinds(report)) == ("suspect", ["unexplained"])
     assert "unusual order" in report.findings[0].message

@@ -99,7 +99,7 @@ def test_a_second_small_fault_does_not_hide_the_first(name, second_fault):
     main, rest = (x for x in report.findings if not x.tie)
     assert (main.kind, words in main.message) == (kind, True), str(report)
     assert [rest.kind, rest.rows, rest.columns] == ["region", *place]
-    assert "all other elements verify" not in rest.message
+    assert "all other elements pass" not in rest.message
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_noise_gets_no_cause(rng, name, size):
 def test_a_rank_with_unknown_inputs_is_named(rng):
     output = PLAIN.but(x1=put(1, rng.uniform(-2, 2, (M, K)).astype(BF16))).run()
     (finding,) = PLAIN.verify(output).findings
-    assert (finding.kind, "all ranks but rank 1" in finding.message) == ("unexplained", True)
+    assert (finding.kind, "all ranks except rank 1" in finding.message) == ("unexplained", True)
 
 
 def test_advice_mentions_scales_only_if_the_call_has_some():

@@ -311,7 +311,7 @@ def test_the_report_and_the_assertion():
     with pytest.raises(AssertionError, match="suspect: of 4 elements, 0 fail and 1 are suspect"):
         aj.assert_verifies(unusual, x1, x2, target="950")
     assert aj.assert_verifies(unusual, x1, x2, target="950", allow_suspect=True).suspect == 1
-    with pytest.raises(AssertionError, match="NaN in row 2, column 0"):
+    with pytest.raises(AssertionError, match="NaN in row 0 of rank 2, column 0"):
         aj.assert_verifies(wrong, x1, x2, target="950", allow_suspect=True)
     report = aj.verify(wrong, x1, x2, target="950")
     assert (report.status_map.dtype, report.status_map.ravel().tolist()) == (np.uint8, [0, 0, 2, 0])

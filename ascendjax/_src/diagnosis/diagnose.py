@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.diagnosis.call_data import CallData, index_range, single_holder
-from ascendjax._src.diagnosis.evidence import Evidence, Family, spread_sample
+from ascendjax._src.diagnosis.evidence import Evidence, Family, marked_grid, spread_sample
 from ascendjax._src.diagnosis.faults import (
     added_terms,
     miscounted,
@@ -26,13 +26,13 @@ from ascendjax._src.diagnosis.faults import (
 )
 from ascendjax._src.diagnosis.faults.moved import row_cause
 from ascendjax._src.diagnosis.screening import unrounded_partials
-from ascendjax._src.diagnosis.search import MIN_ELEMENTS, Budget, Explanation, Search
+from ascendjax._src.diagnosis.search import MIN_ELEMENTS, Budget, Claim, Explanation, Search
 from ascendjax._src.diagnosis.unexplained import looks_unwritten, remaining_findings
 from ascendjax._src.diagnosis.wording import (
     format_count,
-    format_holders,
     format_indices,
     format_range,
+    format_rows,
 )
 from ascendjax._src.verification.intervals import finite_part
 from ascendjax._src.verification.judge import FAIL
@@ -62,12 +62,8 @@ _FAMILIES: tuple[Family, ...] = (
     rounding.wrong_roundings,
     rounding.narrow_accumulators,
 )
-# These families find the kind of a fault, but not its exact rule.
-_FALLBACKS: tuple[Family, ...] = (
-    added_terms.row_or_column_errors,
-    output.any_function,
-    rounding.any_rounding,
-)
+# This family finds the kind of a fault, but not its exact rule.
+_FALLBACKS: tuple[Family, ...] = (added_terms.row_or_column_errors,)
 # With uniform inputs, or only a few suspect elements, the other families could fit by chance.
 _FAMILIES_IF_INCONCLUSIVE = (
     rounding.other_arithmetic,
@@ -135,7 +131,7 @@ def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
         ]
         if found[0].grid is not evidence.whole:  # The rest of the output was not checked.
             return tuple(findings), budget.exceeded
-        evidence = evidence.without(found[0].claim.explained_mask)
+        evidence = evidence.without(_accounted_for(evidence, found[0].claim))
         if budget.full_checks <= 0 or attempt == _MAX_CAUSES - 1:
             break
         if np.count_nonzero(evidence.wrong) < MIN_ELEMENTS or evidence.all_wrong_are_blank:
@@ -153,6 +149,23 @@ def _best_causes(evidence: Evidence, budget: Budget) -> list[Explanation]:
     return Search(evidence, budget).best(_FAMILIES, _FALLBACKS)
 
 
+def _accounted_for(evidence: Evidence, claim: Claim) -> np.ndarray:
+    """Marks the elements that need no further finding.
+
+    A cause that fits only with extra roundings misses a few elements by chance. Those are no sign
+    of a second fault, unless they are blank, fill a tile, or have much larger errors than the rest.
+    """
+    if not claim.is_loose:
+        return claim.explained_mask
+    explained = claim.explained_mask & evidence.must_explain
+    errors = np.abs(evidence.floats - evidence.golden)
+    missed = evidence.must_explain & ~explained & (errors <= 2 * errors[explained].max())
+    missed &= explained.any(axis=0) & explained.any(axis=1, keepdims=True)
+    count = np.count_nonzero(missed)
+    is_tile = count >= MIN_ELEMENTS and 2 * count > marked_grid(missed).of(missed).size
+    return claim.explained_mask if is_tile else claim.explained_mask | missed
+
+
 def _two_overlapping_faults(
     evidence: Evidence, budget: Budget
 ) -> tuple[Finding, Evidence, list[Explanation]] | None:
@@ -162,21 +175,27 @@ def _two_overlapping_faults(
     for finding, rest in itertools.islice(_first_faults(evidence), 2 if budget.is_small else 1):
         found = Search(rest, budget).best(_FAMILIES, ()) if rest.wrong.any() else []
         if found and found[0].claim.share > 0.99:
-            message = f"{finding.message}. That is one of two faults; the next finding supposes it."
+            message = (
+                f"{finding.message}. This is one of two faults; the next finding is the other."
+            )
             return dataclasses.replace(finding, message=message), rest, found
     return None
 
 
 def _unwritten_findings(evidence: Evidence, budget: Budget) -> tuple[Finding, ...]:
-    """Reports blank tiles. NaN or Inf there may also come from a wrong format or an overflow."""
+    """Reports blank tiles. NaN may also come from a wrong format, and Inf from an overflow."""
     plain = remaining_findings(evidence, is_first=True)
-    families: list[Family] = [rounding.overflow]
-    if np.isnan(evidence.floats).all():
+    is_nan = np.isnan(evidence.floats).all()
+    families: list[Family] = []
+    if is_nan:
         families = [misused.byte_formats]
-    elif evidence.call_data.plan.saturates_at is None:
-        return tuple(plain)
+    elif np.isinf(evidence.floats[evidence.wrong]).all():
+        families = [rounding.overflow, rounding.range_limits]
     found = Search(evidence, budget).best(families, [])
     causes = [_make_finding(evidence, x, tie=x is not found[0]) for x in found]
+    # Test buffers are often filled with NaN before a run, but not with Inf.
+    if found and not is_nan:
+        return tuple(causes)
     return *causes, *(dataclasses.replace(x, tie=bool(found)) for x in plain)
 
 
@@ -189,13 +208,13 @@ def _make_finding(
     columns = grid.columns if claim.columns is None else grid.columns[claim.columns]
     places = []
     if claim.rows is not None:
-        places.append(format_indices("row", rows) + format_holders(call_data, rows))
+        places.append(format_rows(call_data, rows))
     if claim.columns is not None:
         places.append(format_indices("column", columns))
     where = ""
     if places:
         region = "some tiles of output" if claim.is_patchy else "output"
-        where = f" in {region} {', '.join(places)} only"
+        where = f", only in {region} {', '.join(places)}"
     left = np.count_nonzero(grid.of(evidence.wrong) & ~claim.explained_mask)
     which = "all elements"
     if claim.exceptions:
@@ -204,14 +223,14 @@ def _make_finding(
         which += f" of a sample of {len(grid.rows)} rows and {len(grid.columns)} columns"
     elif places and (left > claim.exceptions or not is_first):
         which += " there"
-    leeway = ", give or take a rounding" if claim.is_loose else ""
+    leeway = ", if about three extra roundings are allowed" if claim.is_loose else ""
     rank = cause.rank
     if rank is None and (claim.rows is not None or not call_data.plan.operator.sums_ranks):
         wrong_rows = grid.rows[(grid.of(evidence.wrong) & claim.explained_mask).any(axis=1)]
         rank = single_holder(call_data, evidence.top + wrong_rows)
     return Finding(
         cause.kind,
-        f"{cause.description}{where}; with that, {which} verify{leeway}. {cause.advice}.",
+        f"{cause.description}{where}; this explains {which}{leeway}. {cause.advice}.",
         rank,
         cause.k_block,
         cause.factor,
@@ -234,7 +253,7 @@ def _terms(evidence: Evidence) -> Iterator[_SumTerm]:
             yield _SumTerm("rank_factor", f"rank {rank}", ("x1", *added), rank)
     ends = [(0, x) for x in _TILE_WIDTHS] + [((k - 1) // x * x, k) for x in _TILE_WIDTHS]
     for start, stop in dict.fromkeys(x for x in ends if 0 < x[1] - x[0] < k):
-        description = f"a range of k ({format_range('column', start, stop)})"
+        description = f"a range of k ({format_range('index', start, stop)})"
         yield _SumTerm("k_block_factor", description, ("x1",), k_range=(start, stop))
 
 
@@ -302,7 +321,7 @@ def _miscounted_terms(evidence: Evidence) -> list[tuple[Finding, _SumTerm, float
         error = np.sqrt(((residual - excess * contribution) ** 2).mean() / norm)
         if error < _MAX_COUNT_ERROR and abs(excess - np.rint(excess)) < 0.3 < abs(excess):
             count = 1.0 + round(excess)
-            verb = f"counts {count:g} times" if count else "is missing"
+            verb = f"is counted {count:g} times" if count else "is missing"
             message = f"{term.name} {verb}"
             finding = Finding(term.kind, message, term.rank, factor=count, k_range=term.k_range)
             found.append((excess**2 * norm, (finding, term, count)))

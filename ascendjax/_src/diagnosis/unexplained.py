@@ -1,7 +1,8 @@
 """Findings for the wrong elements that no cause explains: what they hold, and where they are.
 
 Such elements are blank (zero, NaN, Inf or one fill value), or fill a rectangle, or are reported as
-unexplained, with the size of their errors.
+unexplained, with what their errors look like. That is an observation and no cause: a margin or a
+curve that is taken from the errors themselves would fit any output.
 """
 
 from collections.abc import Iterator
@@ -9,15 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascendjax._src.diagnosis.call_data import consecutive_runs, index_range, single_holder
-from ascendjax._src.diagnosis.evidence import Evidence, Grid, marked_grid
+from ascendjax._src.diagnosis.call_data import index_range, single_holder
+from ascendjax._src.diagnosis.evidence import Evidence, FitSample, Grid, marked_grid, spread_sample
 from ascendjax._src.diagnosis.search import MIN_ELEMENTS
-from ascendjax._src.diagnosis.wording import format_holders, format_indices, format_list
+from ascendjax._src.diagnosis.wording import (
+    format_count,
+    format_element,
+    format_indices,
+    format_list,
+    format_rows,
+)
 from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.report import Finding, FindingKind
 
 # Unwritten elements come in runs of at least this length along a row.
 _MIN_RUN = 8
+# The shape of the errors is described only if there are this many points.
+_MIN_POINTS = 256
 
 _TILE_ADVICE = "Check the tile's offsets, and that it is written before it is read"
 
@@ -103,8 +112,7 @@ def _region_finding(
 ) -> Finding:
     """Returns a finding whose message names the grid between the texts `before` and `after`."""
     call_data, rows = evidence.call_data, evidence.top + grid.rows
-    place = f"{format_indices('row', rows)}, {format_indices('column', grid.columns)}"
-    place += format_holders(call_data, rows)
+    place = f"{format_rows(call_data, rows)}, {format_indices('column', grid.columns)}"
     return Finding(
         kind,
         f"{before} {place}{after}.",
@@ -127,21 +135,20 @@ def _bounding_box(grid: Grid) -> Grid:
 def _blank_finding(evidence: Evidence, blanks: _Blanks, is_alone: bool) -> Finding:
     """Reports blank elements. `is_alone` says that no other element is wrong."""
     content, same, wrong, _ = blanks
-    grid, others = marked_grid(wrong), "; all other elements verify" if is_alone else ""
+    grid, others = marked_grid(wrong), "; all other elements pass" if is_alone else ""
     box, has = _bounding_box(grid), f"the output has {content} in"
     if same.all():
         advice = "Check that the kernel ran, that it wrote to this buffer, and that it had finished"
         return _region_finding(evidence, "unwritten", grid, f"{has} every element:", f". {advice}")
     if box.of(same).all() and 2 * box.of(same).size <= same.size:
         return _region_finding(evidence, "region", box, has, f"{others}. {_TILE_ADVICE}")
-    advice = "They look unwritten: check how the cores share the tiles, and each store's length"
+    advice = "They may be unwritten; check which core writes each tile, and each copy's length"
     if box.of(same).all():
         grid = box
     elif not grid.of(same).all():
-        row = wrong[grid.rows[0]]
-        first = format_indices("column", np.arange(*consecutive_runs(np.flatnonzero(row))[0]))
-        start = f"the first in row {evidence.top + grid.rows[0]}, {first}"
-        has += f" {np.count_nonzero(wrong)} elements ({start}), within"
+        row, column = divmod(int(wrong.argmax()), wrong.shape[1])
+        first = format_element(evidence.call_data, evidence.top + row, column)
+        has += f" {np.count_nonzero(wrong)} elements, from {first} on, within"
         if not _is_tiled(same, wrong, min_count=1):
             advice = "Check the masks of the writes, and look for an overflow or a race"
     return _region_finding(evidence, "unwritten", grid, has, f"{others}. {advice}")
@@ -154,24 +161,29 @@ def _wrong_region_finding(evidence: Evidence, wrong: np.ndarray, is_alone: bool)
     is_dense = 2 * np.count_nonzero(inside) > inside.size
     if 2 * inside.size > wrong.size or not is_dense or not (box.of(evidence.status) == FAIL).any():
         return None
-    others = "; all other elements verify" if is_alone else ""
+    if not evidence.has_large_errors and np.count_nonzero(wrong) < MIN_ELEMENTS:
+        return None  # A few errors in the last bits are no sign of a wrong tile.
+    others = "; all other elements pass" if is_alone else ""
     after = f"{others}. {_TILE_ADVICE}"
     return _region_finding(evidence, "region", box, "the output has wrong values in", after)
 
 
 def _unexplained_finding(evidence: Evidence, wrong: np.ndarray, is_first: bool) -> Finding:
     grid, count = marked_grid(wrong), int(np.count_nonzero(wrong))
-    amount = str(count) if is_first else f"{count} more"
+    before = (
+        f"no known cause explains {format_count(count, 'element' if is_first else 'more element')}"
+    )
     if count < MIN_ELEMENTS:
-        places = [f"({evidence.top + row}, {column})" for row, column in np.argwhere(wrong)]
-        before = f"{amount} stray elements, at {format_list(places)}, lie within"
-    else:
-        before = f"no known cause explains {amount} elements, which lie within"
+        rows, columns = np.nonzero(wrong)
+        places = map(format_element, [evidence.call_data] * count, evidence.top + rows, columns)
+        before += f", at {format_list(list(places))}"
+    before += ". The errors are within"
     sentences = [_describe_errors(evidence, wrong)]
     if count >= MIN_ELEMENTS and evidence.has_large_errors:
         sentences += _missing_ranks(evidence)
     if is_first:
-        sentences.append(f"Ruled out, each on its own: {_ruled_out(evidence)}")
+        sentences += _describe_shape(evidence)
+        sentences.append(f"Ruled out as the only fault: {_ruled_out(evidence)}")
     sentences.append(_advice(evidence, wrong, count))
     return _region_finding(
         evidence, "unexplained", grid, before, "".join(f". {x}" for x in sentences)
@@ -185,18 +197,55 @@ def _describe_errors(evidence: Evidence, wrong: np.ndarray) -> str:
     values, golden = (x.flat[places].astype(float) for x in (evidence.floats, evidence.golden))
     finite = np.isfinite(values) & np.isfinite(golden)
     if not finite.any():
-        return "They, or the right values, are not finite"
+        return "These values, or the correct ones, are NaN or Inf"
     values, golden = values[finite], golden[finite]
     error, size = np.median(np.abs(values - golden)), np.median(np.abs(golden))
-    words = f"Their median error is {error:.3g}, on values of about {size:.3g}"
+    words = f"The median error is {error:.3g}, on values of about {size:.3g}"
     if len(values) < 4 * MIN_ELEMENTS:
         return words
     smaller = np.mean(np.abs(values) < np.abs(golden))
     if abs(values @ golden) < 0.3 * np.linalg.norm(values) * np.linalg.norm(golden):
-        return f"{words}, and they bear no likeness to the right ones"
+        return f"{words}, and the values are unrelated to the correct ones"
     if abs(smaller - 0.5) > 0.35:
-        return f"{words}, and most are too {'near' if smaller > 0.5 else 'far from'} zero"
+        return (
+            f"{words}, and most values are too {'small' if smaller > 0.5 else 'large'} in magnitude"
+        )
     return words
+
+
+def _describe_shape(evidence: Evidence) -> list[str]:
+    """Says whether the errors follow the correct value, or look like noise all over the output."""
+    grid = evidence.sample_grid((48, 96), (16, 32))
+    golden, values = (grid.of(x).ravel().astype(float) for x in (evidence.golden, evidence.floats))
+    order = np.argsort(golden)
+    order = order[np.isfinite(golden[order] + values[order])]
+    if len(order) < _MIN_POINTS or evidence.is_inconclusive:
+        return []
+    golden, values = golden[order], values[order]
+    if all(np.abs(np.diff(x)).mean() < 0.05 * x.std() for x in (values, values - golden)):
+        shown = spread_sample(np.arange(len(golden)), 4)
+        examples = ", ".join(f"f({golden[i]:.3g}) = {values[i]:.3g}" for i in shown)
+        return [f"The output looks like a function f of the correct value, with {examples}"]
+    is_spread = min(np.mean(evidence.wrong.any(axis=axis)) for axis in (0, 1)) > 0.5
+    if is_spread and not _has_pattern(evidence.fit_sample):
+        return ["The errors show no pattern by row, column or rank"]
+    return []
+
+
+def _has_pattern(sample: FitSample) -> bool:
+    """Whether the errors depend on a rank, row, column or k index. Noise does not."""
+    errors = sample.residual * np.sqrt(sample.weights)
+    for x in (errors, errors * np.sign(sample.partials.sum(axis=0))):
+        for axis in (0, 1):
+            if x.shape[axis] * x.mean(axis=axis).var() > 3 * x.var():
+                return True
+    # A few wrong indices of k leave errors of low rank.
+    energies = np.linalg.svd(sample.residual * sample.usable, compute_uv=False) ** 2
+    if len(energies) >= 8 and energies[len(energies) // 2 :].sum() < 0.02 * energies.sum():
+        return True
+    fits = sample.estimates(sample.partials)
+    usual = np.median([fit.factor for fit in fits])
+    return any(abs(fit.factor - usual) > 6 * fit.error for fit in fits)
 
 
 def _missing_ranks(evidence: Evidence) -> list[str]:
@@ -211,7 +260,7 @@ def _missing_ranks(evidence: Evidence) -> list[str]:
     if len(absent) == len(counts):
         return []
     return [
-        f"They follow the partials of all ranks but {format_indices('rank', absent)}, so look there"
+        f"The output contains the partials of all ranks except {format_indices('rank', absent)}"
     ]
 
 
@@ -220,13 +269,13 @@ def _ruled_out(evidence: Evidence) -> str:
     call_data = evidence.call_data
     parts = "the sum, a rank or a range of k" if call_data.hypothesis.ranks > 1 else "a range of k"
     if evidence.is_inconclusive:
-        return f"another rank sum or chip's steps; a factor on {parts}; another format"
+        return f"another rank sum; the steps of another chip; a factor on {parts}; another format"
     questions = [
         f"a factor on {parts}, or on each row or column",
-        "right values in the wrong places",
-        "a function of the right value",
-        "the usual other roundings",
-        f"the usual misreadings of {', '.join(call_data.arrays)}",
+        "correct values in the wrong places",
+        "common activation functions",
+        "common rounding mistakes",
+        f"common mistakes in reading {', '.join(call_data.arrays)}",
     ]
     return "; ".join(questions)
 
@@ -234,14 +283,17 @@ def _ruled_out(evidence: Evidence) -> str:
 def _advice(evidence: Evidence, wrong: np.ndarray, count: int) -> str:
     if not (evidence.status[wrong] == FAIL).any():
         advice = (
-            "The errors are possible, but unusual. Suspect a small fault, an accumulator that "
+            "A correct device rarely has such errors. Look for a small fault, an accumulator that "
             "truncates or is narrow (see accumulator_bits), or very regular inputs"
         )
         if evidence.call_data.hypothesis.allowed.any_order:
-            advice += "; or the ranks are summed in an unusual order"
+            advice += ". The ranks may also be summed in an unusual order"
         return advice
     if not evidence.has_large_errors:
-        return "Errors so small point to a rounding; inputs of small integers would show which"
+        return "Many errors are as small as a few roundings. Test with small integers as inputs"
     if count < MIN_ELEMENTS or 100 * count < wrong.size:
-        return "So few elements point to a race or a write out of bounds; see whether they move"
-    return "Check that the operands are those that the device had, and that its buffers start clear"
+        return "Run the kernel again, and see whether the same elements are wrong"
+    return (
+        "Check that the device had these same operands, and that its buffers are cleared. Then "
+        "test with small integers as inputs, whose sums need no rounding"
+    )

@@ -6,13 +6,15 @@ import numpy as np
 
 from ascendjax._src.diagnosis.call_data import CallData, consecutive_runs
 from ascendjax._src.targets.schema import Step
+from ascendjax._src.verification.report import format_place
 
 # A long list is shortened to this many items.
 _MAX_LISTED = 4
 
 
 def plural(noun: str) -> str:
-    return {"k index": "k indices", "batch entry": "batch entries"}.get(noun, f"{noun}s")
+    irregular = {"index": "indices", "k index": "k indices", "batch entry": "batch entries"}
+    return irregular.get(noun, f"{noun}s")
 
 
 def format_count(count: int, noun: str) -> str:
@@ -46,16 +48,17 @@ def format_indices(noun: str, indices: np.ndarray) -> str:
     repeats = not np.ptp(np.diff(starts)) and not np.ptp(lengths[:-1]) and lengths[-1] <= lengths[0]
     if len(found) > 2 and repeats:
         period = starts[1] - starts[0]
-        return f"{format_range(noun, *found[0])} and the same every {period} up to {indices[-1]}"
+        first = format_range(noun, *found[0])
+        return f"{first} and again every {period} {plural(noun)} up to {indices[-1]}"
     parts = [str(start) if stop == start + 1 else f"{start} to {stop - 1}" for start, stop in found]
     if len(parts) > _MAX_LISTED + 1:
         return f"{len(indices)} {plural(noun)} ({', '.join(parts[:_MAX_LISTED])}, ..., {parts[-1]})"
     return f"{plural(noun)} {format_list(parts)}"
 
 
-def format_holders(call_data: CallData, rows: np.ndarray) -> str:
-    """Names the ranks, experts or batch entries of these output rows, in parentheses."""
-    plan, holders = call_data.plan, np.unique(call_data.holders[rows])
+def format_rows(call_data: CallData, rows: np.ndarray) -> str:
+    """Describes sorted output rows. They are counted within their rank, if they have one."""
+    plan, holders = call_data.plan, call_data.holders[rows]
     if holders[0] < 0:
         numbers = np.unique(call_data.piece_numbers[rows])
         names = [
@@ -63,8 +66,20 @@ def format_holders(call_data: CallData, rows: np.ndarray) -> str:
         ]
         if not names and plan.batch:
             names = [format_indices("batch entry", np.unique(rows // plan.m))]
-        return f" (of {format_list(names)})" if names else ""
-    words = f"held by {format_indices('rank', holders)}"
+        return format_indices("row", rows) + (f" (of {format_list(names)})" if names else "")
+    ranks_with_rows: dict[str, list[int]] = {}
+    for rank in np.unique(holders).tolist():
+        own = format_indices("row", rows[holders == rank] % plan.output_rows)
+        ranks_with_rows.setdefault(own, []).append(rank)
+    words = format_list(
+        [f"{own} of {format_indices('rank', np.array(x))}" for own, x in ranks_with_rows.items()]
+    )
     if plan.operator.gathers and len(senders := np.unique(rows // plan.m % plan.ranks)) == 1:
-        words += f", and gathered from rank {senders[0]}"
-    return f" ({words})"
+        words += f" (gathered from rank {senders[0]})"
+    return words
+
+
+def format_element(call_data: CallData, row: int, column: int) -> str:
+    """Returns "(rank 1, row 3, column 5)" for an element of the whole output."""
+    rows_per_rank = call_data.plan.output_rows if call_data.holders[row] >= 0 else None
+    return f"({format_place((row, column), rows_per_rank)})"

@@ -267,11 +267,7 @@ class Report:
         return [call, f"arrays: {', '.join(x.replace(', ', ',') for x in arrays)}"]
 
     def _place(self, index: tuple[int, ...]) -> str:
-        row, column = index
-        if self.rows_per_rank is None:
-            return f"row {row}, column {column}"
-        rank, row = divmod(row, self.rows_per_rank)
-        return f"rank {rank}, row {row}, column {column}"
+        return format_place(index, self.rows_per_rank)
 
     def _headline(self) -> str:
         elements = f"{self.elements} elements"
@@ -300,6 +296,14 @@ def describe_array(dtype: object, shape: tuple[int, ...]) -> dict[str, Any]:
 def is_mostly_undecided(undecided: int, nonzero: int) -> bool:
     """Whether over half of the elements that may be nonzero are undecided."""
     return 2 * undecided > nonzero
+
+
+def format_place(index: tuple[int, ...], rows_per_rank: int | None) -> str:
+    """Names an element of the whole output. Its row is counted within its rank, if it has one."""
+    row, column = index
+    if rows_per_rank is None:
+        return f"row {row}, column {column}"
+    return f"rank {row // rows_per_rank}, row {row % rows_per_rank}, column {column}"
 
 
 def format_rank_sums(names: tuple[str, ...]) -> str:

@@ -29,7 +29,7 @@ from ascendjax._src.diagnosis.evidence import (
 )
 from ascendjax._src.diagnosis.injection import Epilogue, FaultHypothesis, Side
 from ascendjax._src.diagnosis.screening import unrounded_partials
-from ascendjax._src.diagnosis.wording import format_indices, format_steps
+from ascendjax._src.diagnosis.wording import format_indices, format_rows, format_steps
 from ascendjax._src.targets.schema import Step
 from ascendjax._src.verification.intervals import finite_part
 from ascendjax._src.verification.report import FindingKind
@@ -65,7 +65,7 @@ def misplaced_terms(evidence: Evidence) -> Iterator[Cause]:
                 grade_fn = call_data.grader_with_fields(
                     plan=call_data.plan._replace(steps=(*steps, *before, Step.BIAS))
                 )
-                advice = "The vendor's kernel here drops it"
+                advice = "The vendor's kernel ignores the bias in this call"
                 yield Cause("bias", f"the bias is added{how}", advice, grade_fn)
             continue
         yield from _wrong_counts(evidence, name)
@@ -127,7 +127,7 @@ def _wrong_counts(evidence: Evidence, name: str) -> Iterator[Cause]:
         for rank in ranks_with_term.tolist():
             is_this_rank = np.arange(ranks) == rank
             yield cause(
-                f"{noun} is added once, on rank {rank} alone",
+                f"{noun} is added once, only on rank {rank}",
                 per_rank_advice,
                 is_this_rank.astype(float),
                 rank,
@@ -149,8 +149,8 @@ def _wrong_counts(evidence: Evidence, name: str) -> Iterator[Cause]:
     elif count not in (0, 1):
         advice = "Check that it is added once, and not for each tile of k or on each pass"
         if ranks > 1 and count in (ranks, 1 / ranks):
-            advice = f"{per_rank_advice}, once and undivided"
-        whole = cause(f"{noun} counts {count:g} times", advice, np.full(ranks, count))
+            advice = f"{per_rank_advice}, once, and does not divide it"
+        whole = cause(f"{noun} is counted {count:g} times", advice, np.full(ranks, count))
         yield whole._replace(factor=float(count))
     counts = np.rint(sample.counts(shares))
     if len(set(counts)) > 1 and np.count_nonzero(counts) > 1:
@@ -158,7 +158,7 @@ def _wrong_counts(evidence: Evidence, name: str) -> Iterator[Cause]:
             f"{x:g} times on {format_indices('rank', np.flatnonzero(counts == x))}"
             for x in set(counts) - {1}
         )
-        yield cause(f"{noun} counts {', and '.join(groups)}", per_rank_advice, counts + 0.0)
+        yield cause(f"{noun} is counted {', and '.join(groups)}", per_rank_advice, counts + 0.0)
 
 
 def _wrong_steps(call_data: CallData, name: str) -> Iterator[Cause]:
@@ -169,10 +169,18 @@ def _wrong_steps(call_data: CallData, name: str) -> Iterator[Cause]:
         if Step.ROUND in plan.weight_steps:
             steps += (Step.ROUND,)
         grade_fn = call_data.grader_with_fields(plan=plan._replace(weight_steps=steps))
-        yield Cause("bias", "x2_offset is added after x2_scale", "It belongs before it", grade_fn)
+        yield Cause(
+            "bias",
+            "x2_offset is added after x2_scale",
+            "It must be added before the scale",
+            grade_fn,
+        )
     rest = tuple(step for step in plan.steps if step != Step.BIAS)
     if name == "residual" and set(rest) & set(_SCALING_STEPS):
-        description, advice = "the residual is added before the scales", "It belongs after them"
+        description, advice = (
+            "the residual is added before the scales",
+            "It must be added after them",
+        )
         yield Cause(
             "bias", description, advice, call_data.grader(functools.partial(_scale_term, name))
         )
@@ -181,7 +189,10 @@ def _wrong_steps(call_data: CallData, name: str) -> Iterator[Cause]:
     first = plan.steps[0] == Step.BIAS
     now, right = ("after", "before") if first else ("before", "after")
     moved = plan._replace(steps=(*rest, Step.BIAS) if first else (Step.BIAS, *rest))
-    description, advice = f"the bias is added {now} the scales", f"Here it belongs {right} them"
+    description, advice = (
+        f"the bias is added {now} the scales",
+        f"In this call it must be added {right} them",
+    )
     yield Cause("bias", description, advice, call_data.grader_with_fields(plan=moved))
     if "x1_scale" in call_data.arrays and "x2_scale" in call_data.arrays:
         for one, other in itertools.permutations((Step.X1_SCALE, Step.X2_SCALE)):
@@ -334,28 +345,28 @@ def _line_cause(evidence: Evidence, model: _LineModel, unknowns: int) -> Cause:
     coefficients = _fit_lines(evidence.fit_sample, model)
     wrong = np.flatnonzero(evidence.must_explain.any(axis=1 if is_rows else 0))
     if is_rows:
-        which = format_indices("row", evidence.top + wrong)
+        which = format_rows(call_data, evidence.top + wrong)
     else:
         which = format_indices("column", wrong)
     if model.is_constant:
         sizes = f"from {coefficients.min():.3g} to {coefficients.max():.3g} in a sample"
         description = f"a constant is added to each of {which}, {sizes}"
-        advice = "Look for a zero point, a padding or a buffer's old contents that enter the sum"
+        advice = "Check whether a zero point, padding or old data in a buffer is added to the sum"
         if "bias" in call_data.arrays and not is_rows:
             advice = "Check how the bias is read and added"
         elif "bias" in call_data.arrays:
-            advice = "Check that the bias goes with the columns"
+            advice = "Check that the bias is indexed by the column"
         return Cause("bias", description, advice, grade_fn, is_fitted=True)
     scale = f"{model.side}_scale"
     advice = f"Check how {scale} is read and applied"
     if scale not in call_data.arrays:
-        advice = f"The call has no {scale}; look for a stray multiplication"
+        advice = f"The call has no {scale}; look for an extra multiplication"
     parts = coefficients.reshape(
         len(coefficients), call_data.hypothesis.ranks if model.by_rank else 1, -1
     )
     spans = np.abs(parts).mean(axis=0)
     ranks, blocks = (np.flatnonzero(spans.max(axis=x) > spans.max() / 8) for x in (1, 0))
-    description = f"each of {which} is right but for a factor"
+    description = f"each of {which} is multiplied by its own factor"
     if model.by_block:
         description += f" on each of {format_indices('k-block', blocks)}"
     if model.by_rank and call_data.hypothesis.ranks > 1:

@@ -114,7 +114,9 @@ def narrowings() -> list[Narrowing]:
     return [
         *roundings_to_half(),
         *(Narrowing(f"truncated to {x}", round_in_mode(x, "toward zero"), x) for x in HALF_TYPES),
-        Narrowing("cut to 11 significant bits (19 in all)", _round_to_bits(11, np.trunc)),
+        Narrowing(
+            "truncated to 11 significant bits (19 bits in all)", _round_to_bits(11, np.trunc)
+        ),
         Narrowing("rounded to 11 significant bits (TF32)", _round_to_bits(11, np.rint)),
         Narrowing("rounded to 12 significant bits (HF32)", _round_to_bits(12, np.rint)),
         *(Narrowing(f"rounded to {x}", saturating(x), x) for x in float8_types),
@@ -241,10 +243,10 @@ def index_rules(
     if size < 2:
         return
     tiles = [x for x in dict.fromkeys((*_POWERS_OF_TWO, *widths, size // 2)) if 0 < x < size]
-    yield IndexRule("0", "the first serves for all", lambda i: 0 * i, is_local=True)
-    yield IndexRule(f"{size - 1}", "the last serves for all", lambda i: 0 * i + size - 1)
+    yield IndexRule("0", "the first is used for all", lambda i: 0 * i, is_local=True)
+    yield IndexRule(f"{size - 1}", "the last is used for all", lambda i: 0 * i + size - 1)
     for width in tiles[1:]:
-        note = f"the first {width} serve again and again, as if a tile's offset were left out"
+        note = f"the first {width} are repeated, as if the tile's offset were missing"
         yield IndexRule(
             f"{{i}} % {width}", note, functools.partial(_modulo, width), is_local=width >= 16
         )
@@ -254,17 +256,19 @@ def index_rules(
     yield IndexRule(f"{size - 1} - {{i}}", "the order is reversed", lambda i: size - 1 - i)
     for width in tiles:
         if size % (2 * width) == 0 or width == 1:
-            note = f"runs of {width} are swapped in pairs"
+            note = f"neighbouring groups of {width} are swapped"
             if width == 1:
                 note = "neighbours are swapped"
             swap = functools.partial(_swap_runs, width=width, size=size)
             yield IndexRule(f"{{i}} ^ {width}", note, swap, swaps_neighbours=width == 1)
         if width > 1:
             yield from _within_runs(size, width)
-    yield IndexRule("{i} // 2", "it advances too slowly", lambda i: i // 2, changes_rate=True)
-    yield IndexRule("{i} // 4", "it advances too slowly", lambda i: i // 4, changes_rate=True)
-    note = "it advances too fast"
-    yield IndexRule("2 * {i}", f"{note}, and wraps", lambda i: 2 * i % size, changes_rate=True)
+    yield IndexRule("{i} // 2", "the index grows too slowly", lambda i: i // 2, changes_rate=True)
+    yield IndexRule("{i} // 4", "the index grows too slowly", lambda i: i // 4, changes_rate=True)
+    note = "the index grows too fast"
+    yield IndexRule(
+        "2 * {i}", f"{note}, and wraps around", lambda i: 2 * i % size, changes_rate=True
+    )
     yield IndexRule("2 * {i}", note, lambda i: np.minimum(2 * i, size - 1), changes_rate=True)
 
 
@@ -275,24 +279,22 @@ def describe_index_map(
     if len(np.unique(np.diff(sources) - np.diff(positions))) > 1 or np.ptp(sources - positions):
         for rule in index_rules(size, _divisors(size)):
             if np.array_equal(rule.apply(positions), sources):
-                return "{} holds what belongs in {}".format(*rule.describe(noun, letter))
+                return "{} holds the values of {}".format(*rule.describe(noun, letter))
         shift = (sources - positions) % size
         if not np.ptp(shift):
             by = int(shift[0]) if 2 * shift[0] <= size else int(shift[0]) - size
             other = f"{noun} {letter} {'-' if by < 0 else '+'} {abs(by)}"
-            return f"{noun} {letter} holds what belongs in {other}, wrapping around"
+            return f"{noun} {letter} holds the values of {other}, wrapping around"
         for count in _divisors(size):
             if np.array_equal(
                 positions % (size // count) * count + positions // (size // count), sources
             ):
-                return (
-                    f"the {plural(noun)} are interleaved: they come as 0, {count}, {2 * count}, ..."
-                )
+                return f"the {plural(noun)} have the order 0, {count}, {2 * count}, ..."
     breaks = np.flatnonzero((np.diff(positions) != 1) | (np.diff(sources) != 1)) + 1
     moves = []
     for here, there in zip(np.split(positions, breaks), np.split(sources, breaks), strict=True):
         to, of = (format_range(noun, int(x[0]), int(x[-1]) + 1) for x in (here, there))
-        moves.append(f"{to} {'holds' if len(here) == 1 else 'hold'} what belongs in {of}")
+        moves.append(f"{to} {'holds' if len(here) == 1 else 'hold'} the values of {of}")
     return format_list(moves)
 
 
@@ -349,36 +351,40 @@ def _shifts(size: int, by: int, edges: bool) -> Iterator[IndexRule]:
 
     width = abs(by)
     formula = f"{{i}} {'-' if by < 0 else '+'} {width}"
-    stale = ", as from a stale buffer" if by <= -16 else ""
+    stale = ", as if a buffer held old data" if by <= -16 else ""
     is_local = width == 1 or width >= 16
     yield IndexRule(formula, f"modulo {size}{stale}", lambda i: (i + by) % size, is_local)
-    yield IndexRule(formula, f"where there is one{stale}", shift_inside)
+    yield IndexRule(formula, f"if that index exists{stale}", shift_inside)
     if edges:
         yield IndexRule(formula, "with zeros past the end", lambda i: i + by)
     if edges and 1 < width <= 32:
-        yield IndexRule(formula, "held at the end", lambda i: np.clip(i + by, 0, size - 1))
+        yield IndexRule(
+            formula, "limited to the valid indices", lambda i: np.clip(i + by, 0, size - 1)
+        )
 
 
 def _within_runs(size: int, width: int) -> Iterator[IndexRule]:
     """Yields the rules that act on each run of `width` consecutive indices."""
-    note = f"one serves for each run of {width}"
+    note = f"one is used for each group of {width}"
     yield IndexRule(
         f"{{i}} // {width} * {width}", note, lambda i: i // width * width, changes_rate=True
     )
     if width == 2:
-        yield IndexRule("{i} | 1", "the odd ones serve for the even ones too", lambda i: i | 1)
+        yield IndexRule(
+            "{i} | 1", "each odd index is also used for the even one before it", lambda i: i | 1
+        )
     if width >= 16:
-        note = "a tile's number serves as the index"
+        note = "the tile's number is used as the index"
         yield IndexRule(f"{{i}} // {width}", note, lambda i: i // width, changes_rate=True)
     if size % width or width < 4:
         return
-    note = f"the order is reversed within each {width}"
+    note = f"the order is reversed within each group of {width}"
     yield IndexRule("", note, lambda i: i + width - 1 - 2 * (i % width))
     half = width // 2
     if width in (8, 16, 32, 64, size // 2):
-        note = f"the halves of each {width} are interleaved"
+        note = f"the halves of each group of {width} are interleaved"
         yield IndexRule("", note, lambda i: i - i % width + i % width // 2 + i % 2 * half)
-        note = f"within each {width}, the even ones come before the odd ones"
+        note = f"within each group of {width}, the even indices come before the odd ones"
         yield IndexRule("", note, lambda i: i - i % width + i % half * 2 + i % width // half)
 
 

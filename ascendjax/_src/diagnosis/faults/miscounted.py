@@ -119,9 +119,9 @@ def miscounted_ranks(evidence: Evidence) -> Iterator[Cause]:
         "rank_factor" if is_dropping and wrong_counts[0].sum() > 1 else "operand_rank"
     )
     affected = np.flatnonzero((wrong_counts == 0).all(axis=0))
-    advice = "Every rank's partial must be added once; check the collective and its peers"
+    advice = "Every rank's partial must be added once; check the collective and its ranks"
     if wrong_counts.max() > 1 and wrong_counts.min() == 0:
-        advice += ", for one may be read in place of another"
+        advice += ", because one rank may be read in place of another"
     rank = int(affected[0]) if len(affected) == 1 else None
     yield Cause(kind, description, advice, call_data.grader(change, holders), rank)
 
@@ -281,7 +281,7 @@ class _FactorSearch:
             description = f"the product of rank {rank}" if is_product_only else f"rank {rank}"
             cause = self._make_cause("rank_factor", description, advice, fit, apply_factor)
             return cause._replace(rank=rank)
-        advice = "Check the scales" if has_scales else "Look for a stray multiplication"
+        advice = "Check the scales" if has_scales else "Look for an extra multiplication"
         if factor == 0:
             advice = "Check that the product is computed and reaches the output"
         elif factor == -1:
@@ -342,7 +342,7 @@ class _FactorSearch:
         self, kind: FindingKind, part: ProductRange, fit: _FactorFit, apply_factor: _ApplyFactor
     ) -> Cause:
         rank, start, stop = part
-        block, columns = start // self._width, format_range("column", start, stop)
+        block, indices = start // self._width, format_range("index", start, stop)
         is_block = start % self._width == 0 and stop == min(start + self._width, self._k)
         if kind == "k_element":
             description, advice = f"k index {start}", "Check the bounds of the loop over k"
@@ -353,16 +353,16 @@ class _FactorSearch:
                 if len(indices) == 1 and size > 1:
                     advice = f"That is a single value of {side}; check how it is loaded"
         elif stop == self._k and not fit.factor and not (is_block and stop - start == self._width):
-            description = f"the tail of k ({columns})"
-            advice = "Check that the count of tiles rounds up"
+            description = f"the tail of k ({indices})"
+            advice = "Check that the number of tiles is rounded up"
             if 2 * start <= stop:
-                advice = "Check the bound of the loop over k, and that its tiles all add up"
+                advice = "Check the bound of the loop over k, and that every tile is added"
         elif is_block:
-            description = f"k-block {block} ({columns})"
+            description = f"k-block {block} ({indices})"
             scaled = fit.factor and self._plan.scale_block
             advice = "Check that block's scale" if scaled else "Check the loop over k-blocks"
         else:
-            description = f"a range of k ({columns})"
+            description = f"a range of k ({indices})"
             advice = "Check the bounds of the tiles along k"
         if start == 0 and not fit.factor and kind != "k_element":
             advice += ", and that no later tile overwrites the accumulator"
@@ -385,9 +385,9 @@ class _FactorSearch:
     ) -> Cause:
         factor = fit.factor
         shown = float(f"{factor:.9g}")
-        verb = f"counts {shown} times" if factor else "is missing"
+        verb = f"is counted {shown} times" if factor else "is missing"
         if abs(factor - 1) < 2.0**-10:
-            advice += "; so near 1, it may also be rounding that leans one way"
+            advice += ". A factor so near 1 may also come from rounding in one direction"
         is_expected_factor = (
             factor in (0, -1, 1 / self._ranks, self._ranks) or np.frexp(factor)[0] == 0.5
         )
@@ -570,9 +570,9 @@ def _describe_counts(noun: str, counts: np.ndarray) -> str:
     for count in sorted(set(counts.tolist()) - {1}):
         chosen = np.flatnonzero(counts == count)
         if len(chosen) == 1:
-            verb = f"counts {count:g} times" if count else "is missing"
+            verb = f"is counted {count:g} times" if count else "is missing"
         else:
-            verb = f"count {count:g} times" if count else "are missing"
+            verb = f"are counted {count:g} times" if count else "are missing"
         clauses.append(f"{format_indices(noun, chosen)} {verb}")
     return format_list(clauses)
 
@@ -585,11 +585,11 @@ def _is_own_only(table: np.ndarray, holders: list[int]) -> bool:
 def _describe_rank_counts(table: np.ndarray, holders: list[int] | None) -> str:
     """Describes the (holders, ranks) counts. `holders` is None if there is only one result."""
     if holders is not None and _is_own_only(table, holders):
-        return "there is no reduction: a rank's result is its own partial alone"
+        return "there is no reduction: a rank's result is only its own partial"
     if holders is None or (table == table[0]).all():
         counts = table[0]
         if np.array_equal(np.sort(counts), np.eye(len(counts))[-1]):
-            return f"there is no reduction: the result is rank {counts.argmax()}'s partial alone"
+            return f"there is no reduction: the result is only rank {counts.argmax()}'s partial"
         return _describe_counts("rank", counts)
     relative = np.array([np.roll(row, -holder) for row, holder in zip(table, holders, strict=True)])
     if (relative == relative[0]).all():
@@ -597,9 +597,10 @@ def _describe_rank_counts(table: np.ndarray, holders: list[int] | None) -> str:
         for count in sorted(set(relative[0].tolist()) - {1}):
             steps = np.flatnonzero(relative[0] == count).tolist()
             peers = format_list([_describe_peer(step, table.shape[1]) for step in steps])
-            amount = f"{count:g} times" if count else "nothing of"
-            clauses.append(f"{amount} rank {peers}")
-        return f"the sum on each rank d has {format_list(clauses)}"
+            clauses.append(
+                f"adds {count:g} copies of rank {peers}" if count else f"lacks rank {peers}"
+            )
+        return f"the sum on each rank d {format_list(clauses)}"
     each = [
         f"on rank {d}, {_describe_counts('rank', row)}"
         for d, row in zip(holders, table, strict=True)

@@ -18,9 +18,10 @@ from ascendjax._src.diagnosis.call_data import (
     Crop,
     IndexMap,
     StoredArray,
+    index_range,
     with_argument_values,
 )
-from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, spread_sample
+from ascendjax._src.diagnosis.evidence import Cause, Evidence, Grid, marked_grid, spread_sample
 from ascendjax._src.diagnosis.faults import catalogs
 from ascendjax._src.diagnosis.faults.catalogs import IndexRule, MemoryLayout, index_rules
 from ascendjax._src.diagnosis.screening import (
@@ -33,7 +34,7 @@ from ascendjax._src.diagnosis.screening import (
     names_of,
     unrounded_partials,
 )
-from ascendjax._src.diagnosis.wording import format_count, format_indices, format_list, plural
+from ascendjax._src.diagnosis.wording import format_indices, format_list, format_range, plural
 from ascendjax._src.verification.intervals import finite_part
 from ascendjax._src.verification.report import FindingKind
 
@@ -110,7 +111,7 @@ def wrong_entries(evidence: Evidence) -> Iterator[Cause]:
         ):
             yield from _match_rows_to_entries(evidence, group)
         if all(array.grid[1] > 1 for array in group) and group[0].name != "residual":
-            description = f"{format_subject(group)} still that of the {call_data.entry_noun} before"
+            description = f"{format_subject(group)} taken from the previous {call_data.entry_noun}"
             stale = _entry_misreading(group, description, lambda own, crop: np.maximum(own - 1, 0))
             yield from screener.causes([stale._replace(by_tile=True)])
 
@@ -132,7 +133,7 @@ def _wrong_layouts(call_data: CallData, group: ArrayGroup) -> Iterator[Misreadin
         elements = {name: x.element for name, x in chosen.items()}
         for how, maps in (
             (f"{verb} {layout.name}", addresses),
-            (f"stored {layout.name}, but read as plain", elements),
+            (f"stored {layout.name}, but read as row-major", elements),
         ):
             description = f"{format_subject(group)} {how}"
             reader = functools.partial(_read_in_layout, maps)
@@ -153,9 +154,11 @@ def _wrong_strides(call_data: CallData, group: ArrayGroup) -> Iterator[Misreadin
     for layout in catalogs.wrong_row_strides(rows, columns):
         moves.append((f"is read {layout.name}", layout.address, True))
         if layout.address(np.array(columns)) > columns:
-            moves.append((f"is stored {layout.name}, but read as if dense", layout.element, False))
+            moves.append(
+                (f"is stored {layout.name}, but read without that padding", layout.element, False)
+            )
     for by in _START_OFFSETS:
-        how = f"is read from a start that is {by:+} elements off"
+        how = f"is read with an offset of {by:+} elements"
         moves.append((how, functools.partial(np.add, by), True))
     for how, move, may_overrun in moves:
         first, last = move(np.array([0, rows * columns - 1]))
@@ -176,7 +179,7 @@ def _wrong_lines(call_data: CallData, group: ArrayGroup) -> Iterator[Misreading]
         return
     unit, noun = first.block[0], "row" if first.side == "x1" else "column"
     count, shard_rows = first.grid[0], plan.output_rows if plan.operator.scatters else 0
-    advice = f"Check the {noun} offset with which {'they are' if len(group) > 1 else 'it is'} read"
+    advice = f"Check the {noun} offset with which {format_subject(group)} read"
     if first.side == "x1" and len(call_data.pieces) > 1 and not plan.operator.has_ranks:
         description = f"{format_subject(group)} read from row 0 for each {call_data.entry_noun}"
         yield Misreading(
@@ -208,7 +211,7 @@ def _wrong_k_indices(call_data: CallData, group: ArrayGroup) -> Iterator[Misread
     noun = "k index" if unit == 1 else "k-block"
     if group[0].name == "residual":
         noun = "column"
-    advice = f"Check the {noun} with which {'they are' if len(group) > 1 else 'it is'} read"
+    advice = f"Check the {noun} with which {format_subject(group)} read"
     if group[0].type in ("int4", "float4_e2m1fn"):
         advice += ", and the order of the two codes in a byte"
     for rule in index_rules(-(-extent // unit), edges=True):
@@ -216,13 +219,33 @@ def _wrong_k_indices(call_data: CallData, group: ArrayGroup) -> Iterator[Misread
         if group[0].paired and rule.swaps_neighbours:
             description = f"{format_subject(group)} read with the halves of each MX pair swapped"
             misreading = misreading._replace(description=description, advice=_stored_advice(group))
-        index = np.arange(extent)
-        is_permutation = group[0].is_matrix and np.array_equal(np.sort(rule.apply(index)), index)
-        if is_permutation and not call_data.plan.scale_block:
-            other = "x1" if group[0].side == "x2" else "x2"
-            same = f"; the opposite mistake in {other} gives the same output"
-            misreading = misreading._replace(advice_if_all_k=same)
+        if _moves_whole_side(call_data, group, rule, unit):
+            misreading = misreading._replace(advice_if_all_k=_either_side_advice(group))
+            if len(group) == 1 and rule.swaps_neighbours:
+                description = misreading.description.replace(format_subject(group), "x1 or x2 is")
+                advice_for_both = advice.replace(format_subject(group), "x1 and x2 are")
+                misreading = misreading._replace(description=description, advice=advice_for_both)
         yield misreading
+
+
+def _moves_whole_side(call_data: CallData, group: ArrayGroup, rule: IndexRule, unit: int) -> bool:
+    """Whether the rule only reorders a matrix along k, and each code keeps its own scale."""
+    k = np.arange(group[0].extent[1])
+    source = rule.apply(k // unit) * unit + k % unit
+    if not group[0].is_matrix or not np.array_equal(np.sort(source), k):
+        return False
+    return all(
+        name in names_of(group) or np.array_equal(source // x.block[1], k // x.block[1])
+        for name, x in call_data.arrays.items()
+        if name.startswith(group[0].side)
+    )
+
+
+def _either_side_advice(group: ArrayGroup) -> str:
+    other = "x1" if group[0].side == "x2" else "x2"
+    return (
+        f". The data cannot tell x1 from x2: the opposite mistake in {other} gives the same output"
+    )
 
 
 def _stored_advice(group: ArrayGroup) -> str:
@@ -352,13 +375,22 @@ def _read_shifted(
 def _shift_misreading(
     evidence: Evidence, group: ArrayGroup, distances: dict[int, int]
 ) -> Misreading:
-    noun, pieces = "row" if group[0].side == "x1" else "column", evidence.call_data.pieces
-    shifts = []
+    """Describes a shift by the indices that are read, since its direction cannot be known."""
+    call_data, is_rows, size = evidence.call_data, group[0].side == "x1", group[0].extent[0]
+    noun, shifts = "row" if is_rows else "column", []
+    numbers = call_data.piece_numbers[evidence.top + evidence.whole.rows]
     for number, by in sorted(distances.items()):
-        if by:
-            shift = f"{format_count(abs(by), noun)} too {'late' if by > 0 else 'early'}"
-            shifts.append(f"{shift} for {pieces[number].name}" if pieces[number].name else shift)
-    advice = f"Check the {noun} offset with which {format_list(names_of(group))} is read"
+        rows, columns = marked_grid(evidence.must_explain & (numbers == number)[:, None])
+        start, stop = index_range(np.unique((evidence.top + rows) % size) if is_rows else columns)
+        name, wrap = call_data.pieces[number].name, int(np.clip(-by % size, start, stop))
+        for first, end in ((start, wrap), (wrap, stop)):
+            if by and first < end:
+                source = (first + by) % size
+                shift = f"at {format_range(noun, source, source + end - first)} in place of "
+                shifts.append(
+                    shift + format_range(noun, first, end) + (f" for {name}" if name else "")
+                )
+    advice = f"Check the {noun} offset with which {format_subject(group)} read"
     reader = functools.partial(_read_shifted, distances)
     description = f"{format_subject(group)} read {format_list(shifts)}"
     return Misreading(finding_kind(group), description, advice, names_of(group), reader)
@@ -379,7 +411,7 @@ def _read_from_entry(
 
 
 def _entry_misreading(group: ArrayGroup, description: str, choice: _EntryChoice) -> Misreading:
-    advice = f"Check the offset at which each finds its own {format_list(names_of(group))}"
+    advice = f"Check the address from which {format_subject(group)} read"
     reader = functools.partial(_read_from_entry, choice)
     return Misreading(_entry_kind(group), description, advice, names_of(group), reader)
 
@@ -416,14 +448,16 @@ def _entry_rules(call_data: CallData, group: ArrayGroup) -> Iterator[Misreading]
     maps |= {f"{count - 1} - r": ranks[::-1], "r ^ 1": (ranks ^ 1) % count, "r // 2": ranks // 2}
     maps |= {f"r % {size}": ranks % size for size in (2, 4, 8) if size < count}
     maps |= {f"r + {count // 2}": (ranks + count // 2) % count}
-    for formula, table in maps.items():
-        yield _entry_misreading(
-            group, f"{each} of {noun} {formula}", functools.partial(_look_up, table)
-        )
+    tables = {f"{each} of {noun} {formula}": table for formula, table in maps.items()}
     for one, other in itertools.islice(itertools.combinations(range(count), 2), _MAX_PAIRS):
         table = np.where(ranks == one, other, np.where(ranks == other, one, ranks))
-        description = f"{plural(noun)} {one} and {other} have each other's {names}"
-        yield _entry_misreading(group, description, functools.partial(_look_up, table))
+        tables[f"{plural(noun)} {one} and {other} have each other's {names}"] = table
+    own_side = {name for name in call_data.arrays if name.startswith(group[0].side)}
+    for description, table in tables.items():
+        misreading = _entry_misreading(group, description, functools.partial(_look_up, table))
+        if sums_ranks and own_side == set(names_of(group)) and len(set(table)) == count:
+            misreading = misreading._replace(advice_if_all_k=_either_side_advice(group))
+        yield misreading
 
 
 def _look_up(table: np.ndarray, own: np.ndarray, crop: Crop) -> np.ndarray:
@@ -466,11 +500,14 @@ def _describe_entries(
         if len(pairs) > 1 and not np.ptp(used[judged]):
             return f"every {noun} uses {noun} {pairs[0][1]}'s {names}", ""
         if len(pairs) > 1 and np.array_equal(used[judged], call_data.piece_numbers[judged]):
-            advice = "Check that an empty group still takes up an expert, and the pairs' order"
-            return f"the groups with rows take the experts' {names} in turn: {moves}", advice
+            advice = "Check that an empty group also has an expert, and the order within each pair"
+            return (
+                f"the groups that have rows use the {names} of experts 0, 1, 2 and so on: {moves}",
+                advice,
+            )
         if len(pairs) == 1:
             return f"{moves} {names}", ""
-        return f"the {names} are mixed up: {moves}", ""
+        return f"the wrong {noun}'s {names} is used: {moves}", ""
     moves = format_list(
         [
             _describe_misrouted_rows(noun, rows[(own[rows] == a) & (used[rows] == b)], a, b)
@@ -480,8 +517,10 @@ def _describe_entries(
     if not call_data.plan.operator.has_experts:
         return f"some rows use another {noun}'s {names}: {moves}", ""
     mistake = _describe_group_list_mistake(call_data, used)
-    description = f"the edges between the groups are misplaced for {names}{mistake}"
-    advice = "Check each group's ends, tiles that span two groups, and group_list_type"
+    description = f"the boundaries between the groups are wrong for {names}{mistake}"
+    advice = (
+        "Check where each group starts and ends, tiles that contain two groups, and group_list_type"
+    )
     return f"{description}: {moves}", advice
 
 
@@ -495,9 +534,9 @@ def _describe_group_list_mistake(call_data: CallData, used: np.ndarray) -> str:
     assert call_data.stored.groups is not None
     sizes, rows = call_data.stored.groups[:, 1], np.flatnonzero(call_data.piece_numbers >= 0)
     ends = {
-        "the totals were read as sizes": sizes.cumsum().cumsum(),
-        "the sizes were read as totals": np.maximum.accumulate(sizes),
-        "the rows were shared equally": np.arange(1, len(sizes) + 1) * (len(used) // len(sizes)),
+        "cumulative sums were read as sizes": sizes.cumsum().cumsum(),
+        "sizes were read as cumulative sums": np.maximum.accumulate(sizes),
+        "all groups had the same size": np.arange(1, len(sizes) + 1) * (len(used) // len(sizes)),
     }
     for reading, stops in ends.items():
         experts = np.searchsorted(stops, rows, side="right")

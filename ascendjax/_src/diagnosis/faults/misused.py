@@ -46,21 +46,21 @@ from ascendjax._src.verification.report import FindingKind
 
 # Functions that a kernel may apply to a scale. Each key completes "the scale is ...".
 _SCALE_MISUSES: dict[str, ArrayFn] = {
-    "left out": np.ones_like,
+    "not applied": np.ones_like,
     "applied twice": np.square,
-    "divided by, not multiplied by": np.reciprocal,
-    "taken without its sign": np.abs,
+    "used as a divisor, not as a factor": np.reciprocal,
+    "used without its sign": np.abs,
     "applied as its square root": np.sqrt,
     "rounded down to a power of two": lambda x: np.exp2(np.floor(np.log2(abs(x)))) * np.sign(x),
     "rounded up to a power of two": lambda x: np.exp2(np.ceil(np.log2(abs(x)))) * np.sign(x),
-    "rounded off to a power of two": lambda x: np.exp2(np.rint(np.log2(abs(x)))) * np.sign(x),
+    "rounded to the nearest power of two": lambda x: np.exp2(np.rint(np.log2(abs(x)))) * np.sign(x),
 }
 # The same for the arrays that are not scales.
 _VALUE_MISUSES: dict[str, ArrayFn] = {
     "replaced by its absolute values": np.abs,
     "read with zeros for its negative values": lambda x: np.maximum(x, 0),
     "read with -127 for -128": lambda x: np.where(x == -128, np.float32(-127), x),
-    "cut to whole numbers": np.trunc,
+    "truncated to whole numbers": np.trunc,
     "rounded to whole numbers": np.rint,
     "read 1 too high": lambda x: x + 1,
     "read 1 too low": lambda x: x - 1,
@@ -122,7 +122,7 @@ def reads_past_k(evidence: Evidence) -> Iterator[Cause]:
         for paddings in itertools.product(_Padding, repeat=2):
             description = (
                 f"the sum over k runs to {length}, not {k}; past the end, "
-                f"x1 gives {paddings[0].value} and x2 {paddings[1].value}"
+                f"x1 gives {paddings[0].value}, and x2 gives {paddings[1].value}"
             )
             grade_fn = evidence.call_data.grader(functools.partial(_pad_k, length, paddings))
             advice = "Check that the padding of the last tile is masked or zeroed"
@@ -152,13 +152,13 @@ def _misuses(call_data: CallData, group: ArrayGroup) -> Iterator[Misreading]:
                 by_tile=varies_along_k,
             )
         if varies_along_k:
-            how = "applied to the running sum, and not to its own block's alone"
+            how = "applied to the running sum, and not only to its own block"
             description = f"{format_subject(group)} {how}"
             yield Misreading(kind, description, advice, names, _read_times_later_scales)
-        pools: dict[tuple[int, ...], str] = {(1, 2): "all"}
+        pools: dict[tuple[int, ...], str] = {(1, 2): "the whole array"}
         if varies_along_k:
-            pools |= {(1,): "the lines", (2,): "k"}
-        for name, reduce in (("mean", np.mean), ("largest", np.max), ("least", np.min)):
+            pools |= {(1,): "the rows" if first.side == "x1" else "the columns", (2,): "k"}
+        for name, reduce in (("mean", np.mean), ("largest", np.max), ("smallest", np.min)):
             for axes, over in pools.items():
                 description = f"{format_subject(group)} replaced by the {name} scale over {over}"
                 reader = functools.partial(_read_pooled, reduce, axes)
@@ -215,7 +215,7 @@ def _exchanged_scales(call_data: CallData) -> Iterator[Misreading]:
         return other.read(where._replace(entry=entry, line=where.line % other.extent[0]))
 
     kind: FindingKind = "scale_layout" if call_data.plan.scale_block else "line_factor"
-    advice = "x1_scale goes with the rows, and x2_scale with the columns"
+    advice = "x1_scale belongs to the rows, and x2_scale to the columns"
 
     def read_transposed(
         moved: str, array: StoredArray, where: Coordinates, crop: Crop
@@ -272,8 +272,8 @@ def _other_code_values(type_name: str) -> dict[str, np.ndarray]:
     codes, half = np.arange(2**bits), 2 ** (bits - 1)
     readings = {f"as uint{bits}": codes}
     if FORMATS[type_name].kind == "int":
-        readings[f"as unsigned, less {half}"] = codes - half
-        readings[f"with {half} added, as if made unsigned"] = codes ^ half
+        readings[f"as unsigned, minus {half}"] = codes - half
+        readings[f"with {half} added"] = codes ^ half
         readings["as a sign and a magnitude"] = np.where(codes < half, codes, half - codes)
         readings["as one's complement"] = np.where(codes < half, codes, codes - 2 * half + 1)
     if type_name == "int8":
@@ -346,14 +346,14 @@ def _wrong_spans(call_data: CallData, sides: tuple[str, ...]) -> Iterator[Misrea
     shown = format_list([scale.name for scale in scales])
     if all(scale.grid[1] == 1 for scale in scales):
         advice = "A scale multiplies the whole sum over k, once"
-        for power, how in ((-1, "left out"), (1, "applied twice")):
+        for power, how in ((-1, "not applied"), (1, "applied twice")):
             reader = functools.partial(_read_times_scale, power)
             description = f"{format_subject(tuple(scales))} {how}"
             yield Misreading("line_factor", description, advice, sides, reader, by_tile=True)
     if any(scale.grid[1] == 1 or scale.block[1] != scales[0].block[1] for scale in scales):
         return
     width, count = scales[0].block[1], scales[0].grid[1]
-    advice = f"Scale number k // {width} goes with the index k"
+    advice = f"The index k must use scale number k // {width}"
     for how, block_of in _block_rules(width, count):
         reader = functools.partial(_read_rescaled, block_of)
         yield Misreading("scale_layout", f"for {shown}, {how}", advice, sides, reader)
@@ -363,13 +363,13 @@ def _block_rules(width: int, count: int) -> Iterator[tuple[str, IndexMap]]:
     """Yields wrong maps from a k index to the number of its scale, with their descriptions."""
     for other in _BLOCK_WIDTHS:
         if other % width:
-            how = f"a block is taken to span {other} indices of k, not {width}"
+            how = f"the block size along k is {other}, not {width}"
             yield how, lambda k, other=other: np.minimum(k // other, count - 1)  # type: ignore[misc]
             yield how, lambda k, other=other: k // other % count  # type: ignore[misc]
     for by in (1, -1, 16, -16, width // 2, -width // 2):
-        how = f"the blocks' edges come {abs(by)} too {'early' if by > 0 else 'late'} along k"
+        how = f"the index k uses scale number (k {'+' if by > 0 else '-'} {abs(by)}) // {width}"
         yield how, lambda k, by=by: np.clip((k + by) // width, 0, count - 1)  # type: ignore[misc]
-    yield f"the index k takes scale number k % {count}", lambda k: k % count
+    yield f"the index k uses scale number k % {count}", lambda k: k % count
 
 
 def _read_times_scale(power: int, array: StoredArray, where: Coordinates, crop: Crop) -> np.ndarray:

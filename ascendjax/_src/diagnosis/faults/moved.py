@@ -26,7 +26,7 @@ from ascendjax._src.diagnosis.faults import catalogs
 from ascendjax._src.diagnosis.faults.catalogs import TILE_SIZES, describe_index_map
 from ascendjax._src.diagnosis.injection import FAR, FITS, Epilogue, FaultHypothesis
 from ascendjax._src.diagnosis.screening import Misreading, Screener, unrounded_partials
-from ascendjax._src.diagnosis.wording import format_holders, format_indices, format_list
+from ascendjax._src.diagnosis.wording import format_element, format_indices, format_list
 from ascendjax._src.verification.intervals import finite_part
 from ascendjax._src.verification.judge import Output
 
@@ -42,7 +42,9 @@ _LAYOUT_ADVICE = "The output is row-major; check the kernel's last copy, and how
 
 # The fit of shards has ranks ** 2 unknowns, and uses this many rows of each rank's result.
 _MAX_RANKS, _SHARD_ROWS = 16, 4
-_SHARD_ADVICE = "Rank d adds shard d of every partial; check the offsets in the peers' buffers"
+_SHARD_ADVICE = (
+    "Rank d adds shard d of every partial; check the offsets in the other ranks' buffers"
+)
 
 # An uncleared accumulator is followed through at most this many tiles.
 _MAX_TILES = 32
@@ -54,8 +56,8 @@ _ACCUMULATOR_ADVICE = (
 class _Move(NamedTuple):
     """The values that start at `place` belong at `source`, which is `distance` elements later."""
 
-    place: tuple[int, int]
-    source: tuple[int, int]
+    place: str
+    source: str
     distance: int
 
 
@@ -133,7 +135,7 @@ def row_cause(call_data: CallData, moved: np.ndarray, sources: np.ndarray) -> Ca
     plan, ranks = call_data.plan, call_data.plan.ranks
     size, local = plan.output_rows, moved % plan.output_rows
     if plan.operator.scatters:
-        advice = f"Rank d gets the {size} rows from d * {size}; check the ranks' numbering"
+        advice = f"Rank d gets the {size} rows that start at row d * {size}; check the rank numbers"
         if moves := _moved_blocks(moved, sources, size):
             description = ", ".join(f"rank {to} holds shard {of}" for to, of in moves)
             return Cause("shard_order", description, advice, call_data.grades)
@@ -144,19 +146,16 @@ def row_cause(call_data: CallData, moved: np.ndarray, sources: np.ndarray) -> Ca
         advice = "The rows of x1 are gathered in the order of the ranks; check their offsets"
         return Cause("shard_order", _describe_gather_order(moves, ranks), advice, call_data.grades)
     advice = "Check the row offsets at which x1 is read and the output is written"
-    if plan.operator.has_ranks and np.array_equal(moved // size, sources // size):
-        pairs = np.unique([local, sources % size], axis=1)
-        if len(np.unique(moved // size)) > 1 and len(np.unique(pairs[0])) == pairs.shape[1]:
-            description = f"within a rank's result, {describe_index_map('row', 'i', *pairs, size)}"  # type: ignore[call-arg]
-            return Cause("output_layout", description, advice, call_data.grades)
     description = describe_index_map("row", "i", moved, sources, len(call_data.holders))
-    return Cause(
-        "output_layout",
-        description + format_holders(call_data, moved),
-        advice,
-        call_data.grades,
-        single_holder(call_data, moved),
-    )
+    if call_data.holders[0] >= 0:
+        description = f"with the rows of all ranks numbered together, {description}"
+        pairs = np.unique([local, sources % size], axis=1)
+        is_within_ranks = np.array_equal(moved // size, sources // size)
+        if is_within_ranks and len(np.unique(pairs[0])) == pairs.shape[1]:
+            within = describe_index_map("row", "i", pairs[0], pairs[1], size)
+            description = f"on {format_indices('rank', np.unique(moved // size))}, {within}"
+    rank = single_holder(call_data, moved)
+    return Cause("output_layout", description, advice, call_data.grades, rank)
 
 
 def _moved_rows(evidence: Evidence) -> Iterator[Cause]:
@@ -339,7 +338,9 @@ def _layouts_from_one_move(
         if abs(by) % n and np.mean(evidence.check_grid.of(evidence.wrong)) > 0.5:
             shortest = (by + size // 2) % size - size // 2
             when = "late" if shortest > 0 else "early"
-            description = f"{subject} is written {abs(shortest)} elements too {when}"
+            description = (
+                f"{subject} is written {abs(shortest)} elements too {when}, wrapping around"
+            )
             shift: Callable[..., np.ndarray] = lambda flat, size=size: (flat - by) % size  # noqa: E731
             yield description, functools.partial(_in_each_block, size, shift)
         row = source % size // n
@@ -394,15 +395,19 @@ def _find_moves(evidence: Evidence, values: np.ndarray, source: np.ndarray) -> l
         distance = int(found[1] - found[0])
         is_near = np.abs(source.take(flat + distance, mode="clip") - values[rows]) <= margins
         left = left & ~is_near
-        place, there = ((evidence.top + int(x) // n, int(x) % n) for x in found)
+        place, there = (
+            format_element(evidence.call_data, evidence.top + x // n, x % n) for x in found
+        )
         moves.append(_Move(place, there, distance))
     return moves if 2 * left.sum() < evidence.must_explain[rows].sum() else []
 
 
 def _moved_tiles(evidence: Evidence) -> Iterator[Cause]:
     if moves := _find_moves(evidence, evidence.floats, evidence.golden):
-        places = format_list([f"the values from {x.place} on belong at {x.source}" for x in moves])
-        description = f"tiles hold the right values of other tiles: {places}"
+        places = format_list(
+            [f"the values that start at {x.place} belong at {x.source}" for x in moves]
+        )
+        description = f"tiles hold the correct values of other tiles: {places}"
         advice = "Check the tiles' offsets, and that no buffer is copied out before it is refilled"
         grade_fn = _grader_for_sources(
             evidence, [functools.partial(np.add, x.distance) for x in moves]
@@ -449,7 +454,7 @@ def _sums_of_earlier_tiles(call_data: CallData) -> Iterator[Misreading]:
             before = (lines - 1) // width
             tile_counts = (before, 1) if 1 < before <= _MAX_TILES else (1,)
             for tiles in tile_counts:
-                earlier = "those of all earlier tiles" if tiles > 1 else "that of the tile before"
+                earlier = "those of all earlier tiles" if tiles > 1 else "that of the previous tile"
                 description = f"the sum of each tile of {width} {noun} is added to {earlier}"
                 reader = functools.partial(_read_plus_earlier_tiles, width, tiles)
                 yield Misreading("output_layout", description, _ACCUMULATOR_ADVICE, (side,), reader)
@@ -473,10 +478,10 @@ def _read_plus_earlier_tiles(
 def _sums_of_any_tiles(evidence: Evidence) -> Iterator[Cause]:
     """Searches for each element's excess among the correct values, and in the output itself."""
     excess = evidence.floats - evidence.golden
-    for noun, source in (("right values", evidence.golden), ("output", evidence.floats)):
+    for noun, source in (("correct values", evidence.golden), ("output", evidence.floats)):
         moves = _find_moves(evidence, excess, source)
         if moves:
-            places = format_list([f"from {x.place} on, that of {x.source}" for x in moves])
+            places = format_list([f"the tile at {x.source} is added at {x.place}" for x in moves])
             description = f"tiles have the {noun} of other tiles added to their own: {places}"
             grade_fn = functools.partial(
                 _grade_with_added_tiles, evidence, source, [x.distance for x in moves]

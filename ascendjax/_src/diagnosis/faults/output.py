@@ -1,8 +1,7 @@
 """Faults that happen to the finished result, or to the finished partials.
 
-`known_functions` tries activations, clamps and other reductions than a sum. `any_function` is a
-fallback that accepts any smooth function of the correct value. `wrong_output_formats` reads the
-bits of the output, or of the partials, as another type.
+`known_functions` tries activations, clamps and other reductions than a sum.
+`wrong_output_formats` reads the bits of the output, or of the partials, as another type.
 """
 
 import functools
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascendjax._src.diagnosis.call_data import CallData
-from ascendjax._src.diagnosis.evidence import Cause, Evidence, least_squares, spread_sample
+from ascendjax._src.diagnosis.evidence import Cause, Evidence, least_squares
 from ascendjax._src.diagnosis.faults.catalogs import ArrayFn
 from ascendjax._src.diagnosis.faults.misused import SAME_WIDTH
 from ascendjax._src.diagnosis.injection import FAR, FITS, NEAR, Epilogue, InjectedStep
@@ -20,16 +19,13 @@ from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.verification.intervals import (
     USUAL_SUMS,
     AllowedSums,
-    finite_part,
     precision,
     round_to,
 )
 from ascendjax._src.verification.judge import Output
 from ascendjax._src.verification.report import FindingKind
 
-_ADVICE = "The operator has no such step; check what is fused into the kernel's end"
-# A curve of unknown shape needs at least this many points.
-_MIN_CURVE_POINTS = 256
+_ADVICE = "The operator has no such step; check the last steps of the kernel"
 _REDUCTIONS = {"maximum": np.maximum, "minimum": np.minimum, "product": np.multiply}
 
 
@@ -68,7 +64,7 @@ _FUNCTIONS: dict[str, ArrayFn] = {
     "squaring": np.square,
     "a truncation to whole numbers": np.trunc,
     "a rounding to whole numbers": np.rint,
-    "a floor": np.floor,
+    "a rounding down to whole numbers": np.floor,
 }
 
 
@@ -78,7 +74,7 @@ def known_functions(evidence: Evidence) -> Iterator[Cause]:
     call_data, steps = evidence.call_data, evidence.call_data.plan.steps
     places = {}
     if call_data.hypothesis.ranks > 1:
-        advice = "Check the operation that the collective is given"
+        advice = "Check the reduce operation of the collective"
         for name, reduce in _REDUCTIONS.items():
             description = f"the ranks' partials are reduced to their {name}, not their sum"
             yield Cause(
@@ -88,45 +84,13 @@ def known_functions(evidence: Evidence) -> Iterator[Cause]:
                 functools.partial(_grade_reduction, evidence, reduce),
             )
         places[len(steps)] = "each rank's partial"
-    places |= {place: f"y, before {step.value}" for place, step in enumerate(steps)}
+    places |= {place: f"the accumulator y, before {step.value}" for place, step in enumerate(steps)}
     for place, where in places.items():
         for name in ("ReLU", "the absolute value", "GELU", "SiLU"):
             grade_fn = call_data.grader_with_fields(
                 injected_step=InjectedStep((place,), _keep_dtype(_FUNCTIONS[name]))
             )
             yield Cause("elementwise", f"{name} is applied to {where}", _ADVICE, grade_fn)
-
-
-def any_function(evidence: Evidence) -> Iterator[Cause]:
-    """Checks whether the actual values are a smooth function of the correct ones, on a sample."""
-    grid = evidence.sample_grid((48, 96), (16, 32))
-    golden, values = (grid.of(x).ravel().astype(float) for x in (evidence.golden, evidence.floats))
-    order = np.argsort(golden)
-    order = order[np.isfinite(golden[order] + values[order])]
-    if not evidence.has_large_errors or len(order) < _MIN_CURVE_POINTS:
-        return
-    golden, values = golden[order], values[order]
-    if np.abs(np.diff(values)).mean() > 0.05 * values.std():
-        return
-    shown = spread_sample(np.arange(len(golden)), 4)
-    examples = ", ".join(f"f({golden[i]:.3g}) = {values[i]:.3g}" for i in shown)
-
-    def grade_fn(output: Output) -> np.ndarray:
-        # The curve may lie anywhere between neighbouring points. Beyond the ends, all is allowed.
-        low, high = _bounds(evidence, output)
-        first = np.searchsorted(golden, low) - 2
-        last = np.searchsorted(golden, high) + 1
-        ends = values.take(first, mode="clip"), values.take(last, mode="clip")
-        margin = evidence.rounding_tolerance * finite_part(
-            np.abs(ends[0]) + np.abs(ends[1]) + values.std()
-        )
-        least, most = np.minimum(*ends) - margin, np.maximum(*ends) + margin
-        is_outside = (first < 0) | (last >= len(golden))
-        fits = is_outside | ((least <= output.values) & (output.values <= most))
-        return np.where(fits, np.uint8(NEAR), np.uint8(FAR))
-
-    description = f"the output is a function f of the right value, with {examples}"
-    yield Cause("elementwise", description, _ADVICE, grade_fn, is_fitted=True)
 
 
 def wrong_output_formats(evidence: Evidence) -> Iterator[Cause]:
@@ -267,7 +231,7 @@ def _wrong_partial_formats(call_data: CallData) -> Iterator[Cause]:
             epilogue=Epilogue(dtype, cast=functools.partial(_reinterpret, other, dtype)),
         )
         description = f"the partials are {dtype}, but their bits are summed over ranks as {other}"
-        yield Cause("format", description, "Check the dtype that the collective is given", grade_fn)
+        yield Cause("format", description, "Check the dtype of the collective", grade_fn)
 
 
 def _wrong_result_formats(evidence: Evidence) -> Iterator[Cause]:

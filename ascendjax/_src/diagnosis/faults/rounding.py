@@ -2,8 +2,7 @@
 
 `other_arithmetic` tries what another chip, comm mode or rank sum would compute. `wrong_roundings`
 tries other rounding modes, extra casts, other orders of the steps and saturation.
-`narrow_accumulators` tries a sum over k in 16 bits. `any_rounding` is a fallback for errors that
-look like rounding noise.
+`narrow_accumulators` tries a sum over k in 16 bits.
 """
 
 import functools
@@ -19,19 +18,16 @@ from ascendjax._src.diagnosis.call_data import (
     argument_values,
     with_argument_values,
 )
-from ascendjax._src.diagnosis.evidence import Cause, Evidence, FitSample
+from ascendjax._src.diagnosis.evidence import Cause, Evidence
 from ascendjax._src.diagnosis.faults import catalogs
 from ascendjax._src.diagnosis.faults.catalogs import HALF_TYPES, ArrayFn
 from ascendjax._src.diagnosis.injection import (
-    FAR,
     FITS,
-    NEAR,
     Epilogue,
     FaultHypothesis,
     GradedChunk,
     InjectedStep,
 )
-from ascendjax._src.diagnosis.search import MIN_ELEMENTS
 from ascendjax._src.diagnosis.wording import format_steps
 from ascendjax._src.errors import one_of
 from ascendjax._src.formats.table import storage_dtype
@@ -43,18 +39,12 @@ from ascendjax._src.verification.intervals import (
     USUAL_SUMS,
     AllowedSums,
     allowed_sums,
-    finite_part,
-    precision,
     round_to,
 )
-from ascendjax._src.verification.judge import FAIL, Output
+from ascendjax._src.verification.judge import Output
 from ascendjax._src.verification.report import format_rank_sums
 
 _Steps = tuple[Step, ...]
-# The median relative errors that float32 arithmetic, and a bfloat16 accumulator, can cause.
-_FLOAT32_ERRORS, _BFLOAT16_ERRORS = 2.0**-15, 2.0**-5
-# No rounding error exceeds this multiple of the median one.
-_MAX_ERROR_RATIO = 12
 _ROUNDINGS = Step.FLOAT16, Step.ROUND
 
 # The name of the published formulas in a finding.
@@ -84,15 +74,14 @@ def other_arithmetic(evidence: Evidence) -> Iterator[Cause]:
             if other.steps == plan.steps and not set(fitting).isdisjoint(allowed_sums(other).sums)
         ]
         if targets:
-            advice = f"That is legal with {one_of(targets)}"
+            advice = f"That is correct for {one_of(targets)}"
         else:
             order, width = fitting[0].order, fitting[0].accumulate
-            advice = f'If that is meant, pass order="{order}", accumulate="{width}"'
-        description = f"the sum over ranks is not {hypothesis.allowed}, but "
+            advice = f'If that is intended, pass order="{order}", accumulate="{width}"'
+        found = format_rank_sums(tuple(map(str, fitting)))
+        description = f"the sum over ranks is {found} (expected: {hypothesis.allowed})"
         grade_fn = call_data.grader_with_fields(allowed=AllowedSums(fitting))
-        yield Cause(
-            "arithmetic", description + format_rank_sums(tuple(map(str, fitting))), advice, grade_fn
-        )
+        yield Cause("arithmetic", description, advice, grade_fn)
         return
     yield from overflow(evidence)
     any_usual = AllowedSums(USUAL_SUMS)
@@ -106,12 +95,13 @@ def other_arithmetic(evidence: Evidence) -> Iterator[Cause]:
         ):
             continue
         description = (
-            f"the accumulator y goes through {format_steps(steps)}, not {format_steps(plan.steps)}"
+            f"the accumulator y has the steps {format_steps(steps)} "
+            f"(expected: {format_steps(plan.steps)})"
         )
         grade_fn = call_data.grader_with_fields(plan=plan._replace(steps=steps), allowed=any_usual)
         advice = f"Those are the steps of {one_of(targets)}"
         if Step.SCALES_19_BITS in (*steps, *plan.steps):
-            advice += "; t19 cuts a scale to 19 bits"
+            advice += "; t19 keeps only the first 19 bits of a float32 scale"
         yield Cause("arithmetic", description, advice, grade_fn, is_subtle=True)
     dtype = plan.output_dtype
     if plan.operator.sums_ranks and dtype.itemsize == 2:
@@ -135,7 +125,9 @@ def overflow(evidence: Evidence) -> Iterator[Cause]:
             f"The chip clamps a scaled int32 accumulator to a magnitude of {plan.saturates_at:g}"
         )
         grade_fn = call_data.grader_with_fields(plan=plan._replace(saturates_at=None))
-        yield Cause("arithmetic", "an overflow gives Inf", advice, grade_fn)
+        yield Cause(
+            "arithmetic", "the result does not saturate: an overflow gives Inf", advice, grade_fn
+        )
 
 
 def wrong_roundings(evidence: Evidence) -> Iterator[Cause]:
@@ -143,7 +135,7 @@ def wrong_roundings(evidence: Evidence) -> Iterator[Cause]:
     call_data = evidence.call_data
     overflows = not np.isfinite(evidence.check_grid.of(evidence.floats)).all()
     if overflows:
-        yield from _range_limits(call_data)
+        yield from range_limits(evidence)
     if call_data.plan.output_dtype != np.int32 and _has_small_errors(evidence):
         yield from _other_orders(call_data)
         yield from _other_weights(call_data)
@@ -152,7 +144,7 @@ def wrong_roundings(evidence: Evidence) -> Iterator[Cause]:
         yield from _narrow_rank_sums(call_data)
     yield from _narrow_scale_product(call_data)
     if not overflows:
-        yield from _range_limits(call_data)
+        yield from range_limits(evidence)
 
 
 def narrow_accumulators(evidence: Evidence) -> Iterator[Cause]:
@@ -182,7 +174,7 @@ def narrow_accumulators(evidence: Evidence) -> Iterator[Cause]:
         )
         grade_fn = functools.partial(_grade_sums, call_data, sums)
         if _rejects_opposite_errors(evidence, grade_fn):
-            tile = "each product" if width == 1 else f"each {width} indices of k"
+            tile = "each product" if width == 1 else f"each tile of {width} k indices"
             description = _NARROW_SUMS[variant].format(type=name, tile=tile)
             if is_scaled:
                 description += ", with the scales applied"
@@ -194,42 +186,6 @@ def narrow_accumulators(evidence: Evidence) -> Iterator[Cause]:
                 is_subtle=True,
                 is_costly=True,
             )
-
-
-def any_rounding(evidence: Evidence) -> Iterator[Cause]:
-    """Reports errors all over the output that have no pattern and the size of 16-bit roundings."""
-    grid, dtype = evidence.check_grid, evidence.call_data.plan.output_dtype
-    is_spread = min(np.mean(evidence.wrong.any(axis=axis)) for axis in (0, 1)) > 0.5
-    if (
-        dtype == np.int32
-        or not is_spread
-        or np.count_nonzero(evidence.status == FAIL) < MIN_ELEMENTS
-    ):
-        return
-    sample, wrong = evidence.fit_sample, grid.of(evidence.wrong)
-    size = sample.size(sample.residual)
-    if not _FLOAT32_ERRORS < size < _BFLOAT16_ERRORS or _has_pattern(sample):
-        return
-    smaller = np.mean((np.abs(grid.of(evidence.floats)) < np.abs(grid.of(evidence.golden)))[wrong])
-    direction = ""
-    if abs(smaller - 0.5) > 0.3:
-        direction = f", leaning {'toward' if smaller > 0.5 else 'away from'} zero"
-    name = "bfloat16" if size > 2.0**-9 or dtype.name == "bfloat16" else "float16"
-    is_few = size < 1.5 * 2.0 ** -precision(storage_dtype(name))
-    how_many = "one or two more" if is_few else "many"
-    roundings = f"{how_many} roundings to {name}{direction}"
-    description = f"the errors have no pattern, and are of the size of {roundings}"
-    advice = "Look for a narrow buffer or accumulator; inputs of small integers would show where"
-    grade_fn = functools.partial(_grade_by_golden, evidence, _MAX_ERROR_RATIO * size)
-    yield Cause(
-        "rounding",
-        description,
-        advice,
-        grade_fn,
-        is_fitted=True,
-        is_subtle=True,
-        is_significant=True,
-    )
 
 
 def _has_small_errors(evidence: Evidence) -> bool:
@@ -274,7 +230,7 @@ def _step_orders(call_data: CallData) -> list[_Steps]:
 
 def _other_orders(call_data: CallData) -> Iterator[Cause]:
     for steps in _step_orders(call_data)[1:]:
-        description = f"the accumulator y goes through {format_steps(steps)}"
+        description = f"the accumulator y has the steps {format_steps(steps)}"
         yield _rounding_cause(call_data, description, plan=call_data.plan._replace(steps=steps))
 
 
@@ -304,8 +260,8 @@ def _other_weights(call_data: CallData) -> Iterator[Cause]:
             x for step, after in zip(plain, roundings, strict=True) for x in (step, *after)
         )
         if steps != own:
-            description = f"the weights y go through {format_steps(steps)}"
-            advice = f"The operator has {format_steps(own)}"
+            description = f"the weights y have the steps {format_steps(steps)}"
+            advice = f"The operator's steps are {format_steps(own)}"
             yield _rounding_cause(
                 call_data, description, advice, plan=call_data.plan._replace(weight_steps=steps)
             )
@@ -370,9 +326,8 @@ def _extra_roundings(call_data: CallData) -> Iterator[Cause]:
             if cast_type not in HALF_TYPES:
                 continue
             for first in range(min(2, len(steps) - 1)):
-                description = (
-                    f"y is {how} {'after' if first else 'before and after'} every step{order}"
-                )
+                when = "after" if first else "before and after"
+                description = f"the accumulator y is {how} {when} every step{order}"
                 injected_step = InjectedStep(tuple(range(first, len(steps) + 1)), function)
                 yield _rounding_cause(
                     call_data, description, plan=other, injected_step=injected_step
@@ -380,7 +335,7 @@ def _extra_roundings(call_data: CallData) -> Iterator[Cause]:
     if "residual" in call_data.arrays:
         wide, dtype = plan._replace(output_dtype=np.dtype(np.float32)), plan.output_dtype
         description = (
-            "the residual is added before the partial is rounded, and nothing rounds until the end"
+            "the residual is added before the partial is rounded, and only the final sum is rounded"
         )
         yield _rounding_cause(call_data, description, plan=wide, epilogue=Epilogue(dtype))
 
@@ -403,8 +358,9 @@ def _narrow_rank_sums(call_data: CallData) -> Iterator[Cause]:
         yield _rounding_cause(call_data, description, epilogue=Epilogue(dtype, cast=function))
 
 
-def _range_limits(call_data: CallData) -> Iterator[Cause]:
+def range_limits(evidence: Evidence) -> Iterator[Cause]:
     """Tries saturation, overflow and underflow in a type that the operator does not use there."""
+    call_data = evidence.call_data
     steps, ranks = call_data.plan.steps, call_data.hypothesis.ranks
     floats: dict[str, ArrayFn] = {
         "saturates at float16's largest value": lambda x: np.clip(x, -65504, 65504),
@@ -416,7 +372,7 @@ def _range_limits(call_data: CallData) -> Iterator[Cause]:
     integers |= {f"wraps around at {bits} bits": catalogs.wrapped(bits) for bits in (8, 16, 24)}
     integers |= {"is rounded to float32": lambda x: x.astype(np.float32).astype(x.dtype)}
     integers |= {"is rounded to bfloat16": catalogs.round_to_nearest("bfloat16")}
-    advice = "It overflows or underflows there; check the width of each buffer that it goes through"
+    advice = "It overflows or underflows there; check the dtype of each buffer that holds it"
     for place in range(len(steps) + 1):
         functions = floats | (
             integers if call_data.hypothesis.has_int32_accumulator and place <= 1 else {}
@@ -431,32 +387,6 @@ def _range_limits(call_data: CallData) -> Iterator[Cause]:
             yield cause._replace(is_subtle=False)
         if call_data.plan.output_dtype == np.int32:
             return
-
-
-def _has_pattern(sample: FitSample) -> bool:
-    """Whether the errors depend on a rank, row, column or k index. Rounding errors do not."""
-    errors = sample.residual * np.sqrt(sample.weights)
-    for x in (errors, errors * np.sign(sample.partials.sum(axis=0))):
-        for axis in (0, 1):
-            if x.shape[axis] * x.mean(axis=axis).var() > 3 * x.var():
-                return True
-    # A few wrong indices of k leave errors of low rank.
-    energies = np.linalg.svd(sample.residual * sample.usable, compute_uv=False) ** 2
-    if len(energies) >= 8 and energies[len(energies) // 2 :].sum() < 0.02 * energies.sum():
-        return True
-    fits = sample.estimates(sample.partials)
-    usual = np.median([fit.factor for fit in fits])
-    return any(abs(fit.factor - usual) > 6 * fit.error for fit in fits)
-
-
-def _grade_by_golden(evidence: Evidence, share: float, output: Output) -> np.ndarray:
-    """Grades by the distance from the golden, relative to the sizes in the row and column."""
-    golden = evidence.grid(output).of(evidence.golden)
-    sizes = finite_part(np.abs(golden))
-    typical = sizes.mean(axis=0) * (sizes.mean(axis=1, keepdims=True) / sizes.mean())
-    is_near = np.abs(output.values - golden) <= share * (sizes + 2 * typical)
-    is_near |= ~evidence.grid(output).of(evidence.wrong)
-    return np.where(is_near, np.uint8(NEAR), np.uint8(FAR))
 
 
 def _moves_bias(steps: tuple[Step, ...], other: tuple[Step, ...]) -> bool:
