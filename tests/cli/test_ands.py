@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import typer
@@ -116,4 +118,63 @@ def test_nothing_is_overwritten_without_force(folder):
 )
 def test_bad_input_gets_one_message_and_writes_nothing(folder, line, message):
     assert message in run(f"--dtype int16 {line}", code=2)
+    assert [path.name for path in folder.iterdir()] == ["x.bin"]
+
+
+CHECKED = "--dtype int16 --mask 100 --repeat-time 3 --input s.bin --dst d.bin --scalar 0x0FF0"
+
+
+def test_actual_gives_the_verdict_the_cause_and_the_plot(folder):
+    run(f"{CHECKED} --seed 1 --golden g.bin")
+    assert run(f"{CHECKED} --actual g.bin") == (
+        "pass: all 512 elements match bit for bit\n"
+        "checked as ands with mask=100, repeat_time=3, scalar 4080 (0x0FF0)\n"
+        "arrays: actual int16[512], dst int16[512], src0 int16[512]\n"
+    )
+    src, out = (np.fromfile(name, np.int16) for name in ("s.bin", "d.bin"))
+    out[:384] = src[:384] & 0x0FF0
+    out.tofile("y.bin")
+    report = json.loads(run(f"{CHECKED} --actual y.bin --json --plot wrong.svg", 1))
+    assert (report["failing"], report["findings"][0]["arguments"]) == (84, {"mask": 128})
+    assert "Wrong elements: 84, in black" in (folder / "wrong.svg").read_text()
+
+
+def test_actual_that_shows_nothing_is_suspect():
+    np.zeros(256, np.int16).tofile("y.bin")
+    assert "cannot show" in run(
+        "--dtype int16 --count 9 --input x.bin --scalar 0 --actual y.bin", 3
+    )
+
+
+@pytest.mark.parametrize("scalar", [1, 0x7FFF, -1, -2])
+def test_seeded_inputs_show_every_lane_and_every_bit_of_the_scalar(scalar):
+    run(f"--dtype int16 --count 3 --input s.bin --dst d.bin --scalar {scalar} --seed 0")
+    src, dst = (np.fromfile(name, np.int16) for name in ("s.bin", "d.bin"))
+    assert len(src) == len(dst) == 256
+    assert (src & scalar != dst).all()
+    assert np.bitwise_or.reduce(src[:3]) == -1
+
+
+def test_shape_of_a_text_file():
+    np.savetxt("y.txt", np.arange(256).reshape(2, 128) & 7, "%d")
+    line = "--dtype int16 --count 256 --input x.bin --scalar 7 --actual y.txt --shape"
+    assert run(f"{line} 2x128").startswith("pass")
+    assert "y.txt" in run(f"{line} 3x128", 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--json", "add --actual"),
+        ("--actual x.bin", "add --input and --scalar"),
+        ("--seed 0 --input s.bin --scalar 1", "add --dst"),
+        ("--seed 0 --input s.bin --dst s.bin --scalar 1", "name two files"),
+        ("--seed 0 --input x.bin --dst d.bin --scalar 1", "--force"),
+        ("--seed 0 --actual x.bin", "leave it out"),
+        ("--input x.bin --scalar 1 --actual x.bin --golden x.bin --force", "name two files"),
+        ("--input x.bin --scalar 1 --actual x.bin --dst-length 300", "dst has 300"),
+    ],
+)
+def test_bad_options_for_a_check(options, words, folder):
+    assert words in run(f"--dtype int16 --count 9 {options}", 2)
     assert [path.name for path in folder.iterdir()] == ["x.bin"]

@@ -1,4 +1,4 @@
-"""`ascendjax ands`: shows the elements that a call reads and writes, and writes its golden."""
+"""`ascendjax ands`: shows the elements that a call reads and writes, and checks its output."""
 
 import io
 import os
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ascendjax._src.cli.console import print_lines, refusing
+from ascendjax._src.cli.console import Exit, parse_shape, print_json, print_lines, refusing
 from ascendjax._src.cli.startup import JAX_BYTES, prepare_address_space
 from ascendjax._src.errors import AscendError
 from ascendjax._src.files.limits import brief, check_fits
@@ -23,6 +23,7 @@ _REPEATS_WHEN_FOLDED = 8
 _RUNS_SHOWN = 8
 _MAX_INTEGER_LENGTH = 200  # Enough characters for 64 binary digits with separators.
 _DST_COPIES = 4  # Making a golden keeps this many copies of dst in memory.
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log")
 _STRIDE_UNIT = "in 32-byte blocks"
 
 
@@ -78,32 +79,50 @@ def ands(
         int | None,
         typer.Option(min=0, help="The golden's length, to match a dump of the whole buffer."),
     ] = None,
+    actual: Annotated[
+        Path | None,
+        typer.Option(help="Check this file, the device's dst, and name the cause of any errors."),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, help="Write random --input and --dst files that can show every fault."),
+    ] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(help="The shape of the .txt, .csv, .tsv or .log files, such as 4x128."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     unfold: Annotated[
         bool, typer.Option("--unfold", help=f"List up to {_REPEATS_SHOWN} repeats of a long table.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite existing files.")] = False,
 ) -> None:
-    """Show which elements each repeat of Ands reads and writes, and write its golden.
+    """Show which elements each repeat of Ands reads and writes, or check a device's output.
 
-    For the golden, give --input, --scalar and --golden.
+    With --input and --scalar, --golden writes the golden and --actual checks an output.
+    Exit codes: 0 pass, 1 fail, 2 bad input, 3 suspect.
     """
     prepare_address_space(JAX_BYTES)
     import numpy as np
 
     from ascendjax._src.cli.ands_plot import draw
+    from ascendjax._src.diagnosis.vector.verify import verify_vector
     from ascendjax._src.files.write import check_writable, write_bytes
     from ascendjax._src.formats.table import dtype_name
     from ascendjax._src.vector import instructions
-    from ascendjax._src.vector.addressing import check_extent
+    from ascendjax._src.vector.addressing import LaneSchedule, check_extent
     from ascendjax._src.vector.arithmetic import checked_scalar
     from ascendjax._src.vector.params import Form, MaskRegister, UnaryRepeatParams, layouts_of
     from ascendjax._src.vector.plan import ANDS
 
-    _check_files(
-        {"--input": source, "--scalar": scalar, "--golden": golden}, dst or dst_length, plot
-    )
-    if dst is not None and dst_length is not None:
-        raise AscendError("--dst sets the length of the golden; leave --dst-length out.")
+    paths = {
+        "--input": source,
+        "--dst": dst,
+        "--golden": golden,
+        "--actual": actual,
+        "--plot": plot,
+    }
+    _check_options(paths, scalar, seed, dst_length, as_json)
     if mask is None and count is None:
         raise AscendError("give --mask with --repeat-time, or --count.")
     if counter and count is not None:
@@ -116,32 +135,62 @@ def ands(
     schedule = form.schedule(np.dtype(name), layouts)
     shown = min(schedule.repeats, _REPEATS_SHOWN)
 
-    files, notes = {}, []
-    if plot is not None:
-        files[plot] = draw(schedule, layouts, name, shown, plot.suffix)
-    if source is not None and scalar is not None and golden is not None:
+    files, notes, report = {}, [], None
+    if source is not None and scalar is not None:
         element = checked_scalar("--scalar", _parse_int(scalar, "--scalar"), np.dtype(name), False)
-        src = _read_operand("--input", source, name, schedule, layouts[1], "reads")
-        if dst is None:
-            length = schedule.extent(layouts[0]) if dst_length is None else dst_length
-            check_extent("--dst-length", length, schedule, layouts[0], "writes")
+        text_shape = None if shape is None else parse_shape(shape, "--shape")
+        output = None if actual is None else _read(actual, name, text_shape)
+        length = schedule.extent(layouts[0]) if output is None else len(output)
+        if seed is not None:
+            # Whole repeats and one more, so that a mask or a count that is too long shows.
+            whole = LaneSchedule.counted(schedule.itemsize, (schedule.repeats + 1) * schedule.width)
+            length = max(map(whole.extent, layouts))
+        length = length if dst_length is None else dst_length
+        if dst is None or seed is not None:
+            flag = "--actual" if output is not None and dst_length is None else "--dst-length"
+            check_extent(flag, length, schedule, layouts[0], "writes")
             check_fits(_DST_COPIES * length * schedule.itemsize)
-            before = np.zeros(length, name)
+        if seed is not None and dst is not None:
+            src, before = _random_inputs(seed, np.asarray(element), length, schedule, layouts)
+            files = {source: _serialize(src, source), dst: _serialize(before, dst)}
+            notes.append(f"The input has {len(src)} elements and dst {length}. Load both whole.")
+            if not element:
+                notes.append("With a scalar of 0, no input can show which elements were read.")
         else:
-            before = _read_operand("--dst", dst, name, schedule, layouts[0], "writes")
-        result = np.asarray(
-            instructions.ands(before, src, element, repeat_params=params, **vars(form))
-        )
-        files[golden] = _serialize(result, golden)
-        kept = "are 0" if dst is None else f"are those of {dst}"
-        notes.append(f"The golden has {len(result)} elements; any that no lane writes {kept}.")
-        if dst is None and dst_length is None:
-            notes.append("It ends at the last lane written; for a longer dst, give --dst-length.")
+            src = _read(source, name, text_shape)
+            check_extent("--input", len(src), schedule, layouts[1], "reads")
+            before = np.zeros(length, name) if dst is None else _read(dst, name, text_shape)
+            check_extent("--dst", len(before), schedule, layouts[0], "writes")
+        keywords = {"repeat_params": params, **vars(form)}
+        if golden is not None:
+            result = np.asarray(instructions.ands(before, src, element, **keywords))
+            files[golden] = _serialize(result, golden)
+            kept = "are 0" if dst is None else f"are those of {dst}"
+            notes.append(f"The golden has {len(result)} elements; any that no lane writes {kept}.")
+            if dst is None and dst_length is None and output is None:
+                notes.append(
+                    "It ends at the last lane written; for a longer dst, give --dst-length."
+                )
+        if output is not None:
+            report = verify_vector(output, instructions.ands, before, src, element, **keywords)
+            if dst is None and report.failing:
+                notes.append(
+                    "dst was taken as all zeros before the call. If it was not, give --dst."
+                )
+    if plot is not None:
+        wrong = None if report is None else report.status_map[0] > 0
+        files[plot] = draw(schedule, layouts, name, shown, plot.suffix, wrong)
     for path in files:
         check_writable(path, force=force)
     for path, data in files.items():
         write_bytes(path, data, force=force)
         notes.append(f"Wrote {path}")
+    if report is not None:
+        if as_json:
+            print_json(report.to_dict())
+        else:
+            print_lines(*str(report).splitlines(), *notes)
+        raise typer.Exit(Exit[report.verdict.upper()])
     if not unfold and schedule.repeats > 2 * _REPEATS_WHEN_FOLDED:
         shown = _REPEATS_WHEN_FOLDED
         notes.insert(
@@ -150,18 +199,67 @@ def ands(
     print_lines(*_table_lines(schedule, layouts, name, shown), *notes)
 
 
-def _check_files(
-    for_golden: dict[str, Path | str | None], dst: Path | int | None, plot: Path | None
+def _check_options(
+    paths: dict[str, Path | None],
+    scalar: str | None,
+    seed: int | None,
+    dst_length: int | None,
+    as_json: bool,
 ) -> None:
-    """Rejects incomplete options for the golden, and one path for both golden and plot."""
-    missing = [flag for flag, value in for_golden.items() if value is None]
-    if missing and (dst is not None or len(missing) < len(for_golden)):
+    """Refuses options that are incomplete or contradict each other."""
+    options = paths | {"--scalar": scalar, "--seed": seed, "--dst-length": dst_length}
+    given = {flag for flag, value in options.items() if value is not None}
+    if as_json and "--actual" not in given:
+        raise AscendError("--json prints the report on a device's output; add --actual.")
+    if {"--seed", "--actual"} <= given:
+        raise AscendError("--seed writes new inputs; leave it out to check --actual against them.")
+    purpose, needed = "the golden", ["--input", "--scalar", "--golden"]
+    if "--seed" in given:
+        purpose, needed = "--seed", ["--input", "--scalar", "--dst"]
+    elif "--actual" in given:
+        purpose, needed = "--actual", ["--input", "--scalar"]
+    missing = [flag for flag in needed if flag not in given]
+    if missing and given - {"--plot"}:
         raise AscendError(
-            f"the golden needs --input, --scalar and --golden; add {' and '.join(missing)}."
+            f"{purpose} needs {', '.join(needed[:-1])} and {needed[-1]}; "
+            f"add {' and '.join(missing)}."
         )
-    golden = for_golden["--golden"]
-    if plot and golden and os.path.realpath(plot) == os.path.realpath(golden):
-        raise AscendError(f"--plot and --golden are both {plot}; name two files.")
+    if {"--dst", "--dst-length"} <= given and seed is None:
+        raise AscendError("--dst sets the length of the golden; leave --dst-length out.")
+    # A golden may replace the file that it was made from, but not one that is still needed.
+    distinct = ["--plot", "--golden", "--actual"] + ["--input", "--dst"] * (seed is not None)
+    flag_of: dict[str, str] = {}
+    for flag in distinct:
+        if (path := paths[flag]) is not None:
+            other = flag_of.setdefault(os.path.realpath(path), flag)
+            if other != flag:
+                raise AscendError(f"{other} and {flag} are both {path}; name two files.")
+
+
+def _random_inputs(
+    seed: int,
+    scalar: "np.ndarray",
+    length: int,
+    schedule: "LaneSchedule",
+    layouts: "tuple[Layout, ...]",
+) -> "tuple[np.ndarray, np.ndarray]":
+    """Returns a src that shows each bit of the scalar, and a dst that no result equals."""
+    import numpy as np
+
+    rng, unsigned = np.random.default_rng(seed), np.dtype(f"u{scalar.itemsize}")
+    lengths = max(length, schedule.extent(layouts[1])), length
+    check_fits(_DST_COPIES * lengths[0] * scalar.itemsize)
+    src, dst = (rng.integers(1, np.iinfo(unsigned).max, n, unsigned) for n in lengths)
+    # Each element of dst has a bit that the scalar clears, or else one that src does not have.
+    cleared = int(~scalar.view(unsigned))
+    dst |= cleared & -cleared
+    if not cleared:
+        src, dst = src & ~unsigned.type(1), dst | 1
+    if schedule.repeats:
+        last = schedule.repeats - 1
+        src[schedule.touched_in(last, layouts[1])[-1]] = np.iinfo(unsigned).max
+        dst[schedule.touched_in(last, layouts[0])[-1]] = cleared or 1
+    return src.view(scalar.dtype), dst.view(scalar.dtype)
 
 
 def _parse_int(text: str, flag: str) -> int:
@@ -184,15 +282,11 @@ def _parse_mask(text: str | None) -> int | list[int] | None:
     return words[0] if len(words) == 1 and inner == text.strip() else words
 
 
-def _read_operand(
-    flag: str, path: Path, dtype: str, schedule: "LaneSchedule", layout: "Layout", verb: str
-) -> "np.ndarray":
+def _read(path: Path, dtype: str, text_shape: tuple[int, ...] | None) -> "np.ndarray":
     from ascendjax._src.files.read import read_tensor
-    from ascendjax._src.vector.addressing import check_extent
 
-    tensor = read_tensor(path, dtype=dtype).reshape(-1)
-    check_extent(flag, len(tensor), schedule, layout, verb)
-    return tensor
+    shape = text_shape if path.suffix.lower() in _TEXT_SUFFIXES else None
+    return read_tensor(path, dtype=dtype, shape=shape).reshape(-1)
 
 
 def _serialize(array: "np.ndarray", path: Path) -> bytes:

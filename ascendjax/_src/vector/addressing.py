@@ -72,9 +72,15 @@ class LaneSchedule:
 
     def elements(self, layout: Layout, first: int = 0) -> np.ndarray:
         """Returns the element index of every (repeat, lane), starting at repeat `first`."""
-        block, within = np.divmod(np.arange(self.width), self.block)
-        blocks = np.arange(first, self.repeats)[:, None] * layout.repeat_stride
-        return layout.start + (blocks + block * layout.block_stride) * self.block + within
+        return self.element_at(
+            layout, np.arange(first, self.repeats)[:, None], np.arange(self.width)
+        )
+
+    def element_at(self, layout: Layout, repeat: np.ndarray, lane: np.ndarray) -> np.ndarray:
+        """Returns the element index of these lanes. The arguments broadcast."""
+        block, within = np.divmod(lane, self.block)
+        blocks = repeat * layout.repeat_stride + block * layout.block_stride
+        return layout.start + (blocks * self.block + within)
 
     def touched(self, layout: Layout, first: int = 0) -> np.ndarray:
         """Returns the element indices of the active lanes, in the order of execution."""

@@ -1,13 +1,15 @@
-"""The public vector instructions. Each passes its entry in `plan.py` and its operands on."""
+"""The public vector instructions. Each passes its entry in `plan.py` and its arguments on."""
 
-from collections.abc import Mapping
-from typing import cast
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 from typing_extensions import TypeVar
 
+from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.vector import plan
-from ascendjax._src.vector.addressing import Layout
 from ascendjax._src.vector.arithmetic import Scalar
 from ascendjax._src.vector.buffer import UnifiedBuffer
 from ascendjax._src.vector.execute import execute
@@ -81,10 +83,7 @@ def ands(
         >>> aj.ands(x, 0, x, mask=[0b0101, 0], repeat_time=1)
         Array([0, 2, 0, 4], dtype=int16)
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _run_with_scalar_on_either_side(
-        plan.ANDS, dst, src0, src1, form, repeat_params, config, buffer
-    )
+    return cast(Result, execute(_call_of(plan.ANDS, locals())))
 
 
 def ors(
@@ -108,10 +107,7 @@ def ors(
         >>> aj.vector.ors(x, x, 1, 4)
         Array([1, 3, 3, 5], dtype=uint16)
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _run_with_scalar_on_either_side(
-        plan.ORS, dst, src0, src1, form, repeat_params, config, buffer
-    )
+    return cast(Result, execute(_call_of(plan.ORS, locals())))
 
 
 def adds(
@@ -143,10 +139,7 @@ def adds(
         >>> aj.vector.adds(x, x, 1, 2), aj.vector.adds(x, x, 1, 2, saturate=True)
         (Array([     2, -32768], dtype=int16), Array([    2, 32767], dtype=int16))
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _run_with_scalar_on_either_side(
-        plan.ADDS, dst, src0, src1, form, repeat_params, config, buffer, saturate
-    )
+    return cast(Result, execute(_call_of(plan.ADDS, locals())))
 
 
 def muls(
@@ -174,10 +167,7 @@ def muls(
         >>> jax.grad(lambda s: aj.vector.muls(x, x, s, 2).sum())(0.5).item()
         3.0
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    return _run_with_scalar_on_either_side(
-        plan.MULS, dst, src0, src1, form, repeat_params, config, buffer, saturate
-    )
+    return cast(Result, execute(_call_of(plan.MULS, locals())))
 
 
 def shift_right(
@@ -206,11 +196,7 @@ def shift_right(
         >>> aj.vector.shift_right(x, x, 2, 2)
         Array([ 4, -5], dtype=int16)
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    tensors, layouts = {"dst": dst, "src": src}, layouts_of(repeat_params, UnaryRepeatParams)
-    return _run(
-        plan.SHIFT_RIGHT, tensors, layouts, ("scalar", scalar), form, buffer, round_en=round_en
-    )
+    return cast(Result, execute(_call_of(plan.SHIFT_RIGHT, locals())))
 
 
 def duplicate(
@@ -235,10 +221,7 @@ def duplicate(
         >>> aj.vector.duplicate(np.ones(4, np.float16), 0, mask=[0b1100, 0], repeat_time=1)
         Array([1., 1., 0., 0.], dtype=float16)
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    strides = UnaryRepeatParams(dst_blk_stride=dst_blk_stride, dst_rep_stride=dst_rep_stride)
-    layouts = layouts_of(strides, UnaryRepeatParams)[:1]
-    return _run(plan.DUPLICATE, {"dst": dst}, layouts, ("scalar", scalar), form, buffer)
+    return cast(Result, execute(_call_of(plan.DUPLICATE, locals())))
 
 
 def add(
@@ -265,38 +248,52 @@ def add(
         >>> aj.vector.add(x, x, 10 * x, mask=2, repeat_time=1)
         Array([11, 22,  3], dtype=int32)
     """
-    form = Form(count, mask, repeat_time, is_set_mask, mask_register)
-    tensors = {"dst": dst, "src0": src0, "src1": src1}
-    layouts = layouts_of(repeat_params, BinaryRepeatParams)
-    return _run(plan.ADD, tensors, layouts, None, form, buffer, saturate)
+    return cast(Result, execute(_call_of(plan.ADD, locals())))
 
 
-def _run_with_scalar_on_either_side(
-    instruction: plan.Instruction,
-    dst: ArrayOrView,
-    src0: TensorOrScalar,
-    src1: TensorOrScalar,
-    form: Form,
-    repeat_params: UnaryRepeatParams,
-    config: BinaryConfig,
-    buffer: Result | None,
-    saturate: bool = False,
-) -> Result:
-    vector, scalar = split_sources(src0, src1, config)
-    layouts = layouts_of(repeat_params, UnaryRepeatParams)
-    return _run(instruction, {"dst": dst, **vector}, layouts, scalar, form, buffer, saturate)
+def read_call(
+    function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
+) -> VectorCall:
+    """Returns the call that `function(*args, **keywords)` would run."""
+    functions = (ands, ors, adds, muls, shift_right, duplicate, add)
+    if not any(function is known for known in functions):
+        raise AscendError(
+            f"instruction is {getattr(function, '__name__', type(function).__name__)}; pass one of "
+            f"the functions of ascendjax.vector itself: {one_of(plan.INSTRUCTIONS)}."
+        )
+    try:
+        bound = inspect.signature(function).bind(*args, **keywords)
+    except TypeError as error:
+        raise AscendError(f"the arguments do not fit {function.__name__}: {error}.") from None
+    bound.apply_defaults()
+    return _call_of(plan.INSTRUCTIONS[function.__name__], bound.arguments)
 
 
-def _run(
-    instruction: plan.Instruction,
-    tensors: Mapping[str, TensorOrScalar],
-    layouts: tuple[Layout, ...],
-    scalar: tuple[str, TensorOrScalar] | None,
-    form: Form,
-    buffer: Result | None,
-    saturate: bool = False,
-    round_en: bool = False,
-) -> Result:
-    memory = None if buffer is None else check_type("buffer", buffer, UnifiedBuffer)
-    call = VectorCall(instruction, tensors, layouts, scalar, form, memory, saturate, round_en)
-    return cast(Result, execute(call))
+def _call_of(instruction: plan.Instruction, given: Mapping[str, Any]) -> VectorCall:
+    """Sorts the arguments of an instruction's public function, which are given by name."""
+    scalar: tuple[str, TensorOrScalar] | None
+    if instruction is plan.DUPLICATE:
+        sources, scalar = {}, ("scalar", given["scalar"])
+        strides = UnaryRepeatParams(given["dst_blk_stride"], 1, given["dst_rep_stride"])
+        layouts = layouts_of(strides, UnaryRepeatParams)[:1]
+    elif instruction is plan.ADD:
+        sources, scalar = {"src0": given["src0"], "src1": given["src1"]}, None
+        layouts = layouts_of(given["repeat_params"], BinaryRepeatParams)
+    else:
+        if instruction is plan.SHIFT_RIGHT:
+            sources, scalar = {"src": given["src"]}, ("scalar", given["scalar"])
+        else:
+            sources, scalar = split_sources(given["src0"], given["src1"], given["config"])
+        layouts = layouts_of(given["repeat_params"], UnaryRepeatParams)
+    form = Form(*(given[field.name] for field in dataclasses.fields(Form)))
+    buffer = given["buffer"]
+    return VectorCall(
+        instruction,
+        {"dst": given["dst"], **sources},
+        layouts,
+        scalar,
+        form,
+        None if buffer is None else check_type("buffer", buffer, UnifiedBuffer),
+        given.get("saturate", False),
+        given.get("round_en", False),
+    )

@@ -101,6 +101,7 @@ ADD = Instruction(
     jnp.add,
     accumulates=("float16", "float32", "int32"),
 )
+INSTRUCTIONS = {x.name: x for x in (ANDS, ORS, ADDS, MULS, SHIFT_RIGHT, DUPLICATE, ADD)}
 
 
 @dataclasses.dataclass(frozen=True)
