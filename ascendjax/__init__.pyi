@@ -4,6 +4,7 @@ from . import aclnn as aclnn
 from . import files as files
 from . import reference as reference
 from . import vector as vector
+from ._src.diagnosis.vector.verify import verify_vector as verify_vector
 from ._src.errors import AscendError as AscendError
 from ._src.errors import AscendWarning as AscendWarning
 from ._src.errors import NotModelledError as NotModelledError
