@@ -331,7 +331,6 @@ def test_the_gradients_of_each_experts_scales(rng):
     [
         (Call(MATMUL, "A2", **W4), (2, 96, 8), {"group_size": 40}),
         (Call(MATMUL, "A2", **W4), (2, 32, 8), {}),
-        (Call(MATMUL, "A2", **DYNAMIC), (1, 65536, 1), {}),
         (Call(MATMUL, None, **DYNAMIC), (2, 8, 4), {"x2_offset": np.ones(4, np.float32)}),
         (Call(MATMUL, None, **W4), (2, 64, 8), {"x2_offset": np.ones(8, np.float16)}),
         (Call(MATMUL, None, **W4), (2, 64, 8), {"group_size": None}),
@@ -341,7 +340,6 @@ def test_the_gradients_of_each_experts_scales(rng):
         (Call(ALL_REDUCE, "A2", **DYNAMIC), (2, 0, 8), {}),
         (Call(ALL_REDUCE, "A2", **DYNAMIC), (2, 32, 8), {"residual": np.ones((2, 2, 8), "f4")}),
         (Call(ALL_REDUCE, None, **DYNAMIC), (2, 32, 8), {"residual": np.ones((2, 8), "f2")}),
-        (Call(GROUPED, "A2", **W4), (2, 64, 8), {}),
         (Call(GROUPED, "950", **W4), (2, 72, 8), {}),
         (Call(GROUPED, "950", BF16, BF16), (2, 32, 8), {"group_list_type": "pairs"}),
     ],

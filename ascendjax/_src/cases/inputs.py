@@ -13,8 +13,9 @@ import numpy as np
 from ascendjax._src.cases.spec import CaseSpec, MatrixStorage, Shards, convert_shards
 from ascendjax._src.errors import AscendError
 from ascendjax._src.formats.codecs import encode
-from ascendjax._src.formats.scale_words import pack_scale
+from ascendjax._src.formats.scale_words import pack_scale, unpack_scale
 from ascendjax._src.formats.table import E8M0_BIAS, storage_dtype
+from ascendjax._src.layers.storage import w4a8_correction
 from ascendjax._src.ops.operators import QUANT_MATMUL
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.tiling import Shape, tiling_of
@@ -35,13 +36,19 @@ def gaussian(spec: CaseSpec, rng: np.random.Generator) -> TensorsByName:
     if spec.bias_type == "int32":
         bias *= _CODE_PRODUCT * k**0.5
     tensors = _device_tensors(spec, x1, convert_shards(x2, spec.storages[1], -1), bias)
-    return tensors | _offset_and_residual(spec, rng.standard_normal) | _group_list(spec, rng)
+    others = _offset_and_residual(spec, rng.standard_normal) | _group_list(spec, rng)
+    if spec.is_w4a8 and spec.x2_offset:  # This offset includes the scale.
+        others["x2_offset"] *= np.asarray(unpack_scale(tensors["x2_scale"]))
+    return tensors | others
 
 
 def exact(spec: CaseSpec, rng: np.random.Generator) -> TensorsByName:
     """Returns small integers that are so sparse that no sum over k or ranks rounds in any order."""
     ranks, m, k, n = spec.ranks, spec.m, spec.k, spec.n
-    dtype = spec.plan(spec.shapes())[0].output_dtype
+    plan, _ = spec.plan(spec.shapes())
+    if plan.has_integer_pipeline:
+        raise AscendError("This call is bit-exact on any inputs; leave --exact out.")
+    dtype = plan.output_dtype
     # Whole numbers below this are exact in the output dtype, so no sum of them rounds.
     limit = 2 ** (jnp.finfo(np.float32 if dtype == np.int32 else dtype).nmant + 1)
 
@@ -166,13 +173,18 @@ def _device_tensors(
     tensors = {"x1": left, "x2": right if spec.transpose_x2 else right.swapaxes(1, 2)}
     if "bias" in structs and bias is not None:
         tensors["bias"] = bias
+        if spec.is_w4a8 and isinstance(x2, QuantizedArray):
+            tensors["bias"] = np.asarray(w4a8_correction(x2))
     if "x1_scale" in structs and isinstance(x1, QuantizedArray):
         tensors["x1_scale"] = np.asarray(x1.scale)
     if "x2_scale" in structs and isinstance(x2, QuantizedArray):
         scale = np.asarray(x2.scale)
         if not spec.transpose_x2:
             scale = tiling_of(x2.quantizer.granularity).transpose(scale)
-        tensors["x2_scale"] = pack_scale(scale) if spec.scale_type == "int64" else scale
+        if spec.scale_type == "int64":
+            offsets = np.arange(scale.size).reshape(scale.shape) % 33 - 16
+            scale = pack_scale(scale, offsets if spec.output_dtype == "int8" else None)
+        tensors["x2_scale"] = scale
     if spec.repeats_scales:
         for name in {"x1_scale", "x2_scale"} & tensors.keys():
             tensors[name] = np.repeat(tensors[name], structs[name].shape[-1], axis=-1)

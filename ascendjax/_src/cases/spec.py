@@ -41,6 +41,12 @@ CASE_PRESETS: dict[str, tuple[MatrixStorage, MatrixStorage]] = {
 WEIGHT_ONLY_PRESETS = {
     name: recipe.w for name, recipe in PRESETS.items() if recipe.w and not recipe.x
 }
+# Further storages that the chips have kernels for.
+_BLOCK_PRESETS: dict[str, tuple[MatrixStorage, MatrixStorage]] = {
+    "int8_block": (Quantizer("int8", (1, 128)), Quantizer("int8", (128, 128))),
+    "w4a8_group": (Quantizer("int8", "channel"), Quantizer("int4", (1, 256))),
+}
+SCHEME_NAMES = (*CASE_PRESETS, *_BLOCK_PRESETS, *WEIGHT_ONLY_PRESETS)
 
 _ArrayOrShape = np.ndarray | jax.ShapeDtypeStruct
 
@@ -86,7 +92,7 @@ class CaseSpec:
     def storages(self) -> tuple[MatrixStorage, MatrixStorage]:
         """How x1 and x2 are stored. A weight-only call uses a single 16-bit dtype."""
         if not self.is_weight_only:
-            return CASE_PRESETS[self.scheme]
+            return (CASE_PRESETS | _BLOCK_PRESETS)[self.scheme]
         stated = (self.output_dtype, self.scale_dtype, self.bias_dtype)
         x1_type = next((name for name in stated if name and name in HALF_FLOATS), "float16")
         return x1_type, WEIGHT_ONLY_PRESETS[self.scheme]
@@ -97,6 +103,15 @@ class CaseSpec:
         return tuple(
             storage if isinstance(storage, str) else storage.format for storage in self.storages
         )
+
+    @property
+    def has_int4_words(self) -> bool:
+        return self.types[1] == "int4" and self.scale_dtype == "int64"
+
+    @property
+    def is_w4a8(self) -> bool:
+        """Whether this is the chip's integer W4A8, whose bias is a correction."""
+        return self.has_int4_words and self.types[0] == "int8"
 
     @property
     def bias_type(self) -> str:
@@ -135,7 +150,7 @@ class CaseSpec:
         if x2 is None or x2.powers_of_two or not x2.varies_along_k:
             return None
         n, k = x2.block[0] or 1, x2.block[1] or 1
-        if self.is_weight_only and self.operator.takes_weight_only:
+        if self.has_int4_words or (self.is_weight_only and self.operator.takes_weight_only):
             return k
         return [(x1 and x1.block[0]) or 1, n, k]
 
@@ -174,18 +189,20 @@ class CaseSpec:
         x1_tiling, x2_tiling = self.tilings
         is_flat = self.operator.has_1d_scales
         if x1_tiling:
-            shape = (
-                (m,) if x1_tiling == PER_LINE and is_flat else x1_tiling.stored_shape((m, k), -1)
-            )
+            is_column = self.is_w4a8 and (self.x2_offset or (self.group_size and not self.experts))
+            shape = x1_tiling.stored_shape((m, k), -1)
+            if x1_tiling == PER_LINE and is_flat and not is_column:
+                shape = (m,)
             found["x1_scale"] = shape, E8M0 if x1_tiling.powers_of_two else "float32"
         if x2_tiling:
             shape = x2_tiling.stored_shape(x2_shape, k_axis)
             if x2_tiling == PER_LINE:
-                shape = (n,) if is_flat else (1, n)
+                shape = (n,) if is_flat and not (self.is_w4a8 and self.experts) else (1, n)
             type_name = E8M0 if x2_tiling.powers_of_two else self.scale_type
             found["x2_scale"] = expert_axis + shape, type_name
         if self.x2_offset:
-            found["x2_offset"] = found["x2_scale"]
+            shape, type_name = found["x2_scale"]
+            found["x2_offset"] = shape, "float32" if self.is_w4a8 else type_name
         if self.experts:
             pair = (2,) if self.group_list_type == "pairs" else ()
             found["group_list"] = expert_axis + pair, "int64"
@@ -219,6 +236,8 @@ def complete_spec(spec: CaseSpec) -> CaseSpec:
     Only options that the user did not set are changed.
     """
     _check_options(spec)
+    if spec.output_dtype == "int8" and spec.target is None:
+        return dataclasses.replace(spec, x1_scale=False, scale_dtype="int64", bias_dtype="int32")
     if spec.target is None:
         return spec
     support = get_target(spec.target).operators.get(spec.operator.name)
@@ -230,7 +249,8 @@ def complete_spec(spec: CaseSpec) -> CaseSpec:
         """Ranks a variant. Dropping a scale matters most, then packing or narrowing one."""
         dropped_scales = (not variant.x1_scale) + (not variant.x2_scale)
         changes = sum(value != vars(spec)[name] for name, value in vars(variant).items())
-        return dropped_scales, variant.scale_type != spec.scale_type, changes
+        lacks_correction = variant.is_w4a8 and not variant.bias
+        return dropped_scales, variant.scale_type != spec.scale_type, lacks_correction, changes
 
     nearest_first = sorted(dict.fromkeys([spec, *variants]), key=distance)
     return next((v for v in nearest_first if try_plan(v.call(v.shapes()))), spec)
@@ -265,10 +285,14 @@ def _variants(spec: CaseSpec, signature: Signature) -> Iterator[CaseSpec]:
         return [stated] if stated else [None, *listed]
 
     needs_x2_scale = spec.scale_dtype is not None or spec.x2_offset
+    scale_types = [t for t in signature.x2_scale.types if t in FLOATS]
+    if signature.int4_kernels or signature.outputs == ("int8",):
+        scale_types = list(signature.x2_scale.types)
+    has_bias = spec.bias or "bias" in signature.required
     for output, scale, bias, repeats in itertools.product(
         choices(spec.output_dtype, (t for t in signature.outputs if t in FLOATS)),
-        choices(spec.scale_dtype, (t for t in signature.x2_scale.types if t in FLOATS)),
-        choices(spec.bias_dtype, signature.bias if spec.bias else ()),
+        choices(spec.scale_dtype, scale_types),
+        choices(spec.bias_dtype, signature.bias if has_bias else ()),
         (False, True),
     ):
         yield dataclasses.replace(
@@ -276,8 +300,10 @@ def _variants(spec: CaseSpec, signature: Signature) -> Iterator[CaseSpec]:
             output_dtype=output,
             scale_dtype=scale,
             bias_dtype=(output or signature.outputs[0]) if bias == "output" else bias,
+            bias=has_bias,
+            x2_offset=spec.x2_offset or "x2_offset" in signature.required,
             repeats_scales=repeats,
-            transpose_x2=spec.transpose_x2 or signature.needs_transposed_x2,
+            transpose_x2=spec.transpose_x2 or bool(signature.transpose_x2),
             x1_scale=spec.x1_scale and bool(signature.x1_scale.types or spec.is_weight_only),
             x2_scale=bool(signature.x2_scale.types) or needs_x2_scale,
         )
@@ -285,6 +311,8 @@ def _variants(spec: CaseSpec, signature: Signature) -> Iterator[CaseSpec]:
 
 def _check_options(spec: CaseSpec) -> None:
     schemes = ["int8", "fp8", "hifloat8"] if spec.operator.words_include_x1_scale else ["int8"]
+    if spec.operator.takes_int4_words:
+        schemes += ["w4a8", "w4a8_group", "w4a4"]
     if spec.scheme not in schemes and (spec.scale_dtype == "int64" or not spec.x1_scale):
         raise AscendError(
             f"--int64-scale and --no-x1-scale apply to --scheme {one_of(schemes)} only."
@@ -297,5 +325,5 @@ def _check_options(spec: CaseSpec) -> None:
     tiling = spec.tilings[1]
     if spec.scale_dtype and (tiling is None or tiling.powers_of_two):
         raise AscendError(f"--scheme {spec.scheme} has no float scales; leave --scale-dtype out.")
-    if spec.x2_offset and not spec.is_weight_only:
-        raise AscendError(f"--x2-offset applies to --scheme {one_of(WEIGHT_ONLY_PRESETS)} only.")
+    if spec.x2_offset and spec.scheme not in (with_offsets := (*WEIGHT_ONLY_PRESETS, "w4a8")):
+        raise AscendError(f"--x2-offset applies to --scheme {one_of(with_offsets)} only.")

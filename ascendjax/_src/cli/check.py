@@ -17,7 +17,7 @@ from ascendjax._src.cli.options import (
     read_ranks,
 )
 from ascendjax._src.cli.startup import JAX_BYTES, prepare_address_space
-from ascendjax._src.errors import AscendError
+from ascendjax._src.errors import AscendError, NotModelledError
 
 if TYPE_CHECKING:
     from ascendjax._src.ops.plan import Plan
@@ -55,7 +55,7 @@ def check(
     transpose_x2: Annotated[bool, typer.Option("--transpose-x2", help="x2 is (n, k).")] = False,
     group_size: Annotated[
         str | None,
-        typer.Option(help="MxNxK, the packed integer, or a weight-only call's group size."),
+        typer.Option(help="MxNxK, the packed integer, or the length of x2's groups along k."),
     ] = None,
     output_dtype: OutputDtypeOption = None,
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
@@ -63,7 +63,7 @@ def check(
 ) -> None:
     """Check whether a chip accepts a call, from its shapes and dtypes.
 
-    Exit codes: 0 accepted, 1 refused, 2 bad input.
+    Exit codes: 0 accepted, 1 refused, 2 bad input, 3 not modelled.
     """
     prepare_address_space(JAX_BYTES)
     import warnings
@@ -108,6 +108,12 @@ def check(
                 transpose_x2=transpose_x2,
                 comm_mode=comm_mode,
             )
+    except NotModelledError as error:
+        if as_json:
+            print_json({"accepted": None, "status": None, "reason": str(error)})
+        else:
+            print_lines(f"not modelled: {error}")
+        raise typer.Exit(Exit.SUSPECT) from None
     except AscendError as error:
         if as_json:
             print_json({"accepted": False, "status": error.status, "reason": str(error)})
@@ -152,8 +158,20 @@ def _describe_plan(
 
     ending = [rounding] if inputs.residual is None else [rounding, "y + residual", rounding]
     other_kernels = [", ".join(step_texts(steps) + ending) for steps in plan.other_steps]
+    other_kernels += [kernel.value for kernel in plan.other_int4_kernels]
     if plan.may_use_digit_kernel:
         other_kernels.append("a digit kernel for few rows, which verify allows for")
+    steps = step_texts(plan.steps)
+    if plan.int4_kernel:
+        steps = [plan.int4_kernel.value]
+        steps += ["y + bias"] * (inputs.bias is not None)
+        steps += ["y + rowsum(x1) * x2_offset"] * (inputs.x2.zero_point is not None)
+        steps += ["y * x1_scale"] * (inputs.x1.scale is not None)
+    if (signature := plan.signature) and inputs.bias is not None:
+        if signature.bias_starts_sum:
+            steps = ["the sum over blocks starts from the bias"]
+        if factor := signature.bias_shift and 2**signature.bias_shift:
+            steps = [f"y + {factor} * {inputs.bias.type}(bias / {factor})"]
     rank_sum = None
     if plan.operator.sums_ranks and plan.sum_rule:
         caveat = _RANK_SUM_NOTES[plan.sum_rule.on_chip]
@@ -163,14 +181,14 @@ def _describe_plan(
         notes.append(f"On {plan.target}, {IGNORED_BIAS}.")
     if plan.mode and plan.mode.zero_bias_only and inputs.bias is not None:
         notes.append("The bias must be all zeros.")
-    if plan.signature and plan.signature.zero_offset_only and inputs.x2.zero_point is not None:
-        notes.append("x2_offset must be all zeros.")
+    if plan.output_dtype.name == "int8" and inputs.x2.zero_point is not None:
+        notes.append("x2_offset is never read. The offset is in the words of x2_scale.")
     return {
         "scheme": plan.scheme.name,
         "comm_mode": plan.comm_mode,
         "output": f"{plan.output_dtype}:{'x'.join(map(str, output_shape))}",
         "weight_steps": [re.sub(r"\by\b", "x2", text) for text in step_texts(plan.weight_steps)],
-        "steps": step_texts(plan.steps) + ending,
+        "steps": steps + ending,
         "other_kernels": other_kernels,
         "rank_sum": rank_sum,
         "warnings": notes,

@@ -32,7 +32,7 @@ def gen(
         str,
         typer.Option(
             help="float16, bfloat16, float32, int8, fp8, hifloat8, fp8_block, fp8_deepseek, "
-            "mxfp8, mxfp4, w4a8_mx, w8a16 or w4a16."
+            "int8_block, mxfp8, mxfp4, w4a8, w4a8_group, w4a4, w4a8_mx, w8a16 or w4a16."
         ),
     ] = "mxfp8",
     target: Annotated[
@@ -59,7 +59,8 @@ def gen(
         str | None, typer.Option(help="x2_scale's dtype, such as bfloat16.")
     ] = None,
     x2_offset: Annotated[
-        bool, typer.Option("--x2-offset", help="Add offsets to x2 in a weight-only scheme.")
+        bool,
+        typer.Option("--x2-offset", help="Add offsets to x2: weight-only, or w4a8."),
     ] = False,
     residual: Annotated[
         bool, typer.Option("--residual", help="Add a residual on each rank of an AllReduce.")
@@ -89,8 +90,7 @@ def gen(
     from ascendjax._src.cases.case import NO_TARGET, Case
     from ascendjax._src.cases.folder import check_folder_writable, describe_tensor, write_folder
     from ascendjax._src.cases.spec import (
-        CASE_PRESETS,
-        WEIGHT_ONLY_PRESETS,
+        SCHEME_NAMES,
         CaseSpec,
         complete_spec,
         preset_name,
@@ -101,7 +101,7 @@ def gen(
     if exact and probe:
         raise AscendError("--exact and --probe make different inputs; choose one.")
     scheme = preset_name(scheme)
-    check_choice("--scheme", scheme, [*CASE_PRESETS, *WEIGHT_ONLY_PRESETS])
+    check_choice("--scheme", scheme, SCHEME_NAMES)
     m, k, n = parse_sizes(shape, "--shape", "MxKxN")
     chip = None if target.lower() == NO_TARGET else target
     op = get_operator(operator.lower())
@@ -136,11 +136,6 @@ def gen(
     if spec.bias and plan.mode and plan.mode.zero_bias_only:
         raise AscendError(
             f"On {plan.target}, {plan.comm_mode} takes only a zero bias; leave --bias out."
-        )
-    if x2_offset and plan.signature and plan.signature.zero_offset_only:
-        raise AscendError(
-            f"On {plan.target}, {op.name} takes only zero offsets for {scheme}; "
-            "leave --x2-offset out."
         )
     check_fits(spec.peak_bytes)
     element_types = {"x1": plan.x1.element_type, "x2": plan.x2.element_type}

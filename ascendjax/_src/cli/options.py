@@ -19,7 +19,7 @@ RanksOption = Annotated[
 ListTypeOption = Annotated[
     str | None, typer.Option(help="For experts: totals (the default), sizes or pairs; or 0, 1, 2.")
 ]
-OutputDtypeOption = Annotated[str | None, typer.Option(help="float16, bfloat16, float32 or int32.")]
+OutputDtypeOption = Annotated[str | None, typer.Option(help="A float dtype, int32 or int8.")]
 
 
 def read_list_type(text: str | None, operator: "Operator") -> str | None:

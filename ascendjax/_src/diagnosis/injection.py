@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from ascendjax._src.ops.run import Arithmetic, Terms, apply_steps
+from ascendjax._src.ops.run import apply_steps
+from ascendjax._src.ops.terms import Arithmetic, Terms
 from ascendjax._src.verification import envelope
 from ascendjax._src.verification.envelope import (
     AccumulatorSums,

@@ -50,7 +50,7 @@ class Recipe:
 
         Args:
             name: "int8", "fp8", "hifloat8", "fp8_block", "fp8_deepseek", "mxfp8" (also "mixfp8"),
-                "mxfp4", "w8a16", "w4a16" or "w4a8_mx".
+                "mxfp4", "w8a16", "w4a16", "w4a8", "w4a4" or "w4a8_mx".
 
         Examples:
             >>> aj.Recipe.preset("fp8_deepseek").x.granularity
@@ -98,6 +98,8 @@ PRESETS = {
     "mxfp4": _same_for_x_and_w(Quantizer("float4_e2m1fn", "mx")),
     "w8a16": Recipe(None, Quantizer("int8", "channel")),
     "w4a16": Recipe(None, Quantizer("int4", (1, 128))),
+    "w4a8": Recipe(Quantizer("int8", "channel"), Quantizer("int4", "channel")),
+    "w4a4": _same_for_x_and_w(Quantizer("int4", "channel")),
     "w4a8_mx": Recipe(Quantizer(_E4M3, "mx"), Quantizer("float4_e2m1fn", "mx")),
 }
 ALIASES = {"mixfp8": "mxfp8"}

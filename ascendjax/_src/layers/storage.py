@@ -5,6 +5,7 @@
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Unpack
 
@@ -13,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ascendjax._src import exact
-from ascendjax._src.errors import AscendError
+from ascendjax._src.errors import AscendError, NotModelledError
 from ascendjax._src.formats.codecs import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
 from ascendjax._src.quantization.array import QuantizedArray, unsharded_array
-from ascendjax._src.quantization.tiling import PER_LINE, Tiling, tiling_of
+from ascendjax._src.quantization.tiling import PER_LINE, Tiling, dequantize, other_axis, tiling_of
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 MaybeQuantized = jax.Array | QuantizedArray
@@ -54,7 +55,8 @@ def plan_product(
 ) -> tuple[Plan, Inputs[jax.Array]]:
     """Tries each conversion of the operands, and plans the first call that the chip accepts.
 
-    If the chip accepts none, this raises its error for the first.
+    If the chip accepts none, this raises its error for the first. But if it would accept one that
+    is not modelled, this raises that NotModelledError.
     """
     target, errors = options.get("target"), []
     if target is None:
@@ -72,6 +74,9 @@ def plan_product(
             )
         except AscendError as error:
             errors.append(error)
+    for refusal in errors:
+        if isinstance(refusal, NotModelledError):
+            raise refusal
     hint = "In a layer, x1 is x with its batch axes merged, x2 is w, and output_dtype is x's."
     if target is not None and output_dtype == np.float32:
         hint += (
@@ -94,17 +99,24 @@ def _candidates_on_chip(product: _Product, target: str) -> Iterator[_Candidate]:
         conversions = [_zero_point_as_bias, _zero_point_as_bias_with_narrow_scale]
     else:
         conversions = [
+            _int4_words,
             _no_conversion,
             _weight_only_scales_in_x_dtype,
-            _transposed_mx_weight,
+            _weight_only_with_offsets,
+            _weight_only_in_shorter_groups,
             _scale_per_token_and_channel,
             _bfloat16_weight_scales,
-            _as_quant_matmul,
+            _zero_bias,
         ]
+    candidates = []
     for convert in conversions:
-        candidate = convert(product)
-        if candidate is not None:
+        if (candidate := convert(product)) is not None:
+            candidates.append(candidate)
             yield candidate
+    if product.operator.takes_weight_only:
+        yield from map(_transposed_weight, candidates)
+        if _is_weight_only(product) and 0 in (*product.x.shape, *product.w.shape):
+            yield _with_keywords(candidates[0], target=None, comm_mode=None)  # It has no sum.
 
 
 def _zero_point_as_bias(product: _Product) -> _Candidate:
@@ -127,16 +139,44 @@ def narrow_scale(scale: jax.Array, output_dtype: np.dtype) -> jax.Array:
     return scale.astype(jnp.bfloat16) if output_dtype == jnp.bfloat16 else exact.to_bits(scale)
 
 
+def _int4_words(product: _Product) -> _Candidate | None:
+    """Passes int4 weights with scale words, and for an int8 x with the correction of W4A8."""
+    operator, x, w, _ = product
+    if not (isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)):
+        return None
+    is_w4a8 = x.quantizer.format == "int8"
+    needs_words = is_w4a8 or (x.quantizer.format == "int4" and operator.has_experts)
+    if not (operator.takes_int4_words and needs_words and w.quantizer.format == "int4"):
+        return None
+    w = _broadcast_scales(w if w.axis == -2 else w.T)
+    channels, group = _tiling(w).block
+    if channels != 1 or _tiling(w).powers_of_two:
+        return None
+    keywords: Keywords = {"x2_scale": exact.to_bits(w.scale), "group_size": group}
+    if w.zero_point is not None:
+        keywords["x2_offset"] = -w.zero_point * w.scale
+    if is_w4a8:
+        keywords["bias"] = w4a8_correction(w)
+    return _Candidate(
+        operator, _broadcast_scales(x), codes_from_bytes(w.codes, FORMATS["int4"]), keywords
+    )
+
+
+def w4a8_correction(w: QuantizedArray) -> jax.Array:
+    """Returns the bias of integer W4A8: 8 times the sum over k of the codes times their scales."""
+    return 8 * dequantize(w.codes, "int4", w.scale, _tiling(w), w.axis).sum(axis=w.axis)
+
+
 def _no_conversion(product: _Product) -> _Candidate | None:
-    """Passes the operands unchanged, except for integer weight-only quantization."""
-    if _is_integer_weight_only(product):
+    """Passes the operands unchanged, except for weight-only quantization."""
+    if _is_weight_only(product):
         return None
     return _unconverted(product.operator, product.x, product.w)
 
 
 def _weight_only_scales_in_x_dtype(product: _Product) -> _Candidate | None:
-    """Rounds the scales and zero points of integer weights to x's dtype, as the chips require."""
-    if not _is_integer_weight_only(product):
+    """Rounds the scales and zero points of the weights to x's dtype, as the chips require."""
+    if not _is_weight_only(product):
         return None
     operator, x, w, _ = product
     assert not isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)
@@ -147,14 +187,60 @@ def _weight_only_scales_in_x_dtype(product: _Product) -> _Candidate | None:
     return _with_keywords(_with_explicit_scales(operator, x, w, x.dtype), group_size=group_size)
 
 
-def _transposed_mx_weight(product: _Product) -> _Candidate | None:
-    """Transposes MX weights, for a chip that accepts only `(n, k)`."""
+def _weight_only_with_offsets(product: _Product) -> _Candidate | None:
+    """Adds offsets of zero, for a chip that requires offsets."""
+    candidate = _weight_only_scales_in_x_dtype(product)
+    if candidate is None or _has_zero_point(product.w):
+        return None
+    zeros = jax.tree.map(jnp.zeros_like, candidate.keywords["x2_scale"])
+    return _with_keywords(candidate, x2_offset=zeros)
+
+
+def _weight_only_in_shorter_groups(product: _Product) -> _Candidate | None:
+    """Repeats the scales of each group, so that the groups' length divides 256 and k."""
+    if not _is_weight_only(product):
+        return None
+    w = product.w
+    assert isinstance(w, QuantizedArray)
+    if (group := _tiling(w).block[1]) is None:
+        return None
+    length, k = math.gcd(group, w.shape[w.axis], 256), w.shape[w.axis]
+    source = np.arange(0, k, length) // group
+    scale, zero_point = jax.tree.map(lambda x: x.take(source, w.axis), (w.scale, w.zero_point))
+    quantizer = dataclasses.replace(w.quantizer, granularity=(1, length))
+    shorter = unsharded_array(w.codes, scale, quantizer, w.axis, zero_point)
+    return _weight_only_scales_in_x_dtype(product._replace(w=shorter))
+
+
+def _zero_bias(product: _Product) -> _Candidate | None:
+    """Adds a bias of zeros to int8 in blocks, for a chip that requires a bias."""
     operator, x, w, _ = product
-    if not (isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)):
+    if operator is not MATMUL or not isinstance(w, QuantizedArray):
         return None
-    if not (operator.has_1d_scales and _tiling(w).powers_of_two):
+    if w.quantizer.format != "int8" or not _tiling(w).varies_along_k:
         return None
-    return _unconverted(operator, x, w.T)
+    zeros = jnp.zeros(w.shape[other_axis(w.axis)], jnp.float32)
+    return _with_keywords(_unconverted(operator, x, w), bias=zeros)
+
+
+def _transposed_weight(candidate: _Candidate) -> _Candidate:
+    """Stores the weight the other way round. int4 is packed in pairs, so an odd k gains a zero."""
+    operator, x1, x2, keywords = candidate
+    if isinstance(x2, QuantizedArray):
+        return _Candidate(operator, x1, x2.T, {**keywords, "transpose_x2": x2.axis == -2})
+    was_transposed = bool(keywords.get("transpose_x2"))
+    scale, offset = jax.tree.map(
+        lambda leaf: leaf.mT if leaf.ndim == x2.ndim else leaf,
+        (keywords.get("x2_scale"), keywords.get("x2_offset")),
+    )
+    codes, transposed = x2.mT, not was_transposed
+    if x2.dtype == jnp.int4 and not isinstance(x1, QuantizedArray) and x1.shape[-1] % 2:
+        n_first = x2 if was_transposed else codes
+        x1, codes = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)]) for x in (x1, n_first))
+        if was_transposed:
+            return _Candidate(operator, x1, codes, keywords)
+    keywords = {**keywords, "x2_scale": scale, "x2_offset": offset, "transpose_x2": transposed}
+    return _Candidate(operator, x1, codes, keywords)
 
 
 def _scale_per_token_and_channel(product: _Product) -> _Candidate | None:
@@ -178,16 +264,6 @@ def _bfloat16_weight_scales(product: _Product) -> _Candidate | None:
     return _with_explicit_scales(product.operator, repeated.x1, repeated.x2, product.output_dtype)
 
 
-def _as_quant_matmul(product: _Product) -> _Candidate | None:
-    """Uses the matmul of the fused operator, for a product that the one-card matmul refuses.
-
-    A2 and A3 need this for an int8 weight with more than 65535 columns, such as a vocabulary head.
-    """
-    if product.operator is not MATMUL:
-        return None
-    return _unconverted(QUANT_MATMUL, product.x, product.w)
-
-
 def _candidate_without_target(
     operator: Operator, x: MaybeQuantized, w: MaybeQuantized
 ) -> _Candidate:
@@ -209,13 +285,13 @@ def _candidate_without_target(
     return _with_keywords(_unconverted(operator, shifted, w), x1_scale=x.scale)
 
 
-def _is_integer_weight_only(product: _Product) -> bool:
-    """Whether x is float, and w has integer codes with a granularity for weight-only calls."""
+def _is_weight_only(product: _Product) -> bool:
+    """Whether x is float, and w has float scales with a granularity for weight-only calls."""
     operator, x, w, _ = product
     if isinstance(x, QuantizedArray) or not isinstance(w, QuantizedArray):
         return False
-    is_integer = FORMATS[w.quantizer.format].kind == "int"
-    return operator.takes_weight_only and is_integer and _tiling(w).block[0] in (None, 1)
+    tiling = _tiling(w)
+    return operator.takes_weight_only and tiling.block[0] in (None, 1) and not tiling.powers_of_two
 
 
 def _unconverted(operator: Operator, x: MaybeQuantized, w: MaybeQuantized) -> _Candidate:

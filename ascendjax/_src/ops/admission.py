@@ -5,11 +5,12 @@ function checks one group of rules and yields a `Violation` for each rule that i
 tables give the status of each rule. The rules on the layout of scales are in `scale_layouts`.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ascendjax._src.errors import AscendError, one_of
-from ascendjax._src.formats.table import E8M0, FORMATS, storage_dtype
+from ascendjax._src.errors import AscendError, NotModelledError, one_of
+from ascendjax._src.formats.table import E8M0, FORMATS, FOUR_BIT, storage_dtype
 from ascendjax._src.ops.call import Call, Inputs
 from ascendjax._src.ops.scale_layouts import describe_scales, infer_chip_tilings, scale_fits
 from ascendjax._src.quantization.operand import Spec
@@ -33,7 +34,10 @@ class Violation(NamedTuple):
 
 
 class _SignatureMatch(NamedTuple):
-    """The result of comparing a call with one signature. `inputs` is None if a tiling is wrong."""
+    """The result of comparing a call with one signature.
+
+    `inputs` is None if a tiling is wrong, or if the signature is not modelled.
+    """
 
     signature: Signature
     inputs: Inputs[Spec] | None
@@ -58,20 +62,26 @@ def comm_mode_of(call: Call, support: Support) -> CommMode:
 def match_signature(call: Call, support: Support, mode: CommMode) -> tuple[Signature, Inputs[Spec]]:
     """Returns the first signature that accepts the call, and the inputs with their tilings.
 
-    If no signature does, it raises the error that the chip would report first.
+    If no signature does, it raises the error that the chip would report first. If the signature
+    is not modelled, it raises a NotModelledError.
     """
     _check_types_and_k(call, support)
     errors = [_error(call, violation) for violation in _call_violations(call, support)]
     try:
-        candidates = _signatures_for_types(call, mode)
+        candidates = _signatures_for_types(call, support, mode)
         matches = [_compare(call, s, candidates) for s in _signatures_for_scales(call, candidates)]
     except AscendError as error:
         raise first_refusal([*errors, error]) from None
     # The first signature that matches is used. If none does, the closest one gives the message.
-    best = min(matches, key=lambda x: (x.inputs is None, len(x.violations)))
+    best = min(matches, key=_distance)
     errors += [_error(call, violation, best.signature) for violation in best.violations]
-    if errors or best.inputs is None:
+    if errors:
         raise first_refusal(errors)
+    if best.inputs is None:
+        raise NotModelledError(
+            f"The {call.target} has {call.operator.name} for {best.signature.not_modelled}, but "
+            "ascendjax does not model that arithmetic. Use target=None for the published formula."
+        )
     return best.signature, best.inputs
 
 
@@ -110,9 +120,7 @@ def check_types(
         if given and given not in allowed:
             message = f"{name} is {given}; it must be {one_of(dict.fromkeys(allowed))}"
             if call.target:
-                message = f"On {call.target}, {message}, or take another target"
-                if given == "float32" and name in ("x1", "x2"):
-                    message += ". If it was saved widened, cast it back or set dtype in case.toml"
+                message = f"On {call.target}, {message}"
             raise AscendError(f"{message}.", INVALID_ARGUMENT)
 
 
@@ -135,6 +143,11 @@ def refusal(
 def first_refusal(errors: Iterable[AscendError]) -> AscendError:
     """Returns the error that a chip reports. A chip checks in the order of its status codes."""
     return min(errors, key=lambda error: (error.status is None, error.status))
+
+
+def _distance(match: _SignatureMatch) -> tuple[bool, int]:
+    """How far a call is from a signature. Scales that do not fit count most."""
+    return any(x.rule == "scale_shape" for x in match.violations), len(match.violations)
 
 
 def _error(call: Call, violation: Violation, signature: Signature | None = None) -> AscendError:
@@ -169,7 +182,8 @@ def _call_violations(call: Call, support: Support) -> Iterator[Violation]:
     if call.operator.has_ranks and call.ranks not in support.ranks:
         yield Violation("ranks", f"there must be {one_of(support.ranks)} ranks, not {call.ranks}.")
     is_quantized = x1_type in FORMATS
-    if 0 in (call.m, call.k, call.n) and (is_quantized or not support.takes_empty_floats):
+    empty = {axis for axis, size in zip("mkn", (call.m, call.k, call.n), strict=True) if not size}
+    if empty and empty.isdisjoint(support.empty_codes if is_quantized else support.empty_floats):
         sizes = f"m={call.m}, k={call.k}, n={call.n}"
         yield Violation("empty", f"{x1_type} matrices cannot be empty ({sizes}); skip the call.")
     if support.size_cap:
@@ -193,20 +207,22 @@ def _call_violations(call: Call, support: Support) -> Iterator[Violation]:
         yield Violation("pairs", 'a list of pairs needs a quantized x1; use "sizes" or "totals".')
 
 
-def _signatures_for_types(call: Call, mode: CommMode) -> list[Signature]:
+def _signatures_for_types(call: Call, support: Support, mode: CommMode) -> list[Signature]:
     """Returns the signatures for the element types of x1 and x2, and raises if there are none."""
     x1, x2 = call.arguments.x1.element_type, call.arguments.x2.element_type
     found = [s for s in mode.signatures if takes_types(s, x1, x2)]
     if found:
         return found
-    same_types = ["/".join(group) for s in mode.signatures if not s.x2_types for group in s.inputs]
-    mixed = [f"{s.inputs[0][0]} with {'/'.join(s.x2_types)}" for s in mode.signatures if s.x2_types]
+    modelled = [s for s in mode.signatures if not s.not_modelled]
+    same_types = ["/".join(group) for s in modelled if not s.x2_types for group in s.inputs]
+    mixed = [f"{s.inputs[0][0]} with {x2_type}" for s in modelled for x2_type in s.x2_types or ()]
     fix = f"make both {one_of(dict.fromkeys(same_types))}"
     if mixed:
         fix += f", or pair {one_of(dict.fromkeys(mixed))}"
     subject = f"comm_mode {mode.name!r}" if mode.names else call.operator.name
     message = f"{subject} does not take x1 of {x1} and x2 of {x2}; {fix}."
-    raise _error(call, Violation("pairing", message))
+    pair = f"{x1} with {x2}"
+    raise _error(call, Violation(pair if pair in support.statuses else "pairing", message))
 
 
 def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Signature]:
@@ -220,9 +236,9 @@ def _signatures_for_scales(call: Call, signatures: list[Signature]) -> list[Sign
     ):
         if scale is None and not any(rule.optional for rule in wanted):
             raise _error(call, Violation("missing_scale", f"{pair} need {name}; pass it."))
-        if scale is not None and 0 in scale.shape and is_quantized:
+        if scale is not None and 0 in scale.shape and is_quantized and call.m and call.n:
             raise _error(call, Violation("empty_scale", f"{name} cannot be empty; it is {scale}."))
-    if x1.scale and is_quantized:
+    if x1.scale and is_quantized and not call.has_x1_scale_per_expert:
         axes = len(x1.scale.shape)
         if axes not in (1, 2) and (axes, x1.scale.type) != (3, E8M0):
             message = f"x1_scale cannot be {x1.scale}. {describe_scales(signatures)}"
@@ -252,8 +268,11 @@ def _compare(call: Call, signature: Signature, alternatives: list[Signature]) ->
     violations = [
         *_type_violations(call, signature, kind, alternatives),
         *_size_violations(call, signature, kind),
-        *_group_violations(call, signature, kind),
+        *_batch_violations(call, signature, kind),
     ]
+    if signature.not_modelled:  # The layout of its scales is not checked.
+        return _SignatureMatch(signature, None, violations)
+    violations += _group_violations(call, signature, kind)
     try:
         return _SignatureMatch(
             signature, infer_chip_tilings(call, signature, alternatives), violations
@@ -280,10 +299,15 @@ def _type_violations(
             fix += ", or give x2_scale as words from aclnn.pack_scale"
         yield Violation("output_type", f"{kind} cannot give {call.output_type}; {fix}.")
     x2, bias = call.arguments.x2, call.arguments.bias
-    if x2.scale and x2.zero_point and x2.zero_point.type != x2.scale.type:
-        message = (
-            f"x2_offset is {x2.zero_point.type}; convert it to {x2.scale.type}, as x2_scale is."
-        )
+    for name in signature.required:
+        if name not in call.arguments.by_name():
+            fix = "the correction 8 * sum(x2 * scale) over k" if call.has_int4_words else "zeros"
+            yield Violation("missing", f"{kind} needs {name}; if you have none, pass {fix}.")
+    offset, offset_types = x2.zero_point, signature.offset_types
+    if offset and call.operator.takes_weight_only and offset.type not in offset_types:
+        message = f"x2_offset is {offset.type}; convert it to {'/'.join(offset_types)}."
+        if not offset_types:
+            message = f"{kind} takes no x2_offset or zero point here; quantize x2 symmetrically."
         yield Violation("scale_type", message)
     if bias is None:
         return
@@ -305,23 +329,24 @@ def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Vi
     x1, x2 = call.arguments.x1, call.arguments.x2
     # The start of each message, which continues with "with ..." or "where ...".
     takes = f"{call.operator.name} takes {kind} and an x2 of {x2.element_type} only"
-    if signature.needs_even_axes and (call.k % 2 or x2.codes.shape[1] % 2):
-        yield Violation(
-            "parity",
-            f"{x1.element_type} is packed two to a byte, so the last axes of x1 "
-            f"{x1.codes.shape} and x2 {x2.codes.shape} must be even. Pad them with zeros.",
-        )
+    for name, x in (("x1", x1), ("x2", x2)):
+        if signature.needs_even_axes and x.element_type in FOUR_BIT and x.codes.shape[1] % 2:
+            yield Violation(
+                "parity",
+                f"{x.element_type} is packed two to a byte, so the last axis of {name} "
+                f"{x.codes.shape} must be even. Pad it with zeros.",
+            )
     if signature.needs_whole_scale_pairs and ceil_div(call.k, MX_BLOCK) % 2:
         message = f"{takes} with an even number of MX blocks along k, which is {call.k}. Pad k."
         yield Violation("parity", message)
-    if signature.needs_transposed_x2 and x2.k_axis != -1:
-        yield Violation(
-            "layout", f"{takes} with x2 stored (n, k); transpose it and set transpose_x2=True."
-        )
-    for axis, size, multiple in (
-        ("m", call.m, signature.m_multiple),
-        ("k", call.k, signature.k_multiple),
-        ("n", call.n, signature.n_multiple),
+    if (wanted := signature.transpose_x2) not in (None, x2.k_axis == -1):
+        stored = "(n, k)" if wanted else "(k, n)"
+        message = f"{takes} with x2 stored {stored}; transpose it and set transpose_x2={wanted}."
+        yield Violation("layout", message)
+    for axis, size, (low, high, multiple) in (
+        ("m", call.m, signature.m),
+        ("k", call.k, signature.k),
+        ("n", call.n, signature.n),
     ):
         if size % multiple:
             yield Violation(
@@ -329,13 +354,39 @@ def _size_violations(call: Call, signature: Signature, kind: str) -> Iterator[Vi
                 f"{takes} where {axis} is a multiple of {multiple}, and it is {size}. "
                 f"Pad {axis}, or use target=None.",
             )
-    for axes, sizes, limit in (
-        ("k and n", (call.k, call.n), signature.max_axis),
-        ("each last stored axis", (call.k, x2.codes.shape[1]), signature.max_last_axis),
-    ):
-        if limit is not None and max(sizes) > limit:
-            message = f"{takes} with {axes} up to {limit}, not {max(sizes)}. Split the call."
+        if size < low:
+            fix = f"Pad {axis}" if size else "Skip the call"
+            yield Violation("size", f"{takes} where {axis} is at least {low}, not {size}. {fix}.")
+        if high is not None and size > high:
+            message = f"{takes} with {axis} up to {high}, not {size}. Split the call."
             yield Violation("size", message)
+    last_axis, limit = max(call.k, x2.codes.shape[1]), signature.max_last_axis
+    if limit is not None and last_axis > limit:
+        message = f"{takes} with each last stored axis up to {limit}, not {last_axis}."
+        yield Violation("size", f"{message} Split the call.")
+
+
+def _batch_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
+    """Checks which arrays have batch axes."""
+    if not call.batch or signature.scheme == "unquantized":
+        return
+    axes = dict(call.leading_axes)
+    fix = "Reshape the batch axes of x1 into m, or map the call with vmap."
+    for name in ("x1", "x2", "bias"):
+        if name in axes and name not in signature.batched:
+            yield Violation("batch", f"{kind} takes no batch axes on {name}. {fix}")
+            return
+    if "bias" in axes and not (axes["bias"] == call.batch and len(call.batch) == 1):
+        message = "a bias with a batch axis must be (batch, 1, n), in a call with one batch axis."
+        yield Violation("batch", f"{message} Merge the batch axes.")
+    for name in ("x1", "x2"):
+        own, of_scale = axes.get(name, ()), axes.get(f"{name}_scale", ())
+        if signature.scheme not in ("block", "mx"):
+            if math.prod(of_scale) > 1:
+                yield Violation("batch", f"{name}_scale cannot differ by batch entry. {fix}")
+        elif of_scale != own:
+            message = f"{name}_scale must have the batch axes of {name}, {own}, not {of_scale}."
+            yield Violation("batch", f"{message} Broadcast it to those.")
 
 
 def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[Violation]:
@@ -344,7 +395,7 @@ def _group_violations(call: Call, signature: Signature, kind: str) -> Iterator[V
     if given is None:
         return
     if signature.x2_scale.groups:
-        if signature.x2_scale.groups == "of_32s" and given[2] >= max(call.k, 1):
+        if not signature.x2_scale.whole_groups and given[2] >= max(call.k, 1):
             yield Violation(
                 "group_size",
                 f"group_size is {given[2]}, but a group must be shorter than k, which is {call.k}. "

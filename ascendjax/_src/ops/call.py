@@ -130,7 +130,8 @@ class Call(NamedTuple):
     """Everything about a call except its values. It is the key under which a plan is cached.
 
     `arguments` describe one product: that of one rank, one expert or one entry of the `batch`.
-    `ranks` is 1 for an operator that has no ranks.
+    `ranks` is 1 for an operator that has no ranks. `leading_axes` has the batch or expert axes that
+    were taken off each array that has any.
     """
 
     operator: Operator
@@ -143,6 +144,7 @@ class Call(NamedTuple):
     batch: Shape = ()
     experts: int = 0
     group_list_type: GroupListName | None = None
+    leading_axes: tuple[tuple[str, Shape], ...] = ()
 
     @property
     def m(self) -> int:
@@ -165,6 +167,17 @@ class Call(NamedTuple):
         return (
             self.operator.takes_weight_only and has_plain_x1 and x2.is_integer and has_float_scale
         )
+
+    @property
+    def has_int4_words(self) -> bool:
+        """Whether integer rows meet int4 weights with scale words, which may cover groups."""
+        x1, x2 = self.arguments.x1, self.arguments.x2
+        has_words = x2.element_type == "int4" and x2.scale is not None and x2.scale.type == "int64"
+        return self.operator.takes_int4_words and x1.is_integer and has_words
+
+    @property
+    def has_x1_scale_per_expert(self) -> bool:
+        return self.experts > 0 and "x1_scale" in dict(self.leading_axes)
 
     @property
     def bias_shapes(self) -> list[Shape]:

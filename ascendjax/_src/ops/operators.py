@@ -30,6 +30,8 @@ class Operator(NamedTuple):
         has_comm_mode: whether a chip has comm modes for it.
         takes_weight_only: whether it takes a float x1 with integer codes for x2.
         takes_int32: whether the bias and the output may be int32.
+        takes_int8_output: whether the output may be int8.
+        takes_int4_words: whether it has the kernels for integer rows by int4 weights with words.
         takes_16_bit_scales: whether scales may be float16 or bfloat16.
         takes_2d_bias: whether the bias may have shape (1, n).
         words_include_x1_scale: whether a packed int64 x2_scale may hold the product of both scales,
@@ -48,6 +50,8 @@ class Operator(NamedTuple):
     has_comm_mode: bool = True
     takes_weight_only: bool = False
     takes_int32: bool = False
+    takes_int8_output: bool = False
+    takes_int4_words: bool = False
     takes_16_bit_scales: bool = False
     takes_2d_bias: bool = False
     words_include_x1_scale: bool = False
@@ -115,6 +119,8 @@ MATMUL = _one_card_family(
     "matmul",
     extra_inputs=("x2_offset",),
     has_comm_mode=False,
+    takes_int8_output=True,
+    takes_int4_words=True,
     has_batch_axes=True,
     published_steps=BIAS_LAST,
 )
@@ -122,6 +128,8 @@ GROUPED = _one_card_family(
     "grouped_matmul",
     extra_inputs=("x2_offset", "group_list", "group_list_type"),
     has_comm_mode=False,
+    takes_int8_output=True,
+    takes_int4_words=True,
     published_steps=BIAS_LAST,
 )
 

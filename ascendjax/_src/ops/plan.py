@@ -2,10 +2,10 @@
 
 `plan_call` is the entry point. All validation happens here, so the arithmetic needs none. The
 cached `make_plan` checks shapes and dtypes: against a chip's tables, or without a target against
-the published formula. The checks on values are at the end of the file, and run on every call. A
-traced value cannot be refused, so it becomes NaN instead.
+the published formula. `ops.values` then checks the values, on every call.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,15 +13,13 @@ from collections.abc import Callable
 from typing import NamedTuple, Unpack, cast
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from ascendjax._src import exact
-from ascendjax._src.arguments import AnyArray, is_known
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.arguments import AnyArray
+from ascendjax._src.errors import AscendError, NotModelledError, one_of, warn
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS, storage_dtype
-from ascendjax._src.ops import admission
+from ascendjax._src.ops import admission, values
 from ascendjax._src.ops.call import Arguments, Call, Inputs, Keywords, MatrixArgument
 from ascendjax._src.ops.group_list import GroupListName, read_groups
 from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, QUANT_MATMUL, REDUCE_SCATTER, Operator
@@ -29,6 +27,7 @@ from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.read import read_call
 from ascendjax._src.ops.scale_layouts import infer_tilings
 from ascendjax._src.ops.schemes import (
+    INT4,
     PER_CHANNEL,
     PER_TENSOR,
     SCHEMES,
@@ -37,11 +36,13 @@ from ascendjax._src.ops.schemes import (
     scheme_of,
 )
 from ascendjax._src.quantization.operand import Operand, Spec, common_k_block
-from ascendjax._src.quantization.tiling import Shape
+from ascendjax._src.quantization.tiling import PER_LINE, Shape
+from ascendjax._src.targets.chips import TARGETS
 from ascendjax._src.targets.schema import (
     INVALID_ARGUMENT,
     TILING_FAILED,
     CommMode,
+    Int4Kernel,
     Signature,
     Step,
     SumRule,
@@ -51,7 +52,7 @@ from ascendjax._src.targets.schema import (
 IGNORED_BIAS = "the kernel for an int64 x2_scale without x1_scale never adds the bias"
 _PUBLISHED_WEIGHT_STEPS = Step.OFFSET, Step.X2_SCALE
 _INPUT_TYPES = (*WIDE_FLOATS, *(name for name in FORMATS if name != E8M0))
-_MAX_INT8_SUM_LENGTH = (2**31 - 1) // 128**2
+_FLOAT32_GROUP = 256  # The only group length that `Int4Kernel.DIGITS_FLOAT32` is chosen for.
 
 
 class Plan(NamedTuple):
@@ -64,6 +65,7 @@ class Plan(NamedTuple):
         scheme: how the scales enter the product.
         steps: the operations from the accumulator to the partial, before the final rounding.
         weight_steps: in a weight-only call, the operations that dequantize x2.
+        int4_kernel: the kernel of the int4 scheme.
         saturates_at: the magnitude to which the product with x2's scale is clamped, or None.
         may_use_digit_kernel: whether the chip may run a digit kernel. `verify` can only bound the
             result of that kernel.
@@ -83,6 +85,7 @@ class Plan(NamedTuple):
     scheme: Scheme
     steps: tuple[Step, ...]
     weight_steps: tuple[Step, ...]
+    int4_kernel: Int4Kernel | None = None
     saturates_at: float | None = None
     may_use_digit_kernel: bool = False
     rank_sum: RankSum = RankSum()
@@ -126,7 +129,12 @@ class Plan(NamedTuple):
     def adds_integers(self) -> bool:
         """Whether the accumulator is an int32 to which any bias is added before rounding."""
         bias = self.inputs.bias
-        return self.output_dtype == np.int32 or (bias is not None and bias.type == "int32")
+        return self.output_dtype.kind == "i" or (bias is not None and bias.type == "int32")
+
+    @property
+    def has_integer_pipeline(self) -> bool:
+        """Whether the kernel is one for int8 output or of the int4 scheme, which fix every bit."""
+        return self.output_dtype == np.int8 or self.int4_kernel is not None
 
     @property
     def output_shape(self) -> Shape:
@@ -151,7 +159,7 @@ class Plan(NamedTuple):
     @property
     def ignores_bias(self) -> bool:
         """Whether the call has a bias that the chip's kernel accepts but never adds."""
-        if self.signature is None or self.inputs.bias is None:
+        if self.signature is None or self.inputs.bias is None or self.int4_kernel:
             return False
         return Step.BIAS not in self.signature.steps
 
@@ -163,6 +171,13 @@ class Plan(NamedTuple):
         usual = applicable_steps(self.signature.steps, self.inputs)
         others = (applicable_steps(steps, self.inputs) for steps in self.signature.other_steps)
         return tuple(steps for steps in dict.fromkeys(others) if steps != usual)
+
+    @property
+    def other_int4_kernels(self) -> tuple[Int4Kernel, ...]:
+        """The kernels that a tuning hint may select for this call. Their results are legal too."""
+        kernels = self.signature.int4_kernels[1:] if self.signature else ()
+        has_such_groups = self.k > self.k_block == _FLOAT32_GROUP
+        return tuple(x for x in kernels if has_such_groups or x is not Int4Kernel.DIGITS_FLOAT32)
 
     def with_batch_axes(self, inputs: Inputs[AnyArray]) -> Inputs[AnyArray]:
         """Gives every array all the batch axes, with length 1 for those that it lacks."""
@@ -205,19 +220,28 @@ def plan_call(
     call = adjust_call(call) if adjust_call else call
     try:
         plan = make_plan(call)
+    except NotModelledError:
+        raise
     except AscendError as error:
-        raise _suggest_other_operator(call, error) from None
+        raise AscendError(f"{error}{_advice(call)}", error.status) from None
     inputs = arguments.with_tilings(plan.x1.tiling, plan.x2.tiling)
-    if call.group_list_type is not None:
+    if plan.group_list_type is not None:
+        if plan.group_list_type != call.group_list_type:
+            warn(
+                f"On {plan.target}, integer W4A8 reads group_list as sizes, although "
+                f'group_list_type is {call.group_list_type!r}. Pass sizes, with "sizes".'
+            )
         groups = read_groups(
             keywords.get("group_list"),
-            call.group_list_type,
+            plan.group_list_type,
             call.experts,
             call.m,
             empty_pairs_last=plan.support is not None and plan.support.stops_at_empty_pair,
         )
         inputs = inputs._replace(groups=groups)
-    return plan, _check_values(plan, inputs)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(inputs)):
+        return plan, values.check(inputs, plan.target, plan.mode)
+    return _as_the_kernel_reads(call, plan, values.check(inputs, plan.target, plan.mode))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -225,25 +249,22 @@ def make_plan(call: Call) -> Plan:
     """Validates a call from its shapes and dtypes alone, and returns its plan."""
     _check_sizes(call)
     plan = _published_plan(call) if call.target is None else _chip_plan(call)
-    if plan.x1.is_integer and plan.x2.is_integer and plan.k_block > _MAX_INT8_SUM_LENGTH:
-        raise AscendError(
-            f"k is {call.k}, but an int32 sum of int8 products can overflow past "
-            f"{_MAX_INT8_SUM_LENGTH} terms. Split k over more ranks.",
-            INVALID_ARGUMENT,
-        )
+    _check_sum_fits_int32(plan)
     return plan
 
 
 def try_plan(call: Call) -> Plan | None:
-    """Returns the plan of a call, or None if the call is refused."""
+    """Returns the plan of a call, or None if it is refused. A NotModelledError is no refusal."""
     try:
         return make_plan(call)
+    except NotModelledError:
+        raise
     except AscendError:
         return None
 
 
 def try_plan_on(plan: Plan, target: str | None, comm_mode: str | None) -> Plan | None:
-    """Returns the plan of the same product on another target, or None if it is refused there."""
+    """Returns the plan of the same product on another target, or None if there is none."""
     x1, x2 = (
         MatrixArgument(x.codes, x.scale, x.element_type, x.k_axis, x.zero_point, x.tiling)
         for x in (plan.x1, plan.x2)
@@ -260,7 +281,7 @@ def try_plan_on(plan: Plan, target: str | None, comm_mode: str | None) -> Plan |
         experts=plan.experts,
         group_list_type=plan.group_list_type,
     )
-    return try_plan(call)
+    return _modelled_plan(call)
 
 
 def applicable_steps(steps: tuple[Step, ...], inputs: Inputs[Spec]) -> tuple[Step, ...]:
@@ -292,8 +313,34 @@ def check_sum_options(plan: Plan, order: str | None, accumulate: str | None) -> 
         )
 
 
-def _suggest_other_operator(call: Call, error: AscendError) -> AscendError:
-    """Adds to an error the name of an operator that takes the call, if there is one."""
+def _as_the_kernel_reads(
+    call: Call, plan: Plan, inputs: Inputs[jax.Array]
+) -> tuple[Plan, Inputs[jax.Array]]:
+    """Converts the arguments that a kernel reads in a way of its own."""
+    if call.has_x1_scale_per_expert:
+        x1 = dataclasses.replace(plan.x1, scale=Spec((call.m,), "float32"), tiling=PER_LINE)
+        plan = plan._replace(inputs=plan.inputs._replace(x1=x1))
+        inputs = values.with_x1_scale_per_row(inputs)
+    if plan.output_dtype == np.int8:
+        inputs = inputs._replace(x2=values.with_offsets_of_words(inputs.x2))
+    if plan.int4_kernel:
+        inputs = inputs._replace(x2=values.with_whole_scales(inputs.x2))
+    if inputs.bias is not None and plan.signature and plan.signature.bias_shift:
+        inputs = inputs._replace(bias=values.shift_and_back(inputs.bias, plan.signature.bias_shift))
+    return plan, inputs
+
+
+def _modelled_plan(call: Call) -> Plan | None:
+    """Returns the plan of a call, or None if it is refused or not modelled."""
+    with contextlib.suppress(NotModelledError):
+        return try_plan(call)
+    return None
+
+
+def _advice(call: Call) -> str:
+    """Returns sentences on what else takes a refused call: another operator, or another chip."""
+    if call.comm_mode is not None and _modelled_plan(call._replace(comm_mode=None)):
+        return ""  # Only the comm mode is wrong.
     others: tuple[Operator, ...] = ()
     if call.operator.sums_ranks:
         others = REDUCE_SCATTER, ALL_REDUCE
@@ -304,12 +351,28 @@ def _suggest_other_operator(call: Call, error: AscendError) -> AscendError:
             continue
         if call.arguments.residual is not None and "residual" not in other.extra_inputs:
             continue
-        if try_plan(call._replace(operator=other, comm_mode=None)):
+        if _modelled_plan(call._replace(operator=other, comm_mode=None)):
             where = f" on {call.target}" if call.target else ""
-            return AscendError(
-                f"{error} The operator {other.name} takes this call{where}.", error.status
-            )
-    return error
+            return f" The operator {other.name} takes this call{where}."
+    if call.target is None:
+        return ""
+    if chips := [repr(name) for name in TARGETS if _modelled_plan(call._replace(target=name))]:
+        return f" The target {one_of(chips)} takes this call."
+    if "float32" in (call.arguments.x1.element_type, call.arguments.x2.element_type):
+        return " If a float32 matrix was saved widened, give it the dtype that the device used."
+    return ""
+
+
+def _check_sum_fits_int32(plan: Plan) -> None:
+    if not (plan.x1.is_integer and plan.x2.is_integer):
+        return
+    bits = sum(FORMATS[x.element_type].bits - 1 for x in (plan.x1, plan.x2))
+    if plan.k_block > (limit := (2**31 - 1) >> bits):
+        message = (
+            f"k is {plan.k}, but an int32 sum of {plan.x1.element_type} products can overflow past "
+            f"{limit} terms. Split k over more ranks."
+        )
+        raise NotModelledError(message) if plan.target else AscendError(message, INVALID_ARGUMENT)
 
 
 def _check_sizes(call: Call) -> None:
@@ -371,10 +434,13 @@ def _chip_plan(call: Call) -> Plan:
     scheme = SCHEMES[signature.scheme]
     plan = _new_plan(call, inputs, scheme, signature.steps, signature.weight_steps)
     # The chip chooses one kernel for all groups, by their mean size.
-    has_few_rows = call.m <= signature.digit_kernel_rows * max(call.experts, 1)
+    has_few_rows = 0 < call.m <= signature.digit_kernel_rows * max(call.experts, 1)
     is_aligned = call.k % 32 == 0 and call.n % 32 == 0
+    scaled_type = np.float16 if signature.int4_kernels else plan.output_dtype
     return plan._replace(
-        saturates_at=float(ml_dtypes.finfo(plan.output_dtype).max) if signature.saturates else None,
+        group_list_type="sizes" if signature.reads_sizes else call.group_list_type,
+        int4_kernel=next(iter(signature.int4_kernels), None),
+        saturates_at=float(ml_dtypes.finfo(scaled_type).max) if signature.saturates else None,
         may_use_digit_kernel=has_few_rows and (call.experts > 0 or is_aligned),
         rank_sum=RankSum(sum_rule.order, sum_rule.accumulate, sum_rule.from_zero),
         support=support,
@@ -390,8 +456,9 @@ def _published_plan(call: Call) -> Plan:
         raise AscendError(
             f'comm_mode is {call.comm_mode!r}, which needs a chip; pass one, such as target="950".'
         )
-    output_types = (*WIDE_FLOATS, "int32") if call.operator.takes_int32 else WIDE_FLOATS
-    admission.check_types(call, _INPUT_TYPES, output_types, output_types)
+    bias_types = (*WIDE_FLOATS, "int32") if call.operator.takes_int32 else WIDE_FLOATS
+    output_types = (*bias_types, "int8") if call.operator.takes_int8_output else bias_types
+    admission.check_types(call, _INPUT_TYPES, bias_types, output_types)
     bias = call.arguments.bias
     if bias and bias.shape not in call.bias_shapes:
         raise AscendError(
@@ -400,8 +467,41 @@ def _published_plan(call: Call) -> Plan:
     inputs = infer_tilings(call, call.group_size)
     scheme = WEIGHT_ONLY if call.is_weight_only else scheme_of(inputs.x1.tiling, inputs.x2.tiling)
     _check_int32_types(call, scheme)
+    if call.output_type == "int8":
+        _check_int8_output(call, scheme)
+    elif _is_published_int4(call, scheme):
+        return _new_plan(call, inputs, INT4, (), ())._replace(int4_kernel=Int4Kernel.PUBLISHED)
     weight_steps = _PUBLISHED_WEIGHT_STEPS if call.is_weight_only else ()
     return _new_plan(call, inputs, scheme, _published_steps(call, scheme), weight_steps)
+
+
+def _is_published_int4(call: Call, scheme: Scheme) -> bool:
+    """Whether int4 weights with words have groups, an offset or the correction of W4A8."""
+    x1, x2, bias, _ = call.arguments
+    if not call.has_int4_words:
+        return False
+    is_w4a8, has_float_bias = x1.element_type == "int8", bias and bias.type != "int32"
+    if not (scheme.scales_in_sum or x2.zero_point or (is_w4a8 and has_float_bias)):
+        return False
+    if call.output_type == "int32" or (bias and not (is_w4a8 and has_float_bias)):
+        raise AscendError(
+            "With words in groups or an offset, the output is a float, and the only bias is the "
+            "float correction of an int8 x1. Add any other bias to the result.",
+            INVALID_ARGUMENT,
+        )
+    return True
+
+
+def _check_int8_output(call: Call, scheme: Scheme) -> None:
+    x1, x2, bias, _ = call.arguments
+    has_words = x2.scale is not None and x2.scale.type == "int64" and not scheme.scales_in_sum
+    are_integers = x1.is_integer and x2.is_integer and (bias is None or bias.type == "int32")
+    if not (has_words and are_integers and x1.scale is None):
+        raise AscendError(
+            "output_dtype is int8, which needs integer matrices, x2_scale as words from "
+            "aclnn.pack_scale, no x1_scale and no float bias. Pass those, or use a float output.",
+            INVALID_ARGUMENT,
+        )
 
 
 def _check_int32_types(call: Call, scheme: Scheme) -> None:
@@ -427,6 +527,8 @@ def _published_steps(call: Call, scheme: Scheme) -> tuple[Step, ...]:
     """Returns the steps of the published formula."""
     if call.output_type == "int32":
         return (Step.BIAS,)
+    if call.output_type == "int8":
+        return Step.BIAS, Step.X2_SCALE, Step.TO_INT8
     if scheme not in (PER_TENSOR, PER_CHANNEL):
         return scheme.published_steps
     steps = call.operator.published_steps or scheme.published_steps
@@ -434,49 +536,3 @@ def _published_steps(call: Call, scheme: Scheme) -> tuple[Step, ...]:
         # An int32 bias is in the units of the codes, so it is added before the scales.
         return Step.BIAS, *(step for step in steps if step is not Step.BIAS)
     return steps
-
-
-def _check_values(plan: Plan, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
-    """Refuses values that the call cannot take. Traced ones are replaced with NaN instead."""
-    x2, bias = inputs.x2, inputs.bias
-    if bias is not None and plan.mode and plan.mode.zero_bias_only:
-        bias = _require_zeros(
-            bias,
-            f"On {plan.target}, comm_mode {plan.comm_mode!r} takes only a bias of zeros. "
-            'Leave it out, or use comm_mode="aiv".',
-        )
-    if x2.zero_point is not None and plan.signature and plan.signature.zero_offset_only:
-        zeros = _require_zeros(
-            x2.zero_point,
-            f"On {plan.target}, {plan.operator.name} takes only offsets of zero with groups along "
-            "k. Quantize symmetrically, or per channel.",
-        )
-        x2 = dataclasses.replace(x2, zero_point=zeros)
-    if x2.scale is not None and x2.tiling and x2.tiling.scale_type == "word":
-        x2 = dataclasses.replace(x2, scale=_check_words(x2.scale))
-    return inputs._replace(x2=x2, bias=bias)
-
-
-def _require_zeros(x: jax.Array, message: str) -> jax.Array:
-    """Refuses a known `x` that is not all zeros. In a traced one, other values become NaN."""
-    if is_known(x) and np.asarray(x).astype(np.float32).any():
-        raise AscendError(message)
-    return jnp.where(x == 0, x, np.array(np.nan, x.dtype)) if isinstance(x, jax.core.Tracer) else x
-
-
-def _check_words(words: jax.Array) -> jax.Array:
-    """Refuses plain integers, such as 2, as scales. Read as words, they would be zero."""
-    if not (is_known(words) or isinstance(words, jax.core.Tracer)):
-        return words
-    values = np.asarray(words) if is_known(words) else words
-    is_plain = (values != 0) & (values < exact.IMPLICIT_ONE.astype(values.dtype))
-    if values.dtype.kind == "i":
-        is_plain &= values > -exact.IMPLICIT_ONE
-    if not is_known(words):
-        return jnp.where(is_plain, exact.NAN.view(np.int32).astype(words.dtype), words)
-    if is_plain.any():
-        raise AscendError(
-            "x2_scale holds small integers, but integer scales are read as packed words, and "
-            "these would mean 0 or NaN. Pass float32 scales, or words from aclnn.pack_scale."
-        )
-    return words

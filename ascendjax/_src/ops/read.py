@@ -4,6 +4,7 @@
 a batch) from those of one product, and chooses the default output dtype. It looks at no values.
 """
 
+from collections.abc import Mapping
 from typing import cast
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ascendjax._src.arguments import flag, float_array, scale_array
-from ascendjax._src.errors import AscendError, one_of
+from ascendjax._src.errors import AscendError, NotModelledError, one_of
 from ascendjax._src.formats.codecs import check_unpacked, plain_codes
 from ascendjax._src.formats.table import dtype_name, element_type
 from ascendjax._src.ops import scale_layouts
@@ -22,7 +23,7 @@ from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match
 from ascendjax._src.quantization.operand import Spec, array_or_shape, weight_axis
 from ascendjax._src.quantization.tiling import Shape, tiling_of
 from ascendjax._src.targets.chips import check_comm_mode_type, get_target
-from ascendjax._src.targets.schema import INVALID_ARGUMENT, NULL_ARGUMENT
+from ascendjax._src.targets.schema import BYTE_FLOATS, INVALID_ARGUMENT, NULL_ARGUMENT
 
 _EXTRA_INPUTS = {name for operator in OPERATORS.values() for name in operator.extra_inputs}
 _PER_EXPERT_INPUTS = ("x2", "x2_scale", "x2_offset", "bias")
@@ -62,12 +63,18 @@ def read_call(
         elif operator.has_experts:
             experts = _count_experts(arguments)
             leading_axes = dict.fromkeys(_PER_EXPERT_INPUTS, 1)
+            if _has_x1_scale_per_expert(arguments, experts, target):
+                leading_axes["x1_scale"] = len(arguments.by_name()["x1_scale"].shape)
         elif operator.has_batch_axes and (batch := _batch_shape(arguments)):
             leading_axes = _count_batch_axes(arguments, batch)
         specs = _specs_of_one_product(arguments, leading_axes)
         _check_matrices(specs, has_rank_axis)
         output_type = _output_type(operator, keywords.get("output_dtype"), specs)
+    except NotModelledError:
+        raise
     except AscendError as error:
+        if operator.has_experts:
+            _check_no_tensor_lists({"x1": x1, "x2": x2, **keywords})
         raise AscendError(str(error), INVALID_ARGUMENT, argument=error.argument) from None
     call = Call(
         operator,
@@ -80,6 +87,11 @@ def read_call(
         batch=batch,
         experts=experts,
         group_list_type=read_group_list_type(keywords.get("group_list_type")) if experts else None,
+        leading_axes=tuple(
+            (name, x.shape[: leading_axes[name]])
+            for name, x in arguments.by_name().items()
+            if leading_axes.get(name) and not has_rank_axis
+        ),
     )
     return call, arguments
 
@@ -92,6 +104,17 @@ def _check_extra_inputs(operator: Operator, keywords: Keywords) -> None:
                 other.name for other in OPERATORS.values() if name in other.extra_inputs
             )
             raise AscendError(f"{operator.name} has no {name}; leave it out, or use {operators}.")
+
+
+def _check_no_tensor_lists(arguments: Mapping[str, object]) -> None:
+    """Explains an error that comes from torch_npu's way to pass each tensor, as `[w]`."""
+    for name, x in arguments.items():
+        if isinstance(x, list | tuple) and len(x) == 1 and getattr(x[0], "shape", ()):
+            raise AscendError(
+                f"{name} is a list of one array, as torch_npu takes it. Pass the array itself, "
+                f"{name}[0].",
+                INVALID_ARGUMENT,
+            ) from None
 
 
 def _read_arguments(x1: object, x2: object, keywords: Keywords) -> Arguments[jax.Array]:
@@ -133,6 +156,11 @@ def _read_matrix(
         tiling, zero_point = tiling_of(matrix.quantizer.granularity), matrix.zero_point
         scale, label, matrix = matrix.scale, matrix.quantizer.format, matrix.codes
     codes = array_or_shape(matrix, name)
+    if codes.dtype == np.int32:
+        raise AscendError(
+            f"{name} is int32, which no operator multiplies. If it holds packed int4, pass "
+            f"aclnn.unpack_int4({name}); otherwise convert it to int8."
+        )
     elements = element_type(_dtype_in_jax(codes), label, name, f"{name}_dtype")
     check_unpacked(codes, elements, name)
     if tiling is None:
@@ -206,6 +234,26 @@ def _count_experts(arguments: Arguments[jax.Array]) -> int:
                 "x2 has. Each expert has its own; to quantize each per tensor, vmap over quantize."
             )
     return experts
+
+
+def _has_x1_scale_per_expert(
+    arguments: Arguments[jax.Array], experts: int, target: str | None
+) -> bool:
+    """Whether x1 is in 8-bit floats and has one scale for each expert. `(M,)` is per token."""
+    x1, x2 = arguments.x1, arguments.x2
+    is_byte_float = any(x1.element_type in group for group in BYTE_FLOATS)
+    if x1.scale is None or x1.quantizer_tiling is not None or not is_byte_float:
+        return False
+    rows, has_blocks = x1.codes.shape[:1], x2.scale is not None and x2.scale.ndim > 2
+    if rows != (experts,):
+        return x1.scale.shape in ((experts,), (experts, 1))
+    if x1.scale.shape == (experts, 1) and experts > 1 and target == "950" and not has_blocks:
+        raise NotModelledError(
+            f"x1_scale is {x1.scale.shape}, and there are {experts} rows and {experts} experts. "
+            "The 950 reads that as one scale for each expert, but other calls as one for each row. "
+            f"For rows, pass shape ({experts},). For experts, add an unused last row to x1."
+        )
+    return False
 
 
 def _batch_shape(arguments: Arguments[jax.Array]) -> Shape:

@@ -7,15 +7,13 @@ works on JAX arrays for the operators, and on NumPy arrays for `verify`.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, cast
+from collections.abc import Hashable
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray
@@ -24,44 +22,15 @@ from ascendjax._src.formats.codecs import element_values, refuse_code_gradient
 from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.gradients import straight_through
-from ascendjax._src.kernels import dot, few_rows, grouped
-from ascendjax._src.ops import reduce
+from ascendjax._src.kernels import dot, few_rows, grouped, integer_groups
+from ascendjax._src.ops import int4, reduce
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import IGNORED_BIAS, Plan
 from ascendjax._src.ops.reduce import all_reduce_sum, reduce_scatter_sum
+from ascendjax._src.ops.terms import Arithmetic, Terms, saturate
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape
 from ascendjax._src.targets.schema import X2_SCALE_STEPS, Step
-
-
-class Terms(NamedTuple, Generic[AnyArray]):
-    """The arrays that the steps add to an (m, n) accumulator or multiply it by."""
-
-    bias: AnyArray | None = None
-    x1_scale: AnyArray | None = None
-    x2_scale: AnyArray | None = None
-    residual: AnyArray | None = None
-    zero_point: AnyArray | None = None
-
-
-class Arithmetic(NamedTuple, Generic[AnyArray]):
-    """The operations, other than `*`, that the steps use. Each takes and returns float32 arrays.
-
-    Attributes:
-        add: adds two arrays.
-        finalize: is applied to the result of each operation, for example to prevent fusion.
-        round_to: rounds to a dtype, and converts back to float32.
-        truncate: truncates to 19 bits.
-        keeps_scale_range: whether, without a target, the result stays right when the product of the
-            two scales is outside float32's range.
-    """
-
-    add: Callable[[AnyArray, AnyArray], AnyArray]
-    finalize: Callable[[AnyArray], AnyArray]
-    round_to: Callable[[AnyArray, DTypeLike], AnyArray]
-    truncate: Callable[[AnyArray], AnyArray]
-    keeps_scale_range: bool = True
-
 
 _JAX_ARITHMETIC = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_19_bits)
 
@@ -69,6 +38,8 @@ _JAX_ARITHMETIC = Arithmetic(exact.add, exact.pin, exact.round_to, truncate_to_1
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def run_rank(plan: Plan, stored: Inputs[jax.Array], axis_name: Hashable = None) -> jax.Array:
     """Returns this rank's result, from the arrays as the user stored them."""
+    if 0 in plan.output_shape and not plan.operator.has_ranks:
+        return jnp.zeros(plan.output_shape, plan.output_dtype)
     if plan.operator.has_experts:
         partial = _map_over_experts(plan, stored)
     elif plan.batch:
@@ -82,6 +53,8 @@ def run_rank(plan: Plan, stored: Inputs[jax.Array], axis_name: Hashable = None) 
         return reduce_scatter_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
     if plan.operator.all_reduces:
         return all_reduce_sum(partial, plan.output_dtype, plan.rank_sum, axis_name)
+    if plan.output_dtype == np.int8:  # It has no NaN for an invalid group list.
+        partial = jnp.where(jnp.isnan(partial), -128, partial)
     return partial.astype(plan.output_dtype)
 
 
@@ -110,6 +83,10 @@ def rank_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
     Its gradient is that of the scheme's formula, and is not rounded. An int32 output stays int32.
     """
     chex.assert_equal(inputs.x1.k, inputs.x2.k)
+    if plan.int4_kernel:
+        return _int4_partial(plan, inputs)
+    if plan.signature and plan.signature.bias_starts_sum:
+        plan, inputs = plan._replace(steps=()), _with_bias_as_first_block(inputs, plan.k_block)
     partial = _integer_partial(plan, inputs) if plan.adds_integers else _float_partial(plan, inputs)
     return _add_residual(plan, partial, inputs.residual, _JAX_ARITHMETIC)
 
@@ -122,8 +99,8 @@ def apply_steps(
         arithmetic = arithmetic._replace(keeps_scale_range=False)
     for step in plan.steps:
         y = arithmetic.finalize(_apply_step(step, y, terms, plan.output_dtype, arithmetic))
-        if plan.saturates_at is not None and step in X2_SCALE_STEPS:
-            y = _saturate(y, _required(terms.x2_scale), plan.saturates_at)
+        if step in X2_SCALE_STEPS and terms.x2_scale is not None:
+            y = saturate(y, terms.x2_scale, plan.saturates_at)
     return _add_residual(
         plan, arithmetic.round_to(y, plan.output_dtype), terms.residual, arithmetic
     )
@@ -162,8 +139,6 @@ def _map_over_batch(plan: Plan, stored: Inputs[jax.Array], batch: Shape) -> jax.
 def _map_over_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
     """Multiplies each group of rows by its expert."""
     assert stored.groups is not None
-    if 0 in plan.output_shape:
-        return jnp.zeros(plan.output_shape, plan.output_dtype)
     # The axes for vmap: all experts share x1, and each has its own x2 and bias.
     each_expert: object = Inputs(None, 0, 0)  # type: ignore[arg-type,type-var]
     arrays = Inputs(stored.x1, stored.x2, stored.bias)
@@ -188,9 +163,37 @@ def _integer_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
         total += inputs.bias[None, :]
     if plan.output_dtype == np.int32:
         return total
-    after_bias = plan._replace(steps=plan.steps[1:])
-    scales = Terms(x1_scale=x1.scale, x2_scale=x2.k_first().scale)
+    after_bias = plan._replace(steps=tuple(x for x in plan.steps if x is not Step.BIAS))
+    x2 = x2.k_first()
+    scales = Terms(x1_scale=x1.scale, x2_scale=x2.scale, zero_point=x2.zero_point)
     return apply_steps(after_bias, total.astype(jnp.float32), scales, _JAX_ARITHMETIC)
+
+
+def _int4_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    x1, x2 = inputs.x1, inputs.x2
+    terms = Terms(
+        None if inputs.bias is None else inputs.bias[None, :],
+        None if x1.scale is None else x1.scale[:, :1],
+        zero_point=x2.k_first().zero_point,
+    )
+    sum_groups = functools.partial(integer_groups.sum_groups, x2)
+    codes = dot.to_dot_dtype(x1.codes, x1.element_type, jnp.int8)
+    y = int4.product(plan, codes, terms, sum_groups, _JAX_ARITHMETIC)
+    return exact.round_to(y, plan.output_dtype)
+
+
+def _with_bias_as_first_block(inputs: Inputs[jax.Array], width: int) -> Inputs[jax.Array]:
+    """Puts a k-block in front whose product is 1, and whose scales are 1 and the bias."""
+
+    def extended(x: Operand[jax.Array], first_scale: jax.Array) -> Operand[jax.Array]:
+        assert x.scale is not None and x.k_axis == -1
+        codes = jnp.pad(x.codes, ((0, 0), (width, 0))).at[:, 0].set(1)
+        scale = jnp.concatenate([first_scale[:, None], x.scale], axis=1)
+        return dataclasses.replace(x, codes=codes, scale=scale)
+
+    assert inputs.bias is not None
+    ones = jnp.ones(inputs.x1.lines, jnp.float32)
+    return Inputs(extended(inputs.x1, ones), extended(inputs.x2, inputs.bias))
 
 
 def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
@@ -267,16 +270,12 @@ def _apply_step(
             return y * _scale_product(terms, arithmetic)
         case Step.SCALES_19_BITS:
             return y * arithmetic.truncate(_scale_product(terms, arithmetic))
+        case Step.TO_INT8:
+            return (y.round().clip(-256, 255) - _required(terms.zero_point)).clip(-128, 127)
         case Step.FLOAT16:
             return arithmetic.round_to(y, np.float16)
         case Step.ROUND:
             return arithmetic.round_to(y, dtype)
-
-
-def _saturate(y: AnyArray, scale: AnyArray, largest: float) -> AnyArray:
-    """Clamps a scaled accumulator. An Inf that comes from an infinite scale is kept."""
-    xp = y.__array_namespace__()
-    return cast(AnyArray, xp.where(xp.isfinite(scale), xp.clip(y, -largest, largest), y))
 
 
 def _scale_product(terms: Terms[AnyArray], arithmetic: Arithmetic[AnyArray]) -> AnyArray:

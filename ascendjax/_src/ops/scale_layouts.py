@@ -9,6 +9,7 @@ The file has three parts, in the order in which a call meets them:
 3. `scale_fits` and `infer_chip_tilings` compare the scales with those of a chip's signature.
 """
 
+import math
 from typing import NoReturn
 
 import jax
@@ -34,10 +35,6 @@ from ascendjax._src.quantization.tiling import (
 from ascendjax._src.targets.schema import INVALID_ARGUMENT, TILING_FAILED, ScaleRule, Signature
 
 _FLOAT_BLOCK = 128
-_GROUP_DESCRIPTIONS = {
-    "of_32s": "groups along k that are a multiple of 32 and shorter than k",
-    "dividing_k": "groups that divide k",
-}
 
 
 def normalize_scale(
@@ -97,8 +94,12 @@ def infer_tilings(call: Call, group_size: GroupSize | None) -> Inputs[Spec]:
     float_types = WIDE_FLOATS if call.operator.takes_16_bit_scales else ("float32",)
     is_mx = _check_scale_types(x1, x2, float_types)
     _check_offset(call)
+    _check_not_flat(call)
     if call.is_weight_only and x2.scale is not None:
         return call.arguments.with_tilings(None, _weight_tiling(x2, group_size))
+    if call.has_int4_words:
+        x1_tiling = _matrix_tiling("x1", x1, (1, max(x1.k, 1)), stated=False, may_be_grid=False)
+        return call.arguments.with_tilings(x1_tiling, _weight_tiling(x2, group_size))
     stated = group_size is not None and any(group_size)
     default = (1, 1, MX_BLOCK) if is_mx else (_FLOAT_BLOCK,) * 3
     m, n, k = (size or usual for size, usual in zip(group_size or default, default, strict=True))
@@ -165,7 +166,7 @@ def describe_scales(signatures: list[Signature]) -> str:
             return f"no scale on {name}"
         kinds = [_describe_tiling(name, tiling) for tiling in _tilings_of(scale)]
         if scale.groups:
-            kinds.append(_GROUP_DESCRIPTIONS[scale.groups])
+            kinds.append(_describe_groups(scale))
         axes = one_of(f"{count}-D" for count in scale.axes)
         return f"{one_of(kinds)} ({axes} {one_of(scale.types)}) on {name}"
 
@@ -203,7 +204,13 @@ def _check_offset(call: Call) -> None:
         return
     if not call.operator.takes_weight_only:
         _refuse(f"x2 has zero points, which {call.operator.name} does not take; use matmul.")
-    if not call.is_weight_only:
+    if call.output_type == "int8":
+        if call.target is None:
+            _refuse("An int8 output takes its offset in x2_scale; use aclnn.pack_scale.")
+        if x2.zero_point.shape not in ((1,), (call.n,)):
+            _refuse(f"x2_offset is {x2.zero_point}; give it the shape (1,) or ({call.n},).")
+        return
+    if not (call.is_weight_only or call.has_int4_words):
         _refuse(
             "x2_offset, or a zero point, is for weight-only calls: a float x1 without a scale, "
             f"and an int8 or int4 x2. Here x1 is {x1.element_type} and x2 is {x2.element_type}."
@@ -212,11 +219,24 @@ def _check_offset(call: Call) -> None:
         _refuse(f"x2_offset is {x2.zero_point} and x2_scale is {x2.scale}; give both one shape.")
 
 
+def _check_not_flat(call: Call) -> None:
+    """Refuses per-token scales that list the rows of all batch entries on one axis."""
+    scale, batch = call.arguments.x1.scale, dict(call.leading_axes).get("x1", ())
+    rows = math.prod(batch) * call.m
+    if scale is not None and rows > call.m and scale.shape in ((rows,), (rows, 1)):
+        _refuse(
+            f"x1_scale has shape {scale.shape}, one value for each row of all batch entries. "
+            f"Reshape x1 to {(rows, call.k)}, and the result back to {(*batch, call.m, call.n)}."
+        )
+
+
 def _weight_tiling(x2: MatrixArgument[Spec], group_size: GroupSize | None) -> Tiling:
-    """Returns x2's tiling in a weight-only call, where group_size is the group along k."""
+    """Returns x2's tiling in a call whose group_size is the length of x2's groups along k."""
     assert x2.scale is not None
     _, channels, group = group_size or (0, 0, 0)
     block = channels or 1, group or max(x2.k, 1)
+    if not group and x2.scale.shape == (1, 1) and x2.lines > 1 and x2.scale.type != "int64":
+        return PER_TENSOR
     if not group and x2.quantizer_tiling is None and not _fits_lines("x2", x2):
         _refuse(
             f"x2_scale has shape {x2.scale.shape}, but x2 is {x2.codes.shape} and it must be (1,) "
@@ -331,7 +351,9 @@ def _needs_block_kernel(
     One block covers the same elements as a per-tensor scale, but its kernel rounds differently.
     """
     are_grids = all(x.tiling and x.tiling.varies_along_k for x in (inputs.x1, inputs.x2))
-    has_block_kernel = any(s.scheme == "block" for s in alternatives)
+    has_block_kernel = any(
+        s.scheme == "block" and _covers(inputs.x2, s.x2_scale) for s in alternatives
+    )
     return signature.scheme == "channel" and are_grids and has_block_kernel
 
 
@@ -340,9 +362,18 @@ def _covers(x: Operand[Spec], wanted: ScaleRule) -> bool:
     if x.tiling is None or any(x.block == t.clipped(x.lines, x.k) for t in _tilings_of(wanted)):
         return True
     lines, group = x.block
-    if lines > 1 or wanted.groups is None:
+    if not x.tiling.varies_along_k:
         return False
-    return group % 32 == 0 if wanted.groups == "of_32s" else x.k % group == 0
+    return lines == 1 and group in wanted.groups and not (wanted.whole_groups and x.k % group)
+
+
+def _describe_groups(scale: ScaleRule) -> str:
+    lengths = scale.groups
+    limit = "divides k" if scale.whole_groups else "is less than k"
+    if not isinstance(lengths, range):
+        return f"groups whose length is {one_of(lengths)} and {limit}"
+    multiple = f"is a multiple of {lengths.step} and " if lengths.step > 1 else ""
+    return f"groups whose length {multiple}{limit}"
 
 
 def _tilings_of(scale: ScaleRule) -> list[Tiling]:

@@ -75,10 +75,12 @@ PER_BLOCK = Scheme("block", (Step.BIAS,), True, _sum_of_values, per_block.produc
 MX_SCHEME = Scheme("mx", (Step.BIAS,), True, _sum_of_mx_values, mx.product)
 # The plan's weight steps have dequantized x2 before this scheme's formula runs.
 WEIGHT_ONLY = Scheme("weight_only", (Step.BIAS,), True, _sum_of_codes)
+# `ops.int4` computes the value. It needs no formula for the gradient, as words have none.
+INT4 = Scheme("int4", (), True, _sum_of_values)
 
 SCHEMES = {
     scheme.name: scheme
-    for scheme in (UNQUANTIZED, PER_TENSOR, PER_CHANNEL, PER_BLOCK, MX_SCHEME, WEIGHT_ONLY)
+    for scheme in (UNQUANTIZED, PER_TENSOR, PER_CHANNEL, PER_BLOCK, MX_SCHEME, WEIGHT_ONLY, INT4)
 }
 
 

@@ -1,15 +1,19 @@
 """Tables for MatmulAllReduce on each chip. The A3 does not have this operator."""
 
 import dataclasses
+import functools
 
 from ascendjax._src.targets.one_card import (
     ANY_K,
     FLOAT32_SCALES,
+    FLOAT_WEIGHT_ONLY,
     FP8_WITH_WORDS,
     INT8_PER_TENSOR,
     INT8_WITH_WORDS,
+    NOT_EMPTY,
     WEIGHT_ONLY_ON_950,
     WEIGHT_ONLY_ON_A2,
+    changed,
     channel_or_tensor,
     int8,
 )
@@ -20,10 +24,12 @@ from ascendjax._src.targets.schema import (
     FLOATS,
     INVALID_ARGUMENT,
     LINE_SCALES,
+    MAX_AXIS,
     NULL_ARGUMENT,
     TENSOR_SCALE,
     CommMode,
     Signature,
+    Sizes,
     Step,
     SumRule,
     Support,
@@ -38,10 +44,12 @@ _INT8 = (
         LINE_SCALES._replace(optional=True), _BFLOAT16_SCALES, ("int32",), ("bfloat16",), BIAS_FIRST
     ),
 )
+_WEIGHT_SIZES = Sizes(high=MAX_AXIS)
+_weight_only = functools.partial(changed, bias=("output",), k=_WEIGHT_SIZES, n=_WEIGHT_SIZES)
 _ON_A2 = (
     *sixteen_bit(("output",)),
-    *_INT8,
-    *(dataclasses.replace(s, bias=("output",)) for s in WEIGHT_ONLY_ON_A2),
+    *changed(_INT8, max_last_axis=MAX_AXIS),
+    *_weight_only(WEIGHT_ONLY_ON_A2),
 )
 
 # The vendor's newest source rounds before it adds a 16-bit bias. Its July 2026 source does not.
@@ -59,15 +67,19 @@ _ON_950 = (
     ),
     FP8_WITH_WORDS,
     PER_BLOCK,
-    dataclasses.replace(MX_FP8, needs_transposed_x2=True),
-    dataclasses.replace(MX_FP4, needs_transposed_x2=True, needs_whole_scale_pairs=True),
-    *(
-        dataclasses.replace(
-            s, x2_types=(weights,), bias=("output",), k_multiple=multiple, n_multiple=multiple
-        )
-        for s in WEIGHT_ONLY_ON_950
-        for weights, multiple in (("int8", 32), ("int4", 64))
+    dataclasses.replace(MX_FP8, transpose_x2=True),
+    dataclasses.replace(MX_FP4, transpose_x2=True, needs_whole_scale_pairs=True),
+    *_weight_only(
+        dataclasses.replace(s, x2_scale=s.x2_scale._replace(groups=())) for s in WEIGHT_ONLY_ON_950
     ),
+    # Only groups along k need aligned sizes.
+    *(
+        signature
+        for weights, multiple in (("int8", 32), ("int4", 64))
+        for sizes in [_WEIGHT_SIZES._replace(multiple=multiple)]
+        for signature in _weight_only(WEIGHT_ONLY_ON_950, x2_types=(weights,), k=sizes, n=sizes)
+    ),
+    *_weight_only(FLOAT_WEIGHT_ONLY),
 )
 
 # The kernel adds the partials itself on 4 ranks, and on 8 unless k is large. Otherwise HCCL does.
@@ -88,15 +100,16 @@ def _support(ranks: tuple[int, ...], *comm_modes: CommMode) -> Support:
         statuses={"missing_scale": NULL_ARGUMENT},
         usual_status=INVALID_ARGUMENT,
         k_range=ANY_K,
-        takes_empty_floats=True,
+        empty_floats="mkn",
     )
 
 
+_WITH_ROWS_ON_950 = changed(_ON_950, m=NOT_EMPTY)
 ALL_REDUCE = {
-    "A2": _support((1, 2, 4, 8), CommMode(("ai_cpu", "aicpu"), _ON_A2, ())),
+    "A2": _support((1, 2, 4, 8), CommMode(("ai_cpu", "aicpu"), changed(_ON_A2, m=NOT_EMPTY), ())),
     "950": _support(
         (1, 2, 4, 8, 16, 32, 64),
-        CommMode(("ai_cpu",), _ON_950, _SUMS_ON_950),
-        CommMode(("ccu",), _ON_950, _SUMS_ON_950),
+        CommMode(("ai_cpu",), _WITH_ROWS_ON_950, _SUMS_ON_950),
+        CommMode(("ccu",), _WITH_ROWS_ON_950, _SUMS_ON_950),
     ),
 }

@@ -21,6 +21,7 @@ from ascendjax._src.targets.schema import (
     CommMode,
     ScaleRule,
     Signature,
+    Sizes,
     Step,
     SumRule,
     Support,
@@ -119,35 +120,39 @@ REDUCE_SCATTER = {
         ranks=(2, 4, 8, 16, 32, 64),
         statuses=dict.fromkeys(_CHECKED_EARLY_ON_950, INVALID_ARGUMENT),
         k_range=_K_RANGE,
-        takes_empty_floats=True,
+        empty_floats="mn",
         size_cap=(63, 256 * 2**20),
     ),
 }
 
 
-def _as_all_gather(support: Support, change: Callable[[Signature], Signature]) -> Support:
+def _as_all_gather(support: Support, change: Callable[[Signature], list[Signature]]) -> Support:
     """Derives an AllGather entry from a ReduceScatter entry, by changing each signature."""
     modes = tuple(
-        dataclasses.replace(mode, signatures=tuple(map(change, mode.signatures)))
+        dataclasses.replace(mode, signatures=tuple(x for s in mode.signatures for x in change(s)))
         for mode in support.comm_modes
     )
     return dataclasses.replace(support, comm_modes=modes, size_cap=None)
 
 
-def _without_bias(signature: Signature) -> Signature:
-    return dataclasses.replace(signature, bias=())
+def _all_gather_on_a2(signature: Signature) -> list[Signature]:
+    signature = dataclasses.replace(signature, bias=())
+    if signature.scheme == "unquantized":
+        return [signature]
+    int4 = dataclasses.replace(signature, inputs=(("int4",),), not_modelled="int4 matrices")
+    return [signature, int4]
 
 
-def _all_gather_on_950(signature: Signature) -> Signature:
+def _all_gather_on_950(signature: Signature) -> list[Signature]:
     if signature.scheme == "tensor":
-        return dataclasses.replace(signature, gathers_x1_scale=False)
+        return [dataclasses.replace(signature, gathers_x1_scale=False)]
     if signature.scheme == "block":  # Each rank's rows must be whole blocks.
-        return dataclasses.replace(signature, m_multiple=128)
-    return signature
+        return [dataclasses.replace(signature, m=Sizes(multiple=128))]
+    return [signature]
 
 
 ALL_GATHER = {
-    "A2": _as_all_gather(REDUCE_SCATTER["A2"], _without_bias),
-    "A3": _as_all_gather(REDUCE_SCATTER["A3"], _without_bias),
+    "A2": _as_all_gather(REDUCE_SCATTER["A2"], _all_gather_on_a2),
+    "A3": _as_all_gather(REDUCE_SCATTER["A3"], _all_gather_on_a2),
     "950": _as_all_gather(REDUCE_SCATTER["950"], _all_gather_on_950),
 }

@@ -7,13 +7,14 @@ the types. Entries that hold a mapping are compared by identity, so that a plan 
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ascendjax._src.formats.table import E8M0
 
 NULL_ARGUMENT = 161001
 INVALID_ARGUMENT = 161002
+RUNTIME_ERROR = 361001
 UNKNOWN_CHIP = 561000
 TILING_FAILED = 561002
 
@@ -29,9 +30,20 @@ class Step(enum.Enum):
     FLOAT16 = "float16(y)"
     ROUND = "output_dtype(y)"
     OFFSET = "y + x2_offset"
+    TO_INT8 = "clamp(clamp(rint(y), -256, 255) + the offset in x2_scale, -128, 127)"
 
 
-SchemeName = Literal["unquantized", "tensor", "channel", "block", "mx", "weight_only"]
+class Int4Kernel(enum.Enum):
+    """How integer rows are multiplied by int4 weights that have scale words. See `ops.int4`."""
+
+    DIGITS = "split x1 into two int4 digits, scale and add the groups of each in float16"
+    DIGITS_FLOAT32 = "split x1 into two int4 digits, scale and add the groups of each in float32"
+    UNSPLIT = "ignore the bias, scale and add groups in float16, or scale a channel in float32"
+    FLOAT16 = "scale and add the groups in float16"
+    PUBLISHED = "scale and add the groups in float32"
+
+
+SchemeName = Literal["unquantized", "tensor", "channel", "block", "mx", "weight_only", "int4"]
 OnChip = Literal["same", "rotated", "hccl", "unknown"]
 
 
@@ -68,15 +80,27 @@ class ScaleRule(NamedTuple):
         blocks: the (kept, contracted) elements that one may cover. None is a whole axis.
         axes: how many axes their array may have.
         optional: whether they may be left out.
-        groups: which groups along k a weight-only scale may also cover: those "of_32s", or those
-            "dividing_k".
+        groups: the lengths of the groups along k that x2's scale may also cover.
+        whole_groups: whether such a length must divide k. If not, it must be less than k.
     """
 
     types: tuple[str, ...]
     blocks: tuple[tuple[int | None, int | None], ...]
     axes: tuple[int, ...]
     optional: bool = False
-    groups: Literal["of_32s", "dividing_k"] | None = None
+    groups: Sequence[int] = ()
+    whole_groups: bool = False
+
+
+class Sizes(NamedTuple):
+    """The values that m, k or n may have."""
+
+    low: int = 0
+    high: int | None = None
+    multiple: int = 1
+
+
+ANY_SIZE = Sizes()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,14 +123,21 @@ class Signature:
         weight_steps: in a weight-only call, the operations that dequantize x2.
         digit_kernel_rows: up to this m, the chip may use a kernel that is not modelled, which
             splits x1 into integer digits. `verify` bounds it.
-        zero_offset_only: whether x2_offset must be all zeros.
-        needs_even_axes: whether k and the contiguous axes must be even, because FP4 is packed two
-            to a byte.
+        int4_kernels: in the int4 scheme, the usual kernel, and those that a tuning hint selects.
+        not_modelled: what the call is called, if this library cannot compute it.
+        offset_types: the dtypes of x2_offset, if it takes one.
+        required: the optional arguments that this call needs.
+        bias_starts_sum: whether the sum over blocks starts from the bias.
+        bias_shift: the kernel divides the bias by 2 to this power in its own dtype, and undoes that
+            in float32.
+        reads_sizes: whether the group list is read as sizes, whatever its declared type.
+        needs_even_axes: whether the contiguous axis of a 4-bit matrix must be even, because it is
+            packed two to a byte.
         needs_whole_scale_pairs: whether the number of MX blocks along k must be even.
-        needs_transposed_x2: whether x2 must be stored (n, k).
-        m_multiple, k_multiple, n_multiple: what each size must be a multiple of.
-        max_axis: the limit on k and n.
+        transpose_x2: whether x2 must be stored (n, k), or must not. None allows both.
+        m, k, n: the sizes.
         max_last_axis: the limit on the contiguous axes only.
+        batched: those of x1, x2 and the bias that may have batch axes.
         gathers_x1_scale: in an AllGather, whether x1's scale travels with its rows. If not, each
             rank applies its own to the rows of all.
         ignores_block_size: whether aclnn's `block_size` may be other than 0.
@@ -126,15 +157,21 @@ class Signature:
     saturates: bool = False
     weight_steps: tuple[Step, ...] = ()
     digit_kernel_rows: int = 0
-    zero_offset_only: bool = False
+    int4_kernels: tuple[Int4Kernel, ...] = ()
+    not_modelled: str | None = None
+    offset_types: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    bias_starts_sum: bool = False
+    bias_shift: int = 0
+    reads_sizes: bool = False
     needs_even_axes: bool = False
     needs_whole_scale_pairs: bool = False
-    needs_transposed_x2: bool = False
-    m_multiple: int = 1
-    k_multiple: int = 1
-    n_multiple: int = 1
-    max_axis: int | None = None
+    transpose_x2: bool | None = None
+    m: Sizes = ANY_SIZE
+    k: Sizes = ANY_SIZE
+    n: Sizes = ANY_SIZE
     max_last_axis: int | None = None
+    batched: tuple[str, ...] = ("x1", "x2", "bias")
     gathers_x1_scale: bool = True
     ignores_block_size: bool = False
     statuses: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
@@ -165,9 +202,11 @@ class Support:
         comm_modes: its comm modes, with the default one first.
         ranks: the rank counts that it takes.
         statuses: the status of each admission rule, where it is not `usual_status`. None marks a
-            call outside the documented contract, which the chip does not check.
+            call outside the documented contract, which the chip does not check. A pair of types
+            that the chip lacks can have its own, under a key such as "int8 with int4".
         k_range: the smallest and the largest k.
-        takes_empty_floats: whether 16-bit matrices may have m = 0 or n = 0.
+        empty_floats, empty_codes: the axes of which one may be 0, if x1 is a float matrix and if
+            it is quantized.
         size_cap: `(rows, bytes)`, where ceil(m / rows) output rows must fit in bytes.
         max_batch_axes: how many batch axes the matrices may have.
         max_experts: the greatest length of a group list.
@@ -179,7 +218,8 @@ class Support:
     ranks: tuple[int, ...]
     statuses: Mapping[str, int | None]
     k_range: tuple[int, int]
-    takes_empty_floats: bool = False
+    empty_floats: str = ""
+    empty_codes: str = ""
     size_cap: tuple[int, int] | None = None
     usual_status: int = TILING_FAILED
     max_batch_axes: int = 4
@@ -214,6 +254,7 @@ FLOATS = (*HALF_FLOATS, "float32")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 BYTE_FLOATS = (FP8, ("hifloat8",))
 E2M1 = "float4_e2m1fn"
+MAX_AXIS = 65535
 
 BIAS_FIRST = Step.BIAS, Step.X2_SCALE, Step.X1_SCALE
 BIAS_LAST = Step.X2_SCALE, Step.X1_SCALE, Step.BIAS

@@ -13,8 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.formats.table import E8M0, FORMATS, values_of
-from ascendjax._src.ops.run import Terms, apply_weight_steps
-from ascendjax._src.targets.schema import Step
+from ascendjax._src.ops import int4
+from ascendjax._src.ops.run import apply_weight_steps
+from ascendjax._src.ops.terms import Terms
+from ascendjax._src.targets.schema import Int4Kernel, Step
 from ascendjax._src.verification import intervals
 from ascendjax._src.verification.hypothesis import Hypothesis, Indexer
 from ascendjax._src.verification.intervals import (
@@ -98,7 +100,7 @@ class OperandTile:
     def __init__(self, hypothesis: Hypothesis, axis: int, lines: Indexer) -> None:
         x = hypothesis.inputs.x1 if axis == 2 else hypothesis.inputs.x2
         index = np.s_[:, lines] if axis == 2 else np.s_[:, :, lines]
-        self.axis, self._plan = axis, hypothesis.plan
+        self.axis, self.lines, self._plan = axis, lines, hypothesis.plan
         self._type, self._stored = x.element_type, x.codes[index]
         self.scale, self.has_float_scales = None, False
         self._weight_terms: Terms[np.ndarray] | None = None
@@ -240,8 +242,11 @@ def tiles(
 
 def accumulate(hypothesis: Hypothesis, a: OperandTile, b: OperandTile) -> AccumulatorSums:
     """Returns the sums of products of one tile, and what is needed to bound their errors."""
-    center = a.values @ b.values
-    if hypothesis.has_int32_accumulator:
+    center = center_of(hypothesis, a, b)
+    if hypothesis.plan.int4_kernel is Int4Kernel.PUBLISHED:  # Its order of additions is open.
+        digits = np.abs(a.values) + 16 * (1 if a.scale is None else np.abs(a.scale[:, :, :1]))
+        return AccumulatorSums(center, finite_part(digits @ np.abs(b.values) + np.abs(center)))
+    if hypothesis.has_int32_accumulator or hypothesis.plan.int4_kernel:
         return AccumulatorSums(center)
     extreme = not (a.ordinary and b.ordinary)
     size = magnitude_sums(a, b, slice(None), slice(None))
@@ -262,6 +267,30 @@ def accumulate(hypothesis: Hypothesis, a: OperandTile, b: OperandTile) -> Accumu
     return AccumulatorSums(center, size, granularity, slack, extreme)
 
 
+def center_of(hypothesis: Hypothesis, a: OperandTile, b: OperandTile) -> np.ndarray:
+    """Returns the float64 sums of one tile. In the int4 scheme they are the kernel's own result."""
+    plan, (_, x2, bias, *_) = hypothesis.plan, hypothesis.inputs
+    if plan.int4_kernel is None:
+        return a.values @ b.values
+    assert b.scale is not None
+    weights, scales = b.unscaled()[0], b.scale[0].astype(np.float32)
+
+    def sum_groups(rows: np.ndarray, add_group: int4.AddGroup[np.ndarray]) -> np.ndarray:
+        total = -np.zeros((len(rows), weights.shape[1]), np.float32)
+        for start, scale in zip(range(0, plan.k, plan.k_block), scales, strict=False):
+            group = slice(start, start + plan.k_block)
+            total = add_group(total, (rows[:, group] @ weights[group]).astype(np.float32), scale)
+        return total
+
+    terms = Terms(
+        None if bias is None else bias[:, b.lines],
+        None if a.scale is None else a.scale[0, :, :1].astype(np.float32),
+        zero_point=None if x2.zero_point is None else x2.zero_point[0][:, b.lines],
+    )
+    y = int4.product(plan, a.unscaled()[0].astype(np.int8), terms, sum_groups, KEEP_SUBNORMALS)
+    return y[None].astype(np.float64)
+
+
 def partials(
     hypothesis: Hypothesis, sums: AccumulatorSums, terms: Terms[np.ndarray], gamma: float
 ) -> Interval:
@@ -269,6 +298,9 @@ def partials(
     if hypothesis.plan.output_dtype == np.int32:  # Nothing rounds, so these stay in float64.
         exact = add_bias_to_sums(hypothesis, sums.center, terms)[None]
         return Interval(hypothesis.finish_int32(exact))
+    if hypothesis.plan.output_dtype == np.int8:
+        exact = add_bias_to_sums(hypothesis, sums.center, terms)[None].astype(np.float32)
+        return Interval(hypothesis.finish(exact, terms, KEEP_SUBNORMALS))
     extreme = sums.extreme or not all(map(intervals.is_ordinary, terms))
     start = _accumulator_intervals(hypothesis, sums, terms, gamma, extreme)
     plan = hypothesis.remaining_plan

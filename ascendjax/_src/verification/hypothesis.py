@@ -18,7 +18,8 @@ import numpy as np
 
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
-from ascendjax._src.ops.run import Arithmetic, Terms, apply_steps
+from ascendjax._src.ops.run import apply_steps
+from ascendjax._src.ops.terms import Arithmetic, Terms
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape, Tiling
 from ascendjax._src.targets.schema import Step
@@ -131,11 +132,13 @@ class Hypothesis:
         if bias is not None and not self.bias_in_sum:
             bias = bias.astype(np.float32, copy=False)
         residual = self.inputs.residual
+        offsets = self.inputs.x2.zero_point if Step.TO_INT8 in self.plan.steps else None
         return Terms(
             None if bias is None or Step.BIAS not in self.plan.steps else bias[:, None, columns],
             None if x1_scale is None or self.scales_in_sum else x1_scale[:, rows],
             None if x2_scale is None or self.scales_in_sum else x2_scale[:, :, columns],
             None if residual is None else residual[:, rows][:, :, columns],
+            None if offsets is None else offsets[:, :, columns],
         )
 
     def replace(self, **changes: Any) -> Self:

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from ascendjax._src.errors import check_choice
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import ACCUMULATES, ORDERS, Accumulate, OrderName, RankSum
-from ascendjax._src.ops.run import Arithmetic
+from ascendjax._src.ops.terms import Arithmetic
 
 _FIXED_ORDERS = tuple(name for name, order in ORDERS.items() if order.rotates_from is None)
 _ROTATED_ORDERS = tuple(name for name in ORDERS if name not in _FIXED_ORDERS)
@@ -327,8 +327,8 @@ UNROUNDED_BUT_TRUNCATING = UNROUNDED._replace(truncate=_truncate)
 
 def precision(dtype: DTypeLike) -> int:
     """Returns the number of significant bits of an output dtype."""
-    if dtype == np.int32:
-        return 31
+    if np.dtype(dtype).kind == "i":
+        return np.iinfo(np.dtype(dtype)).bits - 1
     return int(ml_dtypes.finfo(dtype).nmant) + 1
 
 

@@ -16,7 +16,8 @@ from ascendjax._src.formats.table import ulp
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.rank_sum import RankSum
-from ascendjax._src.ops.run import Terms, apply_steps
+from ascendjax._src.ops.run import apply_steps
+from ascendjax._src.ops.terms import Terms
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.verification import envelope
 from ascendjax._src.verification.envelope import (
@@ -114,9 +115,10 @@ def select_kernel_variant(hypothesis: Hypothesis, output: Output) -> Hypothesis:
     """Switches to another of the chip's kernels, if the whole output fits that one."""
     plan = hypothesis.plan
     others = [hypothesis.with_plan(steps=steps) for steps in plan.other_steps]
+    others += [hypothesis.with_plan(int4_kernel=kernel) for kernel in plan.other_int4_kernels]
     may_overflow = plan.saturates_at is not None and get_target(plan.target).saturation_is_assumed
     if may_overflow and not np.isfinite(output.values).all():
-        others.append(hypothesis.with_plan(saturates_at=None))
+        others += [x.with_plan(saturates_at=None) for x in (hypothesis, *others)]
     for other in others:
         if all(chunk.passing().all() for _, _, chunk in chunks(other, output)):
             return other
@@ -360,7 +362,7 @@ def _golden_tiles(hypothesis: Hypothesis) -> Iterator[tuple[slice, slice, np.nda
     rows = np.arange(hypothesis.inputs.x1.lines)
     for down, across, a, b in tiles(hypothesis, rows, np.arange(plan.n)):
         terms = hypothesis.terms(down, across)
-        sums = add_bias_to_sums(hypothesis, a.values @ b.values, terms)
+        sums = add_bias_to_sums(hypothesis, envelope.center_of(hypothesis, a, b), terms)
         if plan.output_dtype != np.int32:
             sums = sums.astype(np.float32)
         partials = Interval(
