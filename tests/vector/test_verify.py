@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
-from ascendjax import vector
-from ascendjax._src.diagnosis.vector.verify import verify_vector
+from ascendjax import vector, verify_vector
 from tests.oracles import vector as oracle
 
 RNG = np.random.default_rng(0)

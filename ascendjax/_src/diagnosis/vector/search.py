@@ -21,10 +21,14 @@ from ascendjax._src.vector.plan import ADD, DUPLICATE, INSTRUCTIONS
 
 _STEPS = 3
 _SAMPLES_PER_PART = 12
-_SHORTLIST, _BEST_OF_GROUP, _LAYOUTS_RUN, _SCALARS_RUN = 128, 2, 12, 4
+_SHORTLIST, _BEST_OF_GROUP, _LAYOUTS_RUN, _SCALARS_RUN = 128, 4, 12, 4
 _MAX_STRIDE, _MAX_PAIRED_STRIDE, _MAX_OFFSET_BLOCKS = 255, 32, 8192
 # With fewer wrong elements than this, two changes together could fit by chance.
 _LEAST_FOR_TWO_KINDS = 8
+# A change that leaves this share of the errors may have gained by chance, and is not followed.
+_CHANCE_GAIN = 0.99
+# A layout that fits fewer sampled lanes than this is not run, unless fewer elements changed.
+_LEAST_HITS = 4
 
 # The layouts of many proposals. Each field is a number, or a column with one row for each.
 _Group = Sequence[Sequence[Any]]
@@ -49,7 +53,7 @@ def search(dump: Dump) -> Result:
     best, best_fit, unchecked = dump.call, _fit(dump, dump.expected), None
     tried = {dump.call}
     for _ in range(_STEPS):
-        start, exact = best, []
+        start, start_fit, exact = best, best_fit, []
         for trial in _proposals(dump, start):
             if trial in tried:
                 continue
@@ -65,7 +69,7 @@ def search(dump: Dump) -> Result:
                 best, best_fit = trial, fit
         if exact:
             return _simplest(dump, exact)
-        if best is start:
+        if all(new >= _CHANCE_GAIN * old for new, old in zip(best_fit, start_fit, strict=True)):
             break
     return Result([], unchecked=unchecked)
 
@@ -217,7 +221,8 @@ class _Sample:
         own, _ = self._ranked(self.trial.layouts)[0]
         groups = [*_stride_groups(self.trial), *_offset_groups(self)]
         ranked = [x for group in groups for x in self._ranked(group)]
-        better = [x for x in sorted(ranked, key=lambda x: x[0]) if x[0] < own]
+        least = min(_LEAST_HITS, max(np.count_nonzero(self.dump.changed) // 2, 1))
+        better = [x for x in sorted(ranked, key=lambda x: x[0]) if x[0] < own and -x[0][0] >= least]
         chosen = list(dict.fromkeys(layouts for _, layouts in better))[:_LAYOUTS_RUN]
         if self.dump.chained:  # A sample cannot judge sums over many repeats.
             chosen += _nearby_strides(self.trial)
