@@ -46,6 +46,8 @@ def assert_printed(shown, printed, source):
 def run_python(code, shown, namespace):
     if "flax" in code:
         pytest.importorskip("flax.nnx", exc_type=ImportError)
+    if re.search(r"^import torch$", code, re.M):
+        pytest.importorskip("torch")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(code, namespace)
     assert_printed(shown, printed.getvalue(), code)
@@ -111,7 +113,7 @@ def test_the_api_reference_lists_every_public_name():
     "name", quick_cases(public_objects(), "matmul_reduce_scatter", "ands", "quantize", "verify")
 )
 def test_docstring_example(name, as_a_user):
-    if name == "to_torch":
+    if name in ("to_torch", "TorchNpu"):
         pytest.importorskip("torch")
     names = {"aj": aj, "jax": jax, "jnp": jnp, "np": np}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)

@@ -23,7 +23,7 @@ TORCH_FP4 = "torch.float4_e2m1fn_x2"
 
 def host_array(x: object, argument: str) -> np.ndarray:
     """Converts any array, tensor or nested list of numbers to a NumPy array, bit for bit."""
-    if isinstance(x, list | tuple) and x and _is_torch_tensor(x[0]):  # For example, one per rank.
+    if isinstance(x, list | tuple) and x and is_torch_tensor(x[0]):  # For example, one per rank.
         x = [from_torch(item, argument) for item in x]
     readable = from_torch(x, argument)
     try:
@@ -46,7 +46,7 @@ def host_array(x: object, argument: str) -> np.ndarray:
 
 def from_torch(x: _Other, argument: str) -> _Other | np.ndarray:
     """Converts a torch tensor on any device to a NumPy array. Anything else is returned as is."""
-    if not _is_torch_tensor(x):
+    if not is_torch_tensor(x):
         return x
     tensor: _TorchTensor = x
     words = tensor_words(tensor, argument)
@@ -119,7 +119,7 @@ def tensor_words(tensor: _TorchTensor, argument: str) -> np.ndarray:
         ) from None
 
 
-def _is_torch_tensor(x: object) -> bool:
+def is_torch_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
