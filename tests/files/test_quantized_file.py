@@ -161,7 +161,7 @@ def test_any_cut_or_changed_byte_is_refused(path, rng):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"ascendjax.version": "2"}, "version is '2'.*upgrade"),
+        ({"ascendjax.version": "3"}, "version is '3'.*upgrade"),
         ({"format": "pt"}, "did not write"),
         ({"ascendjax.version": "1", "ascendjax.tree": "[" * 100_000}, "damaged"),
         (
@@ -189,6 +189,37 @@ def test_a_file_of_version_1_opens():
     assert x.dequantize().tolist() == [[1, -12, 3]]
     assert tree["layers"][0]["b"].dtype == ml_dtypes.bfloat16
     assert tree["layers"][0]["b"].tolist() == [0.25, -3]
+
+
+def static_layer():
+    """The layer in tests/released/quantized_v2.safetensors."""
+    int8 = aj.Quantizer("int8", "channel")
+    return aj.QuantizedLinear(
+        aj.QuantizedArray.from_codes(np.int8([[1, 2, 3], [-128, 0, 5]]), [0.5, 2.0], int8),
+        aj.Recipe(aj.Quantizer("int8", "tensor", symmetric=False), int8),
+        dtype="bfloat16",
+        bias=np.array([1, -2], ml_dtypes.bfloat16),
+        x_scale=0.25,
+        x_zero_point=3,
+        deq_scale=np.float32([0.125, 0.5]),
+        quant_bias=np.int32([-10, 365]),
+        also_dynamic=True,
+    )
+
+
+def test_layers_are_kept_and_only_they_need_version_2(path):
+    stack = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), static_layer())
+    for tree, version in (([static_layer(), stack], "2"), ({'"kind": "linear"': None}, "1")):
+        save_quantized(path, tree)
+        assert_same_tree(load_quantized(path), tree)
+        with safetensors.safe_open(path, "numpy") as file:
+            assert file.metadata()["ascendjax.version"] == version
+
+
+def test_a_file_of_version_2_opens():
+    tree = load_quantized(Path(__file__).parents[1] / "released" / "quantized_v2.safetensors")
+    assert_same_tree(tree, {"layer": static_layer()})
+    assert tree["layer"](np.float32([1, 0, -1])).tolist() == [0, -268]
 
 
 @pytest.mark.parametrize("quantizer", QUANTIZERS[1::2], ids=lambda quantizer: quantizer.format)

@@ -143,6 +143,14 @@ def safetensors_index_contents(
 
     Only the shard that holds the chosen tensor has to exist.
     """
+    return {
+        name: functools.partial(_indexed_tensor, folder, shard, name, opened)
+        for name, shard in read_weight_map(text).items()
+    }
+
+
+def read_weight_map(text: str | bytes) -> dict[str, str]:
+    """Returns the name of the shard that holds each tensor, from the text of an `.index.json`."""
     try:
         index = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -153,10 +161,17 @@ def safetensors_index_contents(
             'it is JSON, but has no "weight_map" from tensors to files. '
             "Pass the checkpoint's .safetensors.index.json, or one of its .safetensors files."
         )
-    return {
-        name: functools.partial(_indexed_tensor, folder, shard, name, opened)
-        for name, shard in shards.items()
-    }
+    return shards
+
+
+def shard_path(folder: Path, shard: str, name: str) -> Path:
+    """Returns the file in which an index puts the tensor `name`. It must be in the folder."""
+    where = f"it puts {name!r} in {shard!r}"
+    if Path(shard).is_absolute() or ".." in Path(shard).parts:
+        raise AscendError(f"{where}, outside its folder. Move that file there, and edit the index.")
+    if not (folder / shard).is_file():
+        raise AscendError(f"{where}, which is not in its folder. Copy that file there too.")
+    return folder / shard
 
 
 def read_safetensors_header(file: BinaryIO) -> tuple[dict[str, str], FileContents]:
@@ -382,13 +397,9 @@ def _safetensors_tensor(file: BinaryIO, start: int, entry: _SafetensorsEntry) ->
 def _indexed_tensor(
     folder: Path, shard: str, name: str, opened: contextlib.ExitStack
 ) -> StoredTensor:
-    where = f"it puts {name!r} in {shard!r}"
-    if Path(shard).is_absolute() or ".." in Path(shard).parts:
-        raise AscendError(f"{where}, outside its folder. Pass that file directly.")
-    if not (folder / shard).is_file():
-        raise AscendError(f"{where}, which is not in its folder. Copy that file there too.")
+    where, path = f"it puts {name!r} in {shard!r}", shard_path(folder, shard, name)
     try:
-        found = safetensors_contents(opened.enter_context((folder / shard).open("rb")))
+        found = safetensors_contents(opened.enter_context(path.open("rb")))
     except AscendError as error:
         raise AscendError(f"{where}, but {error}") from None
     if name not in found:

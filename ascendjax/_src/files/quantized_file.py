@@ -1,4 +1,4 @@
-"""Saves and loads a tree of arrays and QuantizedArrays as one safetensors file.
+"""Saves and loads a tree of arrays, QuantizedArrays and QuantizedLinears as one safetensors file.
 
 `docs/files.md` describes the format. JAX is imported inside the functions that need it, so that
 importing `ascendjax.files` does not load JAX.
@@ -20,18 +20,21 @@ from ascendjax._src.files import binary
 from ascendjax._src.files.limits import brief, check_fits
 from ascendjax._src.files.stored import (
     StoredTensor,
+    check_path,
     check_size,
     damaged_file_error,
     errors_with_path,
     file_size,
     header_shape,
+    to_jax,
 )
 from ascendjax._src.files.write import write_bytes
 from ascendjax._src.formats.table import FOUR_BIT, dtype_name, storage_dtype
 from ascendjax._src.host_arrays import host_array
 from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 
-_VERSION = 1
+# Version 2 added QuantizedLinear. A tree without one is saved as 1, which older releases read.
+_VERSIONS = ("1", "2")
 _MAX_DEPTH = 64
 
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "ascendjax.version", "ascendjax.tree", "ascendjax.crc32"
@@ -43,14 +46,14 @@ _Node = dict[str, Any]
 
 
 def save_quantized(path: str | os.PathLike[str], tree: object, *, force: bool = False) -> None:
-    """Saves arrays and QuantizedArrays in one safetensors file, bit for bit.
+    """Saves arrays, QuantizedArrays and QuantizedLinears in one safetensors file, bit for bit.
 
     4-bit codes are packed two to a byte. The write is atomic: an existing file is replaced only
     after the new one is complete, and keeps its permissions.
 
     Args:
         path: the file. Its folder is created if necessary.
-        tree: dicts, lists and tuples, nested up to 64 deep, of arrays, QuantizedArrays and None.
+        tree: dicts, lists and tuples, nested up to 64 deep, of those three and None.
             A key is any string or integer.
         force: also replace a file that `save_quantized` did not write, or a read-only one.
 
@@ -60,11 +63,12 @@ def save_quantized(path: str | os.PathLike[str], tree: object, *, force: bool = 
         >>> aj.files.read_tensor("quantized.safetensors", name="layer/w/codes").shape
         (64, 4)
     """
-    _check_path(path)
+    check_path(path)
     tensors: dict[str, np.ndarray] = {}
     description = json.dumps(_encode_tree(tree, (), tensors))
     checksum = _checksum(description, tensors)
-    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: description, _CHECKSUM_KEY: checksum}
+    version = _VERSIONS['"kind": "linear"' in description]  # A key's quotes would be escaped.
+    metadata = {_VERSION_KEY: version, _TREE_KEY: description, _CHECKSUM_KEY: checksum}
     parts = binary.serialize_safetensors(tensors, metadata)
     target = Path(os.path.expanduser(path))
     with errors_with_path(path):
@@ -89,7 +93,7 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
         >>> aj.files.load_quantized("quantized.safetensors")["w"].quantizer == q.quantizer
         True
     """
-    _check_path(path)
+    check_path(path)
     with errors_with_path(path):
         source = Path(os.path.expanduser(path))
         if not source.is_file():
@@ -113,11 +117,6 @@ def load_quantized(path: str | os.PathLike[str]) -> Any:
         return tree
 
 
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path first.")
-
-
 def _check_replaceable(path: Path) -> None:
     """Raises an error unless the file is writable, and is empty or from `save_quantized`.
 
@@ -137,6 +136,7 @@ def _check_replaceable(path: Path) -> None:
 
 def _encode_tree(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.ndarray]) -> _Node:
     """Returns the JSON description of a tree, and adds its arrays to `tensors`."""
+    from ascendjax._src.layers import quantized_linear as linear
     from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match, to_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
@@ -162,6 +162,12 @@ def _encode_tree(x: object, keys: tuple[str | int, ...], tensors: dict[str, np.n
         check_leaves_match(x, where)
         fields = to_json((x.quantizer, x.axis, x.k, x.kept, x.axis_source))
         return {"kind": "quantized"} | fields | leaves
+    if isinstance(x, linear.QuantizedLinear):
+        linear.check_layer(x)
+        fields = linear.static_to_json(x.tree_flatten()[1])
+        for name in linear.ARRAY_FIELDS:
+            fields[name] = _encode_tree(getattr(x, name), (*keys, name), tensors)
+        return {"kind": "linear"} | fields
     if callable(x):
         raise AscendError(
             f"{where} is a {type(x).__name__}; pass its weights as a dict, such as "
@@ -199,13 +205,13 @@ def _checksum(description: str, tensors: Mapping[str, np.ndarray]) -> str:
 def _check_version(version: str | None) -> None:
     if version is None:
         raise AscendError(
-            "it is a safetensors file that save_quantized did not write. Read its tensors with "
-            "read_tensor, and wrap them with QuantizedArray.from_codes."
+            "it is a safetensors file that save_quantized did not write. Load its folder with "
+            "load_checkpoint, or read its tensors with read_tensor."
         )
-    if version != str(_VERSION):
+    if version not in _VERSIONS:
         raise AscendError(
-            f"its format version is {brief(version)}, and this release reads version {_VERSION}. "
-            "If it is newer, upgrade ascendjax."
+            f"its format version is {brief(version)}, and this release reads up to "
+            f"{_VERSIONS[-1]}. If it is newer, upgrade ascendjax."
         )
 
 
@@ -216,8 +222,7 @@ def _read_flat(describe_tensor: Callable[[], StoredTensor]) -> np.ndarray:
 
 def _decode_tree(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> object:
     """Builds the tree that a node describes, and removes each tensor it uses from `tensors`."""
-    import jax
-
+    from ascendjax._src.layers import quantized_linear as linear
     from ascendjax._src.quantization.array import QuantizedArray, check_leaves_match, from_json
     from ascendjax._src.quantization.calibrated import Calibrated
 
@@ -239,6 +244,11 @@ def _decode_tree(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> obj
         q = QuantizedArray(codes, scale, quantizer, axis, k, kept, zero_point, source)  # type: ignore[arg-type]
         check_leaves_match(q, "A QuantizedArray")
         return q
+    if kind == "linear":
+        arrays = [_decode_tree(node[name], depth + 1, tensors) for name in linear.ARRAY_FIELDS]
+        layer = linear.QuantizedLinear.tree_unflatten(linear.static_from_json(node), arrays)
+        linear.check_layer(layer)
+        return layer
     flat, shape = tensors.pop(node["tensor"]), header_shape(node["shape"])
     dtype, size = storage_dtype(dtype_name(node["dtype"])), math.prod(shape)
     if dtype.name in FOUR_BIT:
@@ -246,5 +256,4 @@ def _decode_tree(node: _Node, depth: int, tensors: dict[str, np.ndarray]) -> obj
         flat = unpack_nibbles(flat.view(np.uint8), dtype)[:size]
     if flat.dtype != dtype:
         raise AscendError(f"{node['tensor']!r} is {flat.dtype}, not {dtype}")
-    array = flat.reshape(shape)
-    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(dtype) == dtype else array
+    return to_jax(flat.reshape(shape))

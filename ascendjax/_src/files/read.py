@@ -32,6 +32,7 @@ from ascendjax._src.files.stored import (
     ReadError,
     StoredTensor,
     bytes_reader,
+    check_path,
     damaged_file_error,
     errors_with_path,
     file_size,
@@ -51,6 +52,9 @@ _PICKLE_START = re.compile(
     rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02\x03](c[\w.]+\n\w+\n|[}\]]q\0|\x8a\nl\xfc\x9cF)",
     re.DOTALL,
 )
+
+# The packed tensors of compressed-tensors, GPTQ and AWQ.
+_UNSIGNED_INT4 = ("weight_packed", "weight_zero_point", "qweight", "qzeros")
 
 _NAMES_SHOWN = 8
 
@@ -132,8 +136,7 @@ def read_file_tensor(
     `default_dtype` is used only if the file gives no type, holds the bit patterns of that type, or
     is text with values of that type. `default_name` is used only if the file names its tensors.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise AscendError(f"path is a {type(path).__name__}; pass a str or a pathlib.Path.")
+    check_path(path)
     options = _read_options(dtype, shape, layout)
     with_default = options
     if options.type is None and default_dtype is not None:
@@ -152,9 +155,22 @@ def read_file_tensor(
                 raise
             # The file is text with values outside the default dtype, such as a float32 golden.
             stored = _select_tensor(_file_contents(file, options, opened), wanted)
+        if layout == "packed_int4":
+            _check_signed_packing(wanted or next(iter(contents)))
         if can_view_as(stored, with_default.type):
             options = with_default
         return FileTensor(*interpret(stored, options), stored.caveat, stored.uncertainty, named)
+
+
+def _check_signed_packing(name: str | None) -> None:
+    """Refuses the tensors whose names show that their int4 codes are packed in another way."""
+    if (name or "").rpartition(".")[2] in _UNSIGNED_INT4:
+        raise ReadError(
+            f"layout is 'packed_int4', which is two's complement, but {name} holds each code plus "
+            "8. Read a compressed-tensors folder with ascendjax.files.load_checkpoint, or leave "
+            "layout out to get the stored words.",
+            option="layout",
+        )
 
 
 def _read_options(

@@ -10,7 +10,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -81,6 +81,14 @@ def errors_with_path(path: str | os.PathLike[str]) -> Iterator[None]:
         raise AscendError(f"{os.fspath(path)}: the tensor does not fit in memory.") from None
 
 
+def check_path(path: object, argument: str = "path") -> None:
+    """Refuses an argument that is not a path."""
+    if not isinstance(path, str | os.PathLike):
+        raise AscendError(
+            f"{argument} is a {type(path).__name__}; pass a str or a pathlib.Path first."
+        )
+
+
 def header_shape(sizes: object) -> tuple[int, ...]:
     """Checks a shape from a file's header, and returns it as a tuple."""
     if not (
@@ -113,6 +121,14 @@ def file_size(file: BinaryIO) -> int:
 def bytes_reader(file: BinaryIO, offset: int, nbytes: int) -> Callable[[], np.ndarray]:
     """Returns a function that reads this range of bytes, for `StoredTensor.read_data`."""
     return functools.partial(_read_bytes, file, offset, nbytes)
+
+
+def to_jax(array: np.ndarray) -> Any:
+    """Returns a JAX array. While x64 is off, a 64-bit array stays as it is, to keep its bits."""
+    import jax
+
+    is_kept = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return jax.device_put(array) if is_kept else array
 
 
 def is_widened(file_type: str | None, given_type: str) -> bool:

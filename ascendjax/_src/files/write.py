@@ -41,13 +41,17 @@ def check_writable(path: str | os.PathLike[str], *, force: bool) -> None:
 
 
 def write_set(
-    folder: Path, contents: Iterable[tuple[str, bytes]], *, remove: Sequence[str], force: bool
+    folder: Path,
+    contents: Iterable[tuple[str, bytes | list[bytes | memoryview]]],
+    *,
+    remove: Sequence[str],
+    force: bool,
 ) -> None:
     """Writes `(name, data)` pairs and removes other files. On failure, nothing is changed.
 
-    No old file is changed until all new data is on the disk. The last file of `contents` is the
-    first to be moved away and the last to be put in place. So if that file exists, the set is
-    complete, even after the process was killed.
+    `data` may be a list of parts. No old file is changed until all new data is on the disk. The
+    last file of `contents` is the first to be moved away and the last to be put in place. So if
+    that file exists, the set is complete, even after the process was killed.
     """
     try:
         # Each step registers how to undo it. An error or Ctrl-C undoes the steps in reverse order.
@@ -62,7 +66,8 @@ def write_set(
             names = []
             for name, data in contents:
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
-                _write_new(new / name, data, replaces=folder / name)
+                parts = data if isinstance(data, list) else [data]
+                _write_new(new / name, *parts, replaces=folder / name)
                 names.append(name)
 
             check_set(folder, names, force=force)
