@@ -28,6 +28,7 @@ from ascendjax._src.layers.ragged_dot import layer_ragged_dot
 from ascendjax._src.quantization.array import StaticScale
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
+from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 _TOKENS = 16
@@ -38,6 +39,7 @@ def check_checkpoint(
     folder: str, target: str, ranks: int, dtype: str | None, as_json: bool
 ) -> None:
     """Prints one row for each kind of layer, and exits with the worst verdict."""
+    get_target(target)  # An unknown name is bad input, and not a refusal.
     kinds: dict[tuple[object, ...], list[StoredLayer]] = {}
     with open_checkpoint(folder, dtype, "--output-dtype") as (layers, _, model_dtype):
         if model_dtype is None or not layers:
@@ -56,11 +58,12 @@ def check_checkpoint(
     rows = [_row(same, target, ranks, model_dtype) for same in kinds.values()]
     verdicts = {row["verdict"] for row in rows}
     if as_json:
-        print_json({"accepted": verdicts == {"accepted"}, "layers": rows})
+        accepted = "refused" not in verdicts and (verdicts == {"accepted"} or None)
+        print_json({"accepted": accepted, "layers": rows})
     else:
         _print_table(rows)
     if verdicts != {"accepted"}:
-        raise typer.Exit(Exit.FAIL if "refused" in verdicts else Exit.BAD_INPUT)
+        raise typer.Exit(Exit.FAIL if "refused" in verdicts else Exit.SUSPECT)
 
 
 def _row(same: list[StoredLayer], target: str, ranks: int, dtype: np.dtype) -> dict[str, Any]:

@@ -301,7 +301,7 @@ def _stored_shape(name: str, part: Part, layout: Layout, shape: tuple[int, ...])
     if rest:
         raise AscendError(
             f"{name} packs {count} codes together along axis {part.packed_axis}, but its unpacked "
-            f"shape is {shape}. Pad that axis to a multiple of {count}, or keep the layer in floats."
+            f"shape is {shape}. Pad that axis to a multiple of {count}, or keep float weights."
         )
     return tuple(sizes)
 
