@@ -42,6 +42,7 @@ from ._src.quantization.array import split_k as split_k
 from ._src.quantization.quantize import fake_quantize as fake_quantize
 from ._src.quantization.quantize import quantize as quantize
 from ._src.quantization.quantizer import Quantizer as Quantizer
+from ._src.torch_npu.module import TorchNpu as TorchNpu
 from ._src.vector.instructions import ands as ands
 from ._src.vector.params import BinaryConfig as BinaryConfig
 from ._src.vector.params import UnaryRepeatParams as UnaryRepeatParams
