@@ -85,7 +85,7 @@ def test_quantized_experts_give_what_their_floats_give(rng):
 
 def test_a_chip_gets_its_own_kind_of_scale(rng):
     x, w = normal(rng, 48, 32, dtype=jnp.bfloat16), normal(rng, 4, 32, 8)
-    qx, qw = aj.quantize(x, INT8.x), aj.quantize(w, INT8.w, axis=1)
+    qx, qw = aj.quantize(x, INT8.x, target="A2"), aj.quantize(w, INT8.w, axis=1)
     scale = qw.scale[:, 0].astype(jnp.bfloat16)
     options = {"group_list_type": "sizes", "target": "A2"}
     expected = aj.grouped_matmul(qx, qw.codes, SIZES, x2_scale=scale, **options)

@@ -300,7 +300,7 @@ def _permute_sharding(sharding: OutSharding, axes: list[int]) -> OutSharding:
 
 def as_stack(x: jax.Array, *groups: Axes) -> jax.Array:
     """Merges each group of axes into one, and casts to a float type that the operators accept."""
-    return _merge_axes(x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32), groups)
+    return merge_axes(x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32), groups)
 
 
 def weight_stack(w: MaybeQuantized, batch: Axes, k: Axes, n: Axes) -> MaybeQuantized:
@@ -319,11 +319,11 @@ def _quantized_stack(w: QuantizedArray, batch: Axes, k: Axes, n: Axes) -> Quanti
     def regroup(stored: jax.Array) -> jax.Array:
         grid = tiling.to_grid(stored, w.shape, w.axis)
         if tiling.per_tensor:
-            return _merge_axes(jnp.broadcast_to(grid, stack), (batch, k + n))
-        return tiling.from_grid(_merge_axes(grid, (batch, k, n)), -2)
+            return merge_axes(jnp.broadcast_to(grid, stack), (batch, k + n))
+        return tiling.from_grid(merge_axes(grid, (batch, k, n)), -2)
 
     scale, zero_point = jax.tree.map(regroup, (w.scale, w.zero_point))
-    return unsharded_array(_merge_axes(w.codes, (batch, k, n)), scale, w.quantizer, -2, zero_point)
+    return unsharded_array(merge_axes(w.codes, (batch, k, n)), scale, w.quantizer, -2, zero_point)
 
 
 def _check_blocks_can_merge(w: QuantizedArray, k: Axes, n: Axes) -> None:
@@ -345,6 +345,7 @@ def _check_blocks_can_merge(w: QuantizedArray, k: Axes, n: Axes) -> None:
         )
 
 
-def _merge_axes(x: jax.Array, groups: tuple[Axes, ...]) -> jax.Array:
+def merge_axes(x: jax.Array, groups: tuple[Axes, ...]) -> jax.Array:
+    """Merges each group of axes into one."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(sizes)

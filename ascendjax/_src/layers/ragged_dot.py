@@ -22,6 +22,7 @@ from ascendjax._src.gradients import straight_through
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.layers import product
 from ascendjax._src.layers.dot_general import OutSharding, as_stack, weight_stack
+from ascendjax._src.layers.fused import Fused, plan_fused
 from ascendjax._src.layers.product import (
     Layer,
     LayerOperand,
@@ -29,10 +30,11 @@ from ascendjax._src.layers.product import (
     make_layer,
     noise_keys,
     quantize_operand,
+    quantize_x,
     zero_unused_rows,
 )
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
-from ascendjax._src.layers.storage import MaybeQuantized, plan_product
+from ascendjax._src.layers.storage import MaybeQuantized
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.ops.call import Keywords
 from ascendjax._src.ops.group_list import read_groups
@@ -106,8 +108,9 @@ def layer_ragged_dot(
     group_sizes: ArrayLike,
     key: jax.Array | None,
     x_static: StaticScale | None = None,
+    fused: Fused | None = None,
 ) -> jax.Array:
-    """Computes a `ragged_dot` with a layer. `x_static` holds one scale for all of lhs."""
+    """Computes a `ragged_dot` with a layer. `fused` may hold static terms, but no float bias."""
     x = as_array(lhs, "x")
     w = rhs if isinstance(rhs, QuantizedArray) else as_array(rhs, "w")
     if len(x.shape) != 2 or len(w.shape) != 3 or x.shape[1] != w.shape[1] or not w.shape[0]:
@@ -130,7 +133,7 @@ def layer_ragged_dot(
             f"least 0 and add up to at most the {len(x)} rows of x.",
             error.status,
         ) from None
-    return _ragged_dot(layer, result, x, w, groups, prng_key(key), x_static)
+    return _ragged_dot(layer, result, x, w, groups, prng_key(key), x_static, fused)
 
 
 def _lax_result_type(x: np.dtype, w: np.dtype, preferred: DTypeLike | None) -> np.dtype:
@@ -153,11 +156,13 @@ def _ragged_dot(
     groups: jax.Array,
     key: jax.Array | None,
     x_static: StaticScale | None,
+    fused: Fused | None,
 ) -> jax.Array:
     stack = weight_stack(w, (0,), (1,), (2,))
     output_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
     rows = as_stack(x, (0,), (1,))
-    return _grouped_product(layer, rows, stack, groups, output_dtype, key, x_static).astype(dtype)
+    y = _grouped_product(layer, rows, stack, groups, output_dtype, key, x_static, fused)
+    return y.astype(dtype)
 
 
 def _grouped_product(
@@ -168,13 +173,14 @@ def _grouped_product(
     output_dtype: np.dtype,
     key: jax.Array | None,
     x_static: StaticScale | None,
+    fused: Fused | None,
 ) -> jax.Array:
     """Like `product`, for w `(E, k, n)`. `groups` comes from `read_groups`, in expert order."""
     recipe = layer.recipe
     x, w, x_static = exact.opaque((x, w, x_static))
     x_key, w_key, *backward_keys = noise_keys(layer, key)
     rows = zero_unused_rows(x, groups)
-    left = quantize_operand("x", rows, recipe.x, -1, x_key, x_static, recipe.zero_saturated)
+    left = quantize_x(layer, rows, x_key, x_static)
 
     def expert(w: MaybeQuantized, key: jax.Array | None) -> LayerOperand:
         return quantize_operand("w", w, recipe.w, -2, key, None, recipe.zero_saturated)
@@ -182,7 +188,9 @@ def _grouped_product(
     right = jax.vmap(expert)(w, key_per_matrix(groups, w_key))
     options: Keywords = {"target": layer.target, "comm_mode": layer.comm_mode}
     options |= {"group_list": groups[:, 1], "group_list_type": "sizes"}
-    plan, inputs = plan_product(GROUPED, left.stored, right.stored, output_dtype, None, options)
+    plan, inputs, _ = plan_fused(
+        GROUPED, left.stored, right.stored, fused, output_dtype, None, options
+    )
     value = exact.widen(run_rank(plan, inputs))
     if value.size == 0:
         return value

@@ -1,9 +1,8 @@
 """`calibrate`: computes static scales for a model's activations from sample batches.
 
-It records the range of each product's input, and then converts each range to a scale.
+It collects the range of each product's input, and then converts each range to a scale.
 """
 
-import functools
 from collections.abc import Iterable
 
 import jax
@@ -11,18 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, warn
-from ascendjax._src.model.products import Rules, RuleTable, read_rules
-from ascendjax._src.model.quantize import Scales, activations, choose_products, layer_index
-from ascendjax._src.model.rewrite import Context, Measurements, Values, bind, rewrite
-from ascendjax._src.model.tracing import Model, Position, TreeTemplate, split_arrays, trace
+from ascendjax._src.model.collect import Batch, Measurement, RowMask, first_missing_layer, measure
+from ascendjax._src.model.products import Rules
+from ascendjax._src.model.quantize import ChosenProduct, Scales
+from ascendjax._src.model.tracing import Model, Position
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
 from ascendjax._src.quantization.quantizer import Quantizer
 
 
 def calibrate(
-    fn: Model, rules: Rules, params: object, batches: Iterable[tuple[object, ...]]
+    fn: Model,
+    rules: Rules,
+    params: object,
+    batches: Iterable[Batch],
+    *,
+    row_mask: RowMask | None = None,
+    **kwargs: object,
 ) -> Scales:
     """Runs the unquantized model on batches, and returns static scales for its activations.
 
@@ -34,7 +38,8 @@ def calibrate(
     Args:
         fn, rules: as for `quantize_model`.
         params: `fn`'s first argument.
-        batches: tuples of `fn`'s other arguments. Each new set of shapes compiles once.
+        batches, row_mask, **kwargs: as for `collect`. Each new set of shapes compiles once,
+            whatever the padding.
 
     Returns:
         `quantize_model`'s `scales`: a dict from each path to `{"x_scale": ...}`, with
@@ -48,71 +53,36 @@ def calibrate(
         2.0
     """
     quantizers: dict[str, Quantizer] = {}
-    measure = jax.jit(
-        functools.partial(_measure_ranges, fn, read_rules(rules), quantizers), static_argnums=0
-    )
-    ranges: dict[str, np.ndarray] = {}
-    for batch in batches:
-        if not isinstance(batch, tuple):
+
+    def select(chosen: dict[Position, ChosenProduct]) -> dict[Position, ChosenProduct]:
+        selected = {}
+        for position, choice in chosen.items():
+            quantizer = None if choice.product.stored else choice.layer.recipe.x
+            if quantizer and quantizer.granularity in ("tensor", "channel"):
+                selected[position], quantizers[choice.product.path] = choice, quantizer
+        if not selected:
             raise AscendError(
-                f"A batch is a {type(batch).__name__}; each is a tuple of fn's other arguments, "
-                "as in batches=[(x1,), (x2,)]."
+                "No rule quantizes x per tensor or per token, so there is nothing to calibrate. MX "
+                "and 2-D blocks compute their scales from the data, and a QuantizedLinear holds "
+                "its own; leave scales out."
             )
-        arrays, template = split_arrays((params, batch))
-        for path, extent in jax.device_get(measure(template, arrays)).items():
-            ranges[path] = np.maximum(ranges.get(path, extent), extent)
-    if not ranges:
-        raise AscendError("batches is empty; pass at least one tuple of fn's other arguments.")
+        return selected
+
+    measurement = Measurement(_range_of, jnp.maximum, select, is_range=True)
+    ranges = measure(fn, rules, params, batches, measurement, row_mask, kwargs)
     entries = {
-        path: _scales_for_range(path, extent, quantizers[path]) for path, extent in ranges.items()
+        path: _scales_for_range(path, np.asarray(ranges[path].value), quantizers[path])
+        for path in sorted(ranges)
     }
     return {path: entry for path, entry in entries.items() if entry}
 
 
-def _measure_ranges(
-    fn: Model,
-    rules: RuleTable,
-    quantizers: dict[str, Quantizer],
-    template: TreeTemplate,
-    arrays: Values,
-) -> Measurements:
-    """Runs one batch, and returns the range of x for each path, with shape `(*layers, 2)`.
-
-    It also stores each path's quantizer in `quantizers`.
-    """
-    params, args = template.with_arrays(arrays)
-    traced = trace(fn, params, args, {})
-    products, shapes = {}, dict[str, tuple[int, ...]]()
-    for position, (product, layer, _) in choose_products(traced, rules).items():
-        if layer.recipe.x and layer.recipe.x.granularity in ("tensor", "channel"):
-            products[position], quantizers[product.path] = product, layer.recipe.x
-            if shapes.setdefault(product.path, product.layer_shape) != product.layer_shape:
-                # Products in scans of different lengths share this path, so it gets one scale.
-                shapes[product.path] = ()
-    if not products:
-        raise AscendError(
-            "No rule quantizes x per tensor or per token, so there is nothing to calibrate. MX and "
-            "2-D blocks compute their scales from the data; leave scales out."
-        )
-
-    def record(
-        position: Position, operands: Values, context: Context, state: Measurements
-    ) -> tuple[jax.Array, Measurements]:
-        product = products[position]
-        index = layer_index(product, context) if shapes[product.path] else ()
-        extent = _range_of(activations(product, operands))
-        state = state | {product.path: state[product.path].at[index].max(extent)}
-        return bind(product.eqn, operands)[0], state
-
-    start = {path: jnp.zeros((*shape, 2), jnp.float32) for path, shape in shapes.items()}
-    return rewrite(traced, products, record, traced.arrays, Context(None, {}, None), start)[1]
-
-
 def _range_of(x: jax.Array) -> jax.Array:
-    """Returns `[-min(x), max(x)]` over all devices, or infinities if x holds NaN."""
-    x = exact.widen(x)
+    """Returns `[-min(x), max(x)]` over all devices and 0, or infinities if x holds NaN."""
     # A maximum over devices may drop a NaN, but keeps an infinity.
-    extent = jnp.where(jnp.isnan(x).any(), jnp.inf, jnp.stack([-x.min(), x.max()]))
+    extent = jnp.where(
+        jnp.isnan(x).any(), jnp.inf, jnp.stack([0 - x.min(initial=0), x.max(initial=0)])
+    )
     axes = jax.sharding.get_abstract_mesh().manual_axes
     return lax.pmax(extent, axes) if axes else extent
 
@@ -127,10 +97,7 @@ def _scales_for_range(path: str, extent: np.ndarray, quantizer: Quantizer) -> di
     is_measured = extent.any(-1)
     if not is_measured.all():
         # Any static scale would be a guess, which could clip the input or round it to zero.
-        where = ""
-        if is_measured.any():
-            index = ", ".join(map(str, np.argwhere(~is_measured)[0]))
-            where = f" in layer {index} of its scan"
+        where = first_missing_layer(is_measured)
         warn(
             f"The product of {path!r}{where} never ran, or only on zeros, so this path gets no "
             "static scale and keeps computing its own. Add a batch that reaches it."

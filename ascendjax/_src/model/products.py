@@ -16,18 +16,25 @@ from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from ascendjax._src.errors import AscendError, check_choice, static_int
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.layers.product import MAX_RANKS
+from ascendjax._src.layers.quantized_linear import QuantizedLinear
 from ascendjax._src.layers.recipe import Recipe, as_recipe
 from ascendjax._src.model import tracing
 from ascendjax._src.model.origins import Origin, Role, computed_from, join, result_of
+from ascendjax._src.model.stored import BiasAddition, StoredUse, read_stored_use
 from ascendjax._src.model.tracing import Body, Position, TracedModel, is_matrix, shape_of
+from ascendjax._src.model.views import View, WeightUses
 
 _CONSTANT_PATH = "<constant>"  # The path of a product of an activation by a constant matrix.
 _CATCH_ALL = "*"
+_DIFFERENTIATED = (
+    "fn itself takes a derivative of it, with grad, vjp or jvp, which would not be the layer's "
+    "derivative. Quantize the forward function, and differentiate the result."
+)
 
 RowParallelOperator = typing.Literal["matmul_reduce_scatter", "matmul_all_reduce", "matmul"]
 
@@ -125,6 +132,8 @@ class Product(NamedTuple):
         ambiguity: why it needs a rule that names its path, or None.
         alternative: if both operands are changed matrices, the same product with the other
             operand as its weight.
+        bias_addition: if its only use is the addition of a parameter, the equations up to that.
+        stored: how it uses its weight, if that is a QuantizedLinear.
     """
 
     eqn: JaxprEqn
@@ -137,6 +146,8 @@ class Product(NamedTuple):
     is_differentiated: bool = False
     ambiguity: Ambiguity | None = None
     alternative: "Product | None" = None
+    bias_addition: BiasAddition = ()
+    stored: StoredUse | None = None
 
     @property
     def path(self) -> str:
@@ -155,7 +166,7 @@ class Decision(NamedTuple):
     Attributes:
         product: the product. If either operand could be its weight, the rules have chosen one.
         pattern: the first pattern that matches its path, or None.
-        rule: the rule to compute it with, or None to leave it unchanged.
+        rule: the rule to compute it with. None leaves it unchanged, or runs it as it is stored.
         refusal: why the model cannot run under these rules, or None.
     """
 
@@ -165,8 +176,10 @@ class Decision(NamedTuple):
     refusal: str | None = None
 
 
-def read_rules(rules: Rules) -> RuleTable:
+def read_rules(rules: Rules | None) -> RuleTable:
     """Checks the user's rules, and returns them as a dict. One recipe applies to all paths."""
+    if rules is None:
+        return {}
     if not isinstance(rules, Mapping | Rule) or rules == {}:
         raise AscendError(
             f'rules is {rules!r}; pass a recipe, or a dict such as {{"*head*": None, "*": "int8"}}.'
@@ -188,11 +201,19 @@ def recipe_of(rule: Rule | None) -> Recipe | None:
     return None if recipe is None else as_recipe(recipe)
 
 
-def decide(rules: RuleTable, traced: TracedModel) -> tuple[dict[Position, Decision], set[str]]:
+def decide(
+    rules: RuleTable, traced: TracedModel, uses: WeightUses
+) -> tuple[dict[Position, Decision], set[str]]:
     """Returns a decision for each product, and the unused patterns.
 
-    A pattern is unused if it applies to a leaf of params that this call does not read.
+    A pattern is unused if it applies to a leaf of params that this call does not read. `uses` are
+    those of the stored weights.
     """
+    if not (rules or traced.layers):
+        raise AscendError(
+            "rules is None, and params holds no QuantizedLinear, so nothing would be quantized; "
+            'pass a recipe, or a dict such as {"*head*": None, "*": "int8"}.'
+        )
     products, unread = _find_products(traced)
     paths = dict.fromkeys([*traced.paths, _CONSTANT_PATH])
     matches = {pattern: _matching_paths(pattern, paths) for pattern in rules}
@@ -200,6 +221,16 @@ def decide(rules: RuleTable, traced: TracedModel) -> tuple[dict[Position, Decisi
     decisions = {
         at: _decide_product(rules, pattern_of_path, product) for at, product in products.items()
     }
+    for at, (side, view) in uses.products.items():
+        path = traced.paths[view.leaf]
+        layer, pattern = traced.layers[view.leaf], pattern_of_path.get(path)
+        rule = None if pattern is None else rules[pattern]
+        try:
+            product = _with_stored_weight(products[at], path, side, view, layer, rule)
+            decisions[at] = Decision(product, pattern, rule)
+        except AscendError as error:
+            product = products[at]._replace(paths=(path,))
+            decisions[at] = Decision(product, pattern, None, str(error))
     candidates = [r for p in products.values() for r in (p, p.alternative) if r and r.paths]
     _check_patterns(rules, matches, pattern_of_path, candidates, unread)
     return decisions, {pattern_of_path[path] for path in unread if path in pattern_of_path}
@@ -256,11 +287,7 @@ def _decide_product(
     if pattern is None or rules[pattern] is None or (product.reason and not product.ambiguity):
         decision = Decision(product, pattern, None)
     elif product.is_differentiated:
-        refusal = (
-            "fn itself takes a derivative of it, with grad, vjp or jvp, which would not be the "
-            "layer's derivative. Quantize the forward function, and differentiate the result."
-        )
-        decision = Decision(product, pattern, None, refusal)
+        decision = Decision(product, pattern, None, _DIFFERENTIATED)
     elif product.ambiguity and (product.reason or _is_catch_all(pattern)):
         decision = Decision(
             product, pattern, None, product.ambiguity.value.format(path=product.path)
@@ -277,6 +304,28 @@ def _decide_product(
         )
         return Decision(product, pattern, None, refusal)
     return max(decision, other, key=lambda d: (d.rule is not None, d.refusal is not None))
+
+
+def _with_stored_weight(
+    product: Product, path: str, side: int, view: View, layer: QuantizedLinear, rule: Rule | None
+) -> Product:
+    """Returns a product whose operand `side` is a view of `layer`, or raises the reason why not."""
+    if product.is_differentiated:
+        raise AscendError(_DIFFERENTIATED)
+    if product.reason not in (None, SkipReason.NO_SUM) or product.path != path:
+        found = product.reason or "its stored weight is used as an activation"
+        raise AscendError(
+            f"It has a stored weight, but it is not a layer: {found}. Pass fn's inputs as "
+            "arguments. To use the weight's values, as in an embedding, give that use a leaf of "
+            "its own, such as layer.dequantize()."
+        )
+    if recipe_of(rule) not in (None, layer.recipe):
+        raise AscendError(
+            "Its weight is stored under another recipe than its rule gives. Give this path None, "
+            "or RowParallel(None, ranks), to run it as it is stored."
+        )
+    use = read_stored_use(product.eqn, side, view, layer, product.bias_addition)
+    return product._replace(weight_is_left=side == 0, reason=None, ambiguity=None, stored=use)
 
 
 def _check_patterns(
@@ -373,6 +422,7 @@ class _ProductFinder:
 
     def __init__(self, traced: TracedModel) -> None:
         self.paths = traced.paths
+        self.has_stored_biases = any(x.bias is not None for x in traced.layers.values())
         self.sizes = [math.prod(array.shape) for array in traced.arrays]
         self.matrices = frozenset(i for i, x in enumerate(traced.arrays) if is_matrix(x.shape))
         # A loop's body is visited until its origins stop changing. The last visit's results stay.
@@ -393,7 +443,26 @@ class _ProductFinder:
             here = scope.at(index)._replace(is_differentiated=is_differentiated)
             outputs = self._equation(eqn, list(map(read, eqn.invars)), here)
             known.update(zip(eqn.outvars, outputs, strict=True))
+        if self.has_stored_biases:
+            self._find_bias_additions(body.jaxpr, read, scope.position)
         return list(map(read, body.jaxpr.outvars))
+
+    def _find_bias_additions(
+        self, jaxpr: Jaxpr, read: Callable[[Var | Literal], Origin], start: Position
+    ) -> None:
+        """Marks each dot of a body whose only use is the addition of a parameter."""
+        users = tracing.only_users(jaxpr)
+        for index, dot in enumerate(jaxpr.eqns):
+            if dot.primitive.name != tracing.DOT:
+                continue
+            steps, eqn = [], dot
+            while (eqn is dot or _keeps_float_values(eqn)) and eqn.outvars[0] in users:
+                user = users[eqn.outvars[0]]
+                eqn = jaxpr.eqns[user]
+                steps.append(((*start, user), eqn))
+            is_addition = eqn.primitive.name == "add" and any(read(x).is_weight for x in eqn.invars)
+            product = self.found[*start, index]
+            self.found[*start, index] = product._replace(bias_addition=steps if is_addition else ())
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Origin], scope: _Scope) -> list[Origin]:
         kind = tracing.kind_of(eqn)
@@ -507,6 +576,13 @@ class _ProductFinder:
             return leaf not in self.matrices, -self.sizes[leaf], leaf
 
         return tuple(self.paths[leaf] for leaf in sorted(origin.leaves, key=order))
+
+
+def _keeps_float_values(eqn: JaxprEqn) -> bool:
+    """Whether an equation may stand between a product and the addition of its bias."""
+    if eqn.primitive.name == "convert_element_type":
+        return jnp.dtype(eqn.params["new_dtype"]).name in FLOAT_DTYPES
+    return eqn.primitive.name in ("transpose", "reshape", "squeeze")
 
 
 def _fixed_point(step: Callable[[list[Origin]], list[Origin]], carry: list[Origin]) -> list[Origin]:

@@ -18,9 +18,10 @@ from ascendjax._src.arguments import CommModeName, TargetName, is_known, prng_ke
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.layers.dot_general import DimensionNumbers, layer_dot
 from ascendjax._src.layers.product import Layer, key_per_matrix, make_layer
+from ascendjax._src.layers.quantized_linear import QuantizedLinear
 from ascendjax._src.layers.ragged_dot import layer_ragged_dot
 from ascendjax._src.layers.recipe import Recipe
-from ascendjax._src.model import tracing
+from ascendjax._src.model import stored, tracing
 from ascendjax._src.model.products import (
     Product,
     RowParallel,
@@ -32,8 +33,9 @@ from ascendjax._src.model.products import (
     read_rules,
     recipe_of,
 )
-from ascendjax._src.model.rewrite import Context, Measurements, Values, rewrite
+from ascendjax._src.model.rewrite import Context, Measurements, Overrides, Values, rewrite
 from ascendjax._src.model.tracing import Position, TracedModel, check_model, trace_with_key
+from ascendjax._src.model.views import follow_weights
 from ascendjax._src.ops.operators import get_operator
 from ascendjax._src.quantization.array import StaticScale, read_zero_point
 from ascendjax._src.quantization.calibrated import Calibrated, range_name
@@ -49,7 +51,7 @@ Scales = dict[str, dict[str, jax.Array]]
 
 def quantize_model(
     fn: Callable[..., Result],
-    rules: Rules,
+    rules: Rules | None = None,
     *,
     target: TargetName | None = None,
     comm_mode: CommModeName | None = None,
@@ -64,7 +66,8 @@ def quantize_model(
 
     Args:
         fn: a forward pass `fn(params, *args)`. `params` is any pytree, such as an NNX or Equinox
-            module. Leaves that are not arrays are passed as they are.
+            module. Leaves that are not arrays are passed as they are. `fn` sees a QuantizedLinear
+            leaf as its float weight, and its products run on the stored codes, with no rule needed.
         rules: a dict from `fnmatch` patterns to a recipe, a RowParallel or None. The first pattern
             that matches a path applies; None, or no match, leaves the product alone. One recipe
             stands for `{"*": recipe}`. A product that can be read in two ways, such as one with a
@@ -96,24 +99,35 @@ def quantize_model(
                 "copy, so the change would be lost. Put the module in eval mode, or return it from "
                 "fn and apply nnx.update(model, nnx.state(returned))."
             )
-        chosen = choose_products(traced, table, target, comm_mode)
+        chosen, overrides = choose_products(traced, table, target, comm_mode)
 
         def replacement(
             position: Position, operands: Values, context: Context, state: Measurements
         ) -> tuple[jax.Array, Measurements]:
             return chosen[position].compute(operands, context, context.extra), state
 
-        context = Context(noise_key(key), {}, read_scales_for(traced, chosen, scales))
-        outputs, _ = rewrite(traced, chosen, replacement, traced.arrays, context, {})
+        context = Context(
+            noise_key(key), {}, read_scales_for(traced, chosen, scales), traced.layers
+        )
+        arrays = stored.model_inputs(traced)
+        outputs, _ = rewrite(traced, chosen, replacement, arrays, context, {}, overrides)
         return traced.result.with_arrays(outputs)
 
     return quantized
 
 
 class ChosenProduct(NamedTuple):
-    """A product, the layer that replaces it, and its index among all of the model's products."""
+    """A product that a layer replaces.
+
+    Attributes:
+        product: the product.
+        rule: its rule. It is None for a stored weight that no rule names.
+        layer: the options of the layer.
+        number: its index among all of the model's products.
+    """
 
     product: Product
+    rule: Rule | None
     layer: Layer
     number: int
 
@@ -124,21 +138,27 @@ class ChosenProduct(NamedTuple):
         for name in sorted(jax.typeof(operands[0]).mat.varying, key=str):
             context = context.fold_in(lax.axis_index(name))
         static = _current_static_scale(scales, self.product, context)
-        return multiply(self.product, self.layer, operands, context.key, static)
+        return multiply(self.product, self.layer, operands, context.key, static, context.layers)
 
 
 def choose_products(
     traced: TracedModel, rules: RuleTable, target: str | None = None, comm_mode: str | None = None
-) -> dict[Position, ChosenProduct]:
-    """Checks the rules against the model, and returns the products that get a recipe."""
-    decisions, unquantized = decide(rules, traced)
+) -> tuple[dict[Position, ChosenProduct], Overrides]:
+    """Checks the rules against the model.
+
+    Returns the products that have a rule or a stored weight, and the other equations that change.
+    """
+    uses = follow_weights(traced, traced.layers)
+    decisions, unquantized = decide(rules, traced, uses)
     check_decisions(rules, decisions.values(), unquantized)
     chosen = {}
     for number, (position, (product, _, rule, _)) in enumerate(decisions.items()):
-        if rule is not None:
+        if rule is not None or product.stored:
             _check_replaceable(product)
-            chosen[position] = ChosenProduct(product, layer_for(rule, target, comm_mode), number)
-    return chosen
+            layer = layer_for(product, rule, target, comm_mode)
+            chosen[position] = ChosenProduct(product, rule, layer, number)
+    stored_uses = filter(None, (choice.product.stored for choice in chosen.values()))
+    return chosen, stored.overrides(traced, uses, stored_uses)
 
 
 def check_target(target: str | None, comm_mode: str | None) -> None:
@@ -152,9 +172,12 @@ def noise_key(key: object) -> jax.Array | None:
     return None if typed is None else jax.random.fold_in(typed, _NOISE_STREAM)
 
 
-def layer_for(rule: Rule, target: str | None, comm_mode: str | None) -> Layer:
+def layer_for(
+    product: Product, rule: Rule | None, target: str | None, comm_mode: str | None
+) -> Layer:
     """Returns the layer options for a product with this rule."""
-    layer = make_layer(recipe_of(rule) or Recipe(None, None), target, comm_mode)
+    recipe = product.stored.recipe if product.stored else recipe_of(rule)
+    layer = make_layer(recipe or Recipe(None, None), target, comm_mode)
     if not isinstance(rule, RowParallel):
         return layer
     return layer._replace(simulated_ranks=rule.ranks, operator=get_operator(rule.operator))
@@ -164,14 +187,24 @@ def multiply(
     product: Product,
     layer: Layer,
     operands: Sequence[jax.Array],
-    key: jax.Array | None = None,
-    static: StaticScale | None = None,
+    key: jax.Array | None,
+    static: StaticScale | None,
+    stored_layers: Mapping[int, QuantizedLinear],
 ) -> jax.Array:
     """Computes a product's equation with a layer. An error names the product's path."""
     _check_replaceable(product)
-    compute = _ragged_dot if product.eqn.primitive.name == tracing.RAGGED_DOT else _dot
+    is_ragged, use = product.eqn.primitive.name == tracing.RAGGED_DOT, product.stored
     try:
-        return compute(product, layer, operands, key, static)
+        if is_ragged and layer.simulated_ranks is not None:
+            raise AscendError(
+                "It is a ragged_dot, which RowParallel cannot split; give it a recipe."
+            )
+        if use is None:
+            return (_ragged_dot if is_ragged else _dot)(product, layer, operands, key, static)
+        x_first = operands[::-1] if product.weight_is_left else operands
+        return stored.multiply_stored(
+            product.eqn, use, layer, x_first, stored_layers[use.leaf], key
+        )
     except AscendError as error:
         raise AscendError(f"The product of {product.path!r}: {error}", error.status) from None
 
@@ -223,8 +256,6 @@ def _ragged_dot(
     key: jax.Array | None,
     static: StaticScale | None,
 ) -> jax.Array:
-    if layer.simulated_ranks is not None:
-        raise AscendError("It is a ragged_dot, which RowParallel cannot split; give it a recipe.")
     result: Any = product.eqn.outvars[0].aval
     x, w, sizes = operands
     (_, w_k), _ = tracing.dimension_numbers(product.eqn)
@@ -303,6 +334,13 @@ def _read_scales(
     if not isinstance(scales, Mapping):
         raise AscendError(f"scales is a {type(scales).__name__}; pass what calibrate returns.")
     quantized = list(quantized)
+    if own := [
+        product.path for product, _ in quantized if product.stored and product.path in scales
+    ]:
+        raise AscendError(
+            f"scales has the path {own[0]!r}, whose QuantizedLinear holds its own static scales. "
+            "Take the entry out, or pass it to quantize_params with the float weights."
+        )
     unquantized = set(leaves) - {product.path for product, _ in quantized}
     read = {
         product.path: _read_entry(scales[product.path], product, quantizer)

@@ -7,17 +7,19 @@ by the error that quantizing each one alone causes. Both return a `ReportTable`.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.errors import AscendError
-from ascendjax._src.layers.recipe import PRESETS
+from ascendjax._src.layers.quantized_linear import QuantizedLinear
+from ascendjax._src.layers.recipe import PRESETS, Recipe, as_recipe
 from ascendjax._src.model import tracing
 from ascendjax._src.model.products import (
     Decision,
@@ -27,7 +29,6 @@ from ascendjax._src.model.products import (
     Rules,
     decide,
     read_rules,
-    recipe_of,
 )
 from ascendjax._src.model.quantize import (
     ScalesLike,
@@ -39,7 +40,10 @@ from ascendjax._src.model.quantize import (
     read_scales_for,
 )
 from ascendjax._src.model.rewrite import Context, Measurements, Values, bind, rewrite
-from ascendjax._src.model.tracing import Model, Position, trace, trace_with_key
+from ascendjax._src.model.stored import StoredUse, model_inputs
+from ascendjax._src.model.tracing import Model, Position, split_arrays, trace, trace_with_key
+from ascendjax._src.model.views import follow_weights
+from ascendjax._src.ops.operators import REDUCE_SCATTER
 from ascendjax._src.quantization.quantizer import Quantizer
 
 _NO_PATH = -1  # In `sensitivity`, the path index that leaves every product unquantized.
@@ -101,7 +105,7 @@ class SensitivityEntry:
 
     Attributes:
         path: the path of a weight.
-        error: the relative L2 change of the model's output when this path alone is quantized.
+        error: the metric when this path alone is quantized. By default, the relative L2 change.
     """
 
     path: str
@@ -116,11 +120,12 @@ class SensitivityEntry:
 
 def describe_model(
     fn: Model,
-    rules: Rules,
+    rules: Rules | None,
     params: object,
     *args: object,
     target: TargetName | None = None,
     comm_mode: CommModeName | None = None,
+    **kwargs: object,
 ) -> ReportTable[ProductEntry]:
     """Lists every product of a model, with its recipe or the reason that it is left alone.
 
@@ -140,9 +145,11 @@ def describe_model(
     """
     table = read_rules(rules)
     check_target(target, comm_mode)
-    decisions, _ = decide(table, trace(fn, params, args, {}))
+    traced = trace(fn, params, args, kwargs)
+    decisions, _ = decide(table, traced, follow_weights(traced, traced.layers))
     return ReportTable(
-        _describe_product(decision, target, comm_mode) for decision in decisions.values()
+        _describe_product(decision, traced.layers, target, comm_mode)
+        for decision in decisions.values()
     )
 
 
@@ -156,18 +163,23 @@ def sensitivity(
     scales: ScalesLike | None = None,
     key: jax.Array | None = None,
     progress: Callable[[int, int], object] | None = None,
+    metric: Callable[[Any, Any], ArrayLike] | None = None,
+    **kwargs: object,
 ) -> ReportTable[SensitivityEntry]:
     """Quantizes one path at a time, and measures how much the model's output changes.
 
     The model compiles once, and runs once for each path that has a recipe and once unquantized.
-    The other arguments are those of `quantize_model`, of its result and of `fn`.
+    The other arguments are those of `quantize_model`, of its result and of `fn`. QuantizedLinear
+    leaves run on their codes every time, and are not listed.
 
     Args:
         progress: called after each path, with the number that are done and their total.
+        metric: takes `fn`'s result with one path quantized, and then its unquantized result.
+            Returns one number that is larger for a worse result, such as a KL divergence.
 
     Returns:
-        Entries with `path` and `error`, worst first, which print as a table. `error` is the
-        relative L2 change of all the floats that `fn` returns. A path that makes NaN comes first.
+        Entries with `path` and `error`, worst first, which print as a table. Without a metric,
+        `error` is the relative L2 change of all the floats that `fn` returns. NaN comes first.
 
     Examples:
         >>> params = {"exact": jnp.full((32, 1), 16.0), "rounded": jnp.full((32, 1), 17.0)}
@@ -181,14 +193,23 @@ def sensitivity(
     check_target(target, comm_mode)
     if progress is not None and not callable(progress):
         raise AscendError(f"progress is {progress!r}; pass a function of (done, total).")
-    traced = trace_with_key(fn, params, args, {}, key)
-    chosen = choose_products(traced, table, target, comm_mode)
-    paths = list(dict.fromkeys(choice.product.path for choice in chosen.values()))
+    if metric is not None and not callable(metric):
+        raise AscendError(f"metric is {metric!r}; pass a function of (quantized, unquantized).")
+    traced = trace_with_key(fn, params, args, kwargs, key)
+    chosen, overrides = choose_products(traced, table, target, comm_mode)
+    paths = list(dict.fromkeys(c.product.path for c in chosen.values() if not c.product.stored))
+    if traced.layers and not paths:
+        raise AscendError(
+            "No float weight has a recipe, and a QuantizedLinear has no unquantized form to "
+            "compare with. Pass the model's float weights."
+        )
 
     def replacement(
         position: Position, operands: Values, context: Context, state: Measurements
     ) -> tuple[jax.Array, Measurements]:
         choice, (selected, static) = chosen[position], context.extra
+        if choice.product.stored:
+            return choice.compute(operands, context, static), state
         result = lax.cond(
             selected == paths.index(choice.product.path),
             lambda: choice.compute(operands, context, static),
@@ -197,24 +218,22 @@ def sensitivity(
         return result, state
 
     @jax.jit
-    def floats(arrays: Values, context: Context) -> Values:
-        outputs, _ = rewrite(traced, chosen, replacement, arrays, context, {})
-        return [x for x in outputs if jnp.issubdtype(x.dtype, jnp.floating)]
+    def outputs(arrays: Values, context: Context) -> Values:
+        return rewrite(traced, chosen, replacement, arrays, context, {}, overrides)[0]
 
-    arrays = jax.device_put(traced.arrays)
+    arrays = jax.device_put(model_inputs(traced))
     noise = noise_key(key)
     static = read_scales_for(traced, chosen, scales)
 
-    def run(selected: int) -> list[np.ndarray]:
-        context = Context(noise, {}, (np.int32(selected), static))
-        return [np.asarray(x) for x in floats(arrays, context)]
+    def run(selected: int) -> object:
+        context = Context(noise, {}, (np.int32(selected), static), traced.layers)
+        return traced.result.with_arrays(outputs(arrays, context))
 
     reference = run(_NO_PATH)
-    norm = _reference_norm(reference)
+    metric = metric or functools.partial(_relative_distance, _reference_norm(_floats(reference)))
     entries = []
     for index, path in enumerate(paths):
-        distance = math.hypot(*map(_distance, run(index), reference))
-        entries.append(SensitivityEntry(path, distance / norm))
+        entries.append(SensitivityEntry(path, _one_number(metric(run(index), reference))))
         if progress is not None:
             progress(index + 1, len(paths))
     return ReportTable(
@@ -223,7 +242,10 @@ def sensitivity(
 
 
 def _describe_product(
-    decision: Decision, target: str | None, comm_mode: str | None
+    decision: Decision,
+    layers: Mapping[int, QuantizedLinear],
+    target: str | None,
+    comm_mode: str | None,
 ) -> ProductEntry:
     product, pattern, rule, refusal = decision
     m, k, n = tracing.matrix_sizes(product.eqn)
@@ -233,10 +255,15 @@ def _describe_product(
         notes = [f"refused. {refusal}"]
     elif product.reason:
         notes = [str(product.reason)]
+    elif product.stored:
+        notes = _refusal_notes(product, rule, layers, target, comm_mode)
+        notes.append(_stored_note(product.stored, layers[product.stored.leaf]))
+        recipe = product.stored.recipe
+        rule = dataclasses.replace(rule, recipe=recipe) if isinstance(rule, RowParallel) else recipe
     elif rule is None:
         notes = ["no pattern matches" if pattern is None else f"the rule for {pattern!r} is None"]
     else:
-        notes = _refusal_notes(product, rule, target, comm_mode)
+        notes = _refusal_notes(product, rule, layers, target, comm_mode)
         if product.in_custom_derivative:
             notes.append("its gradient is the model's custom one")
     if len(product.paths) > 1:
@@ -244,17 +271,33 @@ def _describe_product(
     return ProductEntry(product.path, m, k, n, rule, "; ".join(notes))
 
 
+def _stored_note(use: StoredUse, layer: QuantizedLinear) -> str:
+    if layer.bias is None:
+        return "stored"
+    if use.bias_addition:
+        return "stored, with its bias"
+    return "stored, without its bias, as fn does not add a parameter next"
+
+
 def _refusal_notes(
-    product: Product, rule: Rule, target: str | None, comm_mode: str | None
+    product: Product,
+    rule: Rule | None,
+    layers: Mapping[int, QuantizedLinear],
+    target: str | None,
+    comm_mode: str | None,
 ) -> list[str]:
     """Plans the product alone, on shapes and without a mesh. Returns a note if it is refused."""
-    operands = [
-        jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)  # type: ignore[attr-defined]
-        for atom in product.eqn.invars
-    ]
-    compute = functools.partial(multiply, product, layer_for(rule, target, comm_mode))
+    operands, own = list(map(tracing.type_of, product.eqn.invars)), {}
+    if use := product.stored:
+        operands[0 if product.weight_is_left else 1] = jax.ShapeDtypeStruct(
+            use.index_shape, "int32"
+        )
+        own[use.leaf] = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), layers[use.leaf]
+        )
+    compute = functools.partial(multiply, product, layer_for(product, rule, target, comm_mode))
     try:
-        jax.eval_shape(compute, operands, jax.eval_shape(jax.random.key, 0))
+        jax.eval_shape(compute, operands, jax.eval_shape(jax.random.key, 0), None, own)
     except AscendError as error:
         return [f"refused. {error}"]
     return []
@@ -264,8 +307,9 @@ def _rule_name(rule: Rule | None) -> str:
     if rule is None:
         return "-"
     if isinstance(rule, RowParallel):
-        return f"{_rule_name(rule.recipe)} on {rule.ranks} ranks"
-    recipe = recipe_of(rule)
+        name = f"{_rule_name(rule.recipe or Recipe(None, None))} on {rule.ranks} ranks"
+        return name if rule.operator == REDUCE_SCATTER.name else f"{name} by {rule.operator}"
+    recipe = as_recipe(rule)
     for name, preset in PRESETS.items():
         if preset == recipe:
             return name
@@ -279,6 +323,23 @@ def _quantizer_name(quantizer: Quantizer) -> str:
     plain = Quantizer(quantizer.format, quantizer.granularity)
     options = [f"{name}={x}" for name, x in vars(quantizer).items() if x != getattr(plain, name)]
     return "/".join([quantizer.format, str(quantizer.granularity), *options])
+
+
+def _one_number(error: object) -> float:
+    array = np.asarray(error)
+    if array.shape or not jnp.issubdtype(array.dtype, jnp.number):
+        raise AscendError(
+            f"metric returned {array.dtype} of shape {array.shape}; return one number."
+        )
+    return float(array)
+
+
+def _floats(result: object) -> list[np.ndarray]:
+    return [np.asarray(x) for x in split_arrays(result)[0] if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def _relative_distance(norm: float, actual: object, reference: object) -> float:
+    return math.hypot(*map(_distance, _floats(actual), _floats(reference))) / norm
 
 
 def _reference_norm(reference: list[np.ndarray]) -> float:

@@ -5,7 +5,7 @@ JAX's own function for it, so it keeps its meaning under every transform. The fu
 are listed in `_REBUILDERS`. All other equations are evaluated unchanged.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +16,13 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import PartitionSpec, Sharding
 
 from ascendjax._src.gradients import straight_through
+from ascendjax._src.layers.quantized_linear import QuantizedLinear
 from ascendjax._src.model import tracing
 from ascendjax._src.model.tracing import Body, Position, TracedModel
 
 Values = list[Any]
-# Arrays that the replacements record, by path. They are carried through every loop and branch.
-Measurements = dict[str, jax.Array]
+# Arrays that the replacements record. They are carried through every loop and branch.
+Measurements = dict[Any, Any]
 
 
 class Context(NamedTuple):
@@ -31,17 +32,31 @@ class Context(NamedTuple):
         key: a PRNG key that differs at each step of each loop, or None.
         steps: the current step of each enclosing scan, by the scan's position.
         extra: any pytree that the caller passes to the replacements.
+        layers: the stored layers, as in `TracedModel`.
     """
 
     key: jax.Array | None
     steps: dict[Position, jax.Array]
     extra: Any
+    layers: dict[int, QuantizedLinear]
 
     def fold_in(self, number: jax.Array | int) -> "Context":
         """Returns this context with `number` folded into its key."""
         if self.key is None:
             return self
         return self._replace(key=jax.random.fold_in(self.key, number))
+
+
+class Overrides(NamedTuple):
+    """The equations, other than products, that do not run as they were traced.
+
+    Attributes:
+        equations: a function from the operands to the outputs, for each of them.
+        calls: the calls, loops and branches that must be rebuilt because an operand has changed.
+    """
+
+    equations: Mapping[Position, Callable[[Values], Values]]
+    calls: Collection[Position]
 
 
 # Takes a product's position and operands. Returns its result and the updated measurements.
@@ -56,9 +71,11 @@ def rewrite(
     arrays: Values,
     context: Context,
     state: Measurements,
+    overrides: Overrides,
 ) -> tuple[Values, Measurements]:
     """Runs the model on `arrays`, and calls `replacement` for the products at `positions`."""
     enclosing = {position[:end] for position in positions for end in range(1, len(position), 2)}
+    enclosing.update(overrides.calls)
 
     def make_runner(body: Body, start: Position) -> _RunBody:
         def run(
@@ -70,6 +87,8 @@ def rewrite(
                 if here in positions:
                     result, state = replacement(here, operands, context, state)
                     return [result]
+                if here in overrides.equations:
+                    return overrides.equations[here](operands)
                 if here not in enclosing:
                     return bind(eqn, operands)
                 runs = [make_runner(b, (*here, i)) for i, b in enumerate(tracing.bodies_of(eqn))]

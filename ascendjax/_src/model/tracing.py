@@ -4,6 +4,7 @@
 that depends on the JAX version is in this file.
 """
 
+import collections
 import dataclasses
 import inspect
 import math
@@ -19,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from ascendjax._src.errors import AscendError
 from ascendjax._src.layers.dot_general import DimensionNumbers
+from ascendjax._src.layers.quantized_linear import QuantizedLinear, check_layer, is_stored
 
 Model = Callable[..., Any]
 # An equation's location: the (equation, body) indices of each enclosing equation, then its index.
@@ -76,6 +78,8 @@ class TracedModel(NamedTuple):
         paths: the path of each array of `params`.
         result: the template that turns the jaxpr's outputs into the model's result.
         mutated_path: the path of an array that fn changes in place and does not return, or None.
+        layers: the QuantizedLinear leaves of `params`, by their index in `arrays`. There, each has
+            only the shape and dtype of its weight.
     """
 
     body: Body
@@ -83,6 +87,7 @@ class TracedModel(NamedTuple):
     paths: list[str]
     result: TreeTemplate
     mutated_path: str | None
+    layers: dict[int, QuantizedLinear]
 
 
 def trace(
@@ -90,6 +95,7 @@ def trace(
 ) -> TracedModel:
     """Traces `fn(params, *args, **kwargs)`."""
     check_model(fn)
+    params, layers = _without_stored_layers(params)
     paths = [path for path, _ in _named_arrays(params)]
     if not paths:
         raise AscendError(
@@ -119,7 +125,22 @@ def trace(
         sources = zip(assigned, _forwarded_inputs(jaxpr)[count:], strict=True)
         mutated = next((name for name, i in sources if i is None or names[i] != name), None)
     body = Body(jaxpr.replace(outvars=jaxpr.outvars[:count]), consts)
-    return TracedModel(body, arrays, paths, results[0], mutated)
+    return TracedModel(body, arrays, paths, results[0], mutated, layers)
+
+
+def _without_stored_layers(params: object) -> tuple[object, dict[int, QuantizedLinear]]:
+    """Replaces each QuantizedLinear with the type of its weight, and returns the layers too."""
+    leaves, structure = jax.tree.flatten(params, is_leaf=is_stored)
+    arrays = (leaf for leaf in leaves if is_array(leaf) or is_stored(leaf))
+    layers = {index: leaf for index, leaf in enumerate(arrays) if is_stored(leaf)}
+
+    def weight_type(layer: QuantizedLinear) -> jax.ShapeDtypeStruct:
+        check_layer(layer)
+        dtype = jax.dtypes.canonicalize_dtype(layer.dtype)
+        varying = jax.typeof(layer.weight.codes).mat
+        return jax.ShapeDtypeStruct(layer.shape, dtype, manual_axis_type=varying)
+
+    return structure.unflatten(weight_type(x) if is_stored(x) else x for x in leaves), layers
 
 
 def trace_with_key(
@@ -161,11 +182,12 @@ def check_model(fn: object) -> None:
 def split_arrays(tree: object) -> tuple[list[Any], TreeTemplate]:
     """Splits a pytree into its arrays and a template that holds everything else."""
     leaves, structure = jax.tree.flatten(tree)
-    others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-    return [leaf for leaf in leaves if _is_array(leaf)], TreeTemplate(structure, others)
+    others = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+    return [leaf for leaf in leaves if is_array(leaf)], TreeTemplate(structure, others)
 
 
-def _is_array(leaf: object) -> bool:
+def is_array(leaf: object) -> bool:
+    """Whether a leaf is an array of numbers, or the shape of one."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
@@ -175,7 +197,7 @@ def _named_arrays(params: object) -> list[tuple[str, object]]:
     return [
         (jax.tree_util.keystr(path, simple=True, separator="/"), leaf)
         for path, leaf in jax.tree.leaves_with_path(params)
-        if _is_array(leaf)
+        if is_array(leaf)
     ]
 
 
@@ -221,6 +243,28 @@ def split_while(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any],
 def shape_of(variable: Any) -> tuple[int, ...]:
     """Returns the shape of an equation's input or output."""
     return variable.aval.shape
+
+
+def type_of(variable: Any) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype of an equation's input or output, without any sharding."""
+    return jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype)
+
+
+def enclosing_equations(body: Body, position: Position) -> dict[Position, JaxprEqn]:
+    """Returns the calls, loops and branches around an equation, by their positions."""
+    found = {}
+    for end in range(1, len(position), 2):
+        found[position[:end]] = eqn = body.jaxpr.eqns[position[end - 1]]
+        body = bodies_of(eqn)[position[end]]
+    return found
+
+
+def only_users(jaxpr: Jaxpr) -> dict[Var, int]:
+    """For each value whose only use is in one equation, returns that equation's index."""
+    uses = [(x, index) for index, eqn in enumerate(jaxpr.eqns) for x in eqn.invars]
+    uses += [(x, -1) for x in jaxpr.outvars]
+    counts = collections.Counter(x for x, _ in uses if isinstance(x, Var))
+    return {x: index for x, index in uses if isinstance(x, Var) and counts[x] == 1 and index >= 0}
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:
