@@ -26,6 +26,7 @@ from ._src.metrics.standards import Outcome as Outcome
 from ._src.model.calibrate import calibrate as calibrate
 from ._src.model.products import RowParallel as RowParallel
 from ._src.model.quantize import quantize_model as quantize_model
+from ._src.model.quantize_params import quantize_params as quantize_params
 from ._src.model.reports import describe_model as describe_model
 from ._src.model.reports import sensitivity as sensitivity
 from ._src.ops.api import all_gather_matmul as all_gather_matmul
