@@ -24,6 +24,7 @@ from ._src.metrics.compare import Mismatch as Mismatch
 from ._src.metrics.compare import compare as compare
 from ._src.metrics.standards import Outcome as Outcome
 from ._src.model.calibrate import calibrate as calibrate
+from ._src.model.collect import collect as collect
 from ._src.model.products import RowParallel as RowParallel
 from ._src.model.quantize import quantize_model as quantize_model
 from ._src.model.quantize_params import quantize_params as quantize_params
