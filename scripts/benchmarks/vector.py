@@ -1,9 +1,10 @@
 """Times `ands` on 256 buffers under vmap against a plain `&` and NumPy indexing.
 
-It also measures the memory of long sweeps of eager calls.
+It also times `verify_vector`, and measures the memory of long sweeps of eager calls.
 """
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ascendjax import vector
+from ascendjax import vector, verify_vector
 
-from .harness import OURS, Comparison, Footprint, Goal
+from .harness import OURS, Comparison, Footprint, Goal, Ratio
 
 BUFFERS = 256
 REPEATS = 255
@@ -31,13 +32,14 @@ SPARSE_FORMS: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
 }
 
 
-def suite() -> Iterator[Comparison | Footprint]:
+def suite() -> Iterator[Comparison | Footprint | Ratio]:
     """Yields the dense, masked and strided forms, the compile time, and the memory of sweeps."""
     yield from _dense()
     yield from _eager()
     for name, (mask, strides) in SPARSE_FORMS.items():
         yield _sparse(name, mask, strides)
     yield _compile_time()
+    yield from _diagnoses()
     for kind in ("masks", "counts", "strides", "offsets", "lengths"):
         code = f"from benchmarks.vector import sweep; sweep({kind!r})"
         yield Footprint(f"ands, a sweep of {SWEEP} {kind}", code, at_most=0.5)
@@ -137,3 +139,38 @@ def _compile_time() -> Comparison:
         "one repeat": lambda: compile_without_cache(1),
     }
     return Comparison("ands, compiling 255 repeats", contenders, [Goal(("one repeat",), 2.0)])
+
+
+def _diagnoses() -> Iterator[Ratio]:
+    """Yields diagnoses of 255 repeats. The search is longest for several faults in a buffer."""
+    dst, src, other = _random(2 * REPEATS * LANES, 0)[:3]
+    view = vector.LocalTensor(0, "uint16", len(src))
+    in_place = {"buffer": vector.UnifiedBuffer.zeros().write(view, src)}
+    several = np.array(_masked(100, 200, (1, 1, 8, 8))(src, src[16:]))
+    several[::1000] ^= 4
+    cases: dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]] = {
+        "a wrong mask": (_masked(100, REPEATS, (1, 1, 8, 8))(dst, src), (dst, src), {}),
+        "unrelated values": (other, (dst, src), {}),
+        "three faults and noise, in place": (several, (view, view), in_place),
+    }
+    lanes = np.arange(REPEATS * LANES)
+
+    def golden() -> None:
+        dst.copy()[lanes] = src[lanes] & SCALAR
+
+    for name, (actual, tensors, keywords) in cases.items():
+        call = {"mask": LANES, "repeat_time": REPEATS, **keywords}
+        ours = functools.partial(verify_vector, actual, vector.ands, *tensors, SCALAR, **call)
+        share = functools.partial(_share_of_limit, ours, golden)
+        yield Ratio(f"verify_vector, {name}", "20 NumPy goldens, or 1 s if longer", share, 1.0)
+
+
+def _share_of_limit(ours: Callable[[], Any], golden: Callable[[], Any]) -> float:
+    """Returns the processor time of one call, with any compilation, over its limit."""
+
+    def seconds(function: Callable[[], Any]) -> float:
+        start = time.process_time()
+        function()
+        return time.process_time() - start
+
+    return seconds(ours) / max(20 * seconds(golden), 1.0)

@@ -11,6 +11,7 @@ import pytest
 import ascendjax as aj
 from ascendjax import vector, verify_vector
 from tests.oracles import vector as oracle
+from tests.vector.planted_bugs import BUGS
 
 RNG = np.random.default_rng(0)
 DST, SRC = oracle.random_bits(RNG, np.int16, (2, 4096))
@@ -46,6 +47,7 @@ def causes(report):
         ({}, {"mask": BITS}, "mask", {"mask": BITS}, "mask=[0xFF0F0F12348001, 0xFFFF0"),
         ({}, {"mask": 112}, "mask", {"mask": 112}, "rounded up"),
         ({}, {"mask": 37}, "mask", {"mask": 37}, "mask=37, not 100"),
+        ({"mask": 0}, {"mask": 37}, "mask", {"mask": 37}, "mask=37, not 0"),
         ({}, {"repeat_time": 13}, "count", {"repeat_time": 13}, "13, not 8"),
         ({"count": 300}, {"count": 304}, "count", {"count": 304}, "rounded up"),
         ({"count": 300}, {"count": 1234}, "count", {"count": 1234}, "not count=300"),
@@ -72,6 +74,24 @@ def test_the_changed_argument_is_named(meant, ran, kind, arguments, words):
     assert report.verdict == "fail"
     assert causes(report) == [(kind, arguments)]
     assert words in report.findings[0].message
+
+
+QUICK_BUGS = (
+    "tail_rounded_down_to_a_block",
+    "counter_mode_left_on",
+    "tail_tile_with_the_full_width",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x in QUICK_BUGS else pytest.mark.thorough) for x in BUGS]
+)
+def test_planted_bugs_get_their_own_kind_and_no_other(name):
+    BUGS[name].check()
+    actual, instruction, args, keywords, kinds, _ = BUGS[name]()
+    report = verify_vector(actual, instruction, *args, **keywords)
+    assert report.verdict == "fail"
+    assert set() < {x.kind for x in report.findings} <= kinds
 
 
 def test_two_faults_are_both_named():
@@ -218,6 +238,7 @@ def test_text_and_json():
     [
         (lambda: judge(DST[:100]), r"actual has shape \(100,\), but dst has 4096"),
         (lambda: judge(DST.astype(np.int32)), "actual is int32, but dst is int16"),
+        (lambda: judge(DST, src=SRC[:0], count=0), "src0 is empty"),
         (lambda: judge(DST, mask=129), "mask is 129"),
         (lambda: judge(vector.UnifiedBuffer.zeros()), "give buffer="),
         (lambda: verify_vector(DST, np.add, DST, SRC), "instruction is add; pass one of"),

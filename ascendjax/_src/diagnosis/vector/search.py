@@ -77,7 +77,7 @@ def search(dump: Dump) -> Result:
 def _fit(dump: Dump, bits: np.ndarray) -> tuple[int, int]:
     """Counts the elements that differ from the device's: those that it changed, and all."""
     differs = bits != dump.actual
-    return np.count_nonzero(differs & dump.changed), np.count_nonzero(differs)
+    return int(np.count_nonzero(differs & dump.changed)), int(np.count_nonzero(differs))
 
 
 def _is_credible(dump: Dump, trial: Trial) -> bool:
@@ -85,37 +85,34 @@ def _is_credible(dump: Dump, trial: Trial) -> bool:
     kinds = set(changes(dump, trial))
     if len(kinds) == 1 or kinds == {"mask", "count"}:
         return bool(kinds)
-    return np.count_nonzero(dump.wrong & dump.changed) >= _LEAST_FOR_TWO_KINDS
+    return int(np.count_nonzero(dump.wrong & dump.changed)) >= _LEAST_FOR_TWO_KINDS
 
 
 def _simplest(dump: Dump, exact: list[Trial]) -> Result:
-    """Keeps the causes with the fewest kinds of change, and of each kind the fewest arguments."""
-    found = [(changes(dump, trial), trial) for trial in exact]
-    fewest = min(len(kinds) for kinds, _ in found)
-    by_kinds: dict[tuple[str, ...], list[tuple[tuple[str, ...], Trial]]] = {}
-    for kinds, trial in found:
-        if len(kinds) == fewest:
-            names = tuple(name for arguments in kinds.values() for name in arguments)
-            by_kinds.setdefault(tuple(kinds), []).append((names, trial))
-    causes: dict[tuple[object, ...], Trial] = {}
-    lanes_seen, more_ties = set(), False
-    for group in by_kinds.values():
-        least = min(len(names) for names, _ in group)
-        for names, trial in group:
-            # A count and a mask can be two ways to write the same lanes.
-            same_lanes = trial.with_count(0), trial.schedule.active().tobytes()
-            if len(names) == least and same_lanes not in lanes_seen:
-                lanes_seen.add(same_lanes)
-                more_ties |= causes.setdefault((names, trial.instruction), trial) is not trial
+    """Keeps the causes with the fewest changes, and one of them for each set of arguments."""
+    found = []
+    for trial in exact:
+        kinds = changes(dump, trial)
+        names = tuple(name for arguments in kinds.values() for name in arguments)
+        writes_outside = not dump.is_seen(trial.schedule.touched(trial.layouts[0])).all()
+        # A count and a mask can describe the same lanes; the call's own form is then kept.
+        cost = len(kinds), len(names), writes_outside, trial.counted != dump.call.counted
+        found.append((cost, (names, trial.instruction), trial))
+    least = min(cost for cost, _, _ in found)
+    causes: dict[object, Trial] = {}
+    more_ties = False
+    for cost, key, trial in found:
+        if cost == least:
+            more_ties |= causes.setdefault(key, trial) is not trial and trial.count > 0
     return Result(list(causes.values()), more_ties)
 
 
 def _proposals(dump: Dump, trial: Trial) -> Iterator[Trial]:
-    # A call's own form comes first, so that a cause is given in that form where it can be.
-    schedules = [*_familiar_schedules(dump, trial), *solve.schedules(dump, trial)]
-    yield from sorted(schedules, key=lambda x: x.counted != dump.call.counted)
+    for other in (*_familiar_schedules(dump, trial), *solve.schedules(dump, trial)):
+        is_count = dump.call.counted and other.schedule.is_dense(Layout())
+        yield other.with_count(other.count) if is_count else other
     yield from _fills(dump, trial)
-    if trial.schedule.repeats:
+    if trial.count:
         sample = _Sample(dump, trial)
         yield from sample.best_scalars(trial)
         yield from sample.best_layouts()
@@ -221,7 +218,7 @@ class _Sample:
         own, _ = self._ranked(self.trial.layouts)[0]
         groups = [*_stride_groups(self.trial), *_offset_groups(self)]
         ranked = [x for group in groups for x in self._ranked(group)]
-        least = min(_LEAST_HITS, max(np.count_nonzero(self.dump.changed) // 2, 1))
+        least = min(_LEAST_HITS, max(int(self.dump.changed.sum()) // 2, 1))
         better = [x for x in sorted(ranked, key=lambda x: x[0]) if x[0] < own and -x[0][0] >= least]
         chosen = list(dict.fromkeys(layouts for _, layouts in better))[:_LAYOUTS_RUN]
         if self.dump.chained:  # A sample cannot judge sums over many repeats.

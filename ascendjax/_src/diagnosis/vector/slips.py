@@ -77,6 +77,7 @@ def strides(stride: int, between_repeats: bool, block: int) -> Slips:
     """Yields wrong values of one stride, for `block` elements in a block."""
     default = BLOCKS_PER_REPEAT if between_repeats else 1
     field = 2**8 if between_repeats else 2**16
+    yield 0, "A stride runs from start to start, so with 0 the same elements are used again."
     for factor, unit in ((block, "elements"), (BLOCK_BYTES, "bytes")):
         words = f"That is the stride in {unit}, but strides count 32-byte blocks."
         yield stride * factor, words

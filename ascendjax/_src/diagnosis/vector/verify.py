@@ -13,7 +13,6 @@ from ascendjax._src.diagnosis.vector.trial import Dump, Trial, to_value
 from ascendjax._src.errors import AscendError
 from ascendjax._src.host_arrays import host_array
 from ascendjax._src.metrics.standards import TypedArray, ulp_errors
-from ascendjax._src.vector.addressing import describe_runs
 from ascendjax._src.vector.arithmetic import is_scalar
 from ascendjax._src.vector.buffer import LocalTensor, UnifiedBuffer
 from ascendjax._src.vector.instructions import read_call
@@ -22,7 +21,7 @@ from ascendjax._src.vector.programs import is_compiling, is_traced
 from ascendjax._src.verification.judge import FAIL
 from ascendjax._src.verification.report import Element, ErrorSize, Finding, Report, describe_array
 
-_WORST_KEPT, _WORST_SHOWN, _RUNS_SHOWN = 5, 3, 4
+_WORST_KEPT, _WORST_SHOWN = 5, 3
 
 
 def verify_vector(
@@ -126,6 +125,9 @@ def _read_dump(actual: object, call: VectorCall) -> Dump:
         memory = {name: bits_of(x, name) for name, x in zip(call.tensors, arrays, strict=True)}
     else:
         memory = dict.fromkeys(call.tensors, bits_of(call.buffer.words, "buffer"))
+    for name, bits in memory.items():
+        if not len(bits):
+            raise AscendError(f"{name} is empty, so there is nothing to verify.")
     before, scalar_tensor = memory["dst"], None
     scalar_bits = None if scalar is None else int(bits_of(scalar, "the scalar")[0])
     if call.scalar is not None and not is_scalar(call.scalar[1]):
@@ -139,10 +141,13 @@ def _read_dump(actual: object, call: VectorCall) -> Dump:
     after[seen] = bits_of(values, "actual")
     register = call.form.mask_register
     counted = call.form.count is not None or (register is not None and register.counter)
+    schedule = plan.schedule
+    if not schedule.lanes:  # A plan drops the repeats of an empty mask, but a report names them.
+        schedule = dataclasses.replace(schedule, repeats=int(call.form.repeat_time or 0))
     meant = Trial(
         plan.instruction,
         plan.mode,
-        plan.schedule,
+        schedule,
         counted,
         tuple(call.tensors),
         plan.layouts,
@@ -257,7 +262,7 @@ def _element(dump: Dump, index: int) -> VectorElement:
 def _hidden_faults(dump: Dump) -> Iterator[str]:
     """Yields the faults that these inputs cannot show, for an output that matches."""
     call, schedule = dump.call, dump.call.schedule
-    if not schedule.repeats:
+    if not call.count:
         return
     elements = [schedule.elements(layout) for layout in call.layouts]
     active, seen = schedule.active(), dump.is_seen(elements[0])
@@ -265,10 +270,10 @@ def _hidden_faults(dump: Dump) -> Iterator[str]:
     if not written.any():
         yield "whether the instruction ran at all"
     else:
-        for axis, noun in ((1, "repeats"), (0, "lanes")):
+        for axis, noun in ((1, "repeat"), (0, "lane")):
             silent = np.flatnonzero(active.any(axis) & ~written.any(axis))
             if len(silent):
-                yield f"whether {noun} {describe_runs(silent, _RUNS_SHOWN)} ran"
+                yield f"whether {wording.describe_numbers(noun, silent)} ran"
     idle = ~active & seen & dump.is_readable(call, elements)
     idle &= ~np.isin(elements[0], elements[0][active])
     differs = dump.values(call, elements) != dump.before.take(elements[0], mode="clip")

@@ -56,8 +56,8 @@ def unexplained(dump: Dump, unchecked: Trial | None) -> Finding:
     repeats, lanes = np.nonzero(call.schedule.active() & dump.wrong.take(writes, mode="clip"))
     if len(repeats):
         sentences.append(
-            f"The wrong active lanes are in repeats {describe_runs(repeats, _RUNS_SHOWN)}, "
-            f"and lanes {describe_runs(lanes, _RUNS_SHOWN)}."
+            f"The call's wrong results lie in {describe_numbers('repeat', repeats)}, "
+            f"at {describe_numbers('lane', lanes)}."
         )
     if outside := len(np.setdiff1d(wrong, writes[repeats, lanes])):
         sentences.append(f"The call should not write {outside} of the wrong elements.")
@@ -117,6 +117,11 @@ def describe_element(dump: Dump, element: int) -> str:
     repeat, lane, runs = place
     state = "" if runs else ", inactive" if repeat < schedule.repeats else ", past the last repeat"
     return f"{name} (repeat {repeat}, block {lane // schedule.block}, lane {lane}{state})"
+
+
+def describe_numbers(noun: str, numbers: np.ndarray) -> str:
+    """Returns text such as "repeat 3" or "lanes 0..15, 32"."""
+    return f"{noun}{'s' * bool(np.ptp(numbers))} {describe_runs(numbers, _RUNS_SHOWN)}"
 
 
 def describe_bits(bits: int, dtype: np.dtype) -> str:
