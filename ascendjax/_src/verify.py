@@ -96,7 +96,7 @@ def verify(
     Args:
         actual: the results of all ranks, stacked or joined along the rows: for
             `matmul_reduce_scatter`, `(R, m / R, n)` or `(m, n)`. In the output dtype, or widened
-            to float32 or float64. For `matmul_all_reduce`, one `(m, n)` serves for all ranks.
+            to float32 or float64. For `matmul_all_reduce`, one `(m, n)` may stand for all.
         x1: `(R, m, k)`. It and the other operands are those of `simulate`.
         x2: `(R, k, n)`.
         target: the chip, or None for the published formulas. It has no default.

@@ -334,7 +334,7 @@ BUGS = {
         ONE,
         inputs(x1=put(_[..., -1], lambda x: 8 * x)),
         "k_element",
-        "counted 8.0 times",
+        "counted 8 times",
     ),
     "product of scales in float16": (
         INT8,

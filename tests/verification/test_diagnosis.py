@@ -36,7 +36,7 @@ def test_a_doubled_block_scale(rng):
     gains[2, 5] = 2
     (finding,) = aj.verify(replace(DEVICE, gains=gains).run(job), **keywords(job)).findings
     assert finding.message == (
-        "rank 2, k-block 5 (indices 640 to 767) is counted 2.0 times; "
+        "rank 2, k-block 5 (indices 640 to 767) is counted 2 times; "
         "this explains all elements. Check that block's scale."
     )
     assert 1.999 < finding.factor_range[0] <= finding.factor <= finding.factor_range[1] < 2.001

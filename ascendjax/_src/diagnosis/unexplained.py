@@ -226,7 +226,7 @@ def _describe_shape(evidence: Evidence) -> list[str]:
         shown = spread_sample(np.arange(len(golden)), 4)
         examples = ", ".join(f"f({golden[i]:.3g}) = {values[i]:.3g}" for i in shown)
         return [f"The output looks like a function f of the correct value, with {examples}"]
-    is_spread = min(np.mean(evidence.wrong.any(axis=axis)) for axis in (0, 1)) > 0.5
+    is_spread = all(evidence.wrong.any(axis=axis).all() for axis in (0, 1))
     if is_spread and not _has_pattern(evidence.fit_sample):
         return ["The errors show no pattern by row, column or rank"]
     return []

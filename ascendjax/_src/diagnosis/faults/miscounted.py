@@ -385,7 +385,9 @@ class _FactorSearch:
     ) -> Cause:
         factor = fit.factor
         shown = float(f"{factor:.9g}")
-        verb = f"is counted {shown} times" if factor else "is missing"
+        verb = f"is multiplied by {shown:.9g}" if factor else "is missing"
+        if shown > 1 and shown.is_integer():
+            verb = f"is counted {shown:.9g} times"
         if abs(factor - 1) < 2.0**-10:
             advice += ". A factor so near 1 may also come from rounding in one direction"
         is_expected_factor = (
