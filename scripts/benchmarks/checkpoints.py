@@ -36,7 +36,9 @@ def load_once(folder: str) -> None:
     jax.block_until_ready(jax.numpy.zeros(1))
     before = _status_bytes("VmRSS")
     params = aj.files.load_checkpoint(folder)
-    print((_status_bytes("VmHWM") - before) / sum(x.nbytes for x in jax.tree.leaves(params)))
+    # Unlike nbytes, this counts half a byte for a 4-bit code.
+    size = sum(x.size * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in jax.tree.leaves(params))
+    print((_status_bytes("VmHWM") - before) / size)
 
 
 def _status_bytes(key: str) -> int:

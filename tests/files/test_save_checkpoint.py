@@ -187,7 +187,7 @@ def test_a_checkpoint_is_replaced_whole_and_only_when_asked(tmp_path, monkeypatc
 
 FP8 = "float8_e4m3fn"
 SERVED = {
-    "weights only": (1e-5, [aj.Recipe(None, dataclasses.replace(INT4, symmetric=False))]),
+    "zero points": (1e-5, [aj.Recipe(None, dataclasses.replace(INT4, symmetric=False))]),
     "mixed": (1e-5, [aj.Recipe(None, w) for w in (INT8, INT4, aj.Quantizer(FP8, (32, 32)))]),
     "mx weights": (1e-5, [aj.Recipe(None, aj.Quantizer(x, "mx")) for x in (FP8, "float4_e2m1fn")]),
     "static int8": (1e-3, [aj.Recipe(aj.Quantizer("int8", "tensor", symmetric=False), INT8)]),
@@ -219,7 +219,13 @@ def test_transformers_loads_the_folder_and_gives_our_logits(tmp_path, name):
         params[f"{path}.weight"] = layer
         module.forward = lambda x, layer=layer: aj.to_torch(layer(x))
     save_checkpoint(tmp_path, params, format=CT, config=config.to_dict())
-    served = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    options = {}
+    if name == "zero points":  # Without this, it refuses llmcompressor's own such folders too.
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    served = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    if name == "mx weights":  # They are unpacked as bfloat16, in which they are exact.
+        for module in (served.get_submodule(path) for path in projections):
+            module.register_forward_pre_hook(lambda module, _: module.float() and None)
     ours = model(tokens).logits
     assert (served(tokens).logits - ours).norm() < limit * ours.norm()
     assert (floats - ours).norm() > 10 * limit * ours.norm()

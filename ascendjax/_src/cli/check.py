@@ -35,11 +35,16 @@ _RANK_SUM_NOTES = {
 @refusing
 def check(
     target: Annotated[str, typer.Option(help="A2, A3 or 950.")],
-    x1: Annotated[str, typer.Option(metavar=_TENSOR, help="One rank's x1, such as int8:4096x640.")],
+    folder: Annotated[
+        str | None, typer.Argument(help="A checkpoint, to check each kind of its layers.")
+    ] = None,
+    x1: Annotated[
+        str | None, typer.Option(metavar=_TENSOR, help="One rank's x1, such as int8:4096x640.")
+    ] = None,
     x2: Annotated[
-        str,
+        str | None,
         typer.Option(metavar=_TENSOR, help="One rank's x2, with the shape in which it is stored."),
-    ],
+    ] = None,
     operator: OperatorOption = "matmul_reduce_scatter",
     ranks: RanksOption = None,
     bias: Annotated[str | None, typer.Option(metavar=_TENSOR)] = None,
@@ -61,7 +66,7 @@ def check(
     comm_mode: Annotated[str | None, typer.Option(help="aiv, ai_cpu or ccu.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Check whether a chip accepts a call, from its shapes and dtypes.
+    """Check whether a chip accepts a call, or a checkpoint's layers, from shapes and dtypes.
 
     Exit codes: 0 accepted, 1 refused, 2 bad input, 3 not modelled.
     """
@@ -69,6 +74,7 @@ def check(
     import warnings
 
     from ascendjax._src.cases.case import check_comm_mode_name
+    from ascendjax._src.cli.check_checkpoint import check_checkpoint
     from ascendjax._src.ops.call import read_group_size
     from ascendjax._src.ops.operators import get_operator
     from ascendjax._src.ops.plan import plan_call
@@ -76,11 +82,18 @@ def check(
 
     # An unknown name is bad input. Check names first, so that they are not reported as refused.
     get_target(target)
+    given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
+    given |= {"x2_offset": x2_offset, "residual": residual, "group_list": group_list}
+    if folder is not None:
+        of_one_call = (*given.values(), group_list_type, transpose_x2, group_size, comm_mode)
+        if any(of_one_call) or operator != "matmul_reduce_scatter":
+            raise AscendError("A folder takes only --target, --ranks, --output-dtype and --json.")
+        return check_checkpoint(folder, target, ranks or 1, output_dtype, as_json)
+    if x1 is None or x2 is None:
+        raise AscendError("Give --x1 and --x2, or the folder of a checkpoint.")
     op = get_operator(operator.lower())
     ranks = read_ranks(ranks, op)
     check_comm_mode_name("--comm-mode", comm_mode)
-    given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
-    given |= {"x2_offset": x2_offset, "residual": residual, "group_list": group_list}
     list_type = read_list_type(group_list_type, op)
     operands: dict[str, Any] = {"group_list_type": list_type}
     for name, text in given.items():

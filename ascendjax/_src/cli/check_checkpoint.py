@@ -28,7 +28,6 @@ from ascendjax._src.layers.ragged_dot import layer_ragged_dot
 from ascendjax._src.quantization.array import StaticScale
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import tiling_of
-from ascendjax._src.targets.chips import get_target
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 _TOKENS = 16
@@ -39,7 +38,6 @@ def check_checkpoint(
     folder: str, target: str, ranks: int, dtype: str | None, as_json: bool
 ) -> None:
     """Prints one row for each kind of layer, and exits with the worst verdict."""
-    get_target(target)  # An unknown name is bad input, and not a refusal.
     kinds: dict[tuple[object, ...], list[StoredLayer]] = {}
     with open_checkpoint(folder, dtype, "--output-dtype") as (layers, _, model_dtype):
         if model_dtype is None or not layers:

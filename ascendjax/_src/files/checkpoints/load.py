@@ -27,8 +27,8 @@ def load(folder: str | os.PathLike[str], dtype: DTypeLike | None) -> dict[str, A
         sizes = [math.prod(layer.shape) for layer in layers]
         check_fits(sum(sizes) + sum(stored.nbytes for stored in others.values()))
         for name in sorted(others, key=lambda name: -others[name].nbytes):
-            array = _read(name, others[name], None if dtype is None else model_dtype)
-            params[name] = jax.block_until_ready(to_jax(array))
+            cast_to = None if dtype is None else model_dtype
+            params[name] = jax.block_until_ready(to_jax(_read(name, others[name], cast_to)))
         for layer in sorted(layers, key=lambda layer: -math.prod(layer.shape)):
             assert model_dtype is not None
             fields = read_fields(layer)
