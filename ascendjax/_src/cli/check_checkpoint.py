@@ -101,7 +101,7 @@ def _trace(layer: StoredLayer, cut: str, target: str, ranks: int, dtype: np.dtyp
                 INVALID_ARGUMENT,
             )
         n //= ranks
-    types = field_types(layer.name, layout, (n, k))
+    types = field_types(layout, (n, k))
     present = {"scale", *(layout.parts[key].field for key in layer.tensors if key != "bias")}
     fields = {field: types[field] for field in present - {"shape"}}
     if "bias" in layer.tensors:

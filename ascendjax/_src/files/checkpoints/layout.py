@@ -95,6 +95,13 @@ class StoredLayer(NamedTuple):
             sizes[part.packed_axis] *= _codes_per_element(part, self.layout)
         return sizes[0], sizes[1]
 
+    @property
+    def types(self) -> Fields:
+        """The result of `field_types` for this layer."""
+        sums = self.tensors.get("scale_bias")
+        sliced = sums is not None and sums.shape == (self.shape[0], _SCALE_BIAS_SLICES)
+        return field_types(self.layout, self.shape, sliced=sliced)
+
 
 def input_quantizer(layer: QuantizedLinear) -> Quantizer | None:
     """Returns a layer's `recipe.x`. A static scale is one number, whatever the recipe says."""
@@ -120,8 +127,11 @@ def matrix_shape(layer: str, key: str, tensors: Tensors) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def field_types(name: str, layout: Layout, shape: tuple[int, ...]) -> Fields:
-    """Returns the shape and dtype of each field that a layer with a weight of `shape` can have."""
+def field_types(layout: Layout, shape: tuple[int, ...], *, sliced: bool = False) -> Fields:
+    """Returns the shape and dtype of each field that a layer with a weight of `shape` can have.
+
+    With `sliced`, `scale_bias` has a sum for each slice of k, for row-parallel ranks.
+    """
     n, tiling = shape[0], tiling_of(layout.w.granularity)
     grid = (1,) if tiling.per_tensor else tiling.grid_shape(shape, -1)
     types: dict[str, tuple[tuple[int, ...], Any]] = {
@@ -135,7 +145,7 @@ def field_types(name: str, layout: Layout, shape: tuple[int, ...]) -> Fields:
         "quant_bias": ((n,), np.int32),
         "zeros": (grid, np.float32),
         "shape": ((2,), np.int64),
-        "scale_bias": ((n, _SCALE_BIAS_SLICES if is_row_parallel(name) else 1), np.float32),
+        "scale_bias": ((n, _SCALE_BIAS_SLICES if sliced else 1), np.float32),
     }
     return {field: jax.ShapeDtypeStruct(*entry) for field, entry in types.items()}
 
@@ -147,7 +157,7 @@ def check_headers(layer: StoredLayer) -> None:
     for key in tensors:
         if key not in parts:
             raise unused_tensor_error(f"{name}.{key}")
-    types = field_types(name, layout, layer.shape)
+    types = layer.types
     for key, part in parts.items():
         if key not in tensors:
             if not part.optional:
@@ -175,7 +185,7 @@ def unused_tensor_error(name: str) -> AscendError:
 def read_fields(layer: StoredLayer) -> Fields:
     """Reads and decodes the tensors of a layer's layout, as NumPy arrays."""
     name, layout, tensors = layer
-    types = field_types(name, layout, layer.shape)
+    types = layer.types
     parts = {key: part for key, part in layout.parts.items() if key in tensors}
     fields = {
         part.field: _decode(f"{name}.{key}", tensors[key], part, layout, types[part.field])
@@ -214,7 +224,7 @@ def build_layer(layout: Layout, fields: Fields, dtype: np.dtype) -> QuantizedLin
 
 def layer_tensors(name: str, layout: Layout, fields: Fields) -> dict[str, np.ndarray]:
     """Returns the tensors that store a layer's fields, by their full names."""
-    types = field_types(name, layout, fields["codes"].shape)
+    types = field_types(layout, fields["codes"].shape, sliced=is_row_parallel(name))
     tensors = {}
     for key, part in layout.parts.items():
         if not part.optional:
