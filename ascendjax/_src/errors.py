@@ -38,8 +38,12 @@ class NotModelledError(AscendError):
     """A call that the chip accepts, but that this library cannot compute. Its status is None.
 
     Examples:
-        >>> issubclass(aj.NotModelledError, aj.AscendError)
-        True
+        >>> x, w = np.ones((1, 8), np.float16), np.ones((8, 1), jnp.float8_e4m3fn)
+        >>> try:
+        ...     aj.matmul(x, w, x2_scale=np.float16([1]), target="950")
+        ... except aj.NotModelledError as error:
+        ...     print(error.status)
+        None
     """
 
 

@@ -351,9 +351,9 @@ def judge_call(
 def read_values(actual: object) -> np.ndarray:
     """Returns `actual` as a NumPy array, and refuses a dtype that no output has."""
     values = np.asarray(as_array(actual, "actual"))
-    if values.dtype.name not in (*WIDE_FLOATS, "float64", "int32"):
+    if values.dtype.name not in (*WIDE_FLOATS, "float64", "int32", "int8"):
         raise AscendError(
-            f"actual is {values.dtype}, but an output is float16, bfloat16, float32 or int32. If "
+            f"actual is {values.dtype}, but an output is a float, int32 or int8. If "
             "it holds raw bits, view them as that dtype, as in actual.view(ml_dtypes.bfloat16)."
         )
     return values

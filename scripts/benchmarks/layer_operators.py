@@ -106,6 +106,49 @@ def _ragged_dot(x1: Any, x2: Any, sizes: jax.Array) -> jax.Array:
     return sums * jnp.repeat(x2.scale[:, 0], sizes, axis=0, total_repeat_length=ROWS) * x1.scale
 
 
+def _deployed_forms() -> Iterator[tuple[str, str, Any, Any, dict[str, Any], dict[str, Any]]]:
+    """Yields the name, chip, x1, x2, and the keywords of the rows and of the experts."""
+    x, w = workloads.gaussian(ROWS, WIDTH), workloads.gaussian(EXPERTS, WIDTH, WIDTH)
+
+    def quantized(preset: str) -> tuple[Any, Any]:
+        recipe = aj.Recipe.preset(preset)
+        each_expert = jax.vmap(functools.partial(aj.quantize, quantizer=recipe.w, axis=0))
+        return aj.quantize(x, recipe.x), each_expert(w)
+
+    yield "FP8 in blocks", "950", *quantized("fp8_deepseek"), {}, {}
+    x1, x2 = quantized("w4a8_mx")
+    yield "W4A8 MX", "950", x1, x2.T, {}, {}
+    x1, x2 = quantized("fp8")
+    scales = {"x1_scale": jnp.repeat(x1.scale, ROWS)}, {"x2_scale": x2.scale}
+    yield "FP8, per-tensor weights", "950", x1.codes, x2.codes, *scales
+    yield "float32", "950", x, w, {}, {}
+    x1, x2 = quantized("w4a4")
+    words = x2.scale.view(jnp.int32)
+    yield "W4A4", "A2", x1, x2.codes, {}, {"x2_scale": words}
+    correction = 8 * x2.dequantize().sum(axis=1)
+    x1 = aj.quantize(x, aj.Quantizer("int8", "channel"))
+    yield "W4A8", "A2", x1, x2.codes, {}, {"x2_scale": words, "bias": correction}
+
+
+def _deployed(sizes: np.ndarray, int8_product: Callable[[], Any]) -> Iterator[Comparison]:
+    """Times each form against one expert on all rows. For 4-bit integers that product is int8."""
+    for name, chip, x1, x2, of_rows, of_experts in _deployed_forms():
+
+        def grouped(x1: Any, x2: Any, sizes: Any, keywords: Any, chip: Any = chip) -> jax.Array:
+            return aj.grouped_matmul(
+                x1, x2, sizes, group_list_type="sizes", **keywords, target=chip
+            )
+
+        ours = _on_one_card(grouped, x1, x2, sizes, of_rows | of_experts)
+        dense = int8_product
+        if chip == "950":
+            arrays = x1, _first(x2), of_rows | _first(of_experts)
+            dense = _on_one_card(lambda a, b, keywords: aj.matmul(a, b, **keywords), *arrays)
+        limit = 4.0 if name == "W4A8" else 2.2
+        work, goal = f"grouped_matmul, {name}", Goal((_DENSE,), limit, limit)
+        yield Comparison(work, {OURS: ours, _DENSE: dense}, [goal], rounds=_ROUNDS)
+
+
 def _compiler(experts: int) -> Callable[[], Any]:
     """Returns a function that compiles a grouped product. Each call has a new, uncached n."""
     widths, shape = itertools.count(WIDTH, 128), jax.ShapeDtypeStruct
@@ -133,6 +176,7 @@ def suite() -> Iterator[Comparison]:
     contenders |= _baseline(_on_one_card, _dot, x1.codes, x2.codes[0])
     goals = [Goal((_DENSE,), 2.2, 2.2), Goal(peers.BASELINE, 2.2, 2.2)]
     yield Comparison(f"grouped_matmul, int8, {EXPERTS} experts", contenders, goals, rounds=_ROUNDS)
+    yield from _deployed(sizes, contenders[_DENSE])
 
     arrays = _experts(_RAGGED_WIDTH)
     yield Comparison(

@@ -10,6 +10,7 @@ import pytest
 from tests.oracles import layer_operators as oracle
 from tests.oracles.layer_operators import ALL_REDUCE, GROUPED, MATMUL, Call
 from tests.oracles.numbers import DTYPES
+from tests.selection import quick_cases
 
 INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale", "x2_offset", "residual")
 ON_BOTH = ["float16", "bfloat16", "int8", "w8a16", "w4a16"]
@@ -127,7 +128,8 @@ def test_gen_makes_a_call_that_the_chip_takes_and_a_device_passes(cli, monkeypat
         (f"{MATMUL} --scheme int8 --scale-dtype int32", "--int64-scale"),
         (f"{GROUPED} --group-list-type cumsum", "totals"),
         (f"{GROUPED} --experts 2000", "1024"),
-        (f"{GROUPED} --target A2 --scheme w4a16 --x2-offset", "zero offsets"),
+        (f"{GROUPED} --target 950 --scheme w4a8", "does not model"),
+        (f"{MATMUL} --target A2 --scheme w4a8 --exact", "bit-exact"),
     ],
 )
 def test_gen_keeps_what_was_asked_for_or_refuses(cli, options, message):
@@ -151,7 +153,7 @@ def test_a_case_with_batch_axes_and_int4_in_int32_words(cli, rng):
     y = np.float16(x1 @ (codes + 1) / 2)
     tables = {"x1": x1, "x2": (words, 'layout = "packed_int4"')}
     tables |= {"x2_scale": np.float16([0.5]), "x2_offset": np.float16([1])}
-    settings = 'operator = "matmul"\ntarget = 950'
+    settings = 'operator = "matmul"\ntarget = "none"'
     write_case(settings, **tables, output=(y, 'dtype = "half"\nshape = [2, 3, 1, 8]'))
     assert cli("verify .").startswith("pass: all 48")
     y[1, 2] += 1
@@ -181,6 +183,48 @@ def test_a_grouped_case_must_say_what_kind_its_list_is(cli):
     assert "group_list_type is missing" in printed
 
 
+DEPLOYED = [
+    f"{GROUPED} --target A2 --scheme w4a8 --output-dtype bf16",
+    f"{GROUPED} --target A2 --scheme w4a8 --x2-offset",
+    f"{GROUPED} --target A2 --scheme w4a8_group",
+    f"{GROUPED} --target A2 --scheme w4a4",
+    f"{GROUPED} --target A2 --scheme w4a16 --x2-offset",
+    f"{GROUPED} --target A2 --scheme w8a16",
+    f"{GROUPED} --target A2 --scheme float32 --bias",
+    f"{GROUPED} --target A2 --scheme int8 --output-dtype int8 --bias",
+    f"{GROUPED} --target 950 --scheme w4a8_mx --bias --output-dtype f16",
+    f"{GROUPED} --target 950 --scheme fp8_deepseek",
+    f"{GROUPED} --target 950 --scheme fp8 --no-x1-scale",
+    f"{GROUPED} --target 950 --scheme int8 --no-x1-scale --int64-scale",
+    f"{MATMUL} --target A2 --scheme w4a8",
+    f"{MATMUL} --target A2 --scheme w4a8_group",
+    f"{MATMUL} --target none --scheme w4a8_group --int64-scale --bias",
+    f"{MATMUL} --target A2 --scheme w4a4 --bias",
+    f"{MATMUL} --target A2 --scheme int8_block",
+    f"{MATMUL} --target 950 --scheme int8_block --bias",
+    f"{MATMUL} --target 950 --scheme int8 --output-dtype int8",
+    f"{MATMUL} --target none --scheme int8 --output-dtype int8 --bias",
+]
+
+
+@pytest.mark.parametrize("options", quick_cases(DEPLOYED, DEPLOYED[0], DEPLOYED[-2]))
+def test_a_deployed_calls_golden_passes_and_a_shifted_one_fails(cli, options):
+    cli(f"gen case --operator {options} --shape 12x512x256")
+    cli("verify case --actual rank0/output/golden.bin")
+    golden = Path("case/rank0/output/golden.bin").read_bytes()
+    Path("case/rank0/output/output.bin").write_bytes(golden[32:] + golden[:32])
+    cli("verify case --plot errors.svg", exit_code=1)
+
+
+def test_check_has_an_exit_code_for_what_is_not_modelled(cli):
+    call = "--x1 f16:2x64 --x2 float8_e4m3fn:64x8 --x2-scale f16:8"
+    assert cli(f"check --operator matmul --target 950 {call}", exit_code=3).startswith("not model")
+    w4a8 = "--x1 int8:4x64 --x2 int4:2x64x8 --x1-scale f32:4 --x2-scale int64:2x1x8 --bias f32:2x8"
+    found = facts(cli, f"grouped_matmul --target A2 {w4a8} --group-list-type sizes")
+    assert "digits" in found["steps"][0]
+    assert len(found["other_kernels"]) == 1
+
+
 def facts(cli, line):
     return json.loads(cli(f"check --json --operator {line}"))
 
@@ -194,6 +238,7 @@ def test_check_shows_weight_steps_the_residual_and_other_kernels(cli):
     older = ["y + bias", "float16(y)", "y + residual", "float16(y)"]
     assert (found["steps"], found["other_kernels"]) == (["float16(y)", *older], [", ".join(older)])
     experts = "grouped_matmul --target A2 --x1 f16:4x64 --x2 int8:8x64x32 --x2-scale f16:8x32"
+    experts += " --x2-offset f16:8x32"
     assert "digit kernel" in cli(f"check --operator {experts} --group-list-type pairs")
     assert "8 experts" in cli(f"check --operator {experts} --group-list int64:7", exit_code=1)
 

@@ -110,6 +110,8 @@ def gen(
         raise AscendError(f"{op.name} has no experts; leave --experts out.")
     if int64_scale and scale_dtype is not None:
         raise AscendError("--int64-scale and --scale-dtype both set x2_scale's dtype; choose one.")
+    if op.has_experts and scheme in ("w4a8", "w4a8_group"):  # The chip reads any list as sizes.
+        group_list_type = group_list_type or "sizes"
     spec = CaseSpec(
         scheme=scheme,
         ranks=ranks,

@@ -111,6 +111,8 @@ class _SumTerm(NamedTuple):
 @np.errstate(all="ignore")
 def diagnose(evidence: Evidence) -> tuple[tuple[Finding, ...], bool]:
     """Returns the findings, and whether the budget left possible ties unchecked."""
+    if evidence.call_data.plan.has_integer_pipeline:  # The families do not model these kernels.
+        return tuple(remaining_findings(evidence, is_first=True)), False
     budget, findings = Budget(evidence), []
     if evidence.all_wrong_are_blank and looks_unwritten(evidence):
         return _unwritten_findings(evidence, budget), False

@@ -29,6 +29,10 @@ _MIN_RUN = 8
 _MIN_POINTS = 256
 
 _TILE_ADVICE = "Check the tile's offsets, and that it is written before it is read"
+_NO_SEARCH = (
+    "Causes are not searched for an int8 output or in the int4 scheme. Compare the kernel with "
+    "the steps that `ascendjax check` prints"
+)
 
 
 class _Blanks(NamedTuple):
@@ -161,7 +165,8 @@ def _wrong_region_finding(evidence: Evidence, wrong: np.ndarray, is_alone: bool)
     is_dense = 2 * np.count_nonzero(inside) > inside.size
     if 2 * inside.size > wrong.size or not is_dense or not (box.of(evidence.status) == FAIL).any():
         return None
-    if not evidence.has_large_errors and np.count_nonzero(wrong) < MIN_ELEMENTS:
+    is_exact = evidence.call_data.plan.has_integer_pipeline
+    if np.count_nonzero(wrong) < MIN_ELEMENTS and (is_exact or not evidence.has_large_errors):
         return None  # A few errors in the last bits are no sign of a wrong tile.
     others = "; all other elements pass" if is_alone else ""
     after = f"{others}. {_TILE_ADVICE}"
@@ -179,6 +184,9 @@ def _unexplained_finding(evidence: Evidence, wrong: np.ndarray, is_first: bool) 
         before += f", at {format_list(list(places))}"
     before += ". The errors are within"
     sentences = [_describe_errors(evidence, wrong)]
+    if evidence.call_data.plan.has_integer_pipeline:
+        after = f". {sentences[0]}. {_NO_SEARCH}"
+        return _region_finding(evidence, "unexplained", grid, before, after)
     if count >= MIN_ELEMENTS and evidence.has_large_errors:
         sentences += _missing_ranks(evidence)
     if is_first:

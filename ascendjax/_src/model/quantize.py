@@ -206,7 +206,7 @@ def multiply(
             product.eqn, use, layer, x_first, stored_layers[use.leaf], key
         )
     except AscendError as error:
-        raise AscendError(f"The product of {product.path!r}: {error}", error.status) from None
+        raise type(error)(f"The product of {product.path!r}: {error}", error.status) from None
 
 
 def activations(product: Product, operands: Sequence[jax.Array]) -> jax.Array:

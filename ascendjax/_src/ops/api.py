@@ -234,6 +234,8 @@ def matmul(
     - with an int32 bias: `(x1 @ x2 + bias) * x2_scale * x1_scale`, the sum in int32
     - with a float bias: `(x1 @ x2) * x2_scale * x1_scale + bias`
     - weight-only, for float x1 and int8 or int4 x2: `x1 @ ((x2 + x2_offset) * x2_scale) + bias`
+    - integer W4A8, for int8 x1 and int4 x2 with words: `((x1 - 8) @ (x2 * x2_scale) + bias) *
+      x1_scale`, where the bias is the vendor's correction, `8 * sum(x2 * x2_scale)` over k
     - unquantized, per-block and MX: as `quant_matmul`
 
     The arguments not listed here, special values and gradients are those of `quant_matmul`.
@@ -243,11 +245,13 @@ def matmul(
         x2: `(..., k, n)`. The batch axes of the two broadcast.
         bias: `(n,)` or `(1, n)`, in a float type or, for integer codes, int32.
         x1_scale: also `(m,)`, and 16-bit. With batch axes it is `(..., m, 1)`, or one for all.
-        x2_scale: also `(n,)`, and 16-bit. For weight-only groups, `(ceil(k / g), n)`.
+        x2_scale: also `(n,)`, and 16-bit. For groups along k, `(ceil(k / g), n)`.
         x2_offset: weight-only, shaped as x2_scale. It is added, so it is minus a zero point.
-        group_size: the size of a block of scales or, for weight-only calls, the group g along k.
+        group_size: the size of a block of scales or, for weight-only calls and int4 weights
+            with words, the group g along k.
         output_dtype: may also be int32, for `x1 @ x2 + bias` of integer codes. Scales then go
-            unused, as on the chip. It is the default for integer codes that have no scale.
+            unused, as on the chip. It is the default for integer codes that have no scale. int8
+            needs words that hold the scale and the offset, as a NumPy int64 array.
         comm_mode: must be None, as nothing is sent.
 
     Returns:
@@ -364,11 +368,12 @@ def grouped_matmul(
     other arguments, special values and gradients are those of `matmul`.
 
     Args:
-        x1: `(M, k)`, with its rows sorted by expert. x1_scale covers all M rows.
+        x1: `(M, k)`, with its rows sorted by expert. x1_scale covers all M rows. For 8-bit
+            floats it may instead have one value for each expert.
         x2: `(E, k, n)`. x2_scale, x2_offset and bias have that leading axis too.
         group_list: integers, which may be traced. A list with a negative size, or with more than
             M rows in all, is refused if it is known. If it is traced the whole result is NaN, or
-            for an int32 output -2**31.
+            the lowest value of an integer output.
         group_list_type: "totals" (the vendor's 0) for `(E,)` running totals, "sizes" (1) for
             `(E,)` sizes, or "pairs" (2) for `(E, 2)` pairs of an expert and a size.
 

@@ -36,7 +36,7 @@ from ascendjax._src.ops.schemes import (
     scheme_of,
 )
 from ascendjax._src.quantization.operand import Operand, Spec, common_k_block
-from ascendjax._src.quantization.tiling import PER_LINE, Shape
+from ascendjax._src.quantization.tiling import Shape
 from ascendjax._src.targets.chips import TARGETS
 from ascendjax._src.targets.schema import (
     INVALID_ARGUMENT,
@@ -239,9 +239,10 @@ def plan_call(
             empty_pairs_last=plan.support is not None and plan.support.stops_at_empty_pair,
         )
         inputs = inputs._replace(groups=groups)
+    inputs = values.check(inputs, plan.target, plan.mode)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(inputs)):
-        return plan, values.check(inputs, plan.target, plan.mode)
-    return _as_the_kernel_reads(call, plan, values.check(inputs, plan.target, plan.mode))
+        return plan, inputs
+    return _as_the_kernel_reads(call, plan, inputs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -317,17 +318,19 @@ def _as_the_kernel_reads(
     call: Call, plan: Plan, inputs: Inputs[jax.Array]
 ) -> tuple[Plan, Inputs[jax.Array]]:
     """Converts the arguments that a kernel reads in a way of its own."""
+    x1, x2 = plan.x1, plan.x2
     if call.has_x1_scale_per_expert:
-        x1 = dataclasses.replace(plan.x1, scale=Spec((call.m,), "float32"), tiling=PER_LINE)
-        plan = plan._replace(inputs=plan.inputs._replace(x1=x1))
         inputs = values.with_x1_scale_per_row(inputs)
-    if plan.output_dtype == np.int8:
+        x1 = dataclasses.replace(x1, scale=Spec((call.m,), "float32"), tiling=inputs.x1.tiling)
+    if plan.output_dtype == np.int8 and x2.scale:
         inputs = inputs._replace(x2=values.with_offsets_of_words(inputs.x2))
-    if plan.int4_kernel:
+        x2 = dataclasses.replace(x2, zero_point=Spec(x2.scale.shape, "float32"))
+    if plan.int4_kernel and x2.scale:
         inputs = inputs._replace(x2=values.with_whole_scales(inputs.x2))
+        x2 = dataclasses.replace(x2, scale=Spec(x2.scale.shape, "float32"), tiling=inputs.x2.tiling)
     if inputs.bias is not None and plan.signature and plan.signature.bias_shift:
         inputs = inputs._replace(bias=values.shift_and_back(inputs.bias, plan.signature.bias_shift))
-    return plan, inputs
+    return plan._replace(inputs=plan.inputs._replace(x1=x1, x2=x2)), inputs
 
 
 def _modelled_plan(call: Call) -> Plan | None:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ascendjax._src.arguments import flag, float_array, scale_array
-from ascendjax._src.errors import AscendError, NotModelledError, one_of
+from ascendjax._src.errors import AscendError, one_of, warn
 from ascendjax._src.formats.codecs import check_unpacked, plain_codes
 from ascendjax._src.formats.table import dtype_name, element_type
 from ascendjax._src.ops import scale_layouts
@@ -70,8 +70,6 @@ def read_call(
         specs = _specs_of_one_product(arguments, leading_axes)
         _check_matrices(specs, has_rank_axis)
         output_type = _output_type(operator, keywords.get("output_dtype"), specs)
-    except NotModelledError:
-        raise
     except AscendError as error:
         if operator.has_experts:
             _check_no_tensor_lists({"x1": x1, "x2": x2, **keywords})
@@ -248,11 +246,11 @@ def _has_x1_scale_per_expert(
     if rows != (experts,):
         return x1.scale.shape in ((experts,), (experts, 1))
     if x1.scale.shape == (experts, 1) and experts > 1 and target == "950" and not has_blocks:
-        raise NotModelledError(
-            f"x1_scale is {x1.scale.shape}, and there are {experts} rows and {experts} experts. "
-            "The 950 reads that as one scale for each expert, but other calls as one for each row. "
-            f"For rows, pass shape ({experts},). For experts, add an unused last row to x1."
+        warn(
+            f"There are {experts} rows and {experts} experts, and the 950 reads an x1_scale of "
+            f"{x1.scale.shape} as one for each expert. For one for each row, pass ({experts},)."
         )
+        return True
     return False
 
 

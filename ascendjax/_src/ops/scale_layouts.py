@@ -330,7 +330,7 @@ def _check_required_scales(call: Call, x2_tiling: Tiling | None) -> None:
     x1, x2 = call.arguments.x1, call.arguments.x2
     per_token_optional = x2_tiling is not None and (
         x2_tiling.block == PER_LINE.block
-        or (x1.element_type == "int8" and x2_tiling.per_tensor)
+        or (x2_tiling.per_tensor and (x1.element_type == "int8" or call.operator.has_experts))
         or (call.operator.words_include_x1_scale and x2_tiling.scale_type == "word")
     )
     for name, x, optional in (("x2", x2, False), ("x1", x1, per_token_optional)):

@@ -126,10 +126,13 @@ class Operand(Generic[Leaf]):
         if tiling.scale_type == "word":
             scale = unpack_scale(scale)
         canonical = Tiling((1, k_block), "e8m0" if tiling.powers_of_two else "float32")
-        canonical_shape = canonical.grid_shape(self.codes.shape, self.k_axis)
+        shape = self.codes.shape
+        if not self.k and scale.size and k_block is None:  # An empty line may still have a scale.
+            shape = (self.lines, 1) if self.k_axis == -1 else (1, self.lines)
+        canonical_shape = canonical.grid_shape(shape, self.k_axis)
 
         def to_canonical(stored: jax.Array) -> jax.Array:
-            grid = tiling.to_grid(stored, self.codes.shape, self.k_axis)
+            grid = tiling.to_grid(stored, shape, self.k_axis)
             if not tiling.powers_of_two:
                 grid = exact.widen(grid)
             if not tiling.varies_along_k:

@@ -425,7 +425,8 @@ def _other_steps(
                 wanted.optional if x.scale is None else x.scale.type in wanted.types
                 for x, wanted in ((plan.x1, signature.x1_scale), (plan.x2, signature.x2_scale))
             )
-            if signature.scheme == plan.scheme.name and takes_scales:
+            is_comparable = not signature.not_modelled and Step.TO_INT8 not in signature.steps
+            if signature.scheme == plan.scheme.name and takes_scales and is_comparable:
                 found.setdefault(applicable_steps(signature.steps, plan.inputs), []).append(name)
     return found
 

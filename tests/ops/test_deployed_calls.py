@@ -12,7 +12,14 @@ INT4, E2M1 = ml_dtypes.int4, ml_dtypes.float4_e2m1fn
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 SIZES = (5, 0, 1, 7)  # Uneven, and one expert gets nothing.
 E, M, N = len(SIZES), sum(SIZES), 64
-cases = pytest.mark.parametrize
+
+
+def cases(names, values):
+    """Parametrizes a test. The default suite runs its first and its last case."""
+    values = [x if isinstance(x, tuple) else (x,) for x in values]
+    middle = [pytest.param(*x, marks=pytest.mark.thorough) for x in values[1:-1]]
+    names = [names] if isinstance(names, str) else names
+    return pytest.mark.parametrize(names, [values[0], *middle, values[-1]])
 
 
 @pytest.fixture
@@ -72,7 +79,7 @@ def test_w4a8(rng, dtype, k, groups):
     assert_same_bits(y, oracle.w4a8(x, w, words, s1, c, dtype))
 
 
-@cases("near", [200, 1e-8], ids=["saturated", "subnormal"])
+@cases("near", [200, 1e-8])  # Saturated, and subnormal.
 def test_w4a8_digit_sums_have_the_range_of_float16(rng, near):
     x, w = codes(rng, np.int8, M, 128), codes(rng, INT4, 128, N)
     words, s1 = words_of(scales(rng, N, near=near)), scales(rng, M)
@@ -207,6 +214,7 @@ def test_grouped_scale_stays_whole(rng, kind, dtype, shape, has_s1, bias):
         ((3, 0, 1, 0), (E,), (E, 1)),  # As many rows as experts, so these scales are per token.
     ],
 )
+@pytest.mark.filterwarnings("ignore:There are 4 rows and 4 experts")
 def test_grouped_fp8_with_an_x1_scale_for_each_expert(rng, sizes, s1_shape, s2_shape):
     x, w = codes(rng, E4M3, sum(sizes), 96), codes(rng, E5M2, E, 96, N)
     s1, s2 = scales(rng, *s1_shape), scales(rng, *s2_shape)
