@@ -208,7 +208,7 @@ def test_a_static_layer_on_several_cards_of_a2(operator):
     sums[0] += np.asarray(layer.quant_bias)
     partials = (np.float32(sums) * scale).astype(BF16)
     assert_same(model(params, x), np.float32(partials).sum(0).astype(BF16))
-    with pytest.raises(aj.AscendError, match="matmul_all_reduce takes this call"):
+    with pytest.raises(aj.AscendError, match="use matmul, or matmul_all_reduce"):
         aj.quantize_model(biased, aj.RowParallel(None, 2), target="A2")(params, x)
 
 

@@ -352,7 +352,8 @@ def folded_zero_point(
     w: QuantizedArray, x_scale: jax.Array, zero_point: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns each column's scale and int32 bias. x has one scale, or one for each of a stack."""
-    x_scale, zero_point = x_scale[..., None], zero_point[..., None]
+    if x_scale.ndim:
+        x_scale, zero_point = x_scale[..., None], zero_point[..., None]
     sums = w.codes.view(jnp.int8).sum(axis=w.axis, dtype=jnp.int32)
     whole = jnp.rint(zero_point)
     fraction = jnp.rint((zero_point - whole) * sums.astype(jnp.float32))

@@ -137,8 +137,12 @@ def _without_stored_layers(params: object) -> tuple[object, dict[int, QuantizedL
     def weight_type(layer: QuantizedLinear) -> jax.ShapeDtypeStruct:
         check_layer(layer)
         dtype = jax.dtypes.canonicalize_dtype(layer.dtype)
-        varying = jax.typeof(layer.weight.codes).mat
-        return jax.ShapeDtypeStruct(layer.shape, dtype, manual_axis_type=varying)
+        codes = jax.typeof(layer.weight.codes)
+        sharding = codes.sharding.update(spec=jax.P()) if layer.layout else codes.sharding
+        on_mesh = None if sharding.mesh.empty else sharding
+        return jax.ShapeDtypeStruct(
+            layer.shape, dtype, sharding=on_mesh, manual_axis_type=codes.mat
+        )
 
     return structure.unflatten(weight_type(x) if is_stored(x) else x for x in leaves), layers
 
