@@ -22,7 +22,7 @@ N, K = 8, 64
 def stored(rng, recipe, dtype=BF16, n=N, k=K, **fields):
     recipe = aj.Recipe.preset(recipe) if isinstance(recipe, str) else recipe
     weight = aj.quantize(normal(rng, n, k), recipe.w, axis=-1)
-    return QuantizedLinear(weight, recipe, dtype=dtype, **fields)
+    return aj.QuantizedLinear(weight, recipe, dtype=dtype, **fields)
 
 
 def static_layer(rng, dtype=BF16):
@@ -184,4 +184,32 @@ def test_calls_that_do_not_fit_are_refused(rng):
     with pytest.raises(aj.AscendError, match="is_leaf"):
         jax.tree.map(lambda leaf: leaf.astype(BF16), layer)(x)
     with pytest.raises(aj.AscendError, match="its k is unclear"):
-        QuantizedLinear(aj.quantize(np.ones((4, 4)), INT8.w), INT8, dtype=BF16)
+        aj.QuantizedLinear(aj.quantize(np.ones((4, 4)), INT8.w), INT8, dtype=BF16)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "operator"),
+    [
+        ("int8", None, "matmul"),
+        ("w8a16", None, "matmul_all_reduce"),
+        ("fp8", "950", "matmul_reduce_scatter"),
+        ("fp8", "950", "matmul_all_reduce"),
+    ],
+)
+def test_a_float_bias_is_never_scaled(rng, recipe, target, operator):
+    """These operators add their own bias before the scales."""
+    layer, x = stored(rng, recipe, k=512, bias=20 * normal(rng, N)), normal(rng, 2, 512)
+    rule = aj.RowParallel(None, 2, operator)
+    model = aj.quantize_model(lambda p, x: x @ p[0].T + p[1][None], rule, target=target)
+    y = jax.jit(model)((dataclasses.replace(layer, dtype="f4"), layer.bias), x)
+    rounded = np.hstack([fake(half, layer.recipe.x, 1) for half in np.split(x, 2, 1)])
+    expected = rounded @ np.float64(layer.dequantize()).T + np.asarray(layer.bias)
+    np.testing.assert_allclose(y, expected, atol=0.1)  # The 950 cuts one scale to 19 bits.
+
+
+def test_an_explicit_mesh_does_not_change_the_order_of_the_scales(rng):
+    layer, x = stored(rng, INT8), normal(rng, 4, K)
+    for run in (lambda x: layer(x), lambda x: aj.linear(x, layer.weight, recipe=INT8)):
+        with jax.set_mesh(jax.make_mesh((2,), ("r",), (jax.sharding.AxisType.Explicit,))):
+            y = jax.jit(run)(jax.device_put(x, P("r")))
+        same(y, layer(x))

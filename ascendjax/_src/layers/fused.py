@@ -16,6 +16,7 @@ from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import Operator
 from ascendjax._src.ops.plan import Plan, plan_call
 from ascendjax._src.quantization.array import QuantizedArray
+from ascendjax._src.targets.schema import Step
 
 
 class Fused(NamedTuple):
@@ -63,10 +64,16 @@ def plan_fused(
             plan, biased_inputs = plan_product(operator, x, w, output_dtype, ranks, with_bias)
         except AscendError:
             continue
-        adds_bias = not (plan.ignores_bias or (plan.mode and plan.mode.zero_bias_only))
-        if adds_bias and plan.operator == plain.operator:
+        if plan.target is None:  # Some published formulas have the bias before the scales.
+            plan = plan._replace(steps=(*plain.steps, Step.BIAS))
+        if _adds_bias_last(plan):
             return FusedPlan(plan, biased_inputs)
     return FusedPlan(plain, inputs, fused.bias)
+
+
+def _adds_bias_last(plan: Plan) -> bool:
+    """Whether the operator adds a bias as a layer means it: to the product with all its scales."""
+    return plan.steps[-1:] == (Step.BIAS,) and not (plan.mode and plan.mode.zero_bias_only)
 
 
 def _plan_static(

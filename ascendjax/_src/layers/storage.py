@@ -64,6 +64,8 @@ def plan_product(
     else:
         candidates = _candidates_on_chip(_Product(operator, x, w, output_dtype), target)
     for candidate in candidates:
+        if "bias" in options and "bias" in candidate.keywords:
+            continue  # The conversion's own bias would replace the layer's.
         keywords = options | candidate.keywords
         keywords["output_dtype"] = output_dtype
         if target is not None and not candidate.operator.has_comm_mode:
@@ -215,7 +217,7 @@ def _weight_only_in_shorter_groups(product: _Product) -> _Candidate | None:
 def _zero_bias(product: _Product) -> _Candidate | None:
     """Adds a bias of zeros to int8 in blocks, for a chip that requires a bias."""
     operator, x, w, _ = product
-    if operator is not MATMUL or not isinstance(w, QuantizedArray):
+    if operator != MATMUL or not isinstance(w, QuantizedArray):
         return None
     if w.quantizer.format != "int8" or not _tiling(w).varies_along_k:
         return None
@@ -274,7 +276,7 @@ def _candidate_without_target(
     elif operator.takes_weight_only and _has_zero_point(w):
         return _unconverted(operator, x, w)
     # quant_matmul multiplies the two scales first, as a product with a folded zero point does.
-    operator = QUANT_MATMUL if operator is MATMUL else operator
+    operator = QUANT_MATMUL if operator == MATMUL else operator
     if isinstance(w, QuantizedArray) and _has_zero_point(w):
         w = (w if w.axis == -2 else w.T).dequantize()
     if not isinstance(x, QuantizedArray) or x.zero_point is None:
