@@ -123,6 +123,7 @@ def test_a_layer_that_the_format_cannot_hold_is_refused(tmp_path, loaded):
     for formats, layer, message in [
         ((MS, CT), layer_of(hifloat8, hifloat8), "cannot hold p.*save_quantized"),
         ((MS, CT), layer_of(ties_away, mx), "cannot hold p.*ties_away"),
+        ((MS, CT), layer_of(mx, mx, (N, 48)), "cannot hold p.*k = 48"),
         ((MS, CT), layer_of(None, INT4, (N, 48)), "cannot hold p.*k = 48"),
         ((MS, CT), layer_of(None, aj.Quantizer("int4", "channel"), (N, 7)), "Pad that axis"),
         ((MS, CT), layer_of(INT8, INT8, (2, N, K)), "its own entry"),

@@ -119,7 +119,7 @@ def _run(
     # A rank holds whole experts, and multiplies them in one grouped_matmul.
     weights = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), layer.weight.T)
     static = None if layer.x_scale is None else StaticScale(layer.x_scale, layer.x_zero_point)
-    options, sizes = make_layer(layer.recipe, target, None), np.int32([1, 1])
+    options, sizes = make_layer(layer.recipe, target, None), np.ones(2, np.int32)
     return layer_ragged_dot(options, x.dtype, x, weights, sizes, None, static)
 
 

@@ -15,6 +15,7 @@ from ascendjax._src.files.checkpoints.layout import (
     Layout,
     Part,
     Tensors,
+    has_whole_groups,
     input_quantizer,
     unused_tensor_error,
 )
@@ -55,7 +56,7 @@ def read_layouts(config: _Json, tensors: Tensors) -> dict[str, Layout]:
     for key in _UNSUPPORTED:
         if config.get(key):
             raise unused_tensor_error(f"its {key}")
-    by_target = {}
+    by_target: dict[str, Layout] = {}
     for name, group in config["config_groups"].items():
         layout = _read_group(name, group, group.get("format") or config["format"])
         by_target |= dict.fromkeys(group["targets"], layout)
@@ -93,9 +94,7 @@ def layout_for(layer: QuantizedLinear) -> Layout | None:
         layout = _read_group("", _group(format, x, w, is_static), format, layer.dtype.name)
     except AscendError:
         return None
-    lines, group = w.granularity if isinstance(w.granularity, tuple) else (0, 1)
-    has_whole_groups = lines != 1 or layer.weight.k % group == 0
-    fits = (layout.x, layout.w) == (x, w) and has_whole_groups and not layer.also_dynamic
+    fits = (layout.x, layout.w) == (x, w) and has_whole_groups(layer) and not layer.also_dynamic
     return layout if fits and layer.deq_scale is None and layer.quant_bias is None else None
 
 
@@ -177,7 +176,7 @@ def _read_quantizer(name: str, arguments: _Json, format: str, *, is_weight: bool
             f"{name} has {brief(arguments.get('num_bits'))} bits of type "
             f"{brief(arguments.get('type'))}. Use int8, int4, FP8, MXFP8 or MXFP4."
         )
-    choices = {
+    choices: dict[str, list[Any]] = {
         "strategy": [*strategies],
         "dynamic": [False] if is_weight else [False, True],
         "actorder": [None, False, "weight", "static"],

@@ -65,7 +65,7 @@ def open_checkpoint(
             path, _MODELSLIM_STEM if description else _HUGGING_FACE_STEM, opened
         )
         try:
-            config = config.get("text_config", {}) | {k: v for k, v in config.items() if v}
+            config = (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
             if description:
                 layouts = modelslim.read_layouts(read_json(description), tensors)
             elif quantization := config.get("quantization_config"):
@@ -193,13 +193,13 @@ def _list_tensors(folder: Path, stem: str, opened: contextlib.ExitStack) -> dict
 
 def _only(folder: Path, pattern: str) -> Path | None:
     """Returns the one file that matches a pattern, or None."""
-    first, *more = sorted(folder.glob(pattern)) or [None]
-    if first and more:
+    paths = sorted(folder.glob(pattern))
+    if len(paths) > 1:
         raise AscendError(
-            f"it has {len(more) + 1} files {pattern}, such as {first.name}. Keep one checkpoint in "
+            f"it has {len(paths)} files {pattern}, such as {paths[0].name}. Keep one checkpoint in "
             "the folder, with its index if it has shards."
         )
-    return first
+    return paths[0] if paths else None
 
 
 def _model_dtype(dtype: object, argument: str) -> np.dtype:

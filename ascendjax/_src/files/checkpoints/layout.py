@@ -15,7 +15,7 @@ import numpy as np
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.files.stored import StoredTensor, differs, round_to_type
 from ascendjax._src.formats.table import E8M0, FORMATS, storage_dtype, values_of
-from ascendjax._src.layers.quantized_linear import QuantizedLinear
+from ascendjax._src.layers.quantized_linear import QuantizedLinear, sizes_of
 from ascendjax._src.layers.recipe import Recipe
 from ascendjax._src.nibbles import pack_nibbles, unpack_nibbles
 from ascendjax._src.quantization.array import unsharded_array
@@ -107,6 +107,14 @@ def input_quantizer(layer: QuantizedLinear) -> Quantizer | None:
     """Returns a layer's `recipe.x`. A static scale is one number, whatever the recipe says."""
     x = layer.recipe.x
     return x if x is None or layer.x_scale is None else dataclasses.replace(x, granularity="tensor")
+
+
+def has_whole_groups(layer: QuantizedLinear) -> bool:
+    """Returns whether the groups of x and of the weight divide k. A 2-D block need not."""
+    quantizers = filter(None, (layer.recipe.x, layer.weight.quantizer))
+    blocks = (tiling_of(quantizer.granularity).block for quantizer in quantizers)
+    _, k, _ = sizes_of(layer)
+    return all(lines != 1 or k % (group or k) == 0 for lines, group in blocks)
 
 
 def is_row_parallel(name: str) -> bool:

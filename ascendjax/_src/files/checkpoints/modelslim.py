@@ -11,6 +11,7 @@ from ascendjax._src.files.checkpoints.layout import (
     Layout,
     Part,
     Tensors,
+    has_whole_groups,
     input_quantizer,
     matrix_shape,
     unused_tensor_error,
@@ -97,6 +98,8 @@ def read_layouts(description: Mapping[str, Any], tensors: Tensors) -> dict[str, 
 def layout_for(layer: QuantizedLinear) -> Layout | None:
     """Returns the layout that can hold a layer, or None."""
     x, w = input_quantizer(layer), layer.weight.quantizer
+    if not has_whole_groups(layer):
+        return None
     if layer.x_scale is not None:
         if x is None or dataclasses.replace(x, symmetric=True) != Quantizer("int8", "tensor"):
             return None
@@ -105,7 +108,7 @@ def layout_for(layer: QuantizedLinear) -> Layout | None:
         return None
     lines, group = tiling_of(w.granularity).block
     if x is None and w.format == "int4" and lines == 1 and group is not None:
-        return _w4a16((1, group), _PAIRS_ALONG_N) if layer.weight.k % group == 0 else None
+        return _w4a16((1, group), _PAIRS_ALONG_N)
     wanted = x, Quantizer(w.format, w.granularity), layer.also_dynamic
     for layout in _LAYOUTS.values():
         if (layout.x, layout.w, layout.also_dynamic) == wanted and (w.symmetric or x is None):

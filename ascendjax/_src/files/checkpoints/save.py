@@ -18,7 +18,7 @@ from ascendjax._src.files.stored import errors_with_path
 from ascendjax._src.files.write import write_set
 from ascendjax._src.formats.table import FORMATS, FOUR_BIT, dtype_name
 from ascendjax._src.host_arrays import host_array
-from ascendjax._src.layers.quantized_linear import QuantizedLinear, check_layer
+from ascendjax._src.layers.quantized_linear import QuantizedLinear, check_layer, folded_terms
 from ascendjax._src.quantization.array import QuantizedArray
 from ascendjax._src.quantization.tiling import tiling_of
 
@@ -177,20 +177,16 @@ def _fields(name: str, layer: QuantizedLinear, layout: Layout, bias: np.ndarray 
 
 def _static_fields(name: str, layer: QuantizedLinear, fields: Fields) -> Fields:
     """Returns `deq_scale` and `quant_bias`. Those that the layer holds are kept."""
-    deq_scale = fields["x_scale"] * fields["scale"][:, 0]
-    if layer.deq_scale is not None:
-        deq_scale = np.asarray(layer.deq_scale)
+    terms = folded_terms(layer) if layer.quant_bias is None else layer
+    deq_scale, start = np.asarray(terms.deq_scale), np.asarray(terms.quant_bias)
     unfused = np.asarray(fields.get("bias", 0), np.float64)
-    if layer.quant_bias is None:
-        start = -np.float64(fields.get("x_zero_point", [0])[0]) * fields["codes"].sum(1, np.int64)
-    else:
-        start = np.asarray(layer.quant_bias)
-        unfused = unfused - np.asarray(0 if layer.bias is None else layer.bias, np.float64)
+    if layer.quant_bias is not None and layer.bias is not None:
+        unfused = unfused - np.asarray(layer.bias, np.float64)
     with np.errstate(all="ignore"):
         quant_bias = np.rint(start + np.where(unfused == 0, 0, unfused / deq_scale))
-    if not (np.abs(quant_bias) < 2**31).all():
+    if not (np.abs(quant_bias) < 2**31).all() or np.isnan(deq_scale).any():
         raise AscendError(
-            f"{name}.bias divided by deq_scale does not fit in quant_bias, which is int32. "
+            f"The bias or the zero point of {name} does not fit in quant_bias, which is int32. "
             "Use a larger scale, or dynamic activations."
         )
     return {"deq_scale": deq_scale, "quant_bias": quant_bias.astype(np.int32)}
