@@ -189,6 +189,9 @@ def test_duplicate_and_add():
     actual = device(lambda x, s: s, strides=(1, 1, 12, 8))
     report = verify_vector(actual, vector.duplicate, DST, SCALAR, dst_rep_stride=16, **CALL)
     assert causes(report) == [("stride", {"dst_rep_stride": 12})]
+    actual = device(lambda x, s: s, starts=(32, 0), count=1636)
+    report = verify_vector(actual, vector.duplicate, DST, SCALAR, 1636)
+    assert causes(report) == [("offset", {"dst_offset": 32})]
     other, repeats = SRC[::-1], oracle.schedule(np.int16, **CALL)
     with np.errstate(over="ignore"):
         actual = oracle.run(np.add, DST.copy(), [SRC, other], repeats, [(1, 8), (1, 8), (1, 0)])

@@ -186,8 +186,11 @@ class _Sample:
         repeat = active // schedule.width
         writes = trial.with_all_lanes(schedule.repeats).schedule.elements(trial.layouts[0])
         missed = dump.changed & (dump.run(trial).bits != dump.actual)
+        missed_lanes = missed.take(writes, mode="clip") & dump.is_seen(writes)
+        if len(trial.tensors) == 1:  # With no source, an inactive lane fits any written element.
+            missed_lanes &= schedule.active()
         parts = [
-            np.flatnonzero(missed.take(writes, mode="clip") & dump.is_seen(writes)),
+            np.flatnonzero(missed_lanes),
             *(active[repeat == r] for r in (0, 1, repeat[-1])),
             active,
         ]
