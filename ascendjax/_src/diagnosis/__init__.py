@@ -29,6 +29,9 @@ What each file of faults/ looks for:
     rounding     Another rounding, order of steps, rank sum or chip, or a narrow accumulator.
     catalogs     No search of its own: the casts, layouts and index rules that the others try.
 
+vector/ judges the vector unit (`verify_vector`). It is exact and does not use this engine; its
+`__init__.py` is its guide.
+
 How to add a fault:
 
 1. Add a kernel with the fault to `BUGS` in tests/verification/planted_bugs.py, and see that

@@ -179,9 +179,8 @@ def _unexplained_finding(evidence: Evidence, wrong: np.ndarray, is_first: bool) 
         f"no known cause explains {format_count(count, 'element' if is_first else 'more element')}"
     )
     if count < MIN_ELEMENTS:
-        rows, columns = np.nonzero(wrong)
-        places = map(format_element, [evidence.call_data] * count, evidence.top + rows, columns)
-        before += f", at {format_list(list(places))}"
+        indices = (np.argwhere(wrong) + np.array([evidence.top, 0])).tolist()
+        before += f", at {format_list([format_element(evidence.call_data, *x) for x in indices])}"
     before += ". The errors are within"
     sentences = [_describe_errors(evidence, wrong)]
     if evidence.call_data.plan.has_integer_pipeline:

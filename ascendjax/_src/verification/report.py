@@ -56,7 +56,8 @@ class Finding:
     A field that does not apply is None.
 
     Attributes:
-        kind: one of the kinds in `docs/diagnosis.md` or `docs/verifying-quantizers.md`.
+        kind: one of the kinds in `docs/diagnosis.md`, `docs/verifying-quantizers.md` or
+            `docs/vector-unit.md`.
         message: the cause and what to check, in words.
         rank: the rank at fault; None also where it is every rank.
         k_block: the block of that rank's k, counted in scale blocks or else in 128s.

@@ -342,7 +342,7 @@ class _FactorSearch:
         self, kind: FindingKind, part: ProductRange, fit: _FactorFit, apply_factor: _ApplyFactor
     ) -> Cause:
         rank, start, stop = part
-        block, indices = start // self._width, format_range("index", start, stop)
+        block, span = start // self._width, format_range("index", start, stop)
         is_block = start % self._width == 0 and stop == min(start + self._width, self._k)
         if kind == "k_element":
             description, advice = f"k index {start}", "Check the bounds of the loop over k"
@@ -353,16 +353,16 @@ class _FactorSearch:
                 if len(indices) == 1 and size > 1:
                     advice = f"That is a single value of {side}; check how it is loaded"
         elif stop == self._k and not fit.factor and not (is_block and stop - start == self._width):
-            description = f"the tail of k ({indices})"
+            description = f"the tail of k ({span})"
             advice = "Check that the number of tiles is rounded up"
             if 2 * start <= stop:
                 advice = "Check the bound of the loop over k, and that every tile is added"
         elif is_block:
-            description = f"k-block {block} ({indices})"
+            description = f"k-block {block} ({span})"
             scaled = fit.factor and self._plan.scale_block
             advice = "Check that block's scale" if scaled else "Check the loop over k-blocks"
         else:
-            description = f"a range of k ({indices})"
+            description = f"a range of k ({span})"
             advice = "Check the bounds of the tiles along k"
         if start == 0 and not fit.factor and kind != "k_element":
             advice += ", and that no later tile overwrites the accumulator"
