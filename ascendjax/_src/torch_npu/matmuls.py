@@ -90,6 +90,7 @@ def npu_weight_quant_batchmatmul(
         target,
         x1=left,
         x2=Argument("weight", weight, weight_dtype),
+        x1_scale=Argument("a scale of x", None),
         x2_scale=antiquant_argument("antiquant_scale", antiquant_scale),
         x2_offset=Argument("antiquant_offset", antiquant_offset),
         bias=Argument("bias", bias),
