@@ -17,6 +17,7 @@ from ascendjax._src.ops.call import GroupList, GroupSizeLike, Matrix
 from ascendjax._src.ops.group_list import GroupListType
 from ascendjax._src.ops.plan import plan_call
 from ascendjax._src.ops.run import run_rank
+from ascendjax._src.ops.torch_npu_names import explains_torch_npu_keywords
 from ascendjax._src.quantization.array import QuantizedArray
 
 
@@ -31,6 +32,7 @@ def layer_splits(arguments: Mapping[str, Any]) -> Splits:
     return _without_k(arguments["x"], -1) + _without_k(arguments["w"], -2)
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def quant_matmul(
     x1: Matrix,
@@ -103,6 +105,7 @@ def quant_matmul(
     return run_rank(plan, inputs)
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def matmul_reduce_scatter(
     x1: Matrix,
@@ -157,6 +160,7 @@ def matmul_reduce_scatter(
     return run_rank(plan, inputs, axis_name)
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def all_gather_matmul(
     x1: Matrix,
@@ -210,6 +214,7 @@ def all_gather_matmul(
     return run_rank(plan, inputs, axis_name)
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def matmul(
     x1: Matrix,
@@ -282,6 +287,7 @@ def matmul(
     return run_rank(plan, inputs)
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def matmul_all_reduce(
     x1: Matrix,
@@ -343,6 +349,7 @@ def matmul_all_reduce(
     return run_rank(plan, inputs, axis_name)
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def grouped_matmul(
     x1: Matrix,

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from ascendjax._src.errors import check_choice
+from ascendjax._src.errors import check_choice, one_of
+from ascendjax._src.ops.torch_npu_names import refuse_torch_npu_function
 from ascendjax._src.targets.schema import BIAS_FIRST, BIAS_LAST, Step
 
 CollectiveOperatorName = Literal["matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce"]
@@ -142,5 +143,7 @@ COLLECTIVE_OPERATORS = tuple(operator for operator in OPERATORS.values() if oper
 
 def get_operator(name: str, among: Iterable[Operator] = OPERATORS.values()) -> Operator:
     """Returns the operator whose public function has this name."""
-    check_choice("operator", name, [operator.name for operator in among])
+    names = [operator.name for operator in among]
+    refuse_torch_npu_function(name, one_of(map(repr, names)))
+    check_choice("operator", name, names)
     return OPERATORS[name]

@@ -29,6 +29,7 @@ from ascendjax._src.ops.operators import COLLECTIVE_OPERATORS, CollectiveOperato
 from ascendjax._src.ops.plan import Plan, check_sum_options, plan_call
 from ascendjax._src.ops.rank_sum import Accumulate, RankSum, RunnableOrder
 from ascendjax._src.ops.run import canonical_inputs, rank_partial, run_rank
+from ascendjax._src.ops.torch_npu_names import explains_torch_npu_keywords
 from ascendjax._src.quantization.tiling import ceil_div
 
 Driver = Literal["pmap", "shard_map", "serial"]
@@ -41,6 +42,7 @@ _COLLECTIVE_TIMEOUTS = {
 _AXIS = "rank"
 
 
+@explains_torch_npu_keywords
 @on_any_mesh(operator_splits)
 def simulate(
     x1: Matrix,
