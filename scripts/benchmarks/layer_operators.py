@@ -112,6 +112,7 @@ def _deployed_forms() -> Iterator[tuple[str, str, Any, Any, dict[str, Any], dict
 
     def quantized(preset: str) -> tuple[Any, Any]:
         recipe = aj.Recipe.preset(preset)
+        assert recipe.x and recipe.w
         each_expert = jax.vmap(functools.partial(aj.quantize, quantizer=recipe.w, axis=0))
         return aj.quantize(x, recipe.x), each_expert(w)
 

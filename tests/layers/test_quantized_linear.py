@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import ascendjax as aj
-from ascendjax._src.layers.quantized_linear import QuantizedLinear
 from tests.layers.support import assert_close, fake, normal
 
 BF16 = jnp.bfloat16

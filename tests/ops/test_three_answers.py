@@ -174,3 +174,17 @@ def test_the_published_w4a8_takes_the_bias_as_the_correction():
     correction = np.float32([8 * (-3 * 0.5 + 0.25)])
     value, gradients = jax.value_and_grad(run, (0, 1))(np.float32([2]), correction)
     assert (value, *np.ravel(gradients)) == (218.5, 109.25, 2)
+
+
+def test_words_do_not_pair_with_blocks_of_x1():
+    x1 = aj.quantize(np.ones((2, 64), np.float32), aj.Quantizer("int8", (1, 32)))
+    x2, words = np.ones((64, 8), ml_dtypes.int4), aj.aclnn.pack_scale(np.ones(8))
+    assert "per token" in message(aj.matmul, x1, x2, x2_scale=words)
+
+
+def test_only_the_listed_int4_experts_have_a_digit_kernel():
+    def has_one(rows, n):
+        tensors = f"x1=bf16:{rows}x2048 x2=int4:2x{n}x2048 x2_scale=bf16:2x{n}x64"
+        return plan(EXPERTS, "A2", tensors, transpose_x2=True, group_size=32).may_use_digit_kernel
+
+    assert [has_one(32, 7168), has_one(33, 7168), has_one(32, 4096)] == [True, False, False]

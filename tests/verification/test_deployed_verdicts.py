@@ -52,3 +52,16 @@ def test_an_int8_output_must_match_exactly():
     assert aj.verify(y[::-1], x, w, **call).verdict == "fail"
     y[4:8] = 0
     assert aj.verify(y, x, w, **call).findings[0].rows == (4, 8)
+
+
+def test_an_x1_scale_for_each_expert_is_judged_and_diagnosed():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-4, 5, s).astype(ml_dtypes.float8_e4m3fn) for s in ((16, 32), (3, 32, N)))
+    s1, s2 = np.float32(rng.uniform(1, 2, (2, 3)))
+    y = oracle.by_expert(
+        oracle.cut_scale, SIZES, {"x": x}, {"w": w, "s2": s1 * s2}, dtype=np.float32
+    )
+    call = {"operator": "grouped_matmul", "group_list": SIZES, "group_list_type": "sizes"}
+    call |= {"x1_scale": s1, "x2_scale": s2, "output_dtype": "float32", "target": "950"}
+    assert verdicts(y, x, w, **call) == ["pass", "fail"]
+    assert aj.verify(2 * y, x, w, **call).findings[0].factor == 2

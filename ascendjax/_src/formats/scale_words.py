@@ -17,8 +17,8 @@ from ascendjax._src.meshes import on_any_mesh
 
 WORD_TYPES = ("int64", "uint64", "int32", "uint32")
 _TOP_19_BITS = np.int32(-(2**13))
-_OFFSET_SHIFT = 37
-_SIGNED_OUTPUT_FLAG = 1 << 46
+OFFSET_SHIFT = 37
+SIGNED_OUTPUT_FLAG = 1 << 46
 
 
 def pack_scale(
@@ -34,7 +34,7 @@ def pack_scale(
 
     Args:
         scale: finite values.
-        offset: rounded and clamped to [-256, 255]; it has no effect on this operator's output.
+        offset: rounded and clamped to [-256, 255]; only an int8 output uses it.
         round_mode: 0 truncates. 1 rounds to nearest even and flushes subnormals.
 
     Returns:
@@ -59,7 +59,7 @@ def pack_scale(
         nearest = bits + 0xFFF + ((bits >> 13) & 1)
         bits = np.where(bits & exact.INFINITY, nearest, bits & 2**31)
     nine_bits = np.clip(np.rint(offsets), -256, 255).astype(np.int64) & 0x1FF
-    return np.asarray((bits & _TOP_19_BITS) | nine_bits << _OFFSET_SHIFT | _SIGNED_OUTPUT_FLAG)
+    return np.asarray((bits & _TOP_19_BITS) | nine_bits << OFFSET_SHIFT | SIGNED_OUTPUT_FLAG)
 
 
 @on_any_mesh()

@@ -8,7 +8,6 @@ The integer sum of each group along k is scaled, and the groups are added in asc
 """
 
 from collections.abc import Callable
-from typing import cast
 
 import numpy as np
 
@@ -63,4 +62,4 @@ def product(
 def _floor_to_bfloat16(x: AnyArray) -> AnyArray:
     """Rounds float32 toward -Inf, to the precision of bfloat16."""
     bits = x.view(np.int32)
-    return cast(AnyArray, ((bits + (bits >> 31 & 0xFFFF)) & -0x10000).view(np.float32))
+    return ((bits + (bits >> 31 & 0xFFFF)) & -0x10000).view(np.float32)

@@ -107,7 +107,7 @@ def _check_extra_inputs(operator: Operator, keywords: Keywords) -> None:
 def _check_no_tensor_lists(arguments: Mapping[str, object]) -> None:
     """Explains an error that comes from torch_npu's way to pass each tensor, as `[w]`."""
     for name, x in arguments.items():
-        if isinstance(x, list | tuple) and len(x) == 1 and getattr(x[0], "shape", ()):
+        if isinstance(x, list | tuple) and len(x) == 1 and getattr(x[0], "ndim", 0) > 0:
             raise AscendError(
                 f"{name} is a list of one array, as torch_npu takes it. Pass the array itself, "
                 f"{name}[0].",
@@ -242,10 +242,11 @@ def _has_x1_scale_per_expert(
     is_byte_float = any(x1.element_type in group for group in BYTE_FLOATS)
     if x1.scale is None or x1.quantizer_tiling is not None or not is_byte_float:
         return False
-    rows, has_blocks = x1.codes.shape[:1], x2.scale is not None and x2.scale.ndim > 2
-    if rows != (experts,):
+    if x2.scale is not None and x2.scale.ndim > 2:  # Then (E, 1) may be a grid of blocks.
+        return False
+    if x1.codes.shape[:1] != (experts,):
         return x1.scale.shape in ((experts,), (experts, 1))
-    if x1.scale.shape == (experts, 1) and experts > 1 and target == "950" and not has_blocks:
+    if x1.scale.shape == (experts, 1) and experts > 1 and target == "950":
         warn(
             f"There are {experts} rows and {experts} experts, and the 950 reads an x1_scale of "
             f"{x1.scale.shape} as one for each expert. For one for each row, pass ({experts},)."

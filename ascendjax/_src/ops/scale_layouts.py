@@ -99,6 +99,8 @@ def infer_tilings(call: Call, group_size: GroupSize | None) -> Inputs[Spec]:
         return call.arguments.with_tilings(None, _weight_tiling(x2, group_size))
     if call.has_int4_words:
         x1_tiling = _matrix_tiling("x1", x1, (1, max(x1.k, 1)), stated=False, may_be_grid=False)
+        if x1_tiling and x1_tiling.varies_along_k:
+            _refuse("With an int64 x2_scale, x1's scales cannot be in blocks; quantize per token.")
         return call.arguments.with_tilings(x1_tiling, _weight_tiling(x2, group_size))
     stated = group_size is not None and any(group_size)
     default = (1, 1, MX_BLOCK) if is_mx else (_FLOAT_BLOCK,) * 3

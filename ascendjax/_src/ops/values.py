@@ -13,14 +13,12 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.arguments import is_known
 from ascendjax._src.errors import AscendError, NotModelledError, warn
-from ascendjax._src.formats.scale_words import unpack_scale
+from ascendjax._src.formats.scale_words import OFFSET_SHIFT, SIGNED_OUTPUT_FLAG, unpack_scale
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.quantization.operand import JaxOperand
 from ascendjax._src.quantization.tiling import PER_LINE
 from ascendjax._src.targets.schema import CommMode
-
-_OFFSET_SHIFT, _SIGNED_OUTPUT_SHIFT = 37, 46
 
 
 def check(
@@ -52,16 +50,16 @@ def with_offsets_of_words(x2: JaxOperand) -> JaxOperand:
     """Takes the offsets of an int8 output from the upper half of the words, as a zero point."""
     if not is_known(x2.scale) or x2.scale.dtype.itemsize < 8:
         raise AscendError(
-            "An int8 output needs all 64 bits of the words in x2_scale, and JAX keeps only 32. "
+            "An int8 output needs all 64 bits of the words in x2_scale, known while tracing. "
             "Pass them as a NumPy int64 array; under jit or vmap, close over it."
         )
     words = np.asarray(x2.scale).astype(np.int64)
-    if not (words >> _SIGNED_OUTPUT_SHIFT & 1).all():
+    if not (words & SIGNED_OUTPUT_FLAG).all():
         raise NotModelledError(
             "A word in x2_scale has bit 46 clear, so the chip writes unsigned bytes, which "
             "ascendjax does not model. For an int8 output, make the words with aclnn.pack_scale."
         )
-    offsets = (((words >> _OFFSET_SHIFT & 0x1FF) ^ 0x100) - 0x100).astype(np.float32)
+    offsets = (((words >> OFFSET_SHIFT & 0x1FF) ^ 0x100) - 0x100).astype(np.float32)
     if is_known(x2.zero_point):
         given = np.clip(np.rint(-np.asarray(x2.zero_point)), -256, 255)
         if ((given != 0) & (given != offsets)).any():
@@ -100,9 +98,10 @@ def _check_words(words: jax.Array) -> jax.Array:
     if not (is_known(words) or isinstance(words, jax.core.Tracer)):
         return words
     values = np.asarray(words) if is_known(words) else words
-    is_plain = (values != 0) & (values < exact.IMPLICIT_ONE.astype(values.dtype))
+    smallest_normal = exact.IMPLICIT_ONE.astype(values.dtype)
+    is_plain = (values != 0) & (values < smallest_normal)
     if values.dtype.kind == "i":
-        is_plain &= values > -exact.IMPLICIT_ONE
+        is_plain &= values > -smallest_normal
     if not is_known(words):
         return jnp.where(is_plain, exact.NAN.view(np.int32).astype(words.dtype), words)
     if is_plain.any():

@@ -328,7 +328,7 @@ UNROUNDED_BUT_TRUNCATING = UNROUNDED._replace(truncate=_truncate)
 def precision(dtype: DTypeLike) -> int:
     """Returns the number of significant bits of an output dtype."""
     if np.dtype(dtype).kind == "i":
-        return np.iinfo(np.dtype(dtype)).bits - 1
+        return 8 * np.dtype(dtype).itemsize - 1
     return int(ml_dtypes.finfo(dtype).nmant) + 1
 
 
