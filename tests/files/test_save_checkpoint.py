@@ -84,10 +84,10 @@ def test_a_bias_is_fused_by_its_name(tmp_path, loaded):
         params = loaded(kind) | {"p.bias": np.arange(N).astype(BF16)}
         save_checkpoint(tmp_path / "out", params, format=MS, force=True)
         layer = load_checkpoint(tmp_path / "out")["p.weight"]
-        exact = np.arange(N) / np.asarray(layer.deq_scale) + 3 * np.sum(
-            layer.weight.codes, 1
-        ).astype("f4")
-        assert np.abs(np.asarray(layer.quant_bias) - np.asarray(exact)).max() <= 1
+        codes, scale, bias = map(
+            np.asarray, (layer.weight.codes, layer.deq_scale, layer.quant_bias)
+        )
+        assert np.abs(bias - (np.arange(N) / scale + 3 * codes.sum(1))).max() <= 1
         assert layer.bias.tolist() == list(range(N))
 
 
