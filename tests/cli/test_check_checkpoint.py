@@ -65,3 +65,4 @@ def test_bad_input_is_not_a_refusal(cli, tmp_path, rng):
     assert "no such folder" in cli("check absent --target A2", 2)
     assert "takes only" in cli("check . --target A2 --x1 int8:4x4", 2)
     assert "--x1 and --x2" in cli("check --target A2", 2)
+    assert "A9" in cli("check . --target A9 --output-dtype half", 2)

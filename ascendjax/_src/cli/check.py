@@ -71,17 +71,6 @@ def check(
     Exit codes: 0 accepted, 1 refused, 2 bad input, 3 not modelled.
     """
     prepare_address_space(JAX_BYTES)
-    given = {"x1": x1, "x2": x2, "bias": bias, "x1_scale": x1_scale, "x2_scale": x2_scale}
-    given |= {"x2_offset": x2_offset, "residual": residual, "group_list": group_list}
-    if folder is not None:
-        of_one_call = (*given.values(), group_list_type, group_size, comm_mode, transpose_x2)
-        if any(of_one_call) or operator != "matmul_reduce_scatter":
-            raise AscendError("A folder takes only --target, --ranks, --output-dtype and --json.")
-        from ascendjax._src.cli.check_checkpoint import check_checkpoint
-
-        return check_checkpoint(folder, target, ranks or 1, output_dtype, as_json)
-    if x1 is None or x2 is None:
-        raise AscendError("Give --x1 and --x2, or a checkpoint's folder.")
     import warnings
 
     from ascendjax._src.cases.case import check_comm_mode_name
