@@ -159,3 +159,13 @@ def test_all_reduce_on_a_chip_is_the_operator(rng):
         return layer, aj.matmul_all_reduce(qx, qw.codes, x2_scale=scale, **options)
 
     assert_same(*jax.jit(jax.vmap(both, axis_name="r"))(x, w))
+
+
+@pytest.mark.parametrize(("target", "code"), [("A2", 63), ("950", 64)])
+def test_x_is_quantized_as_the_chip_does_it(target, code):
+    amax = np.float32(15)
+    by_chip = {"A2": amax / 2 * (127 / amax), "950": amax / 2 / (amax * np.float32(1 / 127))}
+    assert np.rint(by_chip[target]) == code
+    x, w = np.float16([[amax, amax / 2]]), np.float16([[0], [127]])
+    y = aj.linear(x, w, recipe="int8", target=target)
+    np.testing.assert_allclose(np.float32(y), [[code * amax]], rtol=1e-3)

@@ -238,9 +238,11 @@ def with_layout(layer: QuantizedLinear, layout: Layout) -> QuantizedLinear:
 
 def without_bias(layer: QuantizedLinear) -> QuantizedLinear:
     """Returns the layer that computes the product alone."""
-    if layer.bias is None or layer.quant_bias is None:
+    if layer.quant_bias is None:
         return _with(layer, bias=None)
     _check_not_cut_along_k(layer)
+    if layer.bias is None:
+        return layer
     return _with(layer, bias=None, quant_bias=folded_terms(layer).quant_bias)
 
 

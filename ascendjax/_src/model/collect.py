@@ -124,8 +124,10 @@ def measure(
             f"row_mask is a {type(row_mask).__name__}; pass a function of a batch's arguments, "
             "such as lambda tokens: tokens != pad_id."
         )
+    shared, shared_template = split_arrays(kwargs)
     run = jax.jit(
-        functools.partial(_run_batch, fn, read_rules(rules), measurement), static_argnums=(0, 1)
+        functools.partial(_run_batch, fn, read_rules(rules), measurement, shared_template),
+        static_argnums=(0, 1),
     )
     totals: dict[str, Recorded] = {}
     for batch in batches:
@@ -134,8 +136,10 @@ def measure(
         if mask is not None and not mask.any():
             continue
         kept = None if mask is None or measurement.is_range else int(mask.sum())
-        arrays, template = split_arrays((params, args, {**kwargs, **keywords}))
-        for (_, path), (value, has_run) in sorted(run(template, kept, arrays, mask).items()):
+        arrays, template = split_arrays((params, args, keywords))
+        for (_, path), (value, has_run) in sorted(
+            run(template, kept, shared, arrays, mask).items()
+        ):
             new = Recorded(value, np.asarray(has_run))
             totals[path] = _merge(totals[path], new, measurement) if path in totals else new
     if not totals:
@@ -162,7 +166,7 @@ def _read_batch(batch: object) -> tuple[tuple[object, ...], Mapping[str, object]
     if isinstance(batch, tuple):
         return batch, {}
     if isinstance(batch, Mapping):
-        return (), batch
+        return (), dict(batch)
     raise AscendError(
         f"A batch is a {type(batch).__name__}; each is a tuple of fn's other arguments, as in "
         "batches=[(x1,), (x2,)], or a dict of its keywords."
@@ -183,13 +187,19 @@ def _run_batch(
     fn: Model,
     rules: RuleTable,
     measurement: Measurement,
+    shared_template: TreeTemplate,
     template: TreeTemplate,
     kept: int | None,
+    shared: Values,
     arrays: Values,
     mask: jax.Array | None,
 ) -> dict[tuple[int, str], Recorded]:
-    """Runs one batch. Returns each product's record, by the product's number and its path."""
-    traced = trace(fn, *template.with_arrays(arrays))
+    """Runs one batch. Returns each product's record, by the product's number and its path.
+
+    `shared` holds the arrays of the keywords that all batches get.
+    """
+    params, args, keywords = template.with_arrays(arrays)
+    traced = trace(fn, params, args, shared_template.with_arrays(shared) | keywords)
     chosen, overrides = choose_products(traced, rules)
     recorded = measurement.select({at: choice for at, choice in chosen.items() if choice.rule})
     shapes: dict[str, Axes] = {}
