@@ -150,7 +150,8 @@ def test_the_forward_product_is_the_operators(rng, kind, name, target, comm_mode
     operator = aj.matmul_reduce_scatter if kind == "row" else aj.all_gather_matmul
 
     def both(x, w):
-        operands = aj.quantize(x, recipe.x), aj.quantize(w, recipe.w, axis=0)
+        chip = target if name == "int8" else None  # A2 and A3 have an int8 quantizer of their own.
+        operands = aj.quantize(x, recipe.x, target=chip), aj.quantize(w, recipe.w, axis=0)
         expected = operator(*operands, axis_name="r", output_dtype=x.dtype, **options)
         return LAYERS[kind](x, w, axis_name="r", recipe=name, **options), expected
 

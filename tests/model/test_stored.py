@@ -332,3 +332,23 @@ def test_rules_and_scales_cannot_change_a_stored_layer():
 def test_quantize_params_refuses_what_could_not_run(fn, recipe, message):
     with pytest.raises(aj.AscendError, match=message):
         aj.quantize_params(fn, recipe, normal(8, 8), X)
+
+
+def test_each_layer_of_a_scan_fuses_its_own_bias():
+    def fn(p, x):
+        return lax.scan(lambda x, own: (biased(own, x), None), x, p)[0]
+
+    first, second, x = static_layer(0, n=8), static_layer(1, n=8), X.astype(BF16)
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second)
+    y = jax.jit(aj.quantize_model(fn))({"w": stack, "b": stack.bias.astype(BF16)}, x)
+    assert_same(y, second(first(x)))
+
+
+def test_a_part_of_a_fused_layer_has_its_part_of_the_bias():
+    def fn(p, x):
+        return biased({"w": p["w"][2:5], "b": p["b"][2:5]}, x)
+
+    layer, x = static_layer(0), X.astype(BF16)
+    assert_same(
+        aj.quantize_model(fn)({"w": layer, "b": layer.bias.astype(BF16)}, x), layer(x)[:, 2:5]
+    )

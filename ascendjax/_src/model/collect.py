@@ -149,7 +149,7 @@ def measure(
     return totals
 
 
-def first_missing_layer(is_present: np.ndarray) -> str:
+def first_missing_layer(is_present: np.ndarray | np.bool_) -> str:
     """Names, for a message, the first layer of a scan that has no value, if others have one."""
     if not is_present.any():
         return ""

@@ -6,7 +6,7 @@ It follows each chosen weight to its products, which show the axes that form k, 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ def _with_layers(params: Params, layers: dict[int, QuantizedLinear]) -> Params:
     places = [place for place, leaf in enumerate(leaves) if is_array(leaf) or is_stored(leaf)]
     for leaf, layer in layers.items():
         leaves[places[leaf]] = layer
-    return structure.unflatten(leaves)
+    return cast(Params, jax.tree.unflatten(structure, leaves))
 
 
 def _layer(
@@ -106,8 +106,8 @@ def _layer(
     dtype, shape, casts = w.dtype, w.shape, {use.view.casts for use in uses}
     if len(casts) > 1:
         raise AscendError("Its products cast it to different dtypes. Cast it once, outside fn.")
-    for cast in casts.pop():
-        w = w.astype(cast)
+    for cast_dtype in casts.pop():
+        w = w.astype(cast_dtype)
     stack, k, n = _axes_of(shape, uses)
     is_plain = stack == tuple(range(len(shape) - 2)) and len(k) == len(n) == 1
     if not is_plain:
@@ -160,7 +160,7 @@ def _for_each_matrix(
     for product, _, view in uses:
         axes = [dict(view.scanned).get(scan) for scan, _ in product.layers]
         in_stack = all(x and x.stride and set(x.sources) <= set(stack) for x in axes)
-        found.add(tuple(x.stride for x in axes if x) if in_stack else None)
+        found.add(tuple(x.stride for x in axes if x and x.stride) if in_stack else None)
     strides = found.pop()
     if strides is None or found:
         raise AscendError(

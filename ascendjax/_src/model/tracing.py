@@ -144,7 +144,8 @@ def _without_stored_layers(params: object) -> tuple[object, dict[int, QuantizedL
             layer.shape, dtype, sharding=on_mesh, manual_axis_type=codes.mat
         )
 
-    return structure.unflatten(weight_type(x) if is_stored(x) else x for x in leaves), layers
+    types = [weight_type(x) if is_stored(x) else x for x in leaves]
+    return jax.tree.unflatten(structure, types), layers
 
 
 def trace_with_key(
