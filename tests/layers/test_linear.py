@@ -273,7 +273,7 @@ def codes(shape, recipe, axis):
         (lambda: {"w": codes((256, 4), INT8, 1)}, "k differs.*axis=0"),
         (lambda: {"w": codes((256, 4), FP8, 0)}, "but recipe.w is"),
         (lambda: {"w": aj.quantize(ones(256, 256), FP8.w), "recipe": "fp8"}, "k is unclear"),
-        (lambda: {"target": "A2"}, "On A2, output_dtype is float32.*output_dtype is x's"),
+        (lambda: {"target": "A2"}, "On A2, .* cannot give float32.*output_dtype is x's"),
         (lambda: {"target": "950", "recipe": "int8"}, "cannot give float32;.* cast x"),
         (lambda: {"target": "950", "comm_mode": "aiv"}, "comm_mode cannot be 'aiv'"),
         (lambda: {"comm_mode": "aiv"}, "needs a chip"),
