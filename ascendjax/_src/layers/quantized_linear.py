@@ -6,7 +6,6 @@ form of its static fields, for saved files and `jax.export`.
 
 import dataclasses
 import functools
-import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -34,14 +33,19 @@ from ascendjax._src.layers.product import (
 from ascendjax._src.layers.recipe import Recipe, as_recipe, check_fits_recipe
 from ascendjax._src.layers.storage import folded_zero_point
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
-from ascendjax._src.quantization.array import QuantizedArray, StaticScale, read_zero_point, split_k
+from ascendjax._src.quantization.array import (
+    QuantizedArray,
+    StaticScale,
+    read_zero_point,
+    register_for_export,
+    split_k,
+)
 from ascendjax._src.quantization.operand import weight_axis
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import Shape, other_axis, tiling_of
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 ARRAY_FIELDS = ("weight", "bias", "x_scale", "x_zero_point", "deq_scale", "quant_bias")
-_EXPORT_VERSION = 1
 
 
 class Layout(NamedTuple):
@@ -467,23 +471,4 @@ def static_from_json(fields: Mapping[str, Any]) -> StaticFields:
     )
 
 
-def _serialize(static: StaticFields) -> bytes:
-    return json.dumps({"version": _EXPORT_VERSION} | static_to_json(static)).encode()
-
-
-def _deserialize(data: bytes) -> StaticFields:
-    fields = json.loads(data)
-    if fields["version"] != _EXPORT_VERSION:
-        raise AscendError(
-            f"The exported function has a QuantizedLinear of version {fields['version']}, and this "
-            f"release reads version {_EXPORT_VERSION}. Upgrade ascendjax."
-        )
-    return static_from_json(fields)
-
-
-jax.export.register_pytree_node_serialization(
-    QuantizedLinear,
-    serialized_name="ascendjax.QuantizedLinear",
-    serialize_auxdata=_serialize,
-    deserialize_auxdata=_deserialize,
-)
+register_for_export(QuantizedLinear, static_to_json, static_from_json)

@@ -7,7 +7,7 @@ that users give, and the JSON form of the static fields, for saved files and `ja
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args, overload
 
 import jax
@@ -376,20 +376,31 @@ def from_json(fields: Mapping[str, Any]) -> StaticFields:
     return Quantizer(**fields["quantizer"]), axis, static_int("k", fields["k"], 0), kept, source
 
 
-def serialize(static_fields: StaticFields) -> bytes:
-    """Returns the static fields as the bytes that `jax.export` stores."""
-    return json.dumps({"version": _EXPORT_VERSION} | to_json(static_fields)).encode()
+def register_for_export(
+    node: type,
+    write: Callable[[Any], dict[str, object]],
+    read: Callable[[Mapping[str, Any]], object],
+) -> None:
+    """Lets `jax.export` store a pytree class, whose static fields these functions convert."""
 
+    def serialize(static_fields: object) -> bytes:
+        return json.dumps({"version": _EXPORT_VERSION} | write(static_fields)).encode()
 
-def deserialize(data: bytes) -> StaticFields:
-    """The inverse of `serialize`."""
-    fields = json.loads(data)
-    if fields["version"] != _EXPORT_VERSION:
-        raise AscendError(
-            f"The exported function has a QuantizedArray of version {fields['version']}, and this "
-            f"release reads version {_EXPORT_VERSION}. Upgrade ascendjax."
-        )
-    return from_json(fields)
+    def deserialize(data: bytes) -> object:
+        fields = json.loads(data)
+        if fields["version"] != _EXPORT_VERSION:
+            raise AscendError(
+                f"The exported function has a {node.__name__} of version {fields['version']}, and "
+                f"this release reads version {_EXPORT_VERSION}. Upgrade ascendjax."
+            )
+        return read(fields)
+
+    jax.export.register_pytree_node_serialization(
+        node,
+        serialized_name=f"ascendjax.{node.__name__}",
+        serialize_auxdata=serialize,
+        deserialize_auxdata=deserialize,
+    )
 
 
 def _with_zero_point(q: QuantizedArray, zero_point: Array) -> QuantizedArray:
@@ -571,9 +582,4 @@ def _split_scale(q: QuantizedArray, scale: jax.Array, ranks: int) -> jax.Array:
     return tiling.from_grid(grids, q.axis)
 
 
-jax.export.register_pytree_node_serialization(
-    QuantizedArray,
-    serialized_name="ascendjax.QuantizedArray",
-    serialize_auxdata=serialize,
-    deserialize_auxdata=deserialize,
-)
+register_for_export(QuantizedArray, to_json, from_json)
