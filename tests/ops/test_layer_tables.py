@@ -47,11 +47,13 @@ def one_of_each(key):
     choose, kinds = random.Random(0), {}
     for operator in OPERATORS:
         for call in (c for chip in CHIPS for c in oracle.neighbourhood(operator, chip)):
-            if oracle.takes(call):
-                no_offset = (operator, call.target, call.s2) == (GROUPED, "A2", "group")
+            has_offset = call.family == "weight_only"
+            if oracle.takes(
+                dataclasses.replace(call, offset=has_offset)
+            ) and not oracle.is_deployed_form(call):
                 call = dataclasses.replace(
                     call,
-                    offset=call.family == "weight_only" and not no_offset and choose.random() < 0.8,
+                    offset=has_offset and (choose.random() < 0.8 or not oracle.takes(call)),
                     transpose=call.transpose if call.s2 == "mx" else choose.random() < 0.5,
                     residual=operator == ALL_REDUCE and choose.random() < 0.5,
                 )

@@ -255,6 +255,15 @@ def takes(c):
     return rules.get(c.family, _weight_only)(c)
 
 
+def is_deployed_form(c):
+    """Whether a grouped call has one of the forms whose arithmetic is in `oracles.deployed`."""
+    if c.operator != GROUPED or c.family in ("plain", "weight_only"):
+        return False
+    if c.family == "blocks":
+        return c.s2 == "block" or (c.x1, c.x2) == (E4M3, E2M1)
+    return c.s2 == "tensor" or c.s2_dtype == WORD or (c.family == "fp8" and c.s1 != "channel")
+
+
 def _wide_biases(c):
     return (None, c.out, F32) if c.target == "950" else (None, F16 if c.out == F16 else F32)
 
@@ -274,6 +283,8 @@ def _weight_only(c):
         return c.bias in (None, c.out)
     if c.operator == GROUPED and (c.s2 == "tensor" or (c.s2, c.x2) == ("group", "int8")):
         return False
+    if (c.operator, c.target, c.x2) == (GROUPED, "A2", "int8") and not c.offset:
+        return False
     return c.bias in ((None, F16) if c.out == F16 else _wide_biases(c))
 
 
@@ -285,11 +296,17 @@ def _int8(c):
         pairs = [(BF16, BF16), (F32, F16) if c.s1 else (WORD, F16)]
         return integer_bias and pair in pairs
     if c.operator == GROUPED:
+        if c.s2_dtype == WORD:
+            on_a2 = c.out == I32 and c.s2 == "channel"
+            return (
+                integer_bias and not c.s1 and (c.out in (F16, BF16) if c.target == "950" else on_a2)
+            )
         if c.out == I32 or c.s2 is None:
             return integer_bias and pair == (None, I32)
         pairs = [(BF16, BF16), (F32, F16)] + [(F32, BF16)] * (c.target == "950")
         float_bias = c.target == "950" and c.bias in (F32, c.out)
-        return c.s2 == "channel" and pair in pairs and (integer_bias or float_bias)
+        has_layout = c.s2 == "channel" or c.target == "950"
+        return has_layout and pair in pairs and (integer_bias or float_bias)
     if c.s1:
         pairs = [(F32, F16), (F32, BF16), (BF16, BF16)]
         return pair in pairs and c.bias in (None, I32, F32, c.out)
@@ -301,7 +318,8 @@ def _int8(c):
 
 def _fp8(c):
     if c.operator == GROUPED:
-        return (c.s1, c.s2, c.s2_dtype, c.bias) == ("channel", "channel", F32, None)
+        scales = (None, F32), ("channel", F32), (None, WORD)
+        return (c.s1, c.s2_dtype) in scales and c.bias is None
     if c.bias not in (None, F32):
         return False
     if c.s2_dtype == WORD:
@@ -311,12 +329,12 @@ def _fp8(c):
 
 def _blocks(c):
     if c.s2 == "block":
-        layouts = {MATMUL: ("block", "row_block"), ALL_REDUCE: ("block",), GROUPED: ()}
+        layouts = {MATMUL: ("block", "row_block"), ALL_REDUCE: ("block",), GROUPED: ("row_block",)}
         return E2M1 not in (c.x1, c.x2) and c.bias is None and c.s1 in layouts[c.operator]
     if c.x1 == HIF8:
         return False
     if (c.x1, c.x2) == (E4M3, E2M1):
-        return c.operator == MATMUL and c.transpose and c.out != F32 and c.bias in (None, c.out)
+        return c.operator != ALL_REDUCE and c.transpose and c.out != F32 and c.bias in (None, c.out)
     if c.operator == ALL_REDUCE and not c.transpose:
         return False
     return c.bias in ((None,) if c.operator == GROUPED and c.x1 != E2M1 else (None, F32))
