@@ -134,7 +134,7 @@ def layer_operators(aj):
     for operator in oracle.OPERATORS:
         for chip in ("A2", "950"):
             calls = list(oracle.neighbourhood(operator, chip))
-            taken = choose.sample([call for call in calls if oracle.takes(call)], 10)
+            taken = choose.sample(list(filter(oracle.is_computed_here, calls)), 10)
             published = [dataclasses.replace(call, target=None) for call in taken[:3]]
             for call in taken + published + choose.sample(calls, 20):
                 yield str(call), functools.partial(run, call)

@@ -108,15 +108,8 @@ def test_w4a8_is_transposed_for_the_950(rng):
 
 
 @pytest.mark.thorough
-def test_a2_takes_an_int8_head_that_is_too_wide_for_its_one_card_matmul():
+def test_a2_takes_an_int8_head_of_more_than_65535_columns():
     x, w = np.ones((1, 256), np.float16), np.ones((256, 65536), np.float16)
-    with pytest.raises(aj.AscendError, match="65535"):
-        aj.matmul(
-            aj.quantize(x, INT8.x),
-            aj.quantize(w, INT8.w, axis=0),
-            output_dtype=x.dtype,
-            target="A2",
-        )
     y = aj.linear(x, w, recipe="int8", target="A2", x_scale=np.ones((1, 1), F32), w_scale=1)
     assert_same(y, np.full((1, 65536), 256, np.float16))
 

@@ -47,10 +47,8 @@ def one_of_each(key):
     choose, kinds = random.Random(0), {}
     for operator in OPERATORS:
         for call in (c for chip in CHIPS for c in oracle.neighbourhood(operator, chip)):
-            has_offset = call.family == "weight_only"
-            if oracle.takes(
-                dataclasses.replace(call, offset=has_offset)
-            ) and not oracle.is_deployed_form(call):
+            if oracle.is_computed_here(call):
+                has_offset = call.family == "weight_only"
                 call = dataclasses.replace(
                     call,
                     offset=has_offset and (choose.random() < 0.8 or not oracle.takes(call)),

@@ -255,7 +255,13 @@ def takes(c):
     return rules.get(c.family, _weight_only)(c)
 
 
-def is_deployed_form(c):
+def is_computed_here(c):
+    """Whether the chip takes the call, with an offset if it needs one, and `Call` computes it."""
+    with_offset = dataclasses.replace(c, offset=c.family == "weight_only")
+    return takes(with_offset) and not _is_deployed_form(c)
+
+
+def _is_deployed_form(c):
     """Whether a grouped call has one of the forms whose arithmetic is in `oracles.deployed`."""
     if c.operator != GROUPED or c.family in ("plain", "weight_only"):
         return False
