@@ -1,7 +1,7 @@
 """Measures what `TorchNpu` adds to the time of an operator, and its memory over many shapes."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,13 +40,13 @@ def sweep(row_counts: int) -> None:
         torch_npu.npu_quant_matmul(x, w.t(), scale, pertoken_scale=x_scale, output_dtype=torch.half)
 
 
-def _npu_call(*arrays: np.ndarray) -> functools.partial[object]:
+def _npu_call(*arrays: np.ndarray) -> Callable[[], object]:
     x, w, x_scale, scale = map(aj.to_torch, arrays)
     call = {"pertoken_scale": x_scale, "output_dtype": optional("torch").bfloat16}
     return functools.partial(aj.TorchNpu("A2").npu_quant_matmul, x, w.t(), scale, **call)
 
 
-def _own_call(*arrays: np.ndarray) -> functools.partial[object]:
+def _own_call(*arrays: np.ndarray) -> Callable[[], object]:
     x, w, x_scale, scale = map(jnp.asarray, arrays)
     return functools.partial(
         aj.matmul, x, w, x1_scale=x_scale, x2_scale=scale, transpose_x2=True, target="A2"

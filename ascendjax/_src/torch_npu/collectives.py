@@ -205,6 +205,8 @@ def npu_mm_all_reduce_base(
     )
     left = Argument("x1", x1, x1_dtype)
     x1_type = left.element_type
+    group_size: int | list[int] | None
+    unused: dict[str, object]
     if x1_type in WIDE_FLOATS:
         scale = antiquant_argument("antiquant_scale", antiquant_scale)
         group_name, group_size = "antiquant_group_size", antiquant_group_size or None
@@ -442,9 +444,10 @@ def _rows_to_gather(input: Tensor, gather_output: bool) -> dict[str, Any]:
 
 
 def _gathered_rows(calls: Sequence[CollectiveCall]) -> np.ndarray:
-    if len({np.shape(call.rows) for call in calls}) > 1:
+    rows = [np.asarray(call.rows) for call in calls]
+    if len({x.shape for x in rows}) > 1:
         raise refusal("gather_output", "must be the same for every rank.")
-    return np.concatenate([call.rows for call in calls])
+    return np.concatenate(rows)
 
 
 def _on_cpu(result: Any) -> Any:

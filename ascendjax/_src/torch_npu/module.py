@@ -33,7 +33,7 @@ _EXACT_FUNCTIONS = ("npu_trans_quant_param", "npu_convert_weight_to_int4pack", "
 
 
 def _method(
-    translate: Callable[Concatenate[str, _Arguments], Any],
+    translate: Callable[Concatenate[TargetName, _Arguments], Any],
 ) -> Callable[Concatenate["TorchNpu", _Arguments], Any]:
     """Turns a translation, whose first parameter is the target, into a method that runs it."""
 

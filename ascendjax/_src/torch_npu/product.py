@@ -5,6 +5,7 @@ device's result, or saves itself as a case folder.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -195,9 +196,10 @@ def fixed_output_type(fixed: str, stated: DType, argument: str) -> str:
 
 @lru_jit
 def _run(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
+    run = inspect.unwrap(run_rank)  # Its own `jit` would keep a trace for each shape.
     if not plan.operator.has_ranks:
-        return run_rank(plan, inputs)
-    return jax.vmap(lambda own: run_rank(plan, own, "rank"), axis_name="rank")(inputs)
+        return run(plan, inputs)
+    return jax.vmap(lambda own: run(plan, own, "rank"), axis_name="rank")(inputs)
 
 
 def _grid_axes(ndim: int, type: str, has_expert_axis: bool) -> tuple[int, int] | None:

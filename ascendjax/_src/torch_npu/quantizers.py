@@ -1,20 +1,22 @@
 """torch_npu's quantizers, and the functions that only pack or move bits."""
 
 import dataclasses
+import inspect
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from ascendjax._src.arguments import flag
+from ascendjax._src.arguments import TargetName, flag
 from ascendjax._src.errors import check_choice, static_int
 from ascendjax._src.formats.scale_words import pack_scale
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
 from ascendjax._src.host_arrays import to_torch
 from ascendjax._src.quantization.array import QuantizedArray, unsharded_array
 from ascendjax._src.quantization.ascend_quant import ascend_quant
-from ascendjax._src.quantization.quantize import quantize
+from ascendjax._src.quantization.chip_support import check_chip_supports
+from ascendjax._src.quantization.quantize import quantize_checked
 from ascendjax._src.quantization.quantizer import Quantizer
 from ascendjax._src.quantization.tiling import MX_BLOCK, Shape, axis_from_end, tiling_of
 from ascendjax._src.targets.schema import E2M1, FP8, HALF_FLOATS
@@ -52,7 +54,7 @@ _ND, _FRACTAL_NZ = 2, 29
 
 
 def npu_dynamic_quant(
-    target: str,
+    target: TargetName,
     input: Tensor,
     *,
     smooth_scales: Tensor | None = None,
@@ -81,7 +83,7 @@ def npu_dynamic_quant(
 
 
 def npu_dynamic_mx_quant(
-    target: str,
+    target: TargetName,
     input: Tensor,
     *,
     axis: int = -1,
@@ -116,7 +118,7 @@ def npu_dynamic_mx_quant(
 
 
 def npu_quantize(
-    target: str,
+    target: TargetName,
     input: Tensor,
     scales: Tensor,
     zero_points: Tensor | None,
@@ -142,7 +144,7 @@ def npu_quantize(
 
 
 def npu_trans_quant_param(
-    target: str, scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0
+    target: TargetName, scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0
 ) -> Tensor:
     """Packs float32 scales, `(n,)` or `(1, n)`, and their offsets into int64 words."""
     scales = read_tensor(scale, "scale", ("float32",))
@@ -151,7 +153,9 @@ def npu_trans_quant_param(
     return to_torch(pack_scale(scales, offsets, round_mode=mode))
 
 
-def npu_convert_weight_to_int4pack(target: str, weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
+def npu_convert_weight_to_int4pack(
+    target: TargetName, weight: Tensor, inner_k_tiles: int = 0
+) -> Tensor:
     """Packs eight values to an element: int32 as int4 codes, and float32 as FP4 codes."""
     check_unused(inner_k_tiles=inner_k_tiles)
     values = read_tensor(weight, "weight", ("int32", "float32"))
@@ -167,7 +171,7 @@ def npu_convert_weight_to_int4pack(target: str, weight: Tensor, inner_k_tiles: i
 
 
 def npu_format_cast(
-    target: str,
+    target: TargetName,
     input: Tensor,
     acl_format: int,
     *,
@@ -195,7 +199,7 @@ class _DynamicCall(NpuCall):
     x: np.ndarray
     quantizer: Quantizer
     axis: int
-    target: str
+    target: TargetName
 
     def run(self) -> tuple[Tensor, Tensor]:
         packed_shape(self.x.shape, self.quantizer.format, "input")
@@ -245,7 +249,7 @@ class _StaticCall(NpuCall):
     format: str
     axis: int
     divides: bool
-    target: str
+    target: TargetName
 
     def run(self) -> Tensor:
         packed_shape(self.x.shape, self.format, "input")
@@ -262,6 +266,8 @@ class _StaticCall(NpuCall):
             math.prod(self.x.shape[self.axis :][1:]),
         )
         size = self.x.shape[self.axis]
+        shape: Shape
+        lines: Shape
         if self.axis == -1:
             shape, lines, k_axis = (before, size), (1, size), -2
         else:
@@ -304,7 +310,7 @@ def _smoothing_factors(
     if axis != -1:
         raise not_modelled("group_index", 'is not modelled with quant_mode="perchannel".')
     rows = math.prod(x.shape[:-1])
-    sizes = np.diff(totals.ravel().astype(np.int64), prepend=0)
+    sizes = np.diff(totals.ravel().tolist(), prepend=0)
     if totals.ndim != 1 or (sizes < 0).any() or sizes.sum() != rows:
         raise refusal("group_index", f"must hold running totals that end at the {rows} rows.")
     return np.repeat(factors, sizes, axis=0).reshape(x.shape)
@@ -318,9 +324,11 @@ def _quantized(
 
 
 @lru_jit
-def _quantize(settings: tuple[Quantizer, int, Any], x: jax.Array) -> Any:
+def _quantize(settings: tuple[Quantizer, int, str], x: jax.Array) -> Any:
     quantizer, axis, target = settings
-    return quantize(x, quantizer, axis=axis, target=target)
+    check_chip_supports(quantizer, target)
+    quantize = inspect.unwrap(quantize_checked)  # Its own `jit` would keep a trace for each shape.
+    return quantize(x, quantizer, axis, None, None, target)
 
 
 @lru_jit
