@@ -22,6 +22,7 @@ from ascendjax._src.ops.group_list import GroupListType
 from ascendjax._src.ops.operators import OperatorName, get_operator
 from ascendjax._src.ops.plan import IGNORED_BIAS, Plan, check_sum_options, plan_call, try_plan
 from ascendjax._src.ops.rank_sum import Accumulate, OrderName
+from ascendjax._src.ops.torch_npu_names import explains_torch_npu_keywords
 from ascendjax._src.verification.hypothesis import Hypothesis, Piece, on_host, split_into_pieces
 from ascendjax._src.verification.intervals import USUAL_SUMS, allowed_sums
 from ascendjax._src.verification.judge import (
@@ -57,6 +58,7 @@ class _JudgedPiece(NamedTuple):
     judgement: Judgement
 
 
+@explains_torch_npu_keywords
 def verify(
     actual: ArrayLike,
     x1: Matrix,
@@ -171,6 +173,7 @@ def verify(
     )
 
 
+@explains_torch_npu_keywords
 def assert_verifies(
     actual: ArrayLike,
     x1: Matrix,

@@ -17,6 +17,8 @@ X = np.ones((2, 2), np.float32)
         (lambda: aj.grouped_matmul(X, X, [2], split_item=3), "split_item is torch_npu's"),
         (lambda: aj.simulate(X, X, y_dtype="float16"), "simulate calls it output_dtype"),
         (lambda: aj.simulate(X, X, operator="npu_mm_all_reduce_base"), "'matmul_all_reduce'"),
+        (lambda: aj.verify(X, X, X, target="A2", pertoken_scale=X), "verify calls it x1_scale"),
+        (lambda: aj.assert_verifies(X, X, X, target="A2", scale=X), "calls it x2_scale"),
         (lambda: aj.verify(X, X, X, target="A2", operator="npu_quant_matmul"), "'matmul'"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from jax.extend.backend import get_backend
 
 import ascendjax as aj
+from ascendjax._src.torch_npu import product
 from ascendjax._src.vector import programs
 from tests.selection import quick_cases
 from tests.torch_npu.support import (
@@ -205,16 +206,19 @@ def test_fp4_that_is_not_transposed_is_packed_along_n():
     assert_equal(y, (x_values @ w_values.t()).to(BF16))
 
 
-@pytest.mark.slow
-def test_programs_of_old_row_counts_are_freed():
+@pytest.mark.thorough
+def test_programs_of_old_row_counts_are_freed(monkeypatch):
+    monkeypatch.setattr(programs, "MAX_CACHED_PROGRAMS", 2)
+    monkeypatch.setattr(product, "_run", programs.lru_jit(product._run.__wrapped__))
+
     def live_after(row_counts):
         for rows in row_counts:
             x, t = A2.npu_dynamic_quant(torch.ones(rows, 64, dtype=F16))
-            call = x, W, S
-            y = A2.npu_quant_matmul(*call, pertoken_scale=t, output_dtype=F16)
-            assert A2.verify(y, QUANT, *call, pertoken_scale=t, output_dtype=F16).verdict == "pass"
+            y = A2.npu_quant_matmul(x, W, S, pertoken_scale=t, output_dtype=F16)
+            assert (
+                A2.verify(y, QUANT, x, W, S, pertoken_scale=t, output_dtype=F16).verdict == "pass"
+            )
         gc.collect()
         return len(get_backend().live_executables())
 
-    count = programs.MAX_CACHED_PROGRAMS
-    assert live_after(range(1, count + 1)) >= live_after(range(count + 1, count + 9))
+    assert live_after([1, 2]) >= live_after([3, 4, 5])

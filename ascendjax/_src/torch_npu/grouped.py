@@ -81,7 +81,7 @@ def npu_grouped_matmul(
         activation_quant_scale=activation_quant_scale,
         activation_quant_offset=activation_quant_offset,
         act_type=act_type,
-        tuning_config=tuning_config,
+        tuning_config=any(tuning_config or ()),  # Zeros give no hint.
     )
     lists = {
         "x1": _read_list("x", x, x_dtype),

@@ -203,11 +203,18 @@ class _DynamicCall(NpuCall):
 
     def run(self) -> tuple[Tensor, Tensor]:
         packed_shape(self.x.shape, self.quantizer.format, "input")
+        x, rows = self.x, None
+        if x.size and self.axis == -1 and self.quantizer.granularity != "tensor":
+            # Each row is quantized alone, so similar numbers of rows can share one program.
+            rows = math.prod(x.shape[:-1])
+            step = 2 ** max(rows.bit_length() - 3, 3)
+            x = np.pad(x.reshape(rows, x.shape[-1]), ((0, -rows % step), (0, 0)))
         with as_npu_errors(self._names):
-            q: Any = _quantize((self.quantizer, self.axis, self.target), self.x)
-        scale = np.asarray(q.scale).reshape(self._scale_shape)
+            q: Any = _quantize((self.quantizer, self.axis, self.target), x)
+        codes = np.asarray(q.codes)[:rows].reshape(self.x.shape)
+        scale = np.asarray(q.scale)[:rows].reshape(self._scale_shape)
         scale = scale.view(np.uint8) if self._is_mx else scale
-        return codes_to_tensor(q.codes, self.quantizer.format), to_torch(scale)
+        return codes_to_tensor(codes, self.quantizer.format), to_torch(scale)
 
     def judge(self, actual: Any) -> Judged:
         given_codes, given_scale = split_result(actual, 2)

@@ -13,7 +13,7 @@ _COMMON_NAMES = {
 }
 # Advice that holds one of these is about options that torch_npu's functions do not have.
 _OTHER_OPTIONS = re.compile(
-    r"target=None|QuantizedArray|transpose_x2|np\.|simulate|split_k|case\.toml|The operator"
+    r"target=None|QuantizedArray|transpose_x2|np\.|simulate|vmap|split_k|case\.toml|The operator"
 )
 _TRANSPOSE_ADVICE = re.compile(r"transpose it and set transpose_x2=\w+")
 
