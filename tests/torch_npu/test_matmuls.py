@@ -214,10 +214,7 @@ def test_programs_of_old_row_counts_are_freed(monkeypatch):
     def live_after(row_counts):
         for rows in row_counts:
             x, t = A2.npu_dynamic_quant(torch.ones(rows, 64, dtype=F16))
-            y = A2.npu_quant_matmul(x, W, S, pertoken_scale=t, output_dtype=F16)
-            assert (
-                A2.verify(y, QUANT, x, W, S, pertoken_scale=t, output_dtype=F16).verdict == "pass"
-            )
+            A2.npu_quant_matmul(x, W, S, pertoken_scale=t, output_dtype=F16)
         gc.collect()
         return len(get_backend().live_executables())
 

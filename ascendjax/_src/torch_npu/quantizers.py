@@ -210,7 +210,7 @@ class _DynamicCall(NpuCall):
             step = 2 ** max(rows.bit_length() - 3, 3)
             x = np.pad(x.reshape(rows, x.shape[-1]), ((0, -rows % step), (0, 0)))
         with as_npu_errors(self._names):
-            q: Any = _quantize((self.quantizer, self.axis, self.target), x)
+            q = _quantize((self.quantizer, self.axis, self.target), x)
         codes = np.asarray(q.codes)[:rows].reshape(self.x.shape)
         scale = np.asarray(q.scale)[:rows].reshape(self._scale_shape)
         scale = scale.view(np.uint8) if self._is_mx else scale
@@ -331,7 +331,7 @@ def _quantized(
 
 
 @lru_jit
-def _quantize(settings: tuple[Quantizer, int, str], x: jax.Array) -> Any:
+def _quantize(settings: tuple[Quantizer, int, str], x: jax.Array) -> QuantizedArray:
     quantizer, axis, target = settings
     check_chip_supports(quantizer, target)
     quantize = inspect.unwrap(quantize_checked)  # Its own `jit` would keep a trace for each shape.

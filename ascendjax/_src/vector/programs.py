@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from ascendjax._src import exact
 
 # A program takes about 1 MB, and `jax.jit` alone would keep thousands.
 MAX_CACHED_PROGRAMS = 64
+_Result = TypeVar("_Result")
 
 
 def is_compiling() -> bool:
@@ -23,16 +24,16 @@ def is_traced(*operands: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in operands)
 
 
-def lru_jit(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def lru_jit(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Like `jax.jit` with a static first argument, but frees the least recently used programs."""
 
     @functools.lru_cache(maxsize=MAX_CACHED_PROGRAMS)
-    def program(static: Hashable, *_: Hashable) -> Callable[..., jax.Array]:
+    def program(static: Hashable, *_: Hashable) -> Callable[..., _Result]:
         # JAX frees what it compiled for a function together with that function.
         return jax.jit(functools.partial(function, static))
 
     @functools.wraps(function)
-    def call(static: Hashable, *arrays: Any) -> jax.Array:
+    def call(static: Hashable, *arrays: Any) -> _Result:
         leaves, structure = jax.tree.flatten(arrays)
         return program(static, structure, *(x.shape for x in leaves))(*arrays)
 
