@@ -50,8 +50,8 @@ def call_of(toml):
     )
     scalings = scaling("x1_scale"), scaling("x2_scale")
     target = None if toml["target"] == "none" else toml["target"]
-    transpose = toml["transpose_x2"]
-    return Call(toml["operator"], target, x1, x2, *scalings, s2, bias, out, transpose=transpose)
+    offset, transpose = "x2_offset" in toml, toml["transpose_x2"]
+    return Call(toml["operator"], target, x1, x2, *scalings, s2, bias, out, offset, transpose)
 
 
 def pairs_of(group_list, kind):
