@@ -118,3 +118,18 @@ def test_a_failing_call_is_saved_and_the_command_replays_it(kind, tmp_path):
     _, report, *_, advice = str(caught.value).splitlines()
     replay = CliRunner().invoke(app, shlex.split(advice.partition("run: ascendjax ")[2]))
     assert replay.exit_code == 1 and report in replay.output, replay.output
+
+
+def test_a_collective_is_saved_with_all_its_ranks(tmp_path):
+    x, w = integers(2, 8, 256), integers(2, 32, 256)
+    partials = (x.float() @ w.float().mT * S).to(BF16)
+    without_rank_1 = list(partials[0].chunk(2))
+    device = types.SimpleNamespace(npu_mm_reduce_scatter_base=lambda *_, **__: without_rank_1)
+    with pytest.raises(AssertionError) as caught:
+        A2.checked(device, save_to=tmp_path).npu_mm_reduce_scatter_base(
+            list(x), list(w.mT), "hcom", 2, x2_scale=S[None], comm_mode="aiv"
+        )
+    cause = caught.value.report.findings[0]
+    assert (cause.rank, cause.factor) == (1, 0)
+    replay = CliRunner().invoke(app, ["verify", str(next(tmp_path.iterdir()))])
+    assert replay.exit_code == 1 and str(caught.value).splitlines()[1] in replay.output
