@@ -75,13 +75,13 @@ def run_page(text):
             run_commands(block)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[] if page.parent == ROOT else pytest.mark.thorough)
-        for page in PAGES
-    ],
-)
+def marks_of(page):
+    if "import transformers" in page.read_text(encoding="utf-8"):  # It downloads a model.
+        return [pytest.mark.slow]
+    return [] if page.parent == ROOT else [pytest.mark.thorough]
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks_of(p)) for p in PAGES])
 def test_page(page, as_a_user):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):

@@ -1,7 +1,8 @@
 """Reads a Llama or GPT-2 checkpoint and its tokenizer, as the Hugging Face hub stores them."""
 
+import dataclasses
 import json
-from collections.abc import Callable
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from language_model import Config, Weights
-from safetensors import SafetensorError, safe_open
 
 import ascendjax as aj
 from ascendjax._src.errors import import_extra
-from ascendjax.files import read_tensor
-
-Reader = Callable[[str], np.ndarray]
 
 # Settings that would change the arithmetic, with the only value that is implemented.
 _FIXED = {
@@ -60,7 +57,7 @@ def locate(model: str) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder
     hub = import_extra("huggingface_hub", "examples")
-    files = ["config.json", "tokenizer.json", "model*.safetensors"]
+    files = ["config.json", "tokenizer.json", "model*.safetensors*"]
     try:
         return Path(hub.snapshot_download(model, allow_patterns=files))
     except (OSError, ValueError) as error:
@@ -70,33 +67,57 @@ def locate(model: str) -> Path:
 
 
 def load(folder: Path) -> tuple[Config, Weights]:
-    """Reads a checkpoint. Each matrix becomes float32 (k, n), and the layers are stacked."""
+    """Reads a checkpoint, float or quantized, as a float32 model with stacked (k, n) matrices."""
     try:
         settings = json.loads((folder / "config.json").read_bytes())
-        config, read = _config(settings), _reader(folder)
-    except (json.JSONDecodeError, KeyError, SafetensorError) as error:
+        config = _config(settings)
+        stored = aj.files.load_checkpoint(folder, dtype=jnp.float32)
+        tensors = {re.sub(r"^(model|transformer)\.", "", name): stored[name] for name in stored}
+        tied = settings.get("tie_word_embeddings", config.family == "gpt2")
+        return config, _weights(config, tensors, tied)
+    except (json.JSONDecodeError, KeyError) as error:
         raise aj.AscendError(f"{folder} holds a damaged or incomplete model: {error!r}.") from None
+
+
+def load_quantized(folder: Path, config: Config, weights: Weights) -> Weights:
+    """Reads a quantized checkpoint of the model that `config` and `weights` describe."""
+    own_config, stored = load(folder)
+    ours, theirs = weights["embedding"], stored["embedding"]
+    same_model = own_config == config and ours.shape == theirs.shape
+    # A tool may have rounded the embedding to 16 bits.
+    if not (same_model and jnp.linalg.norm(ours - theirs) < 0.01 * jnp.linalg.norm(ours)):
+        raise aj.AscendError(
+            f"{folder} has other settings or another embedding than --model. Give the model that "
+            "it was made from. A model with a rotated residual stream is not supported."
+        )
+    return stored
+
+
+def _weights(config: Config, tensors: Weights, tied: bool) -> Weights:
     llama = config.family == "llama"
 
     def part(name: str) -> Weights:
-        weight = read(f"{name}.weight")
-        return {"weight": weight.T} if llama else {"weight": weight, "bias": read(f"{name}.bias")}
+        weight = tensors[f"{name}.weight"]
+        if isinstance(weight, aj.QuantizedLinear):
+            weight = dataclasses.replace(weight, weight=weight.weight.T)
+        elif llama:
+            weight = weight.T
+        return {"weight": weight} if llama else {"weight": weight, "bias": tensors[f"{name}.bias"]}
 
-    stem = "layers" if llama else "h"
-    layers = [
-        {ours: part(f"{stem}.{index}.{theirs}") for ours, theirs in _PARTS[config.family].items()}
-        for index in range(config.layers)
-    ]
-    embedding = jnp.asarray(read("embed_tokens.weight" if llama else "wte.weight"))
-    tied = settings.get("tie_word_embeddings", not llama)
-    weights = {
+    def stack(name: str) -> Weights:
+        parts = [part(f"{'layers' if llama else 'h'}.{i}.{name}") for i in range(config.layers)]
+        if any(jax.tree.structure(other) != jax.tree.structure(parts[0]) for other in parts):
+            raise aj.AscendError(f"The scheme of {name} differs between layers; use one for all.")
+        return jax.tree.map(lambda *arrays: jnp.asarray(np.stack(arrays)), *parts)
+
+    embedding = tensors["embed_tokens.weight" if llama else "wte.weight"]
+    return {
         "embedding": embedding,
-        "positions": None if llama else read("wpe.weight"),
-        "layers": jax.tree.map(lambda *arrays: np.stack(arrays), *layers),
+        "positions": None if llama else tensors["wpe.weight"],
+        "layers": {ours: stack(theirs) for ours, theirs in _PARTS[config.family].items()},
         "norm": part("norm" if llama else "ln_f"),
-        "head": embedding if tied else read("lm_head.weight"),
+        "head": tensors.get("lm_head.weight", embedding) if tied else tensors["lm_head.weight"],
     }
-    return config, jax.tree.map(jnp.asarray, weights)
 
 
 def _config(settings: dict[str, Any]) -> Config:
@@ -120,24 +141,6 @@ def _config(settings: dict[str, Any]) -> Config:
         settings["rms_norm_eps"],
         (settings | rope).get("rope_theta", 10000.0),
     )
-
-
-def _reader(folder: Path) -> Reader:
-    locations: dict[str, tuple[Path, str]] = {}
-    for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            names = file.keys()
-        locations |= {
-            n.removeprefix("model.").removeprefix("transformer."): (path, n) for n in names
-        }
-
-    def read(name: str) -> np.ndarray:
-        if name not in locations:
-            raise aj.AscendError(f"No model*.safetensors in {folder} holds {name}.")
-        path, stored = locations[name]
-        return read_tensor(path, name=stored).astype(np.float32)
-
-    return read
 
 
 def tokenize(folder: Path, path: Path) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from language_model import Config, Trace, Weights
 import ascendjax as aj
 from ascendjax._src.arguments import CommModeName, TargetName
 from ascendjax._src.layers.recipe import PRESETS
+from ascendjax._src.model.products import Rules
 
 PROJECTIONS = "layers/*"  # Every projection except the output head.
 DOWN = "layers/down/weight"
@@ -90,6 +91,9 @@ class Study:
         """Runs the model. This is the function that `quantize_model` transforms."""
         return language_model.forward(self.config, weights, tokens)
 
+    def each_mlp(self, weights: Weights, inputs: jax.Array) -> jax.Array:
+        return language_model.each_mlp(self.config, weights, inputs)
+
     @functools.cached_property
     def reference(self) -> Trace:
         return jax.jit(self.model)(self.weights, self.tokens)
@@ -100,11 +104,18 @@ class Study:
         if setting.static:
             scales = aj.calibrate(self.model, rules, self.weights, [(self.calibration,)])
             scales = {path: scales[path] for path in scales if path not in setting.dynamic_paths}
+        return self._run(self.weights, rules, scales)
+
+    def with_stored(self, weights: Weights) -> Result:
+        """Scores the weights of a quantized checkpoint, on one card."""
+        return self._run(weights, None, {})
+
+    def _run(self, weights: Weights, rules: Rules | None, scales: dict[str, Any]) -> Result:
         model = aj.quantize_model(self.model, rules, scales=scales)
         mlp_scales = {path: entry for path, entry in scales.items() if path in MLP_PATHS}
-        each_mlp = aj.quantize_model(language_model.each_mlp, rules, scales=mlp_scales)
-        trace = jax.jit(model)(self.weights, self.tokens)
-        alone = jax.jit(each_mlp)(self.weights, self.reference.mlp_inputs[:, :1])
+        each_mlp = aj.quantize_model(self.each_mlp, rules, scales=mlp_scales)
+        trace = jax.jit(model)(weights, self.tokens)
+        alone = jax.jit(each_mlp)(weights, self.reference.mlp_inputs[:, :1])
         return score(self.reference, trace._replace(mlp_outputs=alone))
 
     def on_cards(self, row: CardRow, cards: int) -> Result:

@@ -38,9 +38,8 @@ def forward(config: Config, weights: Weights, tokens: jax.Array | np.ndarray) ->
 
     def block(x: jax.Array, layer: Weights) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         x += _attention(config, layer, _norm(config, layer["norm1"], x))
-        inputs = _norm(config, layer["norm2"], x)
-        outputs = _mlp(layer, inputs)
-        return x + outputs, (x + outputs, inputs, outputs)
+        outputs = _mlp(config, layer, x)
+        return x + outputs, (x + outputs, x, outputs)
 
     x = weights["embedding"][tokens]
     if weights["positions"] is not None:
@@ -49,12 +48,14 @@ def forward(config: Config, weights: Weights, tokens: jax.Array | np.ndarray) ->
     return Trace(_norm(config, weights["norm"], x) @ weights["head"].T, *per_layer)
 
 
-def each_mlp(weights: Weights, inputs: jax.Array) -> jax.Array:
+def each_mlp(config: Config, weights: Weights, inputs: jax.Array) -> jax.Array:
     """Runs each layer's MLP on its own input, so that errors do not accumulate."""
-    return lax.map(lambda pair: _mlp(*pair), (weights["layers"], inputs))
+    return lax.map(lambda pair: _mlp(config, *pair), (weights["layers"], inputs))
 
 
-def _mlp(layer: Weights, x: jax.Array) -> jax.Array:
+def _mlp(config: Config, layer: Weights, x: jax.Array) -> jax.Array:
+    """Includes the norm, because a quantized checkpoint may have moved factors into it."""
+    x = _norm(config, layer["norm2"], x)
     h = _project(layer["up"], x)
     h = jax.nn.silu(_project(layer["gate"], x)) * h if "gate" in layer else jax.nn.gelu(h)
     return _project(layer["down"], h)

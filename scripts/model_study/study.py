@@ -77,6 +77,9 @@ def main(
     hifloat8_max: Annotated[
         list[float] | None, typer.Option(help="Also try hifloat8 with this maximum; repeatable.")
     ] = None,
+    quantized: Annotated[
+        list[Path] | None, typer.Option(help="Also score this quantized checkpoint; repeatable.")
+    ] = None,
     cards: Annotated[bool, typer.Option("--cards", help="Also run on 1 to 8 cards.")] = False,
     results: Annotated[
         Path | None, typer.Option(help="A JSON file that keeps each result, to resume from.")
@@ -97,12 +100,16 @@ def main(
     config, weights = checkpoint.load(folder)
     study = Study(config, weights, *windows(found, tokens, config.context))
     runs = {name: functools.partial(study.with_recipe, s) for name, s in settings.items()}
+    for path in quantized or []:
+        stored = checkpoint.load_quantized(path, config, weights)
+        runs[f"{path}/"] = functools.partial(study.with_stored, stored)
+    rows = list(runs)
     for row, count in itertools.product(CARD_ROWS if cards else (), CARDS):
         runs[experiments.card_name(row, count)] = functools.partial(study.on_cards, row, count)
     title = f"{model}, the first {study.tokens.size} of {len(found)} tokens"
     about = {"title": title, "text": hashlib.sha256(found.tobytes()).hexdigest()}
     measured = run_all(runs, results, about)
-    by_recipe = {name: measured[name] for name in settings}
+    by_recipe = {name: measured[name] for name in rows}
     console().print(title, report.recipe_table(by_recipe))
     if cards:
         console().print("KL (nats)", report.card_table(measured))

@@ -70,6 +70,45 @@ def test_a_study_of_a_folder_and_a_text(folder):
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def save_quantized(folder, change=lambda name, w: w, last="_proj.weight"):
+    """Saves the model in `folder / "w8a8"`, with int8 for the weights whose names end in `last`."""
+    int8, params = aj.Recipe.preset("int8"), {}
+    for name, w in aj.files.load_checkpoint(folder).items():
+        params[name] = w = change(name, np.asarray(w))
+        if name.endswith(last):
+            params[name] = aj.QuantizedLinear(aj.quantize(w, int8.w, axis=-1), int8, dtype=w.dtype)
+    config = json.loads((folder / "config.json").read_bytes())
+    aj.files.save_checkpoint(folder / "w8a8", params, format="compressed-tensors", config=config)
+    return folder / "w8a8"
+
+
+def test_a_quantized_folder_scores_as_its_recipe_does(folder):
+    def move_a_factor_into_the_norm(name, w):
+        factors = {"post_attention_layernorm": 0.25, "gate_proj": 4, "up_proj": 4}
+        return w * factors.get(name.split(".")[-2], 1)
+
+    quantized, results = save_quantized(folder, move_a_factor_into_the_norm), folder / "out.json"
+    (folder / "text.txt").write_text("the tide is high the tide is low the")
+    options = ["--text", folder / "text.txt", "--quantized", quantized, "--results", results]
+    result = run(folder, *options)
+    assert result.exit_code == 0, result.output
+    rows = json.loads(results.read_bytes())["rows"]
+    actual, expected = (np.hstack(list(rows[name].values())) for name in (f"{quantized}/", "int8"))
+    np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"change": lambda name, w: -w}, "another embedding"),
+        ({"last": "0.mlp.up_proj.weight"}, "mlp.up_proj differs between layers"),
+    ],
+)
+def test_a_quantized_folder_that_does_not_fit_is_refused(folder, options, message):
+    with pytest.raises(aj.AscendError, match=message):
+        checkpoint.load_quantized(save_quantized(folder, **options), *checkpoint.load(folder))
+
+
 def test_a_study_resumes_where_it_was_stopped(tmp_path):
     def fail():
         raise KeyboardInterrupt
@@ -107,11 +146,11 @@ def test_static_scales_and_cards(folder, monkeypatch):
 
 @pytest.mark.slow
 def test_padding_for_cards_changes_no_output(folder, rng):
-    _, weights = checkpoint.load(folder)
+    config, weights = checkpoint.load(folder)
     padded = {"layers": experiments.padded_mlps(weights["layers"])}
     assert padded["layers"]["down"]["weight"].shape == (2, 8 * 256, 8)
     x = rng.standard_normal((2, 1, 4, 8), np.float32)
-    actual, expected = (language_model.each_mlp(w, x) for w in (padded, weights))
+    actual, expected = (language_model.each_mlp(config, w, x) for w in (padded, weights))
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
