@@ -8,6 +8,7 @@ from jax.extend.backend import get_backend
 import ascendjax as aj
 from ascendjax._src.torch_npu import product
 from ascendjax._src.vector import programs
+from ascendjax._src.verification import hypothesis
 from tests.selection import quick_cases
 from tests.torch_npu.support import (
     A2,
@@ -209,12 +210,13 @@ def test_fp4_that_is_not_transposed_is_packed_along_n():
 @pytest.mark.thorough
 def test_programs_of_old_row_counts_are_freed(monkeypatch):
     monkeypatch.setattr(programs, "MAX_CACHED_PROGRAMS", 2)
-    monkeypatch.setattr(product, "_run", programs.lru_jit(product._run.__wrapped__))
+    for module, name in ((product, "_run"), (hypothesis, "_canonical_scales")):
+        monkeypatch.setattr(module, name, programs.lru_jit(getattr(module, name).__wrapped__))
 
     def live_after(row_counts):
         for rows in row_counts:
             x, t = A2.npu_dynamic_quant(torch.ones(rows, 64, dtype=F16))
-            A2.npu_quant_matmul(x, W, S, pertoken_scale=t, output_dtype=F16)
+            A2.checked(A2).npu_quant_matmul(x, W, S, pertoken_scale=t, output_dtype=F16)
         gc.collect()
         return len(get_backend().live_executables())
 

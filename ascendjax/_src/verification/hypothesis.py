@@ -6,7 +6,6 @@ use.
 """
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from ascendjax._src.ops.terms import Arithmetic, Terms
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape, Tiling
 from ascendjax._src.targets.schema import Step
+from ascendjax._src.vector.programs import lru_jit
 from ascendjax._src.verification.intervals import AllowedSums
 
 # Selects rows or columns of an array.
@@ -241,20 +241,17 @@ def _with_canonical_scales(plan: Plan, x: Operand[np.ndarray]) -> Operand[np.nda
     if x.scale is None or x.tiling is None:
         return x
     layout = x.codes.shape[1:], x.tiling, x.k_axis, plan.scale_block
-    fine = _canonical_scales(x.scale, x.zero_point, *layout)
+    fine = _canonical_scales(layout, x.scale, x.zero_point)
     scale, zero_point = jax.tree.map(np.asarray, (fine.scale, fine.zero_point))
     return dataclasses.replace(x, scale=scale, zero_point=zero_point, tiling=fine.tiling)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@lru_jit
 def _canonical_scales(
-    scales: jax.Array,
-    zero_points: jax.Array | None,
-    shape: Shape,
-    tiling: Tiling,
-    k_axis: int,
-    k_block: int | None,
+    layout: tuple[Shape, Tiling, int, int | None], scales: jax.Array, zero_points: jax.Array | None
 ) -> Operand[jax.Array]:
+    shape, tiling, k_axis, k_block = layout
+
     def one_entry(scale: jax.Array, zero_point: jax.Array | None) -> Operand[jax.Array]:
         stored = Operand(jnp.empty(shape, jnp.int8), scale, "int8", tiling, k_axis, zero_point)
         return dataclasses.replace(stored.with_canonical_scales(k_block), codes=jnp.empty(0))
