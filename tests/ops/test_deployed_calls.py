@@ -210,11 +210,10 @@ def test_grouped_scale_stays_whole(rng, kind, dtype, shape, has_s1, bias):
     [
         (SIZES, (E,), (E,)),
         (SIZES, (E, 1), (E, N)),
-        ((3, 0, 1, 0), (E, 1), (E, 1)),
+        (SIZES, (E, 1), (E, 1)),
         ((3, 0, 1, 0), (E,), (E, 1)),  # As many rows as experts, so these scales are per token.
     ],
 )
-@pytest.mark.filterwarnings("ignore:There are 4 rows and 4 experts")
 def test_grouped_fp8_with_an_x1_scale_for_each_expert(rng, sizes, s1_shape, s2_shape):
     x, w = codes(rng, E4M3, sum(sizes), 96), codes(rng, E5M2, E, 96, N)
     s1, s2 = scales(rng, *s1_shape), scales(rng, *s2_shape)
@@ -226,6 +225,13 @@ def test_grouped_fp8_with_an_x1_scale_for_each_expert(rng, sizes, s1_shape, s2_s
     else:
         model, rows, experts = oracle.cut_scale, {"x": x}, {"w": w, "s2": s2 * s1}
     assert_same_bits(y, oracle.by_expert(model, sizes, rows, experts, dtype=F32))
+
+
+def test_an_x1_scale_that_fits_both_rows_and_experts_is_refused(rng):
+    x, w = codes(rng, E4M3, E, 96), codes(rng, E5M2, E, 96, N)
+    with pytest.raises(aj.AscendError, match="could be for either") as refusal:
+        grouped(x, w, "950", F32, (3, 0, 1, 0), x1_scale=scales(rng, E, 1), x2_scale=scales(rng, E))
+    assert refusal.value.status is None
 
 
 @cases("target", ["A2", "950"])

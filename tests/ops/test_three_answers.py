@@ -151,15 +151,17 @@ def test_an_int8_output_needs_the_whole_word():
     assert "close over" in message(jax.jit(run), words)
     with pytest.raises(aj.NotModelledError, match="unsigned"):
         run(words & 0xFFFFFFFF)
-    with pytest.warns(aj.AscendWarning, match="never reads"):
-        assert run(words, x2_offset=np.float32([5])).tolist() == [[-7]]
+    assert run(words, x2_offset=np.float32([-10])).tolist() == [[-7]]
+    with pytest.raises(aj.AscendError, match="never reads"):
+        run(words, x2_offset=np.float32([5]))
 
 
-def test_grouped_w4a8_reads_any_list_as_sizes():
+def test_grouped_w4a8_refuses_a_list_that_the_chip_would_misread():
     x1, x2 = np.ones((4, 64), np.int8), np.ones((2, 64, 8), ml_dtypes.int4)
     call = {"x1_scale": np.ones(4, np.float32), "x2_scale": aj.aclnn.pack_scale(np.ones((2, 1, 8)))}
-    with pytest.warns(aj.AscendWarning, match="as sizes"):
-        y = aj.grouped_matmul(x1, x2, [1, 2], group_list_type="totals", **call, target="A2")
+    with pytest.raises(aj.AscendError, match="as sizes"):
+        aj.grouped_matmul(x1, x2, [1, 2], group_list_type="totals", **call, target="A2")
+    y = aj.grouped_matmul(x1, x2, [1, 2], group_list_type="sizes", **call, target="A2")
     assert y[:, 0].tolist() == [64, 64, 64, 0]
 
 

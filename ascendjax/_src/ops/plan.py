@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from ascendjax._src.arguments import AnyArray
-from ascendjax._src.errors import AscendError, NotModelledError, one_of, warn
+from ascendjax._src.errors import AscendError, NotModelledError, one_of
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS, storage_dtype
 from ascendjax._src.ops import admission, values
 from ascendjax._src.ops.call import Arguments, Call, Inputs, Keywords, MatrixArgument
@@ -225,12 +225,10 @@ def plan_call(
     except AscendError as error:
         raise AscendError(f"{error}{_advice(call)}", error.status) from None
     inputs = arguments.with_tilings(plan.x1.tiling, plan.x2.tiling)
+    has_values = not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(inputs))
     if plan.group_list_type is not None:
-        if plan.group_list_type != call.group_list_type:
-            warn(
-                f"On {plan.target}, integer W4A8 reads group_list as sizes, although "
-                f'group_list_type is {call.group_list_type!r}. Pass sizes, with "sizes".'
-            )
+        if has_values:
+            _refuse_misread_groups(call, plan)
         groups = read_groups(
             keywords.get("group_list"),
             plan.group_list_type,
@@ -240,7 +238,7 @@ def plan_call(
         )
         inputs = inputs._replace(groups=groups)
     inputs = values.check(inputs, plan.target, plan.mode)
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(inputs)):
+    if not has_values:
         return plan, inputs
     return _as_the_kernel_reads(call, plan, inputs)
 
@@ -311,6 +309,23 @@ def check_sum_options(plan: Plan, order: str | None, accumulate: str | None) -> 
     if (order or accumulate) and not plan.operator.sums_ranks:
         raise AscendError(
             f"{plan.operator.name} adds nothing over ranks; leave order and accumulate out."
+        )
+
+
+def _refuse_misread_groups(call: Call, plan: Plan) -> None:
+    """Refuses a grouped call that the chip accepts, but may not read as the user means it."""
+    if plan.group_list_type != call.group_list_type:
+        raise AscendError(
+            f"On {plan.target}, integer W4A8 reads group_list as sizes, although group_list_type "
+            f'is {call.group_list_type!r}. Pass the sizes of the groups, with "sizes". For the '
+            'result that the chip gives, pass this list unchanged, with "sizes".'
+        )
+    if call.m == call.experts and "x1_scale" in dict(call.leading_axes):
+        raise AscendError(
+            f"There are {call.m} rows and {call.m} experts, so an x1_scale of ({call.m}, 1) could "
+            f"be for either. If it has one scale for each row, pass shape ({call.m},). The 950 "
+            "reads it as one for each expert: for that, repeat each scale for its expert's rows, "
+            f"and pass shape ({call.m},)."
         )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ascendjax._src.arguments import flag, float_array, scale_array
-from ascendjax._src.errors import AscendError, one_of, warn
+from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.formats.codecs import check_unpacked, plain_codes
 from ascendjax._src.formats.table import dtype_name, element_type
 from ascendjax._src.ops import scale_layouts
@@ -246,13 +246,7 @@ def _has_x1_scale_per_expert(
         return False
     if x1.codes.shape[:1] != (experts,):
         return x1.scale.shape in ((experts,), (experts, 1))
-    if x1.scale.shape == (experts, 1) and experts > 1 and target == "950":
-        warn(
-            f"There are {experts} rows and {experts} experts, and the 950 reads an x1_scale of "
-            f"{x1.scale.shape} as one for each expert. For one for each row, pass ({experts},)."
-        )
-        return True
-    return False
+    return x1.scale.shape == (experts, 1) and experts > 1 and target == "950"
 
 
 def _batch_shape(arguments: Arguments[jax.Array]) -> Shape:

@@ -12,7 +12,7 @@ from jax import lax
 
 from ascendjax._src import exact
 from ascendjax._src.arguments import is_known
-from ascendjax._src.errors import AscendError, NotModelledError, warn
+from ascendjax._src.errors import AscendError, NotModelledError
 from ascendjax._src.formats.scale_words import OFFSET_SHIFT, SIGNED_OUTPUT_FLAG, unpack_scale
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.ops.call import Inputs
@@ -63,9 +63,10 @@ def with_offsets_of_words(x2: JaxOperand) -> JaxOperand:
     if is_known(x2.zero_point):
         given = np.clip(np.rint(-np.asarray(x2.zero_point)), -256, 255)
         if ((given != 0) & (given != offsets)).any():
-            warn(
+            raise AscendError(
                 "The chip never reads x2_offset for an int8 output, and the words in x2_scale hold "
-                "other offsets. To have it added, pass x2_scale=aclnn.pack_scale(scale, offset)."
+                "other offsets. To have it added, pass x2_scale=aclnn.pack_scale(scale, offset). "
+                "For the chip's result without it, leave x2_offset out."
             )
     return dataclasses.replace(x2, zero_point=-offsets)  # type: ignore[arg-type]
 
