@@ -51,9 +51,13 @@ nav:
       - tutorials/model.md
       - training.md
       - models.md
+      - tutorials/checkpoint.md
+      - checkpoints.md
       - model-study.md
   - Checking a device:
       - tutorials/kernel.md
+      - tutorials/ands.md
+      - torch-npu.md
       - verifying.md
       - diagnosis.md
       - verifying-quantizers.md

@@ -331,6 +331,11 @@ def test_studying_and_saving_a_model_inside_set_mesh(axes, tmp_path):
         aj.files.save_quantized(tmp_path / "q.safetensors", {"q": q})
         loaded = aj.files.load_quantized(tmp_path / "q.safetensors")["q"]
         assert aj.verify_quantized(q, x, target=None).verdict == "pass"
+        scales += jax.tree.leaves(aj.collect(one_layer, "int8", w, [(x,)], lambda x: x.T @ x))
+        stored = aj.quantize_params(one_layer, "int8", w, x)
+        scales.append(np.asarray(aj.quantize_model(one_layer)(stored, x)))
+        added = aj.vector.adds(x[0], x[1], 1.0, 8)
+        assert aj.verify_vector(added, aj.vector.adds, x[0], x[1], 1.0, 8).verdict == "pass"
         return [row.m, row.k, row.n], damage.error, scales, np.asarray(loaded.dequantize())
 
     expected, mesh = study(W.array, X.array), make_mesh(axes)
@@ -355,11 +360,14 @@ def test_a_constant_on_no_mesh_is_still_checked():
 def test_every_public_function_is_tried():
     on_the_host = {"compare", "verify", "assert_verifies", "aclnn.pack_scale"}  # Tried above.
     on_the_host |= {"describe_model", "sensitivity", "calibrate", "verify_quantized"}
-    on_the_host |= {"files.save_quantized", "to_torch"}  # Both read an array as NumPy does.
+    on_the_host |= {"collect", "quantize_params", "verify_vector"}
+    # These read an array as NumPy does.
+    on_the_host |= {"files.save_quantized", "files.save_checkpoint", "to_torch"}
     take_no_array = {
         "aclnn.matmul_reduce_scatter_v2_get_workspace_size",
         "aclnn.pack_group_size",
         "aclnn.unpack_group_size",
+        "files.load_checkpoint",
         "files.load_quantized",
         "files.read_tensor",
         "use_virtual_devices",

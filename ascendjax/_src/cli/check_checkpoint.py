@@ -16,8 +16,8 @@ from ascendjax._src.cli.console import Exit, print_json, print_lines
 from ascendjax._src.errors import AscendError, NotModelledError
 from ascendjax._src.files.checkpoints.folder import open_checkpoint
 from ascendjax._src.files.checkpoints.layout import (
+    CheckpointLayout,
     Fields,
-    Layout,
     StoredLayer,
     build_layer,
     field_types,
@@ -111,7 +111,7 @@ def _trace(layer: StoredLayer, cut: str, target: str, ranks: int, dtype: np.dtyp
 
 
 def _run(
-    layout: Layout, cut: str, target: Any, ranks: int, fields: Fields, x: jax.Array
+    layout: CheckpointLayout, cut: str, target: Any, ranks: int, fields: Fields, x: jax.Array
 ) -> jax.Array:
     layer = build_layer(layout, fields, x.dtype)
     if cut != "experts":

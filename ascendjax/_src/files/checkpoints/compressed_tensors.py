@@ -12,7 +12,7 @@ from ascendjax._src.arguments import Granularity
 from ascendjax._src.errors import AscendError, check_choice, one_of
 from ascendjax._src.files.checkpoints.layout import (
     FLOATS,
-    Layout,
+    CheckpointLayout,
     Part,
     Tensors,
     has_whole_groups,
@@ -43,7 +43,7 @@ _UNSUPPORTED = ("kv_cache_scheme", "sparsity_config", "moe_sparsity_config", "tr
 _Json = Mapping[str, Any]
 
 
-def read_layouts(config: _Json, tensors: Tensors) -> dict[str, Layout]:
+def read_layouts(config: _Json, tensors: Tensors) -> dict[str, CheckpointLayout]:
     """Returns the layout of each quantized layer, from a `quantization_config`."""
     method = config.get("quant_method")
     if method == "fp8":
@@ -56,7 +56,7 @@ def read_layouts(config: _Json, tensors: Tensors) -> dict[str, Layout]:
     for key in _UNSUPPORTED:
         if config.get(key):
             raise unused_tensor_error(f"its {key}")
-    by_target: dict[str, Layout] = {}
+    by_target: dict[str, CheckpointLayout] = {}
     for name, group in config["config_groups"].items():
         layout = _read_group(name, group, group.get("format") or config["format"])
         by_target |= dict.fromkeys(group["targets"], layout)
@@ -78,7 +78,7 @@ def read_layouts(config: _Json, tensors: Tensors) -> dict[str, Layout]:
     return layouts
 
 
-def layout_for(layer: QuantizedLinear) -> Layout | None:
+def layout_for(layer: QuantizedLinear) -> CheckpointLayout | None:
     """Returns the layout that can hold a layer, or None."""
     x, stored = input_quantizer(layer), layer.weight.quantizer
     w = Quantizer(stored.format, stored.granularity, symmetric=stored.symmetric)
@@ -98,7 +98,7 @@ def layout_for(layer: QuantizedLinear) -> Layout | None:
     return layout if fits and layer.deq_scale is None and layer.quant_bias is None else None
 
 
-def describe(layouts: Mapping[str, Layout], float_layers: list[str]) -> dict[str, object]:
+def describe(layouts: Mapping[str, CheckpointLayout], float_layers: list[str]) -> dict[str, object]:
     """Returns the `quantization_config`. The commonest scheme targets the class Linear."""
     schemes: dict[tuple[str, Quantizer | None, Quantizer, bool], list[str]] = {}
     for name, layout in layouts.items():
@@ -120,7 +120,7 @@ def describe(layouts: Mapping[str, Layout], float_layers: list[str]) -> dict[str
     }
 
 
-def _read_group(name: str, group: _Json, format: str, dtype: str = "float32") -> Layout:
+def _read_group(name: str, group: _Json, format: str, dtype: str = "float32") -> CheckpointLayout:
     """Returns the layout of one of the `config_groups`. Scales are written in `dtype`."""
     check_choice(f"the format of {name}", format, _FORMATS)
     if group.get("output_activations") or not group.get("weights"):
@@ -157,7 +157,7 @@ def _read_group(name: str, group: _Json, format: str, dtype: str = "float32") ->
             parts["input_scale"] = Part("x_scale", floats)
             if not x.symmetric:
                 parts["input_zero_point"] = Part("x_zero_point", ("int8",))
-    return Layout(format, x, w, parts)
+    return CheckpointLayout(format, x, w, parts)
 
 
 def _read_quantizer(name: str, arguments: _Json, format: str, *, is_weight: bool) -> Quantizer:
@@ -221,7 +221,7 @@ def _strategy(granularity: Granularity, line: str) -> dict[str, object]:
     return {"strategy": "block", "block_structure": list(granularity)}
 
 
-def _deepseek_layouts(config: _Json, tensors: Tensors) -> dict[str, Layout]:
+def _deepseek_layouts(config: _Json, tensors: Tensors) -> dict[str, CheckpointLayout]:
     check_choice("its activation_scheme", config.get("activation_scheme", "dynamic"), ["dynamic"])
     check_choice("its fmt", config.get("fmt", "e4m3"), ["e4m3"])
     check_choice("its scale_fmt", config.get("scale_fmt"), [None, "float", "ue8m0"])
@@ -232,7 +232,9 @@ def _deepseek_layouts(config: _Json, tensors: Tensors) -> dict[str, Layout]:
     codes = (E8M0, "uint8") if config.get("scale_fmt") == "ue8m0" else ()
     # Despite its name, weight_scale_inv multiplies the codes.
     parts = {"weight": Part("codes", (_E4M3,)), "weight_scale_inv": Part("scale", FLOATS + codes)}
-    return dict.fromkeys(_layers_with(("weight_scale_inv",), tensors), Layout("fp8", x, w, parts))
+    return dict.fromkeys(
+        _layers_with(("weight_scale_inv",), tensors), CheckpointLayout("fp8", x, w, parts)
+    )
 
 
 def _layers_with(keys: tuple[str, ...], tensors: Tensors) -> list[str]:

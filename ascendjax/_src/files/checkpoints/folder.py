@@ -16,7 +16,7 @@ from ascendjax._src.files import binary
 from ascendjax._src.files.checkpoints import compressed_tensors, modelslim
 from ascendjax._src.files.checkpoints.layout import (
     FLOATS,
-    Layout,
+    CheckpointLayout,
     StoredLayer,
     check_headers,
     unused_tensor_error,
@@ -136,7 +136,7 @@ def owner(name: str, layers: dict[str, Any]) -> str | None:
 
 
 def _sort_into_layers(
-    layouts: dict[str, Layout], tensors: dict[str, StoredTensor]
+    layouts: dict[str, CheckpointLayout], tensors: dict[str, StoredTensor]
 ) -> tuple[list[StoredLayer], dict[str, StoredTensor]]:
     owned: dict[str, dict[str, StoredTensor]] = {name: {} for name in layouts}
     others = {}

@@ -1,4 +1,4 @@
-"""`Layout`, which lists the tensors of a quantized layer, and the code that follows that list.
+"""`CheckpointLayout` lists the tensors of a quantized layer. This file reads and writes them.
 
 A layer consists of *fields*, such as its codes and its scale. A `Part` says how one field is stored
 as a tensor. `check_headers`, `read_fields` and `build_layer` load a layer, and `layer_tensors`
@@ -56,7 +56,7 @@ class Part(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class CheckpointLayout:
     """How a tool stores one kind of quantized layer.
 
     Attributes:
@@ -83,7 +83,7 @@ class StoredLayer(NamedTuple):
     """A quantized layer in a folder. Its `tensors` are keyed by the ends of their names."""
 
     name: str
-    layout: Layout
+    layout: CheckpointLayout
     tensors: Tensors
 
     @property
@@ -135,7 +135,9 @@ def matrix_shape(layer: str, key: str, tensors: Tensors) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def field_types(layout: Layout, shape: tuple[int, ...], *, sliced: bool = False) -> Fields:
+def field_types(
+    layout: CheckpointLayout, shape: tuple[int, ...], *, sliced: bool = False
+) -> Fields:
     """Returns the shape and dtype of each field that a layer with a weight of `shape` can have.
 
     With `sliced`, `scale_bias` has a sum for each slice of k, for row-parallel ranks.
@@ -217,7 +219,7 @@ def read_fields(layer: StoredLayer) -> Fields:
     return fields
 
 
-def build_layer(layout: Layout, fields: Fields, dtype: np.dtype) -> QuantizedLinear:
+def build_layer(layout: CheckpointLayout, fields: Fields, dtype: np.dtype) -> QuantizedLinear:
     """Builds a layer from its fields, which may be traced."""
     w = dataclasses.replace(layout.w, symmetric="zero_point" not in fields)
     codes, grid, zero_point = jax.device_put(
@@ -230,7 +232,7 @@ def build_layer(layout: Layout, fields: Fields, dtype: np.dtype) -> QuantizedLin
     return QuantizedLinear(weight, recipe, dtype=dtype, also_dynamic=layout.also_dynamic, **given)
 
 
-def layer_tensors(name: str, layout: Layout, fields: Fields) -> dict[str, np.ndarray]:
+def layer_tensors(name: str, layout: CheckpointLayout, fields: Fields) -> dict[str, np.ndarray]:
     """Returns the tensors that store a layer's fields, by their full names."""
     types = field_types(layout, fields["codes"].shape, sliced=is_row_parallel(name))
     tensors = {}
@@ -259,7 +261,11 @@ def _derived(field: str, fields: Fields, types: Fields) -> np.ndarray | None:
 
 
 def _decode(
-    name: str, stored: StoredTensor, part: Part, layout: Layout, wanted: jax.ShapeDtypeStruct
+    name: str,
+    stored: StoredTensor,
+    part: Part,
+    layout: CheckpointLayout,
+    wanted: jax.ShapeDtypeStruct,
 ) -> np.ndarray:
     array = stored.read_data().view(storage_dtype(str(stored.type))).reshape(stored.shape or (1,))
     format = FORMATS[layout.w.format]
@@ -286,7 +292,7 @@ def _decode(
     return np.ascontiguousarray(array, wanted.dtype)
 
 
-def _encode(name: str, values: np.ndarray, part: Part, layout: Layout) -> np.ndarray:
+def _encode(name: str, values: np.ndarray, part: Part, layout: CheckpointLayout) -> np.ndarray:
     format, stored = FORMATS[layout.w.format], part.types[0]
     if part.field == "deq_scale" and stored == "int64":
         return values.view(np.uint32).astype(np.int64)
@@ -310,7 +316,9 @@ def _encode(name: str, values: np.ndarray, part: Part, layout: Layout) -> np.nda
     return np.moveaxis(packed, -1, part.packed_axis)
 
 
-def _stored_shape(name: str, part: Part, layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _stored_shape(
+    name: str, part: Part, layout: CheckpointLayout, shape: tuple[int, ...]
+) -> tuple[int, ...]:
     """Returns the shape of the tensor that stores a field of `shape`."""
     if part.packed_axis is None:
         return shape
@@ -324,11 +332,11 @@ def _stored_shape(name: str, part: Part, layout: Layout, shape: tuple[int, ...])
     return tuple(sizes)
 
 
-def _codes_per_element(part: Part, layout: Layout) -> int:
+def _codes_per_element(part: Part, layout: CheckpointLayout) -> int:
     return 8 * storage_dtype(part.types[0]).itemsize // FORMATS[layout.w.format].bits
 
 
-def _sign_bits(part: Part, layout: Layout) -> np.uint8:
+def _sign_bits(part: Part, layout: CheckpointLayout) -> np.uint8:
     """Returns the bits of a byte that differ between its stored codes and two's complement."""
     return np.uint8({4: 0x88, 8: 0x80}[FORMATS[layout.w.format].bits] if part.unsigned else 0)
 

@@ -8,7 +8,7 @@ from ascendjax._src.arguments import Granularity
 from ascendjax._src.errors import AscendError, one_of
 from ascendjax._src.files.checkpoints.layout import (
     FLOATS,
-    Layout,
+    CheckpointLayout,
     Part,
     Tensors,
     has_whole_groups,
@@ -46,16 +46,16 @@ _STATIC = _BYTES | {
 _LAYOUTS = {
     layout.name: layout
     for layout in (
-        Layout("W8A8", _STATIC_INT8, _INT8, _STATIC | _OF_OLDER_API),
-        Layout("W8A8_MIX", _STATIC_INT8, _INT8, _STATIC | _SYMMETRIC, also_dynamic=True),
-        Layout("W8A8_DYNAMIC", _INT8, _INT8, _BYTES | _SYMMETRIC),
-        Layout("WFP8AFP8_DYNAMIC", _FP8, _FP8, _FP8_BYTES | _SYMMETRIC),
-        Layout("W8A16", None, _INT8, _BYTES | _ASYMMETRIC),
-        Layout("W4A16", None, _INT4, _PAIRS_ALONG_K | _ASYMMETRIC),
-        Layout("W4A8_DYNAMIC", _INT8, _INT4, _PAIRS_ALONG_N | _SYMMETRIC | _SCALE_BIAS),
-        Layout("W8A8_MXFP8", _MXFP8, _MXFP8, _FP8_BYTES | _MX),
-        Layout("W4A4_MXFP4", _MXFP4, _MXFP4, _FP4_PAIRS | _MX),
-        Layout("W4A8_MXFP", _MXFP8, _MXFP4, _FP4_PAIRS | _MX),
+        CheckpointLayout("W8A8", _STATIC_INT8, _INT8, _STATIC | _OF_OLDER_API),
+        CheckpointLayout("W8A8_MIX", _STATIC_INT8, _INT8, _STATIC | _SYMMETRIC, also_dynamic=True),
+        CheckpointLayout("W8A8_DYNAMIC", _INT8, _INT8, _BYTES | _SYMMETRIC),
+        CheckpointLayout("WFP8AFP8_DYNAMIC", _FP8, _FP8, _FP8_BYTES | _SYMMETRIC),
+        CheckpointLayout("W8A16", None, _INT8, _BYTES | _ASYMMETRIC),
+        CheckpointLayout("W4A16", None, _INT4, _PAIRS_ALONG_K | _ASYMMETRIC),
+        CheckpointLayout("W4A8_DYNAMIC", _INT8, _INT4, _PAIRS_ALONG_N | _SYMMETRIC | _SCALE_BIAS),
+        CheckpointLayout("W8A8_MXFP8", _MXFP8, _MXFP8, _FP8_BYTES | _MX),
+        CheckpointLayout("W4A4_MXFP4", _MXFP4, _MXFP4, _FP4_PAIRS | _MX),
+        CheckpointLayout("W4A8_MXFP", _MXFP8, _MXFP4, _FP4_PAIRS | _MX),
     )
 }
 _FLOAT = "FLOAT"
@@ -63,7 +63,7 @@ _VERSION = "1.0.0"
 _SETTINGS = ("version", "model_quant_type", "group_size", "metadata")
 
 
-def read_layouts(description: Mapping[str, Any], tensors: Tensors) -> dict[str, Layout]:
+def read_layouts(description: Mapping[str, Any], tensors: Tensors) -> dict[str, CheckpointLayout]:
     """Returns the layout of each quantized layer, which the label of its weight decides."""
     if description.get("version", _VERSION) != _VERSION:
         raise AscendError(
@@ -95,7 +95,7 @@ def read_layouts(description: Mapping[str, Any], tensors: Tensors) -> dict[str, 
     }
 
 
-def layout_for(layer: QuantizedLinear) -> Layout | None:
+def layout_for(layer: QuantizedLinear) -> CheckpointLayout | None:
     """Returns the layout that can hold a layer, or None."""
     x, w = input_quantizer(layer), layer.weight.quantizer
     if not has_whole_groups(layer):
@@ -119,7 +119,7 @@ def layout_for(layer: QuantizedLinear) -> Layout | None:
     return None
 
 
-def describe(layouts: Mapping[str, Layout], names: list[str]) -> dict[str, object]:
+def describe(layouts: Mapping[str, CheckpointLayout], names: list[str]) -> dict[str, object]:
     """Returns the description of a checkpoint that has the tensors `names`."""
     groups = {tiling_of(layout.w.granularity).block[1]: name for name, layout in layouts.items()}
     groups.pop(None, None)
@@ -143,7 +143,7 @@ def describe(layouts: Mapping[str, Layout], names: list[str]) -> dict[str, objec
     }
 
 
-def _read_w4a16(name: str, description: Mapping[str, Any], tensors: Tensors) -> Layout:
+def _read_w4a16(name: str, description: Mapping[str, Any], tensors: Tensors) -> CheckpointLayout:
     """Finds the packing and the group size, which the label W4A16 does not give."""
     own = {
         key: tensors[x] for key in ("weight", "weight_scale") if (x := f"{name}.{key}") in tensors
@@ -162,5 +162,5 @@ def _read_w4a16(name: str, description: Mapping[str, Any], tensors: Tensors) -> 
     return _w4a16((1, group), _PAIRS_ALONG_N if is_packed else _BYTES)
 
 
-def _w4a16(granularity: Granularity, codes: dict[str, Part]) -> Layout:
-    return Layout("W4A16", None, Quantizer("int4", granularity), codes | _ASYMMETRIC)
+def _w4a16(granularity: Granularity, codes: dict[str, Part]) -> CheckpointLayout:
+    return CheckpointLayout("W4A16", None, Quantizer("int4", granularity), codes | _ASYMMETRIC)

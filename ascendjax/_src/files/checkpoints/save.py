@@ -12,7 +12,7 @@ from ascendjax._src.errors import AscendError, check_choice
 from ascendjax._src.files import binary
 from ascendjax._src.files.checkpoints import compressed_tensors, modelslim
 from ascendjax._src.files.checkpoints.folder import CONFIG, check_plain, checkpoint_files, owner
-from ascendjax._src.files.checkpoints.layout import FLOATS, Fields, Layout, layer_tensors
+from ascendjax._src.files.checkpoints.layout import FLOATS, CheckpointLayout, Fields, layer_tensors
 from ascendjax._src.files.limits import brief
 from ascendjax._src.files.stored import errors_with_path
 from ascendjax._src.files.write import write_set
@@ -134,7 +134,7 @@ def _read_config(config: object, layers: Mapping[str, QuantizedLinear]) -> dict[
     return settings
 
 
-def _layout(name: str, layer: QuantizedLinear, format: str) -> Layout:
+def _layout(name: str, layer: QuantizedLinear, format: str) -> CheckpointLayout:
     with errors_with_path(name):
         check_layer(layer)
     if layout := _LAYOUT_FOR[format](layer):
@@ -150,7 +150,9 @@ def _layout(name: str, layer: QuantizedLinear, format: str) -> Layout:
     )
 
 
-def _fields(name: str, layer: QuantizedLinear, layout: Layout, bias: np.ndarray | None) -> Fields:
+def _fields(
+    name: str, layer: QuantizedLinear, layout: CheckpointLayout, bias: np.ndarray | None
+) -> Fields:
     """Returns a layer's fields as NumPy arrays. `bias` replaces the layer's own."""
     w = layer.weight if layer.weight.axis == -1 else layer.weight.T
     tiling = tiling_of(w.quantizer.granularity)
