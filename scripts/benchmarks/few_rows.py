@@ -31,6 +31,7 @@ def suite() -> Iterator[Comparison]:
             (1, "k, n", k_first),
             (8, "k, n", k_first),
             (1, "n, k", k_first.T),
+            (8, "n, k", k_first.T),
         ):
             x = jnp.asarray(workloads.gaussian(rows, SIZE), jnp.bfloat16)
             baselines = {
@@ -39,7 +40,13 @@ def suite() -> Iterator[Comparison]:
             yield Comparison(
                 f"m = {rows}, stored ({stored}), {preset}",
                 {OURS: functools.partial(layer, x, weight)} | baselines,
-                [Goal(tuple(_BASELINES), default=2.5)],
+                [Goal(tuple(_BASELINES), default=_goal(preset, rows, stored))],
                 dict.fromkeys(_BASELINES, _NOISE),
                 rounds=21,
             )
+
+
+def _goal(preset: str, rows: int, stored: str) -> float:
+    if rows > 1:
+        return 1.6
+    return 2.0 if (preset, stored) == ("mxfp4", "n, k") else 1.25

@@ -9,7 +9,14 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.formats.codecs import element_values
 from ascendjax._src.kernels import few_rows, host
-from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
+from ascendjax._src.kernels.floats import (
+    EXACT_INT8_TERMS,
+    code_values,
+    drop_zero_bits,
+    float_dot,
+    float_dot_dtype,
+    zeros_like_result,
+)
 from ascendjax._src.quantization.operand import Operand, common_k_block
 
 # A function of an accumulator and its columns' bias that applies the steps after the sum.
@@ -24,7 +31,7 @@ def product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
         return exact_dot(*_dot_inputs(x1, x2))
     if x1.is_integer and x2.is_integer:
         return few_rows.integer_product(x1, x2).astype(jnp.float32)
-    return few_rows.product(few_rows.code_values(x1), x2, few_rows.code_values)
+    return few_rows.product(code_values(x1), x2, code_values, dot_dtype(x1, x2))
 
 
 def integer_product(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> jax.Array:
@@ -45,15 +52,14 @@ def _dot_inputs(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> tuple[jax.Arr
 
 
 def dot_dtype(x1: Operand[jax.Array], x2: Operand[jax.Array]) -> type:
-    """Returns the dtype of the dot's inputs. Every 8-bit value is exact in bfloat16."""
-    types = {x1.element_type, x2.element_type}
-    bfloat16 = host.has_fast_bfloat16_dot() and types.isdisjoint({"float16", "float32"})
+    """Returns the dtype of the dot's inputs."""
+    floats = float_dot_dtype(x1.element_type, x2.element_type)
     scales_folded_in = any(x.tiling and x.tiling.powers_of_two for x in (x1, x2))
     if x1.is_integer and x2.is_integer and not scales_folded_in:
-        faster = bfloat16 and x1.lines > SMALL_M and not host.has_fast_int8_dot()
+        faster = floats == jnp.bfloat16 and x1.lines > SMALL_M and not host.has_fast_int8_dot()
         is_exact = common_k_block(x1, x2) <= EXACT_INT8_TERMS
         return jnp.bfloat16 if faster and is_exact else jnp.int8
-    return jnp.bfloat16 if bfloat16 else jnp.float32
+    return floats
 
 
 def to_dot_dtype(codes: jax.Array, element_type: str, dtype: type) -> jax.Array:
@@ -61,13 +67,6 @@ def to_dot_dtype(codes: jax.Array, element_type: str, dtype: type) -> jax.Array:
     if codes.dtype == dtype:
         return codes
     return drop_zero_bits(element_values(codes, element_type), dtype)
-
-
-def drop_zero_bits(values: jax.Array, dtype: type) -> jax.Array:
-    """Converts float32 values that are exact in `dtype`, by truncation, which halves the time."""
-    if dtype != jnp.bfloat16:
-        return values.astype(dtype)
-    return (exact.to_bits(values) >> 16).astype(jnp.int16).view(jnp.bfloat16)
 
 
 def transposed(b: jax.Array) -> jax.Array:

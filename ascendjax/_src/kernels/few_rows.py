@@ -2,7 +2,7 @@
 
 Most of the time then goes into converting codes to floats. Converting the whole weight would write
 a float32 copy to memory and read it back. So the weight is converted one strip at a time. A strip
-is a range of stored rows that is small enough to stay in cache.
+is a range of stored rows that is small enough to stay in cache. A single row goes to `one_row`.
 """
 
 import dataclasses
@@ -15,60 +15,64 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.formats.codecs import bytes_from_codes, element_values
 from ascendjax._src.formats.table import FORMATS, FOUR_BIT
-from ascendjax._src.kernels import host
-from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, float_dot, zeros_like_result
+from ascendjax._src.kernels import host, one_row
+from ascendjax._src.kernels.floats import (
+    code_values,
+    drop_zero_bits,
+    float_dot,
+    float_dot_dtype,
+    zeros_like_result,
+)
 from ascendjax._src.quantization.operand import JaxOperand
 from ascendjax._src.quantization.tiling import ceil_div
 
 _MAX_ROWS = 16
 MIN_WEIGHT_SIZE = 2**20
-STRIP_ELEMENTS = 2**17  # Half a megabyte of float32.
+STRIP_ELEMENTS = 2**20  # XLA does not share the work on a much smaller strip among cores.
 
 
 def applies(x1: JaxOperand, x2: JaxOperand) -> bool:
-    """Returns whether working in strips is faster than a single dot."""
+    """Returns whether working in strips, or in one pass, is faster than a single dot."""
     is_large = x2.element_type in FORMATS and x2.codes.size >= MIN_WEIGHT_SIZE
     return is_large and x1.lines <= _MAX_ROWS and host.is_cpu()
 
 
 def product(
-    left: jax.Array, x2: JaxOperand, values_of: Callable[[JaxOperand], jax.Array]
+    left: jax.Array, x2: JaxOperand, values_of: Callable[[JaxOperand], jax.Array], dtype: type
 ) -> jax.Array:
-    """Returns `left @ x2` in float32. `values_of` gives the float32 values of a strip of x2."""
-    if x2.k_axis == -1:
+    """Returns `left @ x2` in float32.
+
+    `values_of` gives the float32 values of a part of x2. They and `left` must be exact in `dtype`.
+    """
+    if one_row.applies(left, x2.k):
+        return one_row.block_products(left, x2, x2.k, values_of)[0]
+    if x2.k_axis == -1:  # In this layout, a bfloat16 dot is no faster.
         return _map_over_nk_strips(
-            lambda strip: _dot_with_nk_strip(values_of(strip), left), left, x2, jnp.float32
+            lambda strip: _dot_with_nk_strip(values_of(strip), left), left, x2
         )
 
     def add(total: jax.Array, first_row: jax.Array | int, strip: JaxOperand) -> jax.Array:
-        return total + _dot_with_kn_strip(left, first_row, values_of(strip))
+        return total + _dot_with_kn_strip(left, first_row, values_of(strip), dtype)
 
     return _loop_over_strips(add, _zeros((len(left), x2.lines), left, x2), x2, _strip_height(x2))
 
 
 def integer_product(x1: JaxOperand, x2: JaxOperand) -> jax.Array:
-    """Returns `x1 @ x2` for integer codes in int32, from float32 dots short enough to be exact."""
-    left = code_values(x1)
-
-    def lines(strip: JaxOperand) -> jax.Array:
-        right = code_values(strip)
-        chunks = [
-            slice(first_row, first_row + EXACT_INT8_TERMS)
-            for first_row in range(0, x1.k, EXACT_INT8_TERMS)
-        ]
-        sums = [
-            _dot_with_nk_strip(right[:, chunk], left[:, chunk]).astype(jnp.int32)
-            for chunk in chunks
-        ]
-        return sum(sums[1:], sums[0])
+    """Returns `x1 @ x2` for integer codes in int32, from float32 sums short enough to be exact."""
+    left, x2, dtype = code_values(x1), _without_scales(x2), float_dot_dtype()
+    largest_product = 2 ** sum(FORMATS[x.element_type].bits - 1 for x in (x1, x2))
+    width = 2**24 // largest_product
+    if x2.k <= width:
+        return product(left, x2, code_values, dtype).astype(jnp.int32)
+    if (products := _block_products(left, x2, width)) is not None:
+        return products.astype(jnp.int32).sum(axis=0, dtype=jnp.int32)
 
     def add(total: jax.Array, first_row: jax.Array | int, strip: JaxOperand) -> jax.Array:
-        return total + _dot_with_kn_strip(left, first_row, code_values(strip)).astype(jnp.int32)
+        term = _dot_with_kn_strip(left, first_row, code_values(strip), dtype)
+        return total + term.astype(jnp.int32)
 
-    if x2.k_axis == -1:
-        return _map_over_nk_strips(lines, left, x2, jnp.int32)
     start = _zeros((x1.lines, x2.lines), left, x2).astype(jnp.int32)
-    return _loop_over_strips(add, start, x2, min(_strip_height(x2), EXACT_INT8_TERMS))
+    return _loop_over_strips(add, start, x2, min(_strip_height(x2), width))
 
 
 def per_block_product(x1: JaxOperand, x2: JaxOperand, width: int) -> jax.Array:
@@ -78,44 +82,47 @@ def per_block_product(x1: JaxOperand, x2: JaxOperand, width: int) -> jax.Array:
     column_scales = x2.k_first().scale
     column_scales = jnp.ones((count, 1), jnp.float32) if column_scales is None else column_scales
     scales = exact.split_scale(row_scales.T[:, :, None]), exact.split_scale(column_scales[:, None])
-
-    def add_block(total: jax.Array, product: jax.Array, block: jax.Array | int) -> jax.Array:
-        rows, columns = jax.tree.map(lambda x: x[block], scales)
-        return total + exact.times_scales(product, rows, columns, exact.pin)
+    start, x2 = _zeros((x1.lines, x2.lines), x1, x2), _without_scales(x2)
+    if (products := _block_products(left, x2, width)) is not None:
+        return one_row.sum_in_order(exact.times_scales(products, *scales, exact.pin))
 
     def add(total: jax.Array, first_row: jax.Array | int, strip: JaxOperand) -> jax.Array:
-        return add_block(
-            total, _dot_with_kn_strip(left, first_row, code_values(strip)), first_row // width
-        )
+        dtype = float_dot_dtype(x1.element_type)
+        term = _dot_with_kn_strip(left, first_row, code_values(strip), dtype)
+        rows, columns = jax.tree.map(lambda x: x[first_row // width], scales)
+        return total + exact.times_scales(term, rows, columns, exact.pin)
 
-    start = _zeros((x1.lines, x2.lines), x1, x2)
+    return _loop_over_strips(add, start, x2, width)
+
+
+def _block_products(left: jax.Array, x2: JaxOperand, width: int) -> jax.Array | None:
+    """Returns the product of the codes in each k-block, with shape (k-blocks, m, n).
+
+    Returns None if strips along k are faster, as their products need not be stored.
+    """
+    if one_row.applies(left, width):
+        return one_row.block_products(left, x2, width)
     if x2.k_axis == -2:
-        return _loop_over_strips(add, start, x2, width)
+        return None
+    count = ceil_div(x2.k, width)
 
     def in_blocks(x: jax.Array) -> jax.Array:
         """Reshapes (lines, k) to (k-blocks, lines, width)."""
-        return jnp.pad(x, ((0, 0), (0, -x1.k % width))).reshape(len(x), count, width).swapaxes(0, 1)
+        return jnp.pad(x, ((0, 0), (0, -x2.k % width))).reshape(len(x), count, width).swapaxes(0, 1)
 
     def products_of(strip: JaxOperand) -> jax.Array:
         right = element_values(in_blocks(strip.codes), strip.element_type)
         return jax.vmap(_dot_with_nk_strip)(right, in_blocks(left)).swapaxes(0, 1)
 
-    # With few rows, the products of all k-blocks are much smaller than the weight.
-    products = _map_over_nk_strips(products_of, left, x2, jnp.float32, (count, x1.lines)).swapaxes(
-        0, 1
-    )
-    return lax.fori_loop(0, count, lambda i, total: add_block(total, products[i], i), start)
+    return _map_over_nk_strips(products_of, left, x2, (count,)).swapaxes(0, 1)
 
 
-def code_values(x: JaxOperand) -> jax.Array:
-    """Returns the float32 values of the codes, without scales."""
-    return element_values(x.codes, x.element_type)
-
-
-def _dot_with_kn_strip(left: jax.Array, first_row: jax.Array | int, strip: jax.Array) -> jax.Array:
+def _dot_with_kn_strip(
+    left: jax.Array, first_row: jax.Array | int, strip: jax.Array, dtype: type
+) -> jax.Array:
     """Returns the product with a (k, n) strip that starts at k = `first_row`."""
-    along_k = lax.dynamic_slice_in_dim(left, first_row, len(strip), axis=1)
-    return float_dot(_at_least_two_rows(along_k), strip)[: len(left)]
+    along_k = _at_least_two_rows(lax.dynamic_slice_in_dim(left, first_row, len(strip), axis=1))
+    return float_dot(drop_zero_bits(along_k, dtype), drop_zero_bits(strip, dtype))[: len(left)]
 
 
 def _dot_with_nk_strip(strip: jax.Array, left: jax.Array) -> jax.Array:
@@ -132,8 +139,7 @@ def _map_over_nk_strips(
     multiply: Callable[[JaxOperand], jax.Array],
     left: jax.Array,
     x2: JaxOperand,
-    dtype: type,
-    shape_of_line: tuple[int, ...] | None = None,
+    blocks: tuple[int, ...] = (),
 ) -> jax.Array:
     """Applies `multiply` to each strip of an x2 that is stored as (n, k).
 
@@ -143,7 +149,7 @@ def _map_over_nk_strips(
     def write(output: jax.Array, first_row: jax.Array | int, strip: JaxOperand) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(output, multiply(strip), first_row, 0)
 
-    start = _zeros((x2.lines, *(shape_of_line or (len(left),))), left, x2).astype(dtype)
+    start = _zeros((x2.lines, *blocks, len(left)), left, x2)
     return _loop_over_strips(write, start, x2, _strip_height(x2)).T
 
 
@@ -214,6 +220,10 @@ def _strip_of_codes(x2: JaxOperand, first_row: jax.Array | int, height: int) -> 
     )
     element_type = "int8" if x2.is_integer else x2.element_type
     return dataclasses.replace(x2, codes=codes, element_type=element_type)
+
+
+def _without_scales(x2: JaxOperand) -> JaxOperand:
+    return dataclasses.replace(x2, scale=None, zero_point=None, tiling=None)
 
 
 def _zeros(shape: tuple[int, ...], *operands: jax.Array | JaxOperand) -> jax.Array:

@@ -5,6 +5,8 @@ and one dense dot is enough. This holds while no value or product leaves the nor
 float32. If one might, the blocks are summed one by one instead.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +15,8 @@ from jax import lax
 from ascendjax._src import exact
 from ascendjax._src.formats.codecs import element_values, look_up
 from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN, FORMATS
-from ascendjax._src.kernels import dot, few_rows
-from ascendjax._src.kernels.floats import float_dot
+from ascendjax._src.kernels import dot, few_rows, one_row
+from ascendjax._src.kernels.floats import code_values, drop_zero_bits, float_dot
 from ascendjax._src.quantization import tiling
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import MX, MX_BLOCK
@@ -30,12 +32,16 @@ def product(
     x1: Operand[jax.Array], x2: Operand[jax.Array], bias: jax.Array | None, finish: dot.Finish
 ) -> jax.Array:
     """Returns the sum with `finish` applied. It is correct for every pair of E8M0 codes."""
+    dtype, left = dot.dot_dtype(x1, x2), code_values(x1)
+    are_mx = all(x.scale is not None for x in (x1, x2))
+    if are_mx and few_rows.applies(x1, x2) and one_row.applies(left, MX_BLOCK):
+        products = one_row.block_products(left, x2, MX_BLOCK)
+        a_code, b_code = x1.scale.T[:, :, None], x2.k_first().scale[:, None]
+        return finish(one_row.sum_in_order(_times_scales(products, a_code, b_code)), bias)
     if few_rows.applies(x1, x2):
-        y = few_rows.product(
-            _fold_scales(x1, jnp.float32), x2, lambda strip: _fold_scales(strip, jnp.float32)
-        )
+        fold = functools.partial(_fold_scales, dtype=jnp.float32)
+        y = few_rows.product(fold(x1), x2, fold, dtype)
     else:
-        dtype = dot.dot_dtype(x1, x2)
         a, b = _fold_scales(x1, dtype), _fold_scales(x2, dtype)
         y = float_dot(a, dot.transposed(b) if x2.k_axis == -1 else b)
     may_underflow = _lowest_exponent(x1) + _lowest_exponent(x2) < _MIN_EXPONENT
@@ -55,6 +61,13 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     exponent = jnp.clip(exponent, 2 * _MIN_EXPONENT, 2 * _MAX_EXPONENT)
     half = exponent >> 1
     return exact.pin(exact.pin(x * exact.power_of_two(half)) * exact.power_of_two(exponent - half))
+
+
+def _times_scales(product: jax.Array, a_code: jax.Array, b_code: jax.Array) -> jax.Array:
+    """Returns the product of a block times its two E8M0 scales."""
+    a_code, b_code = a_code.astype(jnp.int32), b_code.astype(jnp.int32)
+    product = jnp.where(jnp.maximum(a_code, b_code) == E8M0_NAN, exact.NAN, product)
+    return times_power_of_two(product, a_code + b_code - 2 * E8M0_BIAS)
 
 
 def _foldable_codes(x: Operand[jax.Array]) -> range:
@@ -82,7 +95,7 @@ def _fold_scales(x: Operand[jax.Array], dtype: type) -> jax.Array:
     values = element_values(x.codes, x.element_type)
     values = tiling.to_blocks(values, MX.block_in(x.codes.shape, x.k_axis))
     folded = jnp.where((factor == 0) & (values != 0), exact.NAN, values * factor)
-    return tiling.from_blocks(dot.drop_zero_bits(folded, dtype), x.codes.shape)
+    return tiling.from_blocks(drop_zero_bits(folded, dtype), x.codes.shape)
 
 
 def _lowest_exponent(x: Operand[jax.Array]) -> jax.Array | int:
@@ -118,8 +131,7 @@ def _recompute_by_blocks(
         (a, a_code), (b, b_code) = (_k_block(x, block, width) for x in (left, right.as_bytes()))
         if x2.k_axis == -1:
             b, b_code = b.T, b_code.T
-        term = jnp.where(jnp.maximum(a_code, b_code) == E8M0_NAN, exact.NAN, float_dot(a, b))
-        term = times_power_of_two(term, a_code + b_code - 2 * E8M0_BIAS)
+        term = _times_scales(float_dot(a, b), a_code, b_code)
         total = jnp.where(block == 0, 0, lax.dynamic_slice_in_dim(y, first_row, rows))
         return lax.dynamic_update_slice_in_dim(y, total + term, first_row, 0)
 

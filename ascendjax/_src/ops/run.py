@@ -23,6 +23,7 @@ from ascendjax._src.formats.scale_words import truncate_to_19_bits
 from ascendjax._src.formats.table import storage_dtype
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels import dot, few_rows, grouped, integer_groups
+from ascendjax._src.kernels.floats import code_values
 from ascendjax._src.ops import int4, reduce
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import IGNORED_BIAS, Plan
@@ -207,11 +208,11 @@ def _float_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
 
     total = plan.scheme.formula(x1, x2)
     if plan.weight_steps and few_rows.applies(x1, inputs.x2):
-        left, codes = lax.stop_gradient((few_rows.code_values(x1), inputs.x2))
-        by_strips = few_rows.product(
-            left, codes, lambda strip: _dequantize_weights(plan, strip).codes
+        left, codes = lax.stop_gradient((code_values(x1), inputs.x2))
+        value = few_rows.product(
+            left, codes, lambda part: _dequantize_weights(plan, part).codes, dot.dot_dtype(x1, x2)
         )
-        total = straight_through(by_strips, total)
+        total = straight_through(value, total)
     plain = finish(total, inputs.bias)
     if plan.scheme.kernel is None or 0 in (x1.lines, x1.k, x2.lines):
         return plain
