@@ -21,7 +21,7 @@ _Index = jax.Array | int
 _Carry = TypeVar("_Carry")
 
 _MAX_BLOCKS_PER_DOT = 8
-_TILE = 256, 256
+_TILE = 512, 512
 _MAX_SINGLE_TILE = 2**18  # An output of up to this many elements is computed as one tile.
 
 
