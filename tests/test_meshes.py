@@ -323,7 +323,7 @@ def test_simulating_and_judging_inside_set_mesh(axes):
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", ["explicit", "auto"])
 def test_studying_and_saving_a_model_inside_set_mesh(axes, tmp_path):
-    def study(w, x):
+    def study(w, x, floats):
         (row,) = aj.describe_model(one_layer, "int8", w, x)
         (damage,) = aj.sensitivity(one_layer, "int8", w, x)
         scales = jax.tree.leaves(aj.calibrate(one_layer, "int8", w, [(x,)]))
@@ -331,16 +331,16 @@ def test_studying_and_saving_a_model_inside_set_mesh(axes, tmp_path):
         aj.files.save_quantized(tmp_path / "q.safetensors", {"q": q})
         loaded = aj.files.load_quantized(tmp_path / "q.safetensors")["q"]
         assert aj.verify_quantized(q, x, target=None).verdict == "pass"
-        scales += jax.tree.leaves(aj.collect(one_layer, "int8", w, [(x,)], lambda x: x.T @ x))
+        scales += jax.tree.leaves(aj.collect(one_layer, "int8", w, [(x,)], lambda x: abs(x).max(0)))
         stored = aj.quantize_params(one_layer, "int8", w, x)
         scales.append(np.asarray(aj.quantize_model(one_layer)(stored, x)))
-        added = aj.vector.adds(x[0], x[1], 1.0, 8)
-        assert aj.verify_vector(added, aj.vector.adds, x[0], x[1], 1.0, 8).verdict == "pass"
+        added = aj.vector.adds(floats, floats, 1.0, 8)
+        assert aj.verify_vector(added, aj.vector.adds, floats, floats, 1.0, 8).verdict == "pass"
         return [row.m, row.k, row.n], damage.error, scales, np.asarray(loaded.dequantize())
 
-    expected, mesh = study(W.array, X.array), make_mesh(axes)
+    expected, mesh = study(W.array, X.array, FLOATS.array), make_mesh(axes)
     with jax.set_mesh(mesh):
-        found = study(*place(mesh, [W, X]))
+        found = study(*place(mesh, [W, X, FLOATS]))
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3), found, expected)
 
 
