@@ -4,7 +4,9 @@ Below the entry point are the steps that `calibrate` and the reports share with 
 products, computing one product as a layer, and reading the static scales.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -33,7 +35,14 @@ from ascendjax._src.model.products import (
     read_rules,
     recipe_of,
 )
-from ascendjax._src.model.rewrite import Context, Measurements, Overrides, Values, rewrite
+from ascendjax._src.model.rewrite import (
+    Context,
+    JittedCalls,
+    Measurements,
+    Overrides,
+    Values,
+    rewrite,
+)
 from ascendjax._src.model.tracing import Position, TracedModel, check_model, trace_with_key
 from ascendjax._src.model.views import follow_weights
 from ascendjax._src.ops.operators import get_operator
@@ -44,6 +53,7 @@ from ascendjax._src.quantization.quantizer import Quantizer
 Result = TypeVar("Result")
 # Folded into the user's key, so that the rounding noise is independent of the model's own draws.
 _NOISE_STREAM = 0x41534344
+_KEPT_REWRITES = 16  # For each quantized function.
 
 ScalesLike = Mapping[str, Mapping[str, ArrayLike]]
 Scales = dict[str, dict[str, jax.Array]]
@@ -62,7 +72,8 @@ def quantize_model(
     A layer is a `dot_general` or a `ragged_dot` of a weight and an activation, over k > 1. The
     weight comes from `params` alone, and its path is that leaf's, joined with "/". Values, special
     values and gradients are those of layers placed by hand. The result traces `fn` at each call,
-    so put it under `jit`; `describe_model` shows what it will do.
+    so it sees every change. Put it, or `fn`, under `jit` to trace only once. `describe_model` shows
+    what it will do.
 
     Args:
         fn: a forward pass `fn(params, *args)`. `params` is any pytree, such as an NNX or Equinox
@@ -91,6 +102,10 @@ def quantize_model(
     table = read_rules(rules)
     check_target(target, comm_mode)
 
+    @functools.lru_cache(_KEPT_REWRITES)
+    def rewrite_for(structure: Hashable) -> _Rewrite:
+        return _Rewrite()
+
     def quantized(params: object, *args: object, key: object = None, **kwargs: object) -> Result:
         traced = trace_with_key(fn, params, args, kwargs, key)
         if traced.mutated_path is not None:
@@ -99,7 +114,10 @@ def quantize_model(
                 "copy, so the change would be lost. Put the module in eval mode, or return it from "
                 "fn and apply nnx.update(model, nnx.state(returned))."
             )
-        chosen, overrides = choose_products(traced, table, target, comm_mode)
+        structure = tracing.structure_of(traced)
+        kept = _Rewrite() if structure is None else rewrite_for(structure)
+        kept.choice = kept.choice or choose_products(traced, table, target, comm_mode)
+        chosen, overrides = kept.choice
 
         def replacement(
             position: Position, operands: Values, context: Context, state: Measurements
@@ -110,7 +128,9 @@ def quantize_model(
             noise_key(key), {}, read_scales_for(traced, chosen, scales), traced.layers
         )
         arrays = stored.model_inputs(traced)
-        outputs, _ = rewrite(traced, chosen, replacement, arrays, context, {}, overrides)
+        outputs, _ = rewrite(
+            traced, chosen, replacement, arrays, context, {}, overrides, kept.jitted
+        )
         return traced.result.with_arrays(outputs)
 
     return quantized
@@ -139,6 +159,14 @@ class ChosenProduct(NamedTuple):
             context = context.fold_in(lax.axis_index(name))
         static = _current_static_scale(scales, self.product, context)
         return multiply(self.product, self.layer, operands, context.key, static, context.layers)
+
+
+@dataclasses.dataclass
+class _Rewrite:
+    """The work that calls with the same `tracing.structure_of` share. The first call fills it."""
+
+    choice: tuple[dict[Position, ChosenProduct], Overrides] | None = None
+    jitted: JittedCalls = dataclasses.field(default_factory=dict)
 
 
 def choose_products(

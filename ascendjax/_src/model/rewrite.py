@@ -5,6 +5,7 @@ JAX's own function for it, so it keeps its meaning under every transform. The fu
 are listed in `_REBUILDERS`. All other equations are evaluated unchanged.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +63,8 @@ class Overrides(NamedTuple):
 # Takes a product's position and operands. Returns its result and the updated measurements.
 Replacement = Callable[[Position, Values, Context, Measurements], tuple[jax.Array, Measurements]]
 _RunBody = Callable[[Values, Context, Measurements], tuple[Values, Measurements]]
+# The rebuilt `jit` calls of a model, each of which keeps its compiled programs.
+JittedCalls = dict[Position, _RunBody]
 
 
 def rewrite(
@@ -72,8 +75,13 @@ def rewrite(
     context: Context,
     state: Measurements,
     overrides: Overrides,
+    jitted: JittedCalls | None = None,
 ) -> tuple[Values, Measurements]:
-    """Runs the model on `arrays`, and calls `replacement` for the products at `positions`."""
+    """Runs the model on `arrays`, and calls `replacement` for the products at `positions`.
+
+    The rebuilt `jit` calls are added to `jitted`, and those that it already has are reused.
+    """
+    jitted = {} if jitted is None else jitted
     enclosing = {position[:end] for position in positions for end in range(1, len(position), 2)}
     enclosing.update(overrides.calls)
 
@@ -92,10 +100,11 @@ def rewrite(
                 if here not in enclosing:
                     return bind(eqn, operands)
                 runs = [make_runner(b, (*here, i)) for i, b in enumerate(tracing.bodies_of(eqn))]
-                rebuild = _REBUILDERS[tracing.kind_of(eqn)]
-                outputs, state = rebuild(
-                    _EnclosingEquation(eqn, here, runs), operands, context, state
-                )
+                kind, call = tracing.kind_of(eqn), _EnclosingEquation(eqn, here, runs)
+                rebuilt: _RunBody = functools.partial(_REBUILDERS[kind], call)
+                if kind == "jit":
+                    rebuilt = jitted.setdefault(here, jax.jit(rebuilt))
+                outputs, state = rebuilt(operands, context, state)
                 return outputs
 
             return _evaluate(body, inputs, step), state
@@ -148,7 +157,7 @@ class _EnclosingEquation(NamedTuple):
     runs: list[_RunBody]
 
 
-def _jit(
+def _jit_body(
     call: _EnclosingEquation, inputs: Values, context: Context, state: Measurements
 ) -> tuple[Values, Measurements]:
     def constrained(arrays: Values, shardings: Iterable[object]) -> Values:
@@ -157,12 +166,9 @@ def _jit(
             for x, sharding in zip(arrays, shardings, strict=True)
         ]
 
-    def body(inputs: Values, context: Context, state: Measurements) -> tuple[Values, Measurements]:
-        inputs = constrained(inputs, call.eqn.params["in_shardings"])
-        outputs, state = call.runs[0](inputs, context, state)
-        return constrained(outputs, call.eqn.params["out_shardings"]), state
-
-    return jax.jit(body)(inputs, context, state)
+    inputs = constrained(inputs, call.eqn.params["in_shardings"])
+    outputs, state = call.runs[0](inputs, context, state)
+    return constrained(outputs, call.eqn.params["out_shardings"]), state
 
 
 def _remat(
@@ -270,7 +276,7 @@ _REBUILDERS: dict[
     str | None,
     Callable[[_EnclosingEquation, Values, Context, Measurements], tuple[Values, Measurements]],
 ] = {
-    "jit": _jit,
+    "jit": _jit_body,
     "remat": _remat,
     "shard_map": _shard_map,
     "custom": _custom,

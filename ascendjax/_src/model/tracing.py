@@ -10,7 +10,7 @@ import inspect
 import math
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -168,6 +168,31 @@ def trace_with_key(
             if any(isinstance(frame.f_locals.get("key"), jax.Array) for frame in frames):
                 raise
     return trace(fn, params, args, kwargs)
+
+
+def structure_of(traced: TracedModel) -> Hashable | None:
+    """Returns a value that is equal for two traces only if they differ in nothing but their data.
+
+    The data are the arrays, constants and literals. Bodies compare by identity, and only a jitted
+    function has the same body each time. So with any other kind of body, the result is None.
+    """
+    jaxpr = traced.body.jaxpr
+    if any(kind_of(eqn) not in (None, "jit") for eqn in jaxpr.eqns):
+        return None
+    variables = [*jaxpr.constvars, *jaxpr.invars, *(x for eqn in jaxpr.eqns for x in eqn.outvars)]
+    numbers = {variable: number for number, variable in enumerate(variables)}
+
+    def names(atoms: Sequence[Any]) -> Hashable:
+        return tuple(numbers[x] if isinstance(x, Var) else (x.aval,) for x in atoms)
+
+    equations = tuple(
+        (eqn.primitive, tuple(eqn.params.items()), names(eqn.invars), is_differentiated(eqn))
+        for eqn in jaxpr.eqns
+    )
+    leaves, layers = jax.tree.flatten(traced.layers)
+    types = (*(variable.aval for variable in variables), *map(jax.typeof, leaves))
+    ends = names(jaxpr.invars), names(jaxpr.outvars)
+    return tuple(traced.paths), layers, types, ends, equations
 
 
 def check_model(fn: object) -> None:
