@@ -5,6 +5,7 @@ on a CPU. A guard works only while XLA's optimiser cannot remove it, so `tests/t
 compares each with its unguarded form. The GPU faults were seen on an H200 with JAX 0.11.2.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ascendjax._src.gradients import straight_through
 
@@ -46,6 +47,18 @@ def compute_unfused(compute: Callable[[], Tree]) -> Tree:
     """
     template = compute()  # Only its types are used.
     return lax.cond(opaque(jnp.bool(True)), compute, lambda: jax.tree.map(jnp.zeros_like, template))
+
+
+@functools.partial(jax.jit, inline=True)
+def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> jax.Array:
+    """Like `jnp.where`, but it compiles faster. Use it in code that every layer runs.
+
+    `jnp.where` becomes a call, which XLA copies for each layer even if the result is not used.
+    """
+    dtype = jnp.result_type(a, b)
+    return lax.select(
+        *jnp.broadcast_arrays(condition, jnp.asarray(a, dtype), jnp.asarray(b, dtype))
+    )
 
 
 def to_bits(x: jax.Array) -> jax.Array:
@@ -97,7 +110,7 @@ def pin(x: jax.Array) -> jax.Array:
     JAX 0.10 and 0.12 round `a * b + c` once, as a fused multiply-add. 0.10 also computes
     `(a * c1) * c2` as `a * (c1 * c2)` for constants, and fuses across an `optimization_barrier`.
     """
-    return jnp.where(to_bits(x) == np.int32(0x7FC00001), NAN, x)
+    return where(to_bits(x) == np.int32(0x7FC00001), NAN, x)
 
 
 def add(y: jax.Array, term: jax.Array) -> jax.Array:
@@ -105,7 +118,7 @@ def add(y: jax.Array, term: jax.Array) -> jax.Array:
 
     JAX 0.10 drops that addition, even behind `opaque`, and so leaves -0 where the sum is +0.
     """
-    return y + jnp.where(to_bits(lax.stop_gradient(y)) == np.int32(0x7FC00001), NAN, term)
+    return y + where(to_bits(lax.stop_gradient(y)) == np.int32(0x7FC00001), NAN, term)
 
 
 def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
@@ -114,7 +127,7 @@ def divide(a: jax.Array, b: jax.Array | np.float32) -> jax.Array:
     XLA computes `a * (1 / b)`, which can be an ulp off, where `b` is constant (JAX 0.10 and 0.12)
     or broadcast to a's shape (0.10). A divisor that depends on `a` is neither.
     """
-    divisor = jnp.where(jnp.isnan(a), NAN, b)
+    divisor = where(jnp.isnan(a), NAN, b)
     return lax.platform_dependent(
         a, divisor, a / divisor, cpu=_keep_quotient, default=correct_quotient
     )
@@ -143,7 +156,7 @@ def correct_quotient(a: jax.Array, b: jax.Array, quotient: jax.Array) -> jax.Arr
     corrected = from_bits((((field - 1) << 23) + significand) | (bits & SIGN))
     fields = jnp.stack([a_field, b_field, estimate_field, field])
     normal = ((fields > 0) & (fields < 255)).all(axis=0)
-    return straight_through(jnp.where(normal, corrected, lax.stop_gradient(quotient)), quotient)
+    return straight_through(where(normal, corrected, lax.stop_gradient(quotient)), quotient)
 
 
 def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -206,11 +219,11 @@ def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
     magnitude = bits & MAGNITUDE
     subnormal = magnitude < IMPLICIT_ONE
     # A subnormal is its bits, read as an integer, times 2**-149. That integer is a normal float.
-    normalised = jnp.where(subnormal, to_bits(magnitude.astype(jnp.float32)), magnitude)
-    field = (normalised >> 23) + jnp.where(subnormal, exponent - 149, exponent)
+    normalised = where(subnormal, to_bits(magnitude.astype(jnp.float32)), magnitude)
+    field = (normalised >> 23) + where(subnormal, exponent - 149, exponent)
     fraction = normalised & FRACTION
-    tiny = shift_ties_even(fraction | IMPLICIT_ONE, jnp.clip(1 - field, 1, 25))
-    scaled = jnp.where(field > 0, (field << 23) | fraction, tiny)
-    scaled = jnp.where(field > 254, INFINITY, scaled)
+    tiny = shift_ties_even(fraction | IMPLICIT_ONE, jnp.minimum(jnp.maximum(1 - field, 1), 25))
+    scaled = where(field > 0, (field << 23) | fraction, tiny)
+    scaled = where(field > 254, INFINITY, scaled)
     unchanged = (magnitude == 0) | (magnitude >= INFINITY)
-    return from_bits(jnp.where(unchanged, bits, scaled | (bits & SIGN)))
+    return from_bits(where(unchanged, bits, scaled | (bits & SIGN)))

@@ -292,3 +292,16 @@ def test_a_closed_over_zero_bias_is_still_added():
     x, w, b = np.float16([[-1e-4]]), np.float16([[1e-4]]), np.zeros(1, np.float16)
     layer = jax.jit(lambda x: aj.linear(x, w, b, recipe=aj.Recipe(None, None)))
     assert not np.signbit(layer(x)).any()  # The product underflows to -0, and -0 + 0 is +0.
+
+
+def test_layers_in_a_program_that_is_sharded_only_from_outside():
+    """Such layers see no mesh, so XLA inlines them late, and must still partition them."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "a")
+    rows, columns = (jax.NamedSharding(mesh, spec) for spec in (jax.P("a"), jax.P(None, "a")))
+    x, w = np.random.default_rng(0).integers(-4, 4, (2, 64, 64)).astype(np.float32)
+
+    def two_layers(x, w):
+        return aj.linear(x, w, recipe="mxfp8") + aj.linear(w, x, recipe="mxfp8")
+
+    y = jax.jit(two_layers, in_shardings=(rows, columns), out_shardings=columns)(x, w)
+    np.testing.assert_array_equal(y, x @ w + w @ x)

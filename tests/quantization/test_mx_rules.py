@@ -76,3 +76,22 @@ def test_dst_type_max_is_checked():
             up_to(value)
     with pytest.raises(aj.AscendError, match='with scale_rule="ceil"'):
         aj.Quantizer(E2M1, "mx", dst_type_max=7)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_every_code_dequantizes_exactly_under_every_scale(name):
+    codes = (np.arange(256) % (16 if "4_" in name else 256)).astype(np.uint8).view(name)
+    scales = np.arange(256, dtype=np.uint8).view("float8_e8m0fnu")
+    q = aj.QuantizedArray.from_codes(
+        np.tile(codes, (256, 1)),
+        np.tile(scales[:, None, None], (1, 4, 2)),
+        aj.Quantizer(name, "mx"),
+        axis=-1,
+    )
+    with np.errstate(over="ignore"):
+        expected = np.outer(scales.astype(float), codes.astype(float)).astype(np.float32)
+    actual, is_number = np.asarray(q.dequantize()), ~np.isnan(expected)
+    np.testing.assert_array_equal(~np.isnan(actual), is_number)
+    np.testing.assert_array_equal(
+        actual[is_number].view(np.int32), expected[is_number].view(np.int32)
+    )

@@ -226,33 +226,35 @@ def _encode_minifloat(
     bits: jax.Array, format: Format, saturate: bool, rounding: str, key: jax.Array | None
 ) -> jax.Array:
     magnitude = bits & exact.MAGNITUDE
+    if saturate or format.nan_code is None or format.overflow_code is None:
+        nan_code, last_code = None, int(np.array(format.max, format.dtype).view(np.uint8))
+    else:
+        nan_code, last_code = format.nan_code, format.overflow_code
     if rounding == "ties_even":
-        code = _minifloat_code_ties_even(magnitude, format)
+        code = _minifloat_code_ties_even(magnitude, format, last_code)
     else:
         step = jnp.maximum((magnitude >> 23) - (127 + format.mantissa_bits), format.min_exponent)
         count = _round_magnitude(bits, step, rounding, key)
-        code = ((step - format.min_exponent) << format.mantissa_bits) + count
+        code = jnp.minimum(
+            ((step - format.min_exponent) << format.mantissa_bits) + count, last_code
+        )
     sign = lax.shift_right_logical(bits & exact.SIGN, np.int32(32 - format.bits))
-    is_nan = magnitude > exact.INFINITY
-    if saturate or format.nan_code is None or format.overflow_code is None:
-        max_code = int(np.array(format.max, format.dtype).view(np.uint8))
-        code = jnp.where(is_nan, 0, jnp.minimum(code, max_code) | sign)
-    else:
-        code = jnp.where(is_nan, format.nan_code, jnp.minimum(code, format.overflow_code)) | sign
-    return code.astype(jnp.uint8)
+    for_nan = 0 if nan_code is None else nan_code | sign
+    return exact.where(magnitude > exact.INFINITY, for_nan, code | sign).astype(jnp.uint8)
 
 
-def _minifloat_code_ties_even(magnitude: jax.Array, format: Format) -> jax.Array:
-    """Rounds ties to even with constant shifts, twice as fast as the general method."""
+def _minifloat_code_ties_even(magnitude: jax.Array, format: Format, last_code: int) -> jax.Array:
+    """Rounds ties to even with one float32 addition. The code is the low byte of the result."""
     min_normal_field = 127 + format.min_exponent + format.mantissa_bits
-    normal = exact.shift_ties_even(magnitude, 23 - format.mantissa_bits)
-    # The ulp of `offset` is the format's smallest value, so the sum is rounded to a multiple of it.
-    offset = np.float32(2.0 ** (format.min_exponent + 23))
-    subnormal = exact.to_bits(exact.from_bits(magnitude) + offset) - offset.view(np.int32)
-    is_subnormal = magnitude < min_normal_field << 23
-    return jnp.where(
-        is_subnormal, subnormal, normal - ((min_normal_field - 1) << format.mantissa_bits)
-    )
+    dropped_bits, codes_per_field = 23 - format.mantissa_bits, 2**format.mantissa_bits
+    largest = (last_code + (min_normal_field - 1) * codes_per_field) << dropped_bits
+    magnitude = jnp.minimum(magnitude, largest)
+    field = jnp.maximum(magnitude >> 23, min_normal_field)
+    # The ulp of `offset` is the format's step at this magnitude, so the sum counts whole steps in
+    # its low bits. Those start at (field - min_normal_field) * codes_per_field, which is even.
+    constant = (dropped_bits << 23) - min_normal_field * codes_per_field
+    offset = field * (2**23 + codes_per_field) + constant
+    return exact.to_bits(exact.from_bits(magnitude) + exact.from_bits(offset))
 
 
 def _encode_e8m0(
@@ -394,14 +396,14 @@ def _minifloat_values(codes: jax.Array, format: Format) -> jax.Array:
     unused_bits, fields = 8 - format.bits, 2 ** (format.bits - 1) - 1
     shift = 10 - format.mantissa_bits
     sign_and_fields = np.int16(-0x8000 | fields << shift)
-    signed = (codes << unused_bits).view(jnp.int8).astype(jnp.int16)
+    signed = (codes << unused_bits if unused_bits else codes).view(jnp.int8).astype(jnp.int16)
     half = (signed << (shift - unused_bits)) & sign_and_fields
     # Code 1 has become the float16 2**(shift - 24), and must be 2**min_exponent.
     rebias = 2.0 ** (format.min_exponent + 24 - shift)
     values = half.view(jnp.float16).astype(jnp.float32) * rebias
     # The 4-bit format has no NaN code. For it, a byte that is not a valid code gives NaN.
     is_nan = (codes >> format.bits != 0) if unused_bits else (codes & fields == format.nan_code)
-    return jnp.where(is_nan, exact.NAN, values)
+    return exact.where(is_nan, exact.NAN, values)
 
 
 def look_up(table: np.ndarray, index: jax.Array) -> jax.Array:

@@ -26,6 +26,7 @@ _MIN_EXPONENT, _MAX_EXPONENT = -126, 127  # Of normal float32 and bfloat16 value
 _MAX_FOLDED_EXPONENT = 60
 _SMALL_OUTPUT = 2**18  # A second buffer of this many elements costs less than compiling a loop.
 _ROWS_PER_TILE = 128  # The block-by-block sum handles this many rows at a time.
+_slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 
 
 def product(
@@ -58,7 +59,7 @@ def product(
 
 def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     """Returns `x * 2**exponent`, by two normal factors: only the result can leave the range."""
-    exponent = jnp.clip(exponent, 2 * _MIN_EXPONENT, 2 * _MAX_EXPONENT)
+    exponent = jnp.minimum(jnp.maximum(exponent, 2 * _MIN_EXPONENT), 2 * _MAX_EXPONENT)
     half = exponent >> 1
     return exact.pin(exact.pin(x * exact.power_of_two(half)) * exact.power_of_two(exponent - half))
 
@@ -66,7 +67,7 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 def _times_scales(product: jax.Array, a_code: jax.Array, b_code: jax.Array) -> jax.Array:
     """Returns the product of a block times its two E8M0 scales."""
     a_code, b_code = a_code.astype(jnp.int32), b_code.astype(jnp.int32)
-    product = jnp.where(jnp.maximum(a_code, b_code) == E8M0_NAN, exact.NAN, product)
+    product = exact.where(jnp.maximum(a_code, b_code) == E8M0_NAN, exact.NAN, product)
     return times_power_of_two(product, a_code + b_code - 2 * E8M0_BIAS)
 
 
@@ -94,7 +95,7 @@ def _fold_scales(x: Operand[jax.Array], dtype: type) -> jax.Array:
     factor = tiling.per_block(look_up(factors, x.scale))
     values = element_values(x.codes, x.element_type)
     values = tiling.to_blocks(values, MX.block_in(x.codes.shape, x.k_axis))
-    folded = jnp.where((factor == 0) & (values != 0), exact.NAN, values * factor)
+    folded = exact.where((factor == 0) & (values != 0), exact.NAN, values * factor)
     return tiling.from_blocks(drop_zero_bits(folded, dtype), x.codes.shape)
 
 
@@ -127,15 +128,17 @@ def _recompute_by_blocks(
         # XLA (JAX 0.10) moves work that does not depend on the index out of a loop, and would
         # copy both matrices even for zero iterations. The barrier ties them to the index.
         (left, right), _ = lax.optimization_barrier(((x1, x2), iteration))
-        left = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first_row, rows), left.as_bytes())
+        left = jax.tree.map(lambda x: _slice(x, first_row, rows), left.as_bytes())
         (a, a_code), (b, b_code) = (_k_block(x, block, width) for x in (left, right.as_bytes()))
         if x2.k_axis == -1:
             b, b_code = b.T, b_code.T
         term = _times_scales(float_dot(a, b), a_code, b_code)
-        total = jnp.where(block == 0, 0, lax.dynamic_slice_in_dim(y, first_row, rows))
-        return lax.dynamic_update_slice_in_dim(y, total + term, first_row, 0)
+        total = exact.where(block == 0, 0, _slice(y, first_row, rows))
+        return lax.dynamic_update_slice_in_dim(
+            y, total + term, first_row, 0, allow_negative_indices=False
+        )
 
-    iterations = jnp.where(needed, jnp.int32(tiling.ceil_div(m, rows) * count), 0)
+    iterations = exact.where(needed, jnp.int32(tiling.ceil_div(m, rows) * count), 0)
     return lax.fori_loop(jnp.int32(0), iterations, add_block, y)
 
 
@@ -146,9 +149,7 @@ def _k_block(x: Operand[jax.Array], block: jax.Array, width: int) -> tuple[jax.A
     if x.k % width:
         padding = [(0, -x.k % width if i == axis else 0) for i in range(2)]
         codes = jnp.pad(codes, padding)
-    values = element_values(
-        lax.dynamic_slice_in_dim(codes, block * width, width, axis), x.element_type
-    )
+    values = element_values(_slice(codes, block * width, width, axis), x.element_type)
     if x.scale is None:
         return values, jnp.full((1, 1), E8M0_BIAS, jnp.int32)
-    return values, lax.dynamic_slice_in_dim(x.scale, block, 1, axis).astype(jnp.int32)
+    return values, _slice(x.scale, block, 1, axis).astype(jnp.int32)

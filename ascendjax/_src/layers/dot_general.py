@@ -29,6 +29,7 @@ from ascendjax._src.layers.product import (
     product_on_simulated_ranks,
 )
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
+from ascendjax._src.layers.shared_code import jit_layer
 from ascendjax._src.layers.storage import MaybeQuantized
 from ascendjax._src.quantization.array import QuantizedArray, StaticScale, unsharded_array
 from ascendjax._src.quantization.tiling import tiling_of
@@ -156,7 +157,7 @@ class _Einsum:
         return y.transpose([result.index(label) for label in output])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@jit_layer(static_argnums=(0, 1, 2, 3))
 def layer_dot(
     layer: Layer,
     numbers: DimensionNumbers,

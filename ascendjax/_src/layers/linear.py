@@ -18,6 +18,7 @@ from ascendjax._src.arguments import Array, CommModeName, TargetName, float_arra
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.layers.product import Layer, make_layer, product
 from ascendjax._src.layers.recipe import Recipe, check_fits_recipe
+from ascendjax._src.layers.shared_code import jit_layer
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.ops import operators, reduce
 from ascendjax._src.ops.api import layer_splits
@@ -202,7 +203,7 @@ def _read_static_scale(
     return read_static(scale, zero_point, f"{name}_", x, quantizer, axis)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_layer(static_argnums=(0, 1))
 def _linear(
     layer: Layer,
     axis: int,

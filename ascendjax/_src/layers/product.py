@@ -38,7 +38,7 @@ from ascendjax._src.ops.operators import ALL_REDUCE, MATMUL, QUANT_MATMUL, Opera
 from ascendjax._src.ops.rank_sum import RankSum
 from ascendjax._src.ops.reduce import all_reduce_sum, reduce_scatter_sum
 from ascendjax._src.ops.run import run_rank
-from ascendjax._src.quantization.array import QuantizedArray, StaticScale, split_k
+from ascendjax._src.quantization.array import QuantizedArray, StaticScale, dequantized, split_k
 from ascendjax._src.quantization.chip_support import quantizing_chip
 from ascendjax._src.quantization.quantize import quantize_checked, round_trip
 from ascendjax._src.quantization.quantizer import Quantizer
@@ -208,7 +208,7 @@ def quantize_operand(
 ) -> LayerOperand:
     """Quantizes the argument `name` along `axis`, unless it is quantized already."""
     if isinstance(x, QuantizedArray):
-        values = x.dequantize() if x.axis == axis else x.dequantize().T
+        values = dequantized(x) if x.axis == axis else dequantized(x).T
         return LayerOperand(lax.stop_gradient(x), values, values)
     if quantizer is None:
         return LayerOperand(lax.stop_gradient(x), exact.widen(x), x)

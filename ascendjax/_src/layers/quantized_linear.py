@@ -5,7 +5,6 @@ form of its static fields, for saved files and `jax.export`.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -31,6 +30,7 @@ from ascendjax._src.layers.product import (
     product_on_simulated_ranks,
 )
 from ascendjax._src.layers.recipe import Recipe, as_recipe, check_fits_recipe
+from ascendjax._src.layers.shared_code import jit_layer
 from ascendjax._src.layers.storage import folded_zero_point
 from ascendjax._src.meshes import Splits, on_any_mesh, splits_of
 from ascendjax._src.quantization.array import (
@@ -297,7 +297,7 @@ def _check_and_run(options: Layer, x: ArrayLike, layer: QuantizedLinear) -> jax.
     return _run(options, rows, layer)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_layer(static_argnums=0)
 def _run(options: Layer, x: jax.Array, layer: QuantizedLinear) -> jax.Array:
     rows = as_stack(x, tuple(range(x.ndim - 1)), (x.ndim - 1,))
     y = stored_product(options, rows, layer, rows.dtype)

@@ -31,6 +31,7 @@ from ascendjax._src.layers.quantized_linear import (
     without_bias,
 )
 from ascendjax._src.layers.ragged_dot import layer_ragged_dot
+from ascendjax._src.layers.shared_code import jit_layer
 from ascendjax._src.meshes import Splits, on_any_mesh
 from ascendjax._src.quantization.array import StaticScale
 
@@ -72,7 +73,7 @@ def _output_splits(arguments: Mapping[str, Any]) -> Splits:
 
 
 @on_any_mesh(_output_splits)
-@functools.partial(jax.jit, static_argnames=("options", "dot", "dtype", "splits", "fuses_bias"))
+@jit_layer(static_argnames=("options", "dot", "dtype", "splits", "fuses_bias"))
 def stored_dot(
     x: jax.Array,
     index: jax.Array,

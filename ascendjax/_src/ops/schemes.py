@@ -65,7 +65,7 @@ def _mx_values(x: JaxOperand) -> jax.Array:
         return values
     code = MX.spread(x.scale, values.shape, x.k_axis)
     scaled = mx.times_power_of_two(values, code.astype(jnp.int32) - E8M0_BIAS)
-    return jnp.where(code == E8M0_NAN, exact.NAN, scaled)
+    return exact.where(code == E8M0_NAN, exact.NAN, scaled)
 
 
 UNQUANTIZED = Scheme("unquantized", (Step.BIAS,), False, _sum_of_codes)

@@ -413,13 +413,15 @@ def _with_zero_point(q: QuantizedArray, zero_point: Array) -> QuantizedArray:
     return q
 
 
-@on_any_mesh()
-@jax.jit
-def _dequantize(q: QuantizedArray) -> jax.Array:
+def dequantized(q: QuantizedArray) -> jax.Array:
+    """Does the work of `dequantize`. It is not jitted, so it is not compiled where it is unused."""
     check_leaves_match(q, "The QuantizedArray")
     q = exact.opaque(q)
     tiling = tiling_of(q.quantizer.granularity)
     return dequantize(q.codes, q.quantizer.format, q.scale, tiling, q.axis, q.zero_point)
+
+
+_dequantize = on_any_mesh()(jax.jit(dequantized))
 
 
 def _check_zero_point(q: QuantizedArray, argument: str) -> None:

@@ -25,6 +25,7 @@ from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.quantization.array import (
     QuantizedArray,
     StaticScale,
+    dequantized,
     read_static,
     static_grid,
     static_grids,
@@ -224,7 +225,7 @@ def round_trip(
             if learned.zero_point is not None:
                 clipped_scale = jnp.where(clipped, _expand_stored(q.scale, q), 0)
                 surrogate -= clipped_scale * _expand_static(learned.zero_point, q)
-    return q, straight_through(q.dequantize(), surrogate)
+    return q, straight_through(dequantized(q), surrogate)
 
 
 def _rounding_key(quantizer: Quantizer, key: object) -> jax.Array | None:
@@ -250,20 +251,20 @@ def _divide_by_mx_scales(
     """Returns `blocks / scale`. It is exact wherever that affects a code, even for subnormals."""
     shift = E8M0_BIAS - grid.astype(jnp.int32)
     if not is_static and quantizer.scale_rule == "floor":
-        shift = jnp.where(grid == 0, _SHIFT_TO_ZERO, shift)
+        shift = exact.where(grid == 0, _SHIFT_TO_ZERO, shift)
     x, shift, is_nan = exact.widen(blocks), per_block(shift), per_block(grid == E8M0_NAN)
     # Only a static scale can be 2**127, whose reciprocal is subnormal. And rounding down gives a
     # negative quotient a nonzero code, however small it is.
     if is_static or quantizer.rounding == "floor":
-        return jnp.where(is_nan, exact.NAN, exact.ldexp(x, shift))
+        return exact.where(is_nan, exact.NAN, exact.ldexp(x, shift))
     # A subnormal is its bits, read as an integer, times 2**-149.
     bits = exact.to_bits(x)
     magnitude = bits & exact.MAGNITUDE
     is_subnormal = magnitude < exact.IMPLICIT_ONE
     as_integer = exact.to_bits(magnitude.astype(jnp.float32)) | (bits ^ magnitude)
-    factor = exact.power_of_two(jnp.maximum(jnp.where(is_subnormal, shift - 149, shift), -127))
-    scaled = jnp.where(is_subnormal, exact.from_bits(as_integer), x) * factor
-    return jnp.where(is_nan, exact.NAN, scaled)
+    factor = exact.power_of_two(jnp.maximum(exact.where(is_subnormal, shift - 149, shift), -127))
+    scaled = exact.where(is_subnormal, exact.from_bits(as_integer), x) * factor
+    return exact.where(is_nan, exact.NAN, scaled)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))

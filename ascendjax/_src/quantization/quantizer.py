@@ -262,8 +262,8 @@ def _mx_scale(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
         reciprocal = np.float32(1) / np.float32(scaled_maximum(quantizer))
         code = (exact.to_bits(amax * reciprocal) + exact.FRACTION) >> 23
         # A subnormal product, which a CPU flushes and a GPU keeps, has code 1 only above 2**-127.
-        code = jnp.where(amax > _largest_amax_with_code_0(reciprocal), jnp.maximum(code, 1), 0)
-    return jnp.where(bits >= exact.INFINITY, E8M0_NAN, code).astype(jnp.uint8)
+        code = exact.where(amax > _largest_amax_with_code_0(reciprocal), jnp.maximum(code, 1), 0)
+    return exact.where(bits >= exact.INFINITY, E8M0_NAN, code).astype(jnp.uint8)
 
 
 def _largest_amax_with_code_0(reciprocal: np.float32) -> np.float32:

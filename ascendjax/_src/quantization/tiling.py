@@ -15,7 +15,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import AnyArray, Granularity
 from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.codecs import element_values
-from ascendjax._src.formats.table import E8M0_BIAS, E8M0_NAN
+from ascendjax._src.formats.table import E8M0_NAN
 
 MX_BLOCK = 32
 WHOLE = None
@@ -109,8 +109,8 @@ class Tiling(NamedTuple):
         if not self.paired:
             return grid
         position = grid.ndim + axis
-        padding = [(0, size % 2 if i == position else 0) for i, size in enumerate(grid.shape)]
-        padded = jnp.pad(grid.view(jnp.uint8), padding)
+        padding = [size % 2 if i == position else 0 for i, size in enumerate(grid.shape)]
+        padded = _pad_at_end(grid.view(jnp.uint8), padding)
         before, (count, *after) = padded.shape[:position], padded.shape[position:]
         pairs = padded.reshape(*before, count // 2, 2, *after)
         return jnp.moveaxis(pairs, position + 1, -1).view(jnp.float8_e8m0fnu)
@@ -159,11 +159,23 @@ def dequantize(
     values = to_blocks(values, tiling.block_in(codes.shape, axis))
     grid = per_block(grid)
     if tiling.powers_of_two:
-        scaled = exact.ldexp(values, grid.astype(jnp.int32) - E8M0_BIAS)
-        scaled = jnp.where(grid == E8M0_NAN, exact.NAN, scaled)
+        scaled = _times_e8m0(values, grid.astype(jnp.int32))
     else:
         scaled = exact.pin(values * grid)
     return from_blocks(scaled, codes.shape)
+
+
+def _times_e8m0(values: jax.Array, code: jax.Array) -> jax.Array:
+    """Scales the values of a format exactly. They have too few bits to be rounded as subnormals."""
+    # Code 0 is the subnormal 2**-127, so it is applied as two factors.
+    normal = exact.from_bits(jnp.maximum(code, 1) << 23)
+    scaled = exact.where(code == 0, values * 0.5, values) * normal
+    scaled = exact.where(code == E8M0_NAN, exact.NAN, scaled)
+    # XLA has flushed subnormal results to 0. Their bits are the magnitude in units of 2**-149.
+    units = jnp.abs(values) * exact.from_bits((jnp.minimum(code, 105) + 149) << 23)
+    return exact.from_bits(
+        exact.to_bits(scaled) | exact.where(scaled == 0, units, 0).astype(jnp.int32)
+    )
 
 
 def grid_shape(shape: Shape, block: Shape) -> Shape:
@@ -175,8 +187,10 @@ def to_blocks(x: jax.Array, block: Shape) -> jax.Array:
     """Pads `x` with zeros to whole blocks and splits each axis into (blocks, within a block)."""
     grid = grid_shape(x.shape, block)
     block = tuple(map(min, block, x.shape))
-    padding = [(0, g * b - size) for g, b, size in zip(grid, block, x.shape, strict=True)]
-    return jnp.pad(x, padding).reshape([n for pair in zip(grid, block, strict=True) for n in pair])
+    padding = [g * b - size for g, b, size in zip(grid, block, x.shape, strict=True)]
+    return _pad_at_end(x, padding).reshape(
+        [n for pair in zip(grid, block, strict=True) for n in pair]
+    )
 
 
 def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
@@ -213,6 +227,10 @@ def axis_from_end(axis: int, ndim: int) -> int:
 def ceil_div(a: int, b: int) -> int:
     """Returns ceil(a / b)."""
     return -(-a // b)
+
+
+def _pad_at_end(x: jax.Array, padding: list[int]) -> jax.Array:
+    return jnp.pad(x, [(0, count) for count in padding]) if any(padding) else x
 
 
 def _with_size(shape: Shape, axis: int, size: int) -> Shape:
