@@ -27,7 +27,7 @@ QUICK = {
     "vector": ["ands, masked and strided"],
     "layer_operators": ["grouped_matmul, int8, 32 experts"],
     "few_rows": ["m = 1, stored (k, n), mxfp8"],
-    "first_call": ["mxfp8"],
+    "first_call": ["layers, mxfp8"],
 }
 QUICK_ROUNDS = 3
 ROW = "{:<52} {:>10}  {:<30} {:>7} {:>7} {}"

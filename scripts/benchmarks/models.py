@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 
 import ascendjax as aj
 
+from .first_call import first_call
 from .harness import OURS, Comparison, Goal
 
 ALLOCATORS = ("warm",)
@@ -45,7 +45,7 @@ def _training_steps() -> Iterator[Comparison]:
     }
     work = f"quantize_model, {RECIPE}, training step"
     yield Comparison(work, steps, [Goal((BY_HAND,), 1.1)], {BY_HAND: 1e-5}, rounds=15)
-    first_calls = {name: functools.partial(_first_call, step) for name, step in steps.items()}
+    first_calls = {name: functools.partial(first_call, step) for name, step in steps.items()}
     yield Comparison(f"{work}, first call", first_calls, [Goal((BY_HAND,), 1.3)], rounds=3)
 
 
@@ -77,9 +77,3 @@ def _loss(
         return x + dot(jax.nn.gelu(dot(x, block["up"])), block["down"]), None
 
     return jnp.mean(jax.lax.scan(step, x, params)[0] ** 2)
-
-
-def _first_call(step: Callable[[], Any]) -> Any:
-    """Traces, compiles and runs a step."""
-    jax.clear_caches()
-    return step()
