@@ -37,7 +37,9 @@ def product(
     are_mx = all(x.scale is not None for x in (x1, x2))
     if are_mx and few_rows.applies(x1, x2) and one_row.applies(left, MX_BLOCK):
         products = one_row.block_products(left, x2, MX_BLOCK)
-        a_code, b_code = x1.scale.T[:, :, None], x2.k_first().scale[:, None]
+        a_code, b_code = x1.scale, x2.k_first().scale
+        assert a_code is not None and b_code is not None
+        a_code, b_code = a_code.T[:, :, None], b_code[:, None]
         return finish(one_row.sum_in_order(_times_scales(products, a_code, b_code)), bias)
     if few_rows.applies(x1, x2):
         fold = functools.partial(_fold_scales, dtype=jnp.float32)
