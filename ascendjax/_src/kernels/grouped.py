@@ -4,6 +4,7 @@ The rows are split into tiles that each belong to one group, so the program does
 number of experts. `lax.ragged_dot` on CPU (JAX 0.10 and 0.12) multiplies all rows by all experts.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ascendjax._src import exact
 from ascendjax._src.gradients import straight_through
 from ascendjax._src.kernels.floats import zeros_like_result
+from ascendjax._src.quantization.operand import JaxOperand
 from ascendjax._src.quantization.tiling import ceil_div
 
 _RowTree = TypeVar("_RowTree")  # A pytree whose leaves have one entry per row.
@@ -43,6 +46,16 @@ def product(
     return straight_through(
         value, _all_tiles_at_once(multiply, rows, experts, groups) * nan_if_invalid
     )
+
+
+def experts_as_bytes(x2: JaxOperand) -> JaxOperand:
+    """Stores the codes one to a byte. int4 becomes int8, which no tile has to decode again."""
+    *leading, last = shape = x2.codes.shape
+    if x2.codes.dtype != jnp.int4 or last % 2:
+        return x2.as_bytes()
+    # XLA (JAX 0.10 and 0.12) unpacks several times as fast if each pair is an axis.
+    pairs = exact.compute_unfused(lambda: x2.codes.reshape(*leading, last // 2, 2).astype(jnp.int8))
+    return dataclasses.replace(x2, codes=pairs.reshape(shape), element_type="int8")
 
 
 class _RowTiles(NamedTuple):

@@ -152,7 +152,7 @@ def _map_over_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
     ) -> jax.Array:
         return rank_partial(plan, Inputs(x1, *expert))
 
-    experts = inputs.x2.as_bytes(), inputs.bias
+    experts = grouped.experts_as_bytes(inputs.x2), inputs.bias
     return grouped.product(multiply, inputs.x1.as_bytes(), experts, stored.groups)
 
 
