@@ -11,6 +11,12 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def ranks_share_cores() -> bool:
+    """Returns whether the code being traced runs on several CPU devices at once."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return is_cpu() and any(mesh.shape[axis] > 1 for axis in mesh.manual_axes)
+
+
 @functools.cache
 def has_fast_bfloat16_dot() -> bool:
     """Returns whether a bfloat16 dot is faster than a float32 one, which needs CPU support."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ascendjax._src import exact
-from ascendjax._src.kernels import dot, few_rows
+from ascendjax._src.kernels import dot, few_rows, host
 from ascendjax._src.kernels.floats import EXACT_INT8_TERMS, zeros_like_result
 from ascendjax._src.quantization.operand import Operand, common_k_block
 from ascendjax._src.quantization.tiling import ceil_div
@@ -21,7 +21,8 @@ _Index = jax.Array | int
 _Carry = TypeVar("_Carry")
 
 _MAX_BLOCKS_PER_DOT = 8
-_TILE = 512, 512
+# XLA shares a large tile among cores. If ranks keep those busy, one that fits in cache is faster.
+_LARGE_TILE, _SMALL_TILE = (512, 512), (256, 256)
 _MAX_SINGLE_TILE = 2**18  # An output of up to this many elements is computed as one tile.
 
 
@@ -61,7 +62,8 @@ def _by_tiles(
 ) -> jax.Array:
     m, n, width, dtype = x1.lines, x2.lines, common_k_block(x1, x2), dot.dot_dtype(x1, x2)
     count = ceil_div(x1.k, width)
-    tile_rows, tile_columns = (m, n) if m * n <= _MAX_SINGLE_TILE else _TILE
+    tile = _SMALL_TILE if host.ranks_share_cores() else _LARGE_TILE
+    tile_rows, tile_columns = (m, n) if m * n <= _MAX_SINGLE_TILE else tile
     rows, columns, depth = (
         _partition(m, tile_rows),
         _partition(n, tile_columns),
