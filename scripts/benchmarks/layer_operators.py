@@ -25,7 +25,8 @@ _NOISE, _ROUNDING = 0.15, 0.01
 _WEIGHT_ONLY = {"w8a16": aj.Quantizer("int8", "channel"), "w4a16": aj.Quantizer("int4", (1, 128))}
 # The limits relative to the baseline, with the warm allocator and with the default one.
 _GOALS = dict.fromkeys(("bfloat16", "int8", "MXFP8"), Goal(peers.BASELINE, 1.15, 1.5))
-_GOALS |= dict.fromkeys(("per-block FP8", *_WEIGHT_ONLY), Goal(peers.BASELINE, 1.6, 1.8))
+_GOALS["per-block FP8"] = Goal(peers.BASELINE, 1.5, 1.5)
+_GOALS |= dict.fromkeys(_WEIGHT_ONLY, Goal(peers.BASELINE, 1.6, 1.8))
 _DENSE = "one dense product"
 
 

@@ -15,7 +15,7 @@ def suite() -> Iterator[Comparison]:
     baseline = peers.baseline(workloads.gaussian(4, M, K), workloads.gaussian(4, K, N))
     for scheme in workloads.SCHEMES:
         x1, x2 = workloads.operands(scheme, M, K, N)
-        warm, default = (1.5, 1.8) if scheme == "per-block FP8" else (1.15, 1.5)
+        warm, default = (1.5, 1.5) if scheme == "per-block FP8" else (1.15, 1.5)
         if scheme in ("bfloat16", "float16"):
             rivals, goals = {}, [Goal(peers.BASELINE, 1.1, default)]
             if scheme == "float16":
