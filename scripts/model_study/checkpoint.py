@@ -106,7 +106,7 @@ def _weights(config: Config, tensors: Weights, tied: bool) -> Weights:
 
     def stack(name: str) -> Weights:
         parts = [part(f"{'layers' if llama else 'h'}.{i}.{name}") for i in range(config.layers)]
-        if any(jax.tree.structure(other) != jax.tree.structure(parts[0]) for other in parts):
+        if len({jax.tree.structure(layer) for layer in parts}) > 1:
             raise aj.AscendError(f"The scheme of {name} differs between layers; use one for all.")
         return jax.tree.map(lambda *arrays: jnp.asarray(np.stack(arrays)), *parts)
 

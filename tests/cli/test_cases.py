@@ -109,7 +109,7 @@ def test_an_unusual_order_is_suspect(cli):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--scheme int8", "another target"),
+        ("--scheme int8", "'A2' or 'A3' takes this call"),
         ("--scheme fp9", "mxfp8"),
         ("--exact --probe", "choose one"),
         ("--probe --bias", "--bias"),
