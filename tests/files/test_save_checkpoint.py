@@ -186,6 +186,38 @@ def test_a_checkpoint_is_replaced_whole_and_only_when_asked(tmp_path, monkeypatc
     assert set(contents()) == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["model_lora.safetensors", "model.fp16.safetensors", "quant_model_description_old.json"],
+)
+def test_force_removes_no_file_that_only_looks_like_a_part_of_the_checkpoint(tmp_path, name):
+    params = {"p.weight": layer_of(INT8, INT8)}
+    save_checkpoint(tmp_path, params, format=MS)
+    (tmp_path / name).write_text("the only copy")
+    with pytest.raises(aj.AscendError, match=f"{name}.*Move it"):
+        save_checkpoint(tmp_path, params, format=CT, force=True)
+    assert (tmp_path / name).read_text() == "the only copy"
+
+
+def test_force_replaces_the_files_of_older_tools_and_of_many_shards(tmp_path):
+    shards = ["model-00001-of-00002.safetensors", "model.safetensors-00002-of-00002.safetensors"]
+    older = ["quant_model_description_w8a8.json", "quant_model_weight_w8a8_dynamic.safetensors"]
+    for name in (*shards, *older, "model.safetensors.index.json"):
+        (tmp_path / name).touch()
+    save_checkpoint(tmp_path, {"p.weight": layer_of(INT8, INT8)}, format=CT, force=True)
+    assert set(os.listdir(tmp_path)) == {"config.json", "model.safetensors"}
+
+
+def test_force_does_not_drop_the_models_config_unless_it_is_given_another(tmp_path):
+    params, path = {"p.weight": layer_of(INT8, INT8)}, tmp_path / "config.json"
+    save_checkpoint(tmp_path, params, format=CT, config={"rope_theta": 5})
+    with pytest.raises(aj.AscendError, match=r"'rope_theta'.*config="):
+        save_checkpoint(tmp_path, params, format=MS, force=True)
+    assert json.loads(path.read_text())["rope_theta"] == 5
+    save_checkpoint(tmp_path, params, format=MS, config={}, force=True)
+    assert json.loads(path.read_text()) == {"dtype": "bfloat16"}
+
+
 FP8 = "float8_e4m3fn"
 SERVED = {
     "zero points": (1e-5, [aj.Recipe(None, dataclasses.replace(INT4, symmetric=False))]),

@@ -65,7 +65,8 @@ def save_checkpoint(
         format: "modelslim" or "compressed-tensors".
         config: the content of the model's `config.json`, which serving stacks need. Its dtype and
             its `quantization_config` are set from `params`.
-        force: replace the checkpoint and the `config.json` that the folder holds.
+        force: replace the checkpoint and the `config.json` that the folder holds. If that file
+            has the model's settings, `config` is required.
 
     Examples:
         >>> w = aj.quantize(jnp.ones((8, 128)), aj.Recipe.preset("w4a16").w)

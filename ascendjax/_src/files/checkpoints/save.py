@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,13 @@ import numpy as np
 from ascendjax._src.errors import AscendError, check_choice
 from ascendjax._src.files import binary
 from ascendjax._src.files.checkpoints import compressed_tensors, modelslim
-from ascendjax._src.files.checkpoints.folder import CONFIG, check_plain, checkpoint_files, owner
+from ascendjax._src.files.checkpoints.folder import (
+    CONFIG,
+    check_plain,
+    checkpoint_files,
+    owner,
+    read_json,
+)
 from ascendjax._src.files.checkpoints.layout import FLOATS, CheckpointLayout, Fields, layer_tensors
 from ascendjax._src.files.limits import brief
 from ascendjax._src.files.stored import errors_with_path
@@ -27,6 +34,12 @@ _LAYOUT_FOR = {
     "compressed-tensors": compressed_tensors.layout_for,
 }
 _MODELSLIM_SHARD = "quant_model_weights-00001-of-00001.safetensors"
+# The names that the tools give to a checkpoint's files. `open_checkpoint` accepts more.
+_USUAL_NAME = re.compile(
+    r"(config|model(\.safetensors)?|quant_model_(description|weights?)(_w\d+a\d+s?c?(_dynamic|_mix)?)?)"
+    r"(-\d+-of-\d+)?\.(json|safetensors(\.index\.json)?)"
+)
+_SET_BY_SAVING = ("dtype", "torch_dtype", "quantization_config")
 
 
 def save(
@@ -41,12 +54,7 @@ def save(
     layers, tensors = _read_params(params)
     settings = _read_config(config, layers)
     path = Path(os.path.expanduser(folder))
-    existing = checkpoint_files(path)
-    if existing and not force:
-        raise AscendError(
-            f"{path / existing[0]} exists. Choose another folder, or pass force=True to replace "
-            "the checkpoint in this one."
-        )
+    existing = _files_to_replace(path, force, has_config=config is not None)
     float_layers = [
         name.removesuffix(".weight")
         for name, array in tensors.items()
@@ -76,6 +84,31 @@ def save(
     for name, document in (documents | {CONFIG: settings}).items():
         files[name] = [json.dumps(document, indent=2).encode() + b"\n"]
     write_set(path, files.items(), remove=[x for x in existing if x not in files], force=force)
+
+
+def _files_to_replace(folder: Path, force: bool, *, has_config: bool) -> list[str]:
+    """Returns the files of the folder's checkpoint. Refuses if anything else would be lost."""
+    existing = checkpoint_files(folder)
+    for name in existing:
+        if not _USUAL_NAME.fullmatch(name):
+            raise AscendError(
+                f"{folder / name} may not belong to a checkpoint, but loading would take it for a "
+                "part of one. Move it away, or choose another folder."
+            )
+    if existing and not force:
+        raise AscendError(
+            f"{folder / existing[0]} exists. Choose another folder, or pass force=True to replace "
+            "the checkpoint in this one."
+        )
+    if not has_config and (folder / CONFIG).exists():
+        with errors_with_path(folder):
+            lost = [key for key in read_json(folder / CONFIG) if key not in _SET_BY_SAVING]
+        if lost:
+            raise AscendError(
+                f"{folder / CONFIG} has entries that would be lost, such as {brief(lost[0])}. Pass "
+                "its content as config=, or pass config={} to drop them."
+            )
+    return existing
 
 
 def _read_params(params: object) -> tuple[dict[str, QuantizedLinear], dict[str, np.ndarray]]:
