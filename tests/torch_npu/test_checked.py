@@ -73,6 +73,13 @@ def test_a_wrong_quantizer_and_a_wrong_shape_fail():
         matmul(A2.checked(device))
 
 
+@pytest.mark.parametrize("factor", [1, 1.37])
+def test_a_float32_result_of_a_16_bit_call_fails(factor):
+    real = types.SimpleNamespace(npu_quant_matmul=lambda *_, **__: matmul(A2).float() * factor)
+    with pytest.raises(AssertionError, match=r"is wrong: .*float32.*bfloat16"):
+        matmul(A2.checked(real))
+
+
 @pytest.mark.parametrize("more", [{"y_scale": S}, {"from_a_later_release": 1}])
 def test_a_call_that_cannot_be_judged_warns_and_goes_on(more):
     checked = A2.checked(Device())

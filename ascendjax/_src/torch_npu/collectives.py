@@ -26,7 +26,7 @@ from ascendjax._src.torch_npu.product import (
     read_product,
     stack_products,
 )
-from ascendjax._src.torch_npu.refusals import NpuError, WrongResultError, check_unused, refusal
+from ascendjax._src.torch_npu.refusals import NpuError, check_unused, refusal
 from ascendjax._src.torch_npu.tensors import (
     Argument,
     DType,
@@ -334,8 +334,6 @@ def judge_ranks(calls: Sequence[CollectiveCall], actuals: Sequence[Any]) -> Judg
         read_result(parts[0], f"actual on rank {rank}", shape, plan.output_dtype.name)
         for rank, parts in enumerate(results)
     ]
-    if len({y.dtype for y in outputs}) > 1:
-        raise WrongResultError("actual must have the same dtype on every rank.")
     stacked = np.stack(outputs).reshape(len(calls), *plan.output_shape)
     report = product.verify(stacked)
     if first.rows is not None and first.rows.size:

@@ -79,7 +79,7 @@ class Product:
     def save(self, actual: np.ndarray, folder: Path) -> None:
         """Writes the call and a device's result as a case folder."""
         plan, _ = self.plan()
-        stacks = self.arrays | {"output": actual.astype(plan.output_dtype)}
+        stacks = self.arrays | {"output": actual}
         if not self.operator.has_ranks:
             stacks = {name: x[None] for name, x in stacks.items()}
         types = {"x1": plan.x1.element_type, "x2": plan.x2.element_type}

@@ -180,13 +180,11 @@ def packed_shape(shape: Shape, format: str, argument: str) -> Shape:
 def read_result(tensor: Tensor, argument: str, shape: Shape, name: str) -> np.ndarray:
     """Returns a device's result, unpacked. `shape` and `name` are those of its elements.
 
-    A float result may have been widened to float32, and codes may be given as their bytes.
+    Float codes may be given as their bytes.
     """
     stored = packed_shape(shape, name, argument) if shape else shape
     types = [_PACKED_AS.get(name, "uint8" if name == "hifloat8" else name)]
-    if name in WIDE_FLOATS:
-        types.append("float32")
-    elif name in FORMATS and FORMATS[name].kind != "int":
+    if name in FORMATS and FORMATS[name].kind != "int":
         types += [name, "uint8"]
     if not is_torch_tensor(tensor):
         raise WrongResultError(f"{argument} is a {type(tensor).__name__}, but must be a tensor.")
@@ -196,7 +194,7 @@ def read_result(tensor: Tensor, argument: str, shape: Shape, name: str) -> np.nd
             f"{argument} is {given} of shape {tuple(tensor.shape)}, but this call gives "
             f"{types[0]} of shape {stored}."
         )
-    return _elements(tensor_words(tensor, argument), given if name in WIDE_FLOATS else name)
+    return _elements(tensor_words(tensor, argument), name)
 
 
 def split_result(actual: object, count: int) -> list[Tensor]:
