@@ -88,7 +88,7 @@ def test_a_carry_that_meets_the_input_is_no_weight():
         ({"*": "int8", "head/*": None}, {}, "has no effect.*narrower pattern first"),
         ({"*": None, "head/*": "int8"}, {}, "has no effect"),
         ({0: "int8"}, {}, "has the key 0"),
-        ({}, {}, "pass a recipe"),
+        ({}, {}, "pass a recipe.*pass None"),
         (None, {}, "pass a recipe"),
         ("int8", {"target": "B1"}, "target is 'B1'"),
         ({"*down": "mxfp8"}, {"target": "A2"}, "The product of 'mlp/down': .*A2"),

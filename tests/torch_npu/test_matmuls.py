@@ -6,8 +6,8 @@ import pytest
 from jax.extend.backend import get_backend
 
 import ascendjax as aj
+from ascendjax._src import lru_jit
 from ascendjax._src.torch_npu import product
-from ascendjax._src.vector import programs
 from ascendjax._src.verification import hypothesis
 from tests.selection import quick_cases
 from tests.torch_npu.support import (
@@ -209,9 +209,9 @@ def test_fp4_that_is_not_transposed_is_packed_along_n():
 
 @pytest.mark.thorough
 def test_programs_of_old_row_counts_are_freed(monkeypatch):
-    monkeypatch.setattr(programs, "MAX_CACHED_PROGRAMS", 2)
+    monkeypatch.setattr(lru_jit, "MAX_CACHED_PROGRAMS", 2)
     for module, name in ((product, "_run"), (hypothesis, "_canonical_scales")):
-        monkeypatch.setattr(module, name, programs.lru_jit(getattr(module, name).__wrapped__))
+        monkeypatch.setattr(module, name, lru_jit.lru_jit(getattr(module, name).__wrapped__))
 
     def live_after(row_counts):
         for rows in row_counts:

@@ -10,7 +10,7 @@ from jax.extend.backend import get_backend
 from numpy.testing import assert_array_equal
 
 from ascendjax import vector
-from ascendjax._src.vector import programs
+from ascendjax._src import lru_jit
 from ascendjax.vector import LocalTensor, MaskRegister, UnifiedBuffer
 from tests.oracles import vector as oracle
 from tests.selection import quick_cases
@@ -170,8 +170,8 @@ def test_calls_that_do_nothing_compile_once(compilations):
 
 
 def test_programs_of_old_shapes_are_freed(monkeypatch):
-    monkeypatch.setattr(programs, "MAX_CACHED_PROGRAMS", 2)
-    shift = programs.lru_jit(lambda by, x: x >> by)
+    monkeypatch.setattr(lru_jit, "MAX_CACHED_PROGRAMS", 2)
+    shift = lru_jit.lru_jit(lambda by, x: x >> by)
 
     def live_after(lengths):
         for length in lengths:

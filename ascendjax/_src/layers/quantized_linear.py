@@ -48,7 +48,7 @@ from ascendjax._src.targets.schema import INVALID_ARGUMENT
 ARRAY_FIELDS = ("weight", "bias", "x_scale", "x_zero_point", "deq_scale", "quant_bias")
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """The last axes of a weight that is not a plain matrix, such as `(d, heads, head_dim)`.
 
     Attributes:
@@ -68,7 +68,7 @@ class StaticFields(NamedTuple):
     recipe: Recipe
     dtype: np.dtype
     also_dynamic: bool
-    layout: Layout | None
+    layout: WeightLayout | None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -110,7 +110,7 @@ class QuantizedLinear:
     deq_scale: jax.Array | None
     quant_bias: jax.Array | None
     also_dynamic: bool
-    layout: Layout | None = dataclasses.field(default=None, init=False, repr=False)
+    layout: WeightLayout | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __init__(
         self,
@@ -230,12 +230,14 @@ def sizes_of(layer: QuantizedLinear) -> tuple[Shape, int, int]:
 def weight_axes(layer: QuantizedLinear) -> tuple[Axes, Axes, Axes]:
     """Returns the axes of `layer.shape` that form the stack, k and n, slowest first."""
     ndim, axis = len(layer.shape), layer.weight.axis
-    shape, *groups = layer.layout or Layout(layer.shape[-2:], (), (axis,), (other_axis(axis),))
+    shape, *groups = layer.layout or WeightLayout(
+        layer.shape[-2:], (), (axis,), (other_axis(axis),)
+    )
     stack, k, n = (tuple(ndim + axis for axis in group) for group in groups)
     return (*range(ndim - len(shape)), *stack), k, n
 
 
-def with_layout(layer: QuantizedLinear, layout: Layout) -> QuantizedLinear:
+def with_layout(layer: QuantizedLinear, layout: WeightLayout) -> QuantizedLinear:
     """Returns the layer with the shape of `layout`. Its weight must be stored `(..., k, n)`."""
     return _with(layer, layout=layout)
 
@@ -467,7 +469,7 @@ def static_from_json(fields: Mapping[str, Any]) -> StaticFields:
         Recipe(x, w, grad, zero_saturated=given["zero_saturated"]),
         _read_dtype(fields["dtype"]),
         flag(fields["also_dynamic"], "also_dynamic"),
-        layout and Layout(*(tuple(static_int("layout", i) for i in part) for part in layout)),
+        layout and WeightLayout(*(tuple(static_int("layout", i) for i in part) for part in layout)),
     )
 
 

@@ -183,6 +183,7 @@ def read_rules(rules: Rules | None) -> RuleTable:
     if not isinstance(rules, Mapping | Rule) or rules == {}:
         raise AscendError(
             f'rules is {rules!r}; pass a recipe, or a dict such as {{"*head*": None, "*": "int8"}}.'
+            " To run only the QuantizedLinear leaves of params, pass None."
         )
     table: RuleTable = dict(rules) if isinstance(rules, Mapping) else {_CATCH_ALL: rules}
     for pattern, rule in table.items():

@@ -15,7 +15,12 @@ import numpy as np
 from ascendjax._src.errors import AscendError
 from ascendjax._src.host_arrays import FLOAT_DTYPES
 from ascendjax._src.layers.dot_general import Axes
-from ascendjax._src.layers.quantized_linear import Layout, QuantizedLinear, is_stored, with_layout
+from ascendjax._src.layers.quantized_linear import (
+    QuantizedLinear,
+    WeightLayout,
+    is_stored,
+    with_layout,
+)
 from ascendjax._src.layers.recipe import Recipe
 from ascendjax._src.model import tracing
 from ascendjax._src.model.products import Product, Rules, read_rules, recipe_of
@@ -126,7 +131,7 @@ def _layer(
         return layer
     start = min(k + n)
     groups = (tuple(i - len(shape) for i in axes if i >= start) for axes in (stack, k, n))
-    return with_layout(layer, Layout(shape[start:], *groups))
+    return with_layout(layer, WeightLayout(shape[start:], *groups))
 
 
 def _axes_of(shape: Axes, uses: Sequence[_Use]) -> tuple[Axes, Axes, Axes]:

@@ -17,6 +17,7 @@ from ascendjax._src.cases.case import Case
 from ascendjax._src.cases.folder import describe_tensor, write_folder
 from ascendjax._src.errors import warn
 from ascendjax._src.formats.table import E8M0, WIDE_FLOATS
+from ascendjax._src.lru_jit import lru_jit
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.operators import Operator
 from ascendjax._src.ops.plan import Plan, plan_call
@@ -31,7 +32,6 @@ from ascendjax._src.torch_npu.tensors import (
     read_tensor,
     type_name,
 )
-from ascendjax._src.vector.programs import lru_jit
 from ascendjax._src.verification.report import Report
 from ascendjax._src.verify import verify
 

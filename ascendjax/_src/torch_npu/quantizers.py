@@ -13,6 +13,7 @@ from ascendjax._src.errors import check_choice, static_int
 from ascendjax._src.formats.scale_words import pack_scale
 from ascendjax._src.formats.table import E8M0, FORMATS, WIDE_FLOATS
 from ascendjax._src.host_arrays import to_torch
+from ascendjax._src.lru_jit import lru_jit
 from ascendjax._src.quantization.array import QuantizedArray, unsharded_array
 from ascendjax._src.quantization.ascend_quant import ascend_quant
 from ascendjax._src.quantization.chip_support import check_chip_supports
@@ -35,7 +36,6 @@ from ascendjax._src.torch_npu.tensors import (
     tensor_type,
     type_name,
 )
-from ascendjax._src.vector.programs import lru_jit
 from ascendjax._src.verification.quantized.verify import verify_quantized
 
 _QUANT_MODES: dict[str, Any] = {

@@ -18,11 +18,12 @@ from ascendjax._src.errors import AscendError, static_int
 from ascendjax._src.formats.table import FOUR_BIT, dtype_name, storage_dtype
 from ascendjax._src.gradients import refuse_gradient
 from ascendjax._src.host_arrays import from_torch
+from ascendjax._src.lru_jit import lru_jit
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.targets.chips import get_target
 from ascendjax._src.vector.arithmetic import is_float_dtype
 from ascendjax._src.vector.params import check_type
-from ascendjax._src.vector.programs import is_compiling, is_traced, lru_jit
+from ascendjax._src.vector.programs import is_compiling, is_traced
 
 WORD = np.dtype(np.uint16)
 

@@ -16,6 +16,7 @@ from ascendjax._src import exact
 from ascendjax._src.arguments import Array
 from ascendjax._src.errors import AscendError
 from ascendjax._src.gradients import refuse_gradient, straight_through
+from ascendjax._src.lru_jit import lru_jit
 from ascendjax._src.meshes import on_any_mesh
 from ascendjax._src.vector import buffer
 from ascendjax._src.vector.addressing import (
@@ -29,7 +30,7 @@ from ascendjax._src.vector.buffer import (
 )
 from ascendjax._src.vector.lanes import ConstantLanes, Lanes, for_eager_call
 from ascendjax._src.vector.plan import Instruction, VectorCall, VectorPlan, plan_instruction
-from ascendjax._src.vector.programs import is_compiling, is_traced, lru_jit
+from ascendjax._src.vector.programs import is_compiling, is_traced
 
 
 class _Operation(NamedTuple):

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ascendjax._src.lru_jit import lru_jit
 from ascendjax._src.ops.call import Inputs
 from ascendjax._src.ops.plan import Plan
 from ascendjax._src.ops.run import apply_steps
@@ -22,7 +23,6 @@ from ascendjax._src.ops.terms import Arithmetic, Terms
 from ascendjax._src.quantization.operand import Operand
 from ascendjax._src.quantization.tiling import Shape, Tiling
 from ascendjax._src.targets.schema import Step
-from ascendjax._src.vector.programs import lru_jit
 from ascendjax._src.verification.intervals import AllowedSums
 
 # Selects rows or columns of an array.

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ascendjax._src.lru_jit import lru_jit
 from ascendjax._src.vector.addressing import LaneSchedule, Layout
 from ascendjax._src.vector.arithmetic import ArithmeticMode, is_float_dtype
 from ascendjax._src.vector.plan import Instruction
-from ascendjax._src.vector.programs import lru_jit
 
 # Lanes are computed in pieces of two sizes, so that all trials share two compiled programs.
 _ONE_REPEAT, _MANY_REPEATS = 256, 2**15
