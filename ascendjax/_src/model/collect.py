@@ -80,6 +80,7 @@ def collect(
         row_mask: takes a batch's arguments, and returns booleans such as `(batch, tokens)` that
             are False for padding. `stat` gets only the other rows, so each new number of them
             compiles once. Each product's rows must have that shape, or be flattened from it.
+            Only the sizes are checked, so give the mask in the order of the products' rows.
         **kwargs: further keywords for `fn`.
 
     Returns:
