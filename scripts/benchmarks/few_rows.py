@@ -22,7 +22,7 @@ _NOISE = 0.25  # The plain dots are not quantized, and some presets have 4 bits.
 def suite() -> Iterator[Comparison]:
     """Compares each preset with a plain dot, with the weight stored as (k, n) and as (n, k).
 
-    Under a target, the weight is a `QuantizedLinear`.
+    Under a target, the (n, k) weight is a `QuantizedLinear`.
     """
     w = jnp.asarray(workloads.gaussian(SIZE, SIZE))
     dot = jax.jit(functools.partial(jnp.dot, preferred_element_type=jnp.float32))
@@ -33,10 +33,12 @@ def suite() -> Iterator[Comparison]:
         k_first = aj.quantize(w, recipe.w, axis=0)
         target = "A2" if recipe.w.format.startswith("int") else "950"
         on_chip = jax.jit(functools.partial(_call, target=target))
+        layer_on_chip = jax.jit(functools.partial(aj.linear, recipe=preset, target=target))
         frozen = aj.QuantizedLinear(k_first.T, recipe, dtype=jnp.bfloat16)
         for rows, stored, call, weight in (
             (1, "stored (k, n)", layer, k_first),
             (1, "stored (n, k)", layer, k_first.T),
+            (1, f"stored (k, n) on {target}", layer_on_chip, k_first),
             (1, f"stored (n, k) on {target}", on_chip, frozen),
             (8, "stored (k, n)", layer, k_first),
             (8, "stored (n, k)", layer, k_first.T),

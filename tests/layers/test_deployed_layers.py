@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import ascendjax as aj
+from ascendjax._src.layers.storage import plan_product, w4a8_correction
+from ascendjax._src.ops.operators import MATMUL
 from tests.oracles import deployed as oracle
 from tests.oracles.numbers import assert_same
 from tests.selection import quick_cases
@@ -35,6 +37,33 @@ def test_w4a8_is_the_digit_kernel_with_its_correction(group):
     assert_same(experts(recipe, "A2", x, w), expected)
     first = jax.tree.map(lambda leaf: leaf[0], w)
     assert_same(aj.linear(x[:2], first.T, recipe=recipe, target="A2"), expected[:2])
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("shape", [(2, 40, 6), (1, 1024, 1024)], ids=["stack", "large"])
+def test_the_correction_per_channel_is_rounded_once(rng, shape, axis):
+    codes = rng.integers(-8, 8, shape).astype(jnp.int4)
+    scale = np.float32(rng.uniform(0.01, 1, (shape[0], 1, shape[2])))
+    w = aj.QuantizedArray.from_codes(codes, scale, aj.Quantizer("int4", "channel"), axis=-2)
+    expected = list(map(oracle.w4a8_correction, codes, scale.view(np.uint32).astype(np.int64)))
+    assert_same(jax.jit(w4a8_correction)(w if axis == -2 else w.T), np.stack(expected))
+
+
+@pytest.mark.parametrize(("preset", "target"), [("w4a8_mx", "950"), ("w4a8", "A2")])
+def test_a_weight_stays_in_its_layout_and_both_give_the_same_bits(rng, preset, target):
+    recipe = aj.Recipe.preset(preset)
+    x = jnp.asarray(rng.integers(-4, 5, (2, 128)), jnp.bfloat16)  # The sums are exact.
+    w = aj.quantize(np.float32(rng.integers(-4, 5, (128, 64))), recipe.w, axis=0)
+    layer = jax.jit(lambda w: aj.linear(x, w, recipe=recipe, target=target))
+    assert_same(layer(w), layer(w.T))
+    for stored in (w, w.T):
+        options = {"target": target}
+        plan, inputs = plan_product(
+            MATMUL, aj.quantize(x, recipe.x), stored, x.dtype, None, options
+        )
+        assert plan.x2.k_axis == inputs.x2.k_axis == stored.axis
+        assert plan.x2.codes.shape == inputs.x2.codes.shape == stored.shape
+        assert plan.x2.scale.shape == inputs.x2.scale.shape
 
 
 def test_asymmetric_int4_experts_on_a2():

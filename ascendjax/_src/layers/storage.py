@@ -17,11 +17,13 @@ from ascendjax._src import exact
 from ascendjax._src.errors import AscendError, NotModelledError
 from ascendjax._src.formats.codecs import codes_from_bytes, element_values
 from ascendjax._src.formats.table import FORMATS
+from ascendjax._src.kernels import integer_groups
 from ascendjax._src.ops.call import Inputs, Keywords
 from ascendjax._src.ops.operators import MATMUL, QUANT_MATMUL, Operator
 from ascendjax._src.ops.plan import Plan, plan_call
 from ascendjax._src.quantization.array import QuantizedArray, unsharded_array
-from ascendjax._src.quantization.tiling import PER_LINE, Tiling, dequantize, other_axis, tiling_of
+from ascendjax._src.quantization.operand import Operand
+from ascendjax._src.quantization.tiling import PER_LINE, Tiling, other_axis, tiling_of
 from ascendjax._src.targets.schema import INVALID_ARGUMENT
 
 MaybeQuantized = jax.Array | QuantizedArray
@@ -71,11 +73,13 @@ def plan_product(
         if target is not None and not candidate.operator.has_comm_mode:
             keywords["comm_mode"] = None
         try:
-            return plan_call(
+            plan, inputs = plan_call(
                 candidate.operator, candidate.x1, candidate.x2, ranks=ranks, **keywords
             )
         except AscendError as error:
             errors.append(error)
+        else:
+            return _in_stored_layout(plan, inputs, w)
     for refusal in errors:
         if isinstance(refusal, NotModelledError):
             raise refusal
@@ -86,6 +90,25 @@ def plan_product(
             "float16."
         )
     raise AscendError(f"{errors[0]} {hint}", errors[0].status)
+
+
+def _in_stored_layout(
+    plan: Plan, inputs: Inputs[jax.Array], w: MaybeQuantized
+) -> tuple[Plan, Inputs[jax.Array]]:
+    """Transposes x2 back if an MX or int4 kernel of the chip takes only the other layout.
+
+    XLA cancels the two transpositions, so the weight is not copied at each call.
+    """
+    was_transposed = isinstance(w, QuantizedArray) and inputs.x2.k_axis != w.axis
+    if not was_transposed or plan.scheme.name not in ("mx", "int4"):
+        return plan, inputs
+    x2 = inputs.x2.transposed()
+    specs = jax.tree.map(
+        lambda array, spec: spec._replace(shape=array.shape[array.ndim - len(spec.shape) :]),
+        x2,
+        dataclasses.replace(plan.x2, k_axis=x2.k_axis),
+    )
+    return plan._replace(inputs=plan.inputs._replace(x2=specs)), inputs._replace(x2=x2)
 
 
 def _candidates_on_chip(product: _Product, target: str) -> Iterator[_Candidate]:
@@ -150,7 +173,8 @@ def _int4_words(product: _Product) -> _Candidate | None:
     needs_words = is_w4a8 or (x.quantizer.format == "int4" and operator.has_experts)
     if not (operator.takes_int4_words and needs_words and w.quantizer.format == "int4"):
         return None
-    w = _broadcast_scales(w if w.axis == -2 else w.T)
+    stored = _broadcast_scales(w)
+    w = stored if stored.axis == -2 else stored.T
     channels, group = _tiling(w).block
     if channels != 1 or _tiling(w).powers_of_two:
         return None
@@ -158,15 +182,25 @@ def _int4_words(product: _Product) -> _Candidate | None:
     if w.zero_point is not None:
         keywords["x2_offset"] = -w.zero_point * w.scale
     if is_w4a8:
-        keywords["bias"] = w4a8_correction(w)
+        keywords["bias"] = w4a8_correction(stored)
     return _Candidate(
         operator, _broadcast_scales(x), codes_from_bytes(w.codes, FORMATS["int4"]), keywords
     )
 
 
 def w4a8_correction(w: QuantizedArray) -> jax.Array:
-    """Returns the bias of integer W4A8: 8 times the sum over k of the codes times their scales."""
-    return 8 * dequantize(w.codes, "int4", w.scale, _tiling(w), w.axis).sum(axis=w.axis)
+    """Returns the bias of integer W4A8: 8 times the sum over k of the codes times their scales.
+
+    Each group's integer sum is scaled. Per channel, that gives the bits of a checkpoint's tensor.
+    """
+    if len(w.shape) > 2:
+        return jax.vmap(w4a8_correction)(w)
+    x2 = Operand(w.codes, w.scale, "int4", _tiling(w), w.axis)
+    return integer_groups.sum_groups(
+        x2,
+        jnp.full((1, x2.k), 8, jnp.int8),
+        lambda total, sums, scale: total + exact.pin(sums * scale),
+    )[0]
 
 
 def _no_conversion(product: _Product) -> _Candidate | None:
