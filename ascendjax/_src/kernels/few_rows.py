@@ -188,7 +188,7 @@ def _loop_over_strips(
 
 
 def _strip(x2: JaxOperand, first_row: jax.Array | int, height: int) -> JaxOperand:
-    strip, rows = _strip_of_codes(x2, first_row, height), _rows_per_scale(x2)
+    strip, rows = strip_of_codes(x2, first_row, height), _rows_per_scale(x2)
     if rows is None:
         return strip
     scale, zero_point = jax.tree.map(
@@ -198,7 +198,7 @@ def _strip(x2: JaxOperand, first_row: jax.Array | int, height: int) -> JaxOperan
     return dataclasses.replace(strip, scale=scale, zero_point=zero_point)
 
 
-def _strip_of_codes(x2: JaxOperand, first_row: jax.Array | int, height: int) -> JaxOperand:
+def strip_of_codes(x2: JaxOperand, first_row: jax.Array | int, height: int) -> JaxOperand:
     """Returns x2 with only the codes of one strip, stored one to a byte."""
     width = x2.codes.shape[1]
     if x2.codes.dtype.name not in FOUR_BIT or width % 2:
@@ -207,7 +207,8 @@ def _strip_of_codes(x2: JaxOperand, first_row: jax.Array | int, height: int) -> 
     byte = jnp.int8 if x2.is_integer else jnp.uint8
 
     def unpack(packed: jax.Array) -> jax.Array:
-        pairs = lax.dynamic_slice_in_dim(packed.reshape(-1, width // 2, 2), first_row, height)
+        pairs = packed.reshape(len(packed), width // 2, 2)
+        pairs = lax.dynamic_slice_in_dim(pairs, first_row, height)
         return pairs.astype(byte) if x2.is_integer else bytes_from_codes(pairs)
 
     def unused_branch(packed: jax.Array) -> jax.Array:

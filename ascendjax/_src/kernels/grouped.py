@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ascendjax._src import exact
 from ascendjax._src.gradients import straight_through
+from ascendjax._src.kernels import few_rows
 from ascendjax._src.kernels.floats import zeros_like_result
-from ascendjax._src.quantization.operand import JaxOperand
+from ascendjax._src.quantization.operand import JaxOperand, Operand
 from ascendjax._src.quantization.tiling import ceil_div
 
 _RowTree = TypeVar("_RowTree")  # A pytree whose leaves have one entry per row.
@@ -46,16 +46,6 @@ def product(
     return straight_through(
         value, _all_tiles_at_once(multiply, rows, experts, groups) * nan_if_invalid
     )
-
-
-def experts_as_bytes(x2: JaxOperand) -> JaxOperand:
-    """Stores the codes one to a byte. int4 becomes int8, which no tile has to decode again."""
-    *leading, last = shape = x2.codes.shape
-    if x2.codes.dtype != jnp.int4 or last % 2:
-        return x2.as_bytes()
-    # XLA (JAX 0.10 and 0.12) unpacks several times as fast if each pair is an axis.
-    pairs = exact.compute_unfused(lambda: x2.codes.reshape(*leading, last // 2, 2).astype(jnp.int8))
-    return dataclasses.replace(x2, codes=pairs.reshape(shape), element_type="int8")
 
 
 class _RowTiles(NamedTuple):
@@ -108,7 +98,7 @@ def _tile_by_tile(
 
     def one_tile(first_row: jax.Array, expert: jax.Array) -> jax.Array:
         tile_rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first_row, height), rows)
-        weights = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, expert, 0, False), experts)
+        weights = jax.tree.map(lambda x: _one_expert(x, expert), experts, is_leaf=_is_operand)
         return multiply(tile_rows, weights)
 
     def write_tile(tile: jax.Array, output: jax.Array) -> jax.Array:
@@ -128,6 +118,22 @@ def _tile_by_tile(
     )
 
 
+def _one_expert(x: jax.Array | JaxOperand, index: jax.Array) -> jax.Array | JaxOperand:
+    """Returns one entry of a stack. Only that entry's codes are converted to bytes."""
+    if not isinstance(x, Operand):
+        return lax.dynamic_index_in_dim(x, index, 0, False)
+    count, height, width = x.codes.shape
+    scale, zero_point = jax.tree.map(lambda grid: _one_expert(grid, index), (x.scale, x.zero_point))
+    # The barrier keeps XLA (JAX 0.10) from converting the whole stack before the loop.
+    codes, _ = lax.optimization_barrier((x.codes.reshape(count * height, width), index))
+    stack = dataclasses.replace(x, codes=codes, scale=scale, zero_point=zero_point)
+    return few_rows.strip_of_codes(stack, index * height, height)
+
+
+def _is_operand(x: object) -> bool:
+    return isinstance(x, Operand)
+
+
 def _all_tiles_at_once(
     multiply: Callable[[_RowTree, _ExpertTree], jax.Array],
     rows: _RowTree,
@@ -144,6 +150,9 @@ def _all_tiles_at_once(
     row = tiles.starts[:, None] + jnp.arange(height, dtype=jnp.int32)[None, :]
     row = jnp.where(row < tiles.stops[:, None], row, m)  # Read as zeros, and not written.
     tile_rows = jax.tree.map(lambda x: x.at[row].get(mode="fill", fill_value=0), rows)
+    experts = jax.tree.map(
+        lambda x: x.as_bytes() if _is_operand(x) else x, experts, is_leaf=_is_operand
+    )
     weights = jax.tree.map(lambda x: x[tiles.experts], experts)
     products = jax.vmap(multiply)(tile_rows, weights)
     return (

@@ -152,8 +152,7 @@ def _map_over_experts(plan: Plan, stored: Inputs[jax.Array]) -> jax.Array:
     ) -> jax.Array:
         return rank_partial(plan, Inputs(x1, *expert))
 
-    experts = grouped.experts_as_bytes(inputs.x2), inputs.bias
-    return grouped.product(multiply, inputs.x1.as_bytes(), experts, stored.groups)
+    return grouped.product(multiply, inputs.x1.as_bytes(), (inputs.x2, inputs.bias), stored.groups)
 
 
 def _integer_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
@@ -179,7 +178,10 @@ def _int4_partial(plan: Plan, inputs: Inputs[jax.Array]) -> jax.Array:
     )
     sum_groups = functools.partial(integer_groups.sum_groups, x2)
     codes = dot.to_dot_dtype(x1.codes, x1.element_type, jnp.int8)
-    y = int4.product(plan, codes, terms, sum_groups, _JAX_ARITHMETIC)
+    product = functools.partial(int4.product, plan, codes, terms, sum_groups, _JAX_ARITHMETIC)
+    # XLA (JAX 0.10 and 0.12) is many times slower if it adds the digits while it writes a tile.
+    has_digit_tiles = plan.operator.has_experts and terms.bias is not None
+    y = exact.compute_unfused(product) if has_digit_tiles else product()
     return exact.round_to(y, plan.output_dtype)
 
 
