@@ -31,7 +31,7 @@ def suite() -> Iterator[Comparison]:
         assert recipe.w is not None
         layer = jax.jit(functools.partial(aj.linear, recipe=preset))
         k_first = aj.quantize(w, recipe.w, axis=0)
-        target = "A2" if recipe.w.format.startswith("int") else "950"
+        target: Any = "A2" if recipe.w.format.startswith("int") else "950"
         on_chip = jax.jit(functools.partial(_call, target=target))
         layer_on_chip = jax.jit(functools.partial(aj.linear, recipe=preset, target=target))
         frozen = aj.QuantizedLinear(k_first.T, recipe, dtype=jnp.bfloat16)
