@@ -167,14 +167,14 @@ def compressed(format, element, block, x=None, asymmetric=False):
     return make
 
 
-def deepseek(scale_fmt):
+def deepseek(scale_type):
     def make(rng):
         codes, scale, _, weight = random_layer(rng, E4M3, (12, 48))
-        if scale_fmt == "ue8m0":
+        if scale_type == "e8m0":
             power = 2 ** np.floor(np.log2(scale))
             weight = codes.astype(np.float64) * np.kron(power, np.ones((12, 48)))[:N, :K]
             scale = power.astype(ml_dtypes.float8_e8m0fnu)
-        config = {"quant_method": "fp8", "weight_block_size": [12, 48], "scale_fmt": scale_fmt}
+        config = {"quant_method": "fp8", "weight_block_size": [12, 48], "scale_fmt": "float"}
         return Layer(config, {"weight": codes, "weight_scale_inv": scale}, weight)
 
     return make
@@ -212,5 +212,5 @@ KINDS = {
     "ct MXFP8": compressed("mxfp8-quantized", E4M3, (1, 32), MX),
     "ct MXFP4 weights": compressed("mxfp4-pack-quantized", E2M1, (1, 32)),
     "ds float": deepseek("float"),
-    "ds ue8m0": deepseek("ue8m0"),
+    "ds e8m0": deepseek("e8m0"),
 }

@@ -10,14 +10,14 @@ from ascendjax.files import load_checkpoint, read_tensor
 from tests.checkpoint_folders import BF16, DESCRIPTION, KINDS, K, N, files_of, write_folder
 from tests.selection import quick_cases
 
-QUICK = ("ms W8A8", "ms W4A16 groups", "ms W4A8_MXFP", "ct W4A16", "ds ue8m0")
+QUICK = ("ms W8A8", "ms W4A16 groups", "ms W4A8_MXFP", "ct W4A16", "ds e8m0")
 INT8, FP8, MXFP8 = (aj.Recipe.preset(name).x for name in ("int8", "fp8", "mxfp8"))
 STATIC = aj.Quantizer("int8", "tensor", symmetric=False)
 INPUTS = {
     **dict.fromkeys(["ms W8A8", "ms W8A8_MIX", "ct W8A8 static"], STATIC),
     **dict.fromkeys(["ms W8A8_DYNAMIC", "ms W4A8", "ct W8A8", "ct W4A8"], INT8),
     **dict.fromkeys(["ms MXFP8", "ms W4A8_MXFP", "ct MXFP8"], MXFP8),
-    **dict.fromkeys(["ds float", "ds ue8m0"], aj.Quantizer(FP8.format, (1, 48))),
+    **dict.fromkeys(["ds float", "ds e8m0"], aj.Quantizer(FP8.format, (1, 48))),
     "ms MXFP4": aj.Recipe.preset("mxfp4").x,
     "ms FP8": aj.Quantizer(FP8.format, "channel"),
     "ct FP8 static": FP8,
@@ -66,6 +66,13 @@ def test_the_oldest_int4_has_one_code_in_a_byte(tmp_path, rng, groups):
     params = load_checkpoint(tmp_path, dtype="float16")
     np.testing.assert_array_equal(params["p.weight"].dequantize(), (codes - 1) / 2)
     assert params["p.weight"].dtype == params["norm.weight"].dtype == np.float16
+
+
+def test_power_of_two_scales_for_activations_are_refused(tmp_path, rng):
+    tensors, documents = files_of({"p": KINDS["ds e8m0"](rng)})
+    documents["config.json"]["quantization_config"]["scale_fmt"] = "ue8m0"
+    with pytest.raises(aj.AscendError, match=r"scale_fmt is 'ue8m0'.* powers of two"):
+        load_checkpoint(write_folder(tmp_path, tensors, documents))
 
 
 def test_a_name_comes_before_a_pattern_and_that_before_the_class(tmp_path, rng):

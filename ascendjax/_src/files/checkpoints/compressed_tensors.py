@@ -224,14 +224,20 @@ def _strategy(granularity: Granularity, line: str) -> dict[str, object]:
 def _deepseek_layouts(config: _Json, tensors: Tensors) -> dict[str, CheckpointLayout]:
     check_choice("its activation_scheme", config.get("activation_scheme", "dynamic"), ["dynamic"])
     check_choice("its fmt", config.get("fmt", "e4m3"), ["e4m3"])
-    check_choice("its scale_fmt", config.get("scale_fmt"), [None, "float", "ue8m0"])
+    if config.get("scale_fmt") == "ue8m0":
+        raise AscendError(
+            "its scale_fmt is 'ue8m0', which rounds the scales of x up to powers of two, and that "
+            "is not modelled. To run the same weights with float scales for x, which gives other "
+            "results, set scale_fmt to 'float' in config.json."
+        )
+    check_choice("its scale_fmt", config.get("scale_fmt"), [None, "float"])
     if not config.get("weight_block_size"):
         raise AscendError("its quant_method 'fp8' has no weight_block_size. Quantize in blocks.")
     w = Quantizer(_E4M3, config["weight_block_size"])
     x = dataclasses.replace(w, granularity=(1, config["weight_block_size"][1]))
-    codes = (E8M0, "uint8") if config.get("scale_fmt") == "ue8m0" else ()
+    scales = (*FLOATS, E8M0, "uint8")
     # Despite its name, weight_scale_inv multiplies the codes.
-    parts = {"weight": Part("codes", (_E4M3,)), "weight_scale_inv": Part("scale", FLOATS + codes)}
+    parts = {"weight": Part("codes", (_E4M3,)), "weight_scale_inv": Part("scale", scales)}
     return dict.fromkeys(
         _layers_with(("weight_scale_inv",), tensors), CheckpointLayout("fp8", x, w, parts)
     )
