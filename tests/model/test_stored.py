@@ -154,9 +154,19 @@ def test_the_bias_is_fused_once_and_an_edited_bias_is_honoured():
     assert (fused != without_bias(layer)(x, "A2") + params["b"][None]).any()
     assert_same(jax.jit(model)(params, x), fused)
     y, back = jax.vjp(lambda b: jax.jit(model)(params | {"b": b}, x), 2 * params["b"])
-    assert_same(y, fused + params["b"][None])
+    assert_same(y, without_bias(layer)(x, "A2") + 2 * params["b"][None])
     assert_same(back(jnp.ones_like(y))[0], jnp.full(6, 64, BF16))
     assert aj.describe_model(biased, None, params, x)[0].note == "stored, with its bias"
+
+
+def test_a_large_stored_bias_does_not_round_the_sum_with_another_bias():
+    x = X.astype(BF16)
+    plain = aj.quantize_params(lambda w, x: x @ w.T, "int8", normal(6, 8, dtype=BF16), x)
+    layer = dataclasses.replace(plain, bias=jnp.full(6, 300, BF16))
+    b, model = jnp.array([300, 0, 0.5, 300, -1, 298], BF16), aj.quantize_model(biased)
+    y, back = jax.vjp(lambda b: model({"w": layer, "b": b}, x), b)
+    assert_same(y, jnp.where(b[None] == 300, layer(x), plain(x) + b[None]))
+    assert_same(back(jnp.ones_like(y))[0], jnp.full(6, len(x), BF16))
 
 
 def test_a_product_that_is_not_followed_by_its_bias_runs_without_it():

@@ -48,10 +48,11 @@ class StoredUse(NamedTuple):
 
 
 class _WithBias(NamedTuple):
-    """A product that already includes its layer's bias, on its way to the model's own addition."""
+    """A product with and without its layer's bias, on its way to the model's own addition."""
 
     y: jax.Array
     bias: jax.Array
+    without_bias: jax.Array
 
 
 def read_stored_use(
@@ -113,7 +114,9 @@ def multiply_stored(
     if sizes:
         return stored_ragged_dot(x, index, sizes[0], layer, key, *static)
     y, bias = stored_dot(x, index, layer, key, *static, bool(use.bias_addition))
-    return y if bias is None else _WithBias(y, bias)
+    if bias is None:
+        return y
+    return _WithBias(y, bias, stored_dot(x, index, layer, key, *static, False)[0])
 
 
 def model_inputs(traced: TracedModel) -> Values:
@@ -182,9 +185,13 @@ def _move_with_bias(eqn: JaxprEqn, operands: Values) -> Values:
 
 
 def _add_bias(eqn: JaxprEqn, operands: Values) -> Values:
-    """Adds only what the model's bias has beyond the layer's, which is usually nothing."""
-    (y, fused), bias = operands if isinstance(operands[0], _WithBias) else operands[::-1]
-    result: Any = eqn.outvars[0].aval
-    if result.dtype != jnp.float64:
+    """Gives the fused result where the model adds the layer's own bias, and else the plain sum.
+
+    Subtracting the layer's bias from the fused result would not undo its rounding.
+    """
+    (y, fused, plain), bias = operands if isinstance(operands[0], _WithBias) else operands[::-1]
+    total = bind(eqn, [plain, bias])[0]
+    if total.dtype != jnp.float64:
         y, fused, bias = map(exact.widen, (y, fused, jnp.asarray(bias)))
-    return [(y + (bias - fused)).astype(result.dtype)]
+    excess = fused - bias  # Where it is zero, it still carries the gradient of the model's bias.
+    return [jnp.where(excess == 0, (y - excess).astype(total.dtype), total)]
