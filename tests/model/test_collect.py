@@ -95,6 +95,47 @@ def test_masks_that_do_not_fit(row_mask, message):
         aj.collect(model, "int8", PARAMS, BATCHES, jnp.sum, row_mask=row_mask)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "move"),
+    [
+        (3, lambda x: x.swapaxes(0, 1).reshape(-1, 4)),
+        (2, lambda x: x.swapaxes(0, 1)),
+        (2, lambda x: jnp.einsum("btd,de->tbe", x, jnp.eye(4, dtype=x.dtype))),
+        (2, lambda x: lax.fori_loop(0, 3, lambda _, x: x.swapaxes(0, 1), x)),
+        (2, lambda x: lax.cond(x.sum() > 0, lambda: x, lambda: x[::-1])),
+        (3, lambda x: jnp.roll(x, 1, 1)),
+        (3, lambda x: x[:, jnp.argsort(x[0, :, 0])]),
+    ],
+)
+def test_a_mask_is_refused_for_reordered_rows(tokens, move):
+    batches, mask = [(normal(2, tokens, 4),)], KEPT[:, :tokens]
+    for measure in (aj.calibrate, lambda *args, **kwargs: aj.collect(*args, len, **kwargs)):
+        with pytest.raises(aj.AscendError, match="in the order of fn's arguments"):
+            measure(
+                lambda w, x: move(x) @ w, "int8", normal(4, 3), batches, row_mask=lambda x: mask
+            )
+
+
+def test_a_mask_follows_its_rows_through_attention():
+    def attend(p, tokens):
+        h = jnp.take(p["table"], tokens, axis=0).swapaxes(0, 1).reshape(9, 4)
+        heads = jax.nn.gelu(h).reshape(3, 3, 2, 2).transpose(1, 2, 0, 3)
+        heads = (jax.nn.softmax(heads @ heads.mT) @ heads).swapaxes(1, 2)
+        return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(9, 4)
+
+    def fn(p, tokens):
+        return attend(p, tokens) @ p["w"]
+
+    params, tokens = (
+        {"table": normal(7, 4), "w": normal(4, 3)},
+        np.int32([[1, 2, 0], [3, 0, 0], [4, 5, 6]]),
+    )
+    found = aj.collect(
+        fn, {"w": "int8"}, params, [(tokens,)], lambda x: x, row_mask=lambda t: t != 0
+    )
+    assert_same_to_rounding(found, {"w": attend(params, tokens)[tokens.ravel() != 0]})
+
+
 def test_a_product_on_several_devices_is_refused():
     with pytest.raises(aj.AscendError, match="only a part of its input"):
         aj.collect(jax.pmap(jnp.matmul), "int8", normal(2, 3, 3), [(normal(2, 3, 3),)], jnp.sum)

@@ -5,9 +5,7 @@ product records its own values, and it combines the products and the batches out
 """
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +22,7 @@ from ascendjax._src.model import tracing
 from ascendjax._src.model.products import Product, Rules, RuleTable, read_rules
 from ascendjax._src.model.quantize import ChosenProduct, activations, choose_products, layer_index
 from ascendjax._src.model.rewrite import Context, Measurements, Values, bind, rewrite
+from ascendjax._src.model.row_order import Spans, boundaries, follow_rows, is_in_order
 from ascendjax._src.model.stored import model_inputs
 from ascendjax._src.model.tracing import Model, Position, TreeTemplate, split_arrays, trace
 
@@ -79,8 +78,8 @@ def collect(
             their shape, unless a loop uses one weight repeatedly.
         row_mask: takes a batch's arguments, and returns booleans such as `(batch, tokens)` that
             are False for padding. `stat` gets only the other rows, so each new number of them
-            compiles once. Each product's rows must have that shape, or be flattened from it.
-            Only the sizes are checked, so give the mask in the order of the products' rows.
+            compiles once. It has the order of the rows in `fn`'s arguments. Each product must get
+            those rows in that order, flattened or not; any other product is refused.
         **kwargs: further keywords for `fn`.
 
     Returns:
@@ -209,8 +208,12 @@ def _run_batch(
         # If scans of different lengths share a path, it gets one value.
         shapes[path] = shape if shapes.get(path, shape) == shape else ()
 
-    def stat_of(product: Product, x: jax.Array) -> Any:
-        return jax.tree.map(jnp.asarray, measurement.stat(_rows(product, x, mask, kept)))
+    orders = {} if mask is None else follow_rows(traced, mask.shape)
+
+    def stat_of(position: Position, x: jax.Array) -> Any:
+        product = recorded[position].product
+        spans = orders[position][int(product.weight_is_left)] if position in orders else Spans()
+        return jax.tree.map(jnp.asarray, measurement.stat(_rows(product, x, mask, spans, kept)))
 
     start = {}
     for position, choice in recorded.items():
@@ -222,7 +225,7 @@ def _run_batch(
                 "only a part of its input. Collect on a model that uses plain jit."
             )
         x = tracing.type_of(product.eqn.invars[int(product.weight_is_left)])
-        value = jax.eval_shape(functools.partial(stat_of, product), x)
+        value = jax.eval_shape(functools.partial(stat_of, position), x)
         start[choice.number, product.path] = _nothing_recorded(value, shape)
 
     def replacement(
@@ -232,7 +235,7 @@ def _run_batch(
         product, slot = choice.product, (choice.number, choice.product.path)
         if position in recorded:
             index = layer_index(product, context) if shapes[product.path] else ()
-            new = stat_of(product, activations(product, operands))
+            new = stat_of(position, activations(product, operands))
             repeats = _repeats(traced.body, position, product if shapes[product.path] else None)
             state = state | {slot: _record(state[slot], index, new, measurement, repeats)}
         if product.stored:
@@ -301,7 +304,9 @@ def _combine_where(
     return jnp.where(has_a, jnp.where(has_b, both, a), b)
 
 
-def _rows(product: Product, x: jax.Array, mask: jax.Array | None, kept: int | None) -> jax.Array:
+def _rows(
+    product: Product, x: jax.Array, mask: jax.Array | None, spans: Spans, kept: int | None
+) -> jax.Array:
     """Returns x as `(rows, k)`. With a mask it has the `kept` rows, or else zeros for padding."""
     summed, _ = tracing.dimension_numbers(product.eqn)
     x_k, w_k = summed[::-1] if product.weight_is_left else summed
@@ -311,6 +316,12 @@ def _rows(product: Product, x: jax.Array, mask: jax.Array | None, kept: int | No
     if mask is None:
         return merge_axes(x, (rows, k))
     masked = _masked_axes(product, x.shape, rows, mask.shape)
+    if not is_in_order(spans, x.shape, masked):
+        raise AscendError(
+            f"row_mask gives {mask.shape}, but the rows of the input {x.shape} of {product.path!r} "
+            "cannot be shown to be in the order of fn's arguments. Transpose, cut or sort the "
+            "batch before fn, or give this path None and measure it on batches without padding."
+        )
     parts = merge_axes(x, (masked, tuple(axis for axis in rows if axis not in masked), k))
     if kept is None:
         parts = jnp.where(mask.reshape(-1, 1, 1), parts, 0)
@@ -321,10 +332,6 @@ def _rows(product: Product, x: jax.Array, mask: jax.Array | None, kept: int | No
 
 def _masked_axes(product: Product, shape: Axes, rows: Axes, mask: Axes) -> Axes:
     """Returns the one run of x's row axes that has the mask's shape, or is flattened from it."""
-
-    def boundaries(sizes: Iterable[int]) -> set[int]:
-        return set(itertools.accumulate(sizes, operator.mul, initial=1))
-
     longer = [axis for axis in rows if shape[axis] > 1]
     runs = {tuple(longer[i:j]) for i in range(len(longer) + 1) for j in range(i, len(longer) + 1)}
     fitting = [

@@ -18,7 +18,7 @@ from ascendjax._src.model.tracing import Position, is_matrix, shape_of
 
 _SUMS = frozenset({"add", "add_any", "sub"})
 _ARITHMETIC = _SUMS | {"mul", "div", "rem", "pow", "max", "min", "clamp", "select_n"}
-_ELEMENTWISE = _ARITHMETIC | {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge"}
+ELEMENTWISE = _ARITHMETIC | {"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge"}
 # These move, repeat or cast the elements of their first operand.
 _DATA_MOVEMENT = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "split", "pad"}
@@ -102,7 +102,7 @@ def result_of(eqn: JaxprEqn, inputs: list[Origin], matrix_leaves: frozenset[int]
     indices of the arrays of params that are matrices.
     """
     name = eqn.primitive.name
-    if name in _ELEMENTWISE or name == tracing.DOT:
+    if name in ELEMENTWISE or name == tracing.DOT:
         result = _elementwise_result(eqn, inputs, matrix_leaves)
     elif _selects_matrices(eqn) and inputs[0].leaves:
         result = inputs[0]._replace(scans=join(inputs).scans)
