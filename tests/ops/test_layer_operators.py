@@ -65,7 +65,11 @@ def test_batch_axes_broadcast(rng, first, second, fields):
         expected[index] = call.product(**arrays | {"x1": a[index], "x2": b[index]})
     arrays |= {"x1": x1, "x2": x2}
     assert_same(aj.matmul(**arrays, **call.options), expected)
-    aj.assert_verifies(expected, **arrays, **call.options, operator=MATMUL)
+    if expected.size:
+        aj.assert_verifies(expected, **arrays, **call.options, operator=MATMUL)
+    else:
+        with pytest.raises(aj.AscendError, match="nothing to verify"):
+            aj.verify(expected, **arrays, **call.options, operator=MATMUL)
 
 
 def test_each_batch_may_have_its_own_token_scales(rng):
