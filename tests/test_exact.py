@@ -194,6 +194,7 @@ def test_special_quotients_are_left_as_they_are():
         assert_same(jax.jit(exact.correct_quotient)(a, b, a / b), a / b)
 
 
+@pytest.mark.thorough
 def test_a_corrected_quotient_has_the_gradient_of_a_division():
     gradient = jax.grad(lambda a, b: exact.correct_quotient(a, b, a / b), (0, 1))
     assert gradient(np.float32(3), np.float32(2)) == (0.5, -0.75)

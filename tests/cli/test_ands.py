@@ -124,6 +124,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(folder, line, message):
 CHECKED = "--dtype int16 --mask 100 --repeat-time 3 --input s.bin --dst d.bin --scalar 0x0FF0"
 
 
+@pytest.mark.thorough
 def test_actual_gives_the_verdict_the_cause_and_the_plot(folder):
     run(f"{CHECKED} --seed 1 --golden g.bin")
     assert run(f"{CHECKED} --actual g.bin") == (

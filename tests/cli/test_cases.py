@@ -100,6 +100,7 @@ def test_a_fault_is_named_and_drawn(cli):
     cli("verify case --actual whole.npy --rank 3")
 
 
+@pytest.mark.thorough
 def test_an_unusual_order_is_suspect(cli):
     cli("gen case --probe --scheme bfloat16 --ranks 8 --shape 64x256x20")
     dump(rank_sum(device("bfloat16")[0][[5, 2, 7, 0, 3, 6, 1, 4]], "ascending", "stepwise"))

@@ -54,6 +54,7 @@ def test_ranks_need_whole_blocks(cli, tmp_path, rng):
     assert "n is 16, which 4 ranks cannot share in whole blocks of 12" in along_n
 
 
+@pytest.mark.thorough
 def test_bad_input_is_not_a_refusal(cli, tmp_path, rng):
     tensors, documents = files_of({"p": KINDS["ms W8A8_DYNAMIC"](rng)})
     del documents["config.json"]

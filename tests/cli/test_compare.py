@@ -89,6 +89,7 @@ def test_a_flag_is_suggested_for_its_cause_and_not_for_a_word_in_the_file(run):
     assert "--name" in message and "--dtype" not in message
 
 
+@pytest.mark.thorough
 def test_a_name_in_the_plot_stays_text(run, tmp_path):
     pytest.importorskip("matplotlib")
     np.save("a\x1b.npy", GOLDEN)
@@ -103,6 +104,7 @@ def test_hifloat8_is_decoded_on_request(run):
     assert run("codes.npy one.npy --dtype hifloat8").exit_code == 0
 
 
+@pytest.mark.thorough
 def test_plot_is_not_overwritten_without_force(run, tmp_path):
     pytest.importorskip("matplotlib")
     line = "bad.bin golden.npy --dtype half --plot map.SVG --ranks 4 --block 16x16"

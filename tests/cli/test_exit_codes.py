@@ -97,6 +97,7 @@ def test_a_name_that_stdout_cannot_encode(cli):
     assert result.stdout.startswith(r"Wrote \u7528\u4f8b\udcff:")
 
 
+@pytest.mark.thorough
 @linux_only
 @pytest.mark.parametrize("line", ["--help", "compare ones.npy ones.npy"])
 def test_a_closed_pipe_ends_the_command_quietly(ones, line):
@@ -112,6 +113,7 @@ def test_a_full_disk_under_both_streams_is_no_verdict(ones):
     assert shell("ascendjax compare ones.npy ones.npy &> /dev/full").returncode not in (0, 1, 3)
 
 
+@pytest.mark.thorough
 @linux_only
 def test_work_past_ulimit_is_refused_at_once(cli):
     result = shell("ulimit -v 4000000; ascendjax gen case --target none --shape 20000x64x20000")

@@ -78,6 +78,7 @@ def test_float32_scales_and_a_transposed_weight_keep_their_values(tmp_path, rng)
     assert all(again[name].recipe == params[name].recipe for name in params)
 
 
+@pytest.mark.thorough
 def test_a_bias_is_fused_by_its_name(tmp_path, loaded):
     """A new bias, in a layer with a stored quant_bias and in one without."""
     for kind in ("ms W8A8", "ct W8A8 static"):

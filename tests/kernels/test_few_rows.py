@@ -73,6 +73,7 @@ def test_strips(rng, case, n_first):
     assert_same(jax.jit(call)(x1, x2), (a @ b.T).astype(np.float32))
 
 
+@pytest.mark.thorough
 def test_extreme_mx_scales_stay_right():
     def ones(lines, code):
         scale = np.full((lines, -(-K // 32)), 127, np.uint8)

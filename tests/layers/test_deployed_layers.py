@@ -49,6 +49,7 @@ def test_the_correction_per_channel_is_rounded_once(rng, shape, axis):
     assert_same(jax.jit(w4a8_correction)(w if axis == -2 else w.T), np.stack(expected))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("preset", "target"), [("w4a8_mx", "950"), ("w4a8", "A2")])
 def test_a_weight_stays_in_its_layout_and_both_give_the_same_bits(rng, preset, target):
     recipe = aj.Recipe.preset(preset)

@@ -69,6 +69,7 @@ def test_explicit_sharding(rng):
     jax.tree.map(assert_close, grads, gradients(x, w, g, INT8))
 
 
+@pytest.mark.thorough
 def test_each_batch_entry_draws_its_own_noise():
     dot_general = aj.dot_general_with(
         aj.Recipe(aj.Quantizer("int8", "tensor", rounding="stochastic"), None)
@@ -94,6 +95,7 @@ def test_linen_dense(rng):
     assert_close(grads["kernel"], gradients(x, w, g, INT8)[1])
 
 
+@pytest.mark.thorough
 def test_nnx_linear_trains_with_optax_and_compiles_once(rng, nnx):
     recipe = dataclasses.replace(INT8, grad=INT8.x)
     x = normal(rng, 64, 8)
@@ -115,6 +117,7 @@ def test_nnx_linear_trains_with_optax_and_compiles_once(rng, nnx):
         assert losses[0] > 1 and 2e-5 < losses[-1] < 2e-3
 
 
+@pytest.mark.thorough
 def test_renaming_an_einsum_letter_changes_nothing(rng):
     x = rng.normal(size=(2, 3, 4, 32)).astype(np.float32)
     w = (rng.normal(size=(4, 32, 5)) * 4.0 ** np.arange(4)[:, None, None]).astype(np.float32)
@@ -124,6 +127,7 @@ def test_renaming_an_einsum_letter_changes_nothing(rng):
         assert found.tolist() == expected.tolist()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("recipe", "shape", "axis", "numbers"),
     [

@@ -29,6 +29,7 @@ def test_subscripts_mean_what_they_mean_in_numpy(rng, subscripts, x_shape, w_sha
     np.testing.assert_array_equal(actual, np.einsum(subscripts, x, w), strict=True)
 
 
+@pytest.mark.thorough
 def test_x_is_the_first_operand_and_k_runs_in_the_weights_order(rng):
     x, w, g = normal(rng, 5, 3, 4), normal(rng, 4, 3, 6), normal(rng, 6, 5)
     einsum = aj.einsum_with(RECIPE)
@@ -40,6 +41,7 @@ def test_x_is_the_first_operand_and_k_runs_in_the_weights_order(rng):
     assert_close(dw.reshape(12, 6), expected[1])
 
 
+@pytest.mark.thorough
 def test_flax_and_quantized_weights(rng, nnx):
     einsum, x = aj.einsum_with("w8a16"), normal(rng, 2, 8)
     layer = nnx.Einsum("td,ndh->nth", (3, 8, 4), einsum_op=einsum, rngs=nnx.Rngs(0))

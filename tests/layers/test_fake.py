@@ -26,6 +26,7 @@ def test_second_derivatives_are_straight_through():
     assert_close(jax.jit(hessian)(np.float32([1.2, 2.9])), np.diag([0.3, 0.9]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("zero_saturated", [False, True])
 def test_a_learned_scale_gets_the_step_size_gradient(zero_saturated):
     x = np.float32([[0.6, -1.1, 100, -100], [0.6, 254, -255.2, 0], [0, 0, 0, 0]])

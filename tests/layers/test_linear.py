@@ -124,6 +124,7 @@ def test_a_quantized_backward_pass_is_itself_straight_through(rng):
     assert_close(jax.jit(jax.jacrev(first))(w).reshape(4, 4), 2 * x.T @ x)
 
 
+@pytest.mark.thorough
 def test_nan_reaches_the_output_and_the_gradients(rng):
     x, w = normal(rng, 3, 4), normal(rng, 4, 2)
     x[1, 2] = np.nan
@@ -173,6 +174,7 @@ def test_learned_scales_and_saturation(rng):
     assert_close(dw_scale, (dqw * w_slope).sum())
 
 
+@pytest.mark.thorough
 def test_each_operand_draws_its_own_noise():
     # In the first corner y = x * w, dx = g * w and dw = x * g, where each 0.5 becomes 0 or 1.
     # A product averages 1/4 for independent noise, and 1/2 for shared.
@@ -188,6 +190,7 @@ def test_each_operand_draws_its_own_noise():
         assert abs(product[:, 0, 0].mean() - 0.25) < 0.04
 
 
+@pytest.mark.thorough
 def test_the_two_backward_products_draw_their_own_noise():
     # dx and dw are g rounded by rows and by columns, each with scale 1.
     recipe = aj.Recipe(None, None, aj.Quantizer("int8", "channel", rounding="stochastic"))
@@ -200,6 +203,7 @@ def test_the_two_backward_products_draw_their_own_noise():
     assert abs((dx * dw)[:, 0, 0].mean() - 0.25) < 0.04
 
 
+@pytest.mark.thorough
 def test_a_vmap_over_keys_that_only_the_backward_pass_uses():
     recipe = aj.Recipe(None, None, aj.Quantizer("int8", "tensor", rounding="stochastic"))
     keys, g = jax.random.split(jax.random.key(0), 400), np.tile(np.float32([127, 0.5]), (400, 1))
@@ -294,6 +298,7 @@ def test_a_closed_over_zero_bias_is_still_added():
     assert not np.signbit(layer(x)).any()  # The product underflows to -0, and -0 + 0 is +0.
 
 
+@pytest.mark.thorough
 def test_layers_in_a_program_that_is_sharded_only_from_outside():
     """Such layers see no mesh, so XLA inlines them late, and must still partition them."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "a")

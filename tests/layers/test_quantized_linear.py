@@ -84,6 +84,7 @@ def test_the_operator_adds_the_bias_before_it_rounds(rng):
     ).any()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("recipe", "target"),
     [("fp8_block", "950"), (aj.Recipe(STATIC.x, INT8.w), None)],
@@ -186,6 +187,7 @@ def test_calls_that_do_not_fit_are_refused(rng):
         aj.QuantizedLinear(aj.quantize(np.ones((4, 4)), INT8.w), INT8, dtype=BF16)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("recipe", "target", "operator"),
     [

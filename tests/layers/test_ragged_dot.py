@@ -67,6 +67,7 @@ def test_values_and_gradients_with_traced_sizes(rng, name):
     jax.tree.map(assert_close, both(SIZES), reference(x, w, g, RECIPES[name]))
 
 
+@pytest.mark.thorough
 def test_it_stands_in_for_lax(rng):
     x, w = (rng.integers(-9, 9, shape).astype(jnp.bfloat16) for shape in ((48, 4), (4, 4, 3)))
     for arguments in ((), ("highest", np.float32)):
@@ -74,6 +75,7 @@ def test_it_stands_in_for_lax(rng):
         assert_same(actual + 0, lax.ragged_dot(x, w, SIZES, *arguments) + 0)
 
 
+@pytest.mark.thorough
 def test_quantized_experts_give_what_their_floats_give(rng):
     x, w, _ = operands(rng)
     ragged_dot = aj.ragged_dot_with("w4a16")

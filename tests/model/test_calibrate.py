@@ -42,6 +42,7 @@ def test_each_layer_of_a_scan_has_its_own_scale():
     np.testing.assert_allclose(joined(scales, "x_scale"), np.abs(ranges()).max(0) / 127, rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_zero_points():
     scales, (low, high) = aj.calibrate(model, ASYMMETRIC, PARAMS, BATCHES), ranges()
     step = (high - low) / 255
@@ -49,6 +50,7 @@ def test_zero_points():
     np.testing.assert_array_equal(joined(scales, "x_zero_point"), np.rint(-128 - low / step))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("recipe", [slow(PER_TENSOR), ASYMMETRIC], ids=["symmetric", "asymmetric"])
 def test_scales_apply_and_learn_as_those_of_linear(recipe):
     def quantized(scales, x):
@@ -96,6 +98,7 @@ def test_scales_remember_their_format(tmp_path):
         assert_same(aj.quantize_model(fn, fp8, scales=same)(PARAMS, x), expected)
 
 
+@pytest.mark.thorough
 def test_ranges_come_out_of_every_construct():
     def fn(p, x):
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))

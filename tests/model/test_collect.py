@@ -69,6 +69,7 @@ def test_repeated_uses_are_combined_without_a_starting_value():
         aj.collect(fn, "int8", params, [(x,)], lambda x: x, combine=join)
 
 
+@pytest.mark.thorough
 def test_stored_layers_run_on_their_codes_before_a_collected_product():
     def fn(p, x):
         return x @ p[0] @ p[1]
@@ -141,6 +142,7 @@ def test_a_product_on_several_devices_is_refused():
         aj.collect(jax.pmap(jnp.matmul), "int8", normal(2, 3, 3), [(normal(2, 3, 3),)], jnp.sum)
 
 
+@pytest.mark.thorough
 def test_sensitivity_ranks_by_a_metric_and_the_reports_pass_keywords():
     def fn(p, x, *, gain):
         return {"first": gain * (x @ p["a"]), "second": x @ p["b"]}

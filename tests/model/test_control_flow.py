@@ -114,6 +114,7 @@ def test_a_while_loop_that_the_model_maps():
     assert_same((steps, y), jax.jit(by_hand(model))(PARAMS, X))
 
 
+@pytest.mark.thorough
 def test_a_quantized_backward_pass():
     recipe = dataclasses.replace(PER_TENSOR, grad=INT8)
     assert_same_values_and_gradients(
@@ -138,6 +139,7 @@ def test_under_transforms(outer):
     check(run(quantized), run(by_hand(scanned, PER_TENSOR)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rule", ["int8", aj.RowParallel("int8", ranks=2)], ids=["one", "two"])
 @pytest.mark.parametrize("kind", [slow("Auto"), "Explicit"])
 def test_sharded_jit(kind, rule):
@@ -158,6 +160,7 @@ def test_sharded_jit(kind, rule):
     assert_same_to_rounding(dw, expected[1][0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("check_vma", [True, slow(False)])
 def test_each_product_step_and_device_draws_its_own_noise(check_vma):
     def model(w, x):

@@ -221,6 +221,7 @@ def test_a_module_is_not_mistaken_for_a_function_of_its_weights():
         jax.eval_shape(aj.quantize_model(lambda x: layer(x), "w8a16"), X)
 
 
+@pytest.mark.thorough
 def test_a_key_reaches_a_linen_module_that_takes_one():
     class Dropping(linen.Module):
         @linen.compact

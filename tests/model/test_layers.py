@@ -61,6 +61,7 @@ def test_a_one_hot_picks_an_expert():
     assert_same(run(fn, "int8", np.int32(2)), linear(X, PARAMS["stack"][2]))
 
 
+@pytest.mark.thorough
 def test_a_part_of_an_expert_is_a_weight():
     actual = run(lambda p, x, i: x @ p["stack"][i, :, :4], "int8", np.int32(2))
     assert_same(actual, linear(X, PARAMS["stack"][2, :, :4]))

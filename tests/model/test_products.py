@@ -64,6 +64,7 @@ def test_the_result_has_the_products_dtype():
     assert_same(quantized(w, x), aj.linear(x.astype("f4"), w.astype("f4"), recipe="int8"))
 
 
+@pytest.mark.thorough
 def test_own_layers_and_operators_stay_as_they_are():
     def model(p, x):
         y = aj.linear(x, p["a"], recipe="int8") + aj.quant_matmul(x, p["a"])
@@ -75,6 +76,7 @@ def test_own_layers_and_operators_stay_as_they_are():
     assert_same(aj.quantize_model(model, "mxfp4")(params, x), model(params, x))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("recipe", "dtype", "ranks", "rows", "options"),
     [

@@ -34,6 +34,7 @@ def test_a_jitted_model_is_rewritten_once(monkeypatch):
     assert calls == ["choose_products", "multiply"]
 
 
+@pytest.mark.thorough
 def test_changed_closures_and_python_arguments_are_seen():
     dot, closure = jitted_dot(), {}
 
@@ -60,6 +61,7 @@ def test_a_changed_static_argument_is_seen():
         assert_same(model(W, X, factor), layer(X, W) * factor)
 
 
+@pytest.mark.thorough
 def test_changed_keys_and_scales_are_seen():
     dot, scales = jitted_dot(), {}
     model = aj.quantize_model(dot, "int8", scales=scales)
@@ -80,6 +82,7 @@ def test_changed_stored_weights_are_seen():
         assert_same(model(stored, X), stored["w"](X))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
 def test_no_weight_or_tracer_is_kept(transform):
     model, w = aj.quantize_model(jitted_dot(), "int8"), W + 1

@@ -162,6 +162,7 @@ def test_a_derivative_away_from_the_layers_is_taken():
     assert_same(aj.quantize_model(fn, "int8")(w, X), aj.linear(2 * X, w, recipe="int8"))
 
 
+@pytest.mark.thorough
 def test_rules_and_scales_may_name_what_a_call_does_not_reach():
     def up(p, x):
         return x @ p["mlp"]["up"]

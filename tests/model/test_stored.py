@@ -106,6 +106,7 @@ def test_recipes_and_targets(recipe, target):
     assert_runs_as_on_floats(scanned, recipe, w, normal(2, 128, dtype=BF16), target=target)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "recipe"),
     [("scan", STATIC), ("ragged in a scan", STATIC), slow("ragged in a scan", PER_TENSOR)],
@@ -144,6 +145,7 @@ def biased(p, x):
     return jnp.einsum("nk,tk->tn", p["w"], x) + p["b"][None]
 
 
+@pytest.mark.thorough
 def test_the_bias_is_fused_once_and_an_edited_bias_is_honoured():
     layer, x = static_layer(0), normal(64, 8, dtype=BF16)
     params, model = (
@@ -159,6 +161,7 @@ def test_the_bias_is_fused_once_and_an_edited_bias_is_honoured():
     assert aj.describe_model(biased, None, params, x)[0].note == "stored, with its bias"
 
 
+@pytest.mark.thorough
 def test_a_large_stored_bias_does_not_round_the_sum_with_another_bias():
     x = X.astype(BF16)
     plain = aj.quantize_params(lambda w, x: x @ w.T, "int8", normal(6, 8, dtype=BF16), x)
@@ -182,6 +185,7 @@ def test_a_product_that_is_not_followed_by_its_bias_runs_without_it():
     assert "without its bias" in aj.describe_model(fn, None, params, x)[0].note
 
 
+@pytest.mark.thorough
 def test_each_expert_of_a_ragged_dot_has_its_own_stored_terms():
     experts, x = [static_layer(seed) for seed in range(3)], X.astype(BF16)
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *experts)
@@ -204,6 +208,7 @@ def test_an_expert_that_does_not_exist_gives_nan():
     assert np.isnan(y).all(1).tolist() == [False, True, False, False]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("operator", ["matmul", "matmul_all_reduce"])
 def test_a_static_layer_on_several_cards_of_a2(operator):
     layer, x = static_layer(0, k=64), normal(3, 64, dtype=BF16)
@@ -222,6 +227,7 @@ def test_a_static_layer_on_several_cards_of_a2(operator):
         aj.quantize_model(biased, aj.RowParallel(None, 2), target="A2")(params, x)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("operator", ["matmul", slow("matmul_all_reduce")])
 def test_float_weights_as_w4a16_on_several_cards_of_a2(operator):
     w, x = normal(512, 8, dtype=BF16), normal(3, 512, dtype=BF16)
@@ -266,6 +272,7 @@ def test_a_model_on_an_explicit_mesh():
     assert_same(y, jax.jit(aj.quantize_model(fn))(layer, X))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("framework", ["equinox", slow("linen"), slow("nnx")])
 def test_frameworks(framework, request):
     with (
@@ -344,6 +351,7 @@ def test_quantize_params_refuses_what_could_not_run(fn, recipe, message):
         aj.quantize_params(fn, recipe, normal(8, 8), X)
 
 
+@pytest.mark.thorough
 def test_each_layer_of_a_scan_fuses_its_own_bias():
     def fn(p, x):
         return lax.scan(lambda x, own: (biased(own, x), None), x, p)[0]
@@ -354,6 +362,7 @@ def test_each_layer_of_a_scan_fuses_its_own_bias():
     assert_same(y, second(first(x)))
 
 
+@pytest.mark.thorough
 def test_a_part_of_a_fused_layer_has_its_part_of_the_bias():
     def fn(p, x):
         return biased({"w": p["w"][2:5], "b": p["b"][2:5]}, x)

@@ -23,6 +23,7 @@ def test_a_layer_scales_with_its_operands(recipe):
     assert_same(aj.linear(x * small, w * small, recipe=recipe), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scaling", ["tensor", "channel", (128, 128)], ids=str)
 def test_the_operator_the_reference_and_verify_agree_with_the_oracle(scaling):
     case = Case("int8", "int8", scaling, scaling, out="float32", shape=(2, 256, 3))

@@ -230,6 +230,7 @@ LISTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", LISTS)
 def test_each_kind_of_group_list_known_and_traced(rng, kind):
     call = Call(GROUPED, "950", **DYNAMIC)
@@ -245,6 +246,7 @@ def test_each_kind_of_group_list_known_and_traced(rng, kind):
     assert_same(jax.jit(run)(np.int32(group_list)), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fields", [DYNAMIC, pytest.param(W4, marks=slow)], ids=["int8", "int4"])
 @pytest.mark.parametrize(("rows", "experts"), [(300, 7), pytest.param(5, 9, marks=slow)])
 def test_random_traced_groups_under_vmap(rng, fields, rows, experts):
@@ -283,6 +285,7 @@ def test_a_bad_group_list_is_refused_if_known_and_gives_nan_if_traced(kind):
         run(np.full(np.shape(group_list), 2**32 + 1))
 
 
+@pytest.mark.thorough
 def test_grouped_gradients_of_first_and_second_order_are_the_dense_ones(rng):
     arrays = {"x1": integers(rng, 7, 4), "x2": integers(rng, 3, 4, 2), "bias": integers(rng, 3, 2)}
     member = np.float32(np.arange(3) == np.array([0, 0, 2, 2, 2, 2, -1])[:, None])

@@ -61,6 +61,7 @@ def test_weight_only(rng):
     )
 
 
+@pytest.mark.thorough
 def test_grouped(rng):
     call = Call(GROUPED, None, *INT8, F32, I32, F32)
 

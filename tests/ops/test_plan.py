@@ -140,6 +140,7 @@ def test_group_size_makes_scales_that_also_fit_per_channel_a_grid():
     assert aj.quant_matmul(X1, X2, **operands, group_size=packed)[0, 0] == 2 * 192 + 1
 
 
+@pytest.mark.thorough
 def test_a_quantized_x2_brings_its_own_orientation():
     w = np.float32([[127, 0], [127, 127]])
     for axis, expected in ((0, w), (1, w.T)):

@@ -122,6 +122,7 @@ def test_advice_names_only_what_takes_the_call():
     assert "target" not in nowhere and "case.toml" not in nowhere
 
 
+@pytest.mark.thorough
 def test_advice_for_the_habits_of_torch_npu():
     x, w = np.ones((2, 8), np.float16), np.ones((2, 8, 8), np.float16)
     assert "x2[0]" in message(aj.grouped_matmul, x, [w], [1, 1], group_list_type="sizes")

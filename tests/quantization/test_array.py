@@ -59,6 +59,7 @@ def test_split_k_changes_no_value(rng, granularity, k, axis):
     assert_same(aj.split_k(q.dequantize(), 4, axis=axis), expected)
 
 
+@pytest.mark.thorough
 def test_shards_smaller_than_a_block_share_its_scale():
     x1 = QuantizedArray.from_codes(ones(4, 256), np.ones((1, 2)), BLOCK)
     x2 = QuantizedArray.from_codes(ones(256, 1), np.float32([[1], [2]]), BLOCK, axis=0)
@@ -66,6 +67,7 @@ def test_shards_smaller_than_a_block_share_its_scale():
     assert aj.simulate(aj.split_k(x1, 4), aj.split_k(x2, 4)).ravel().tolist() == [384] * 4
 
 
+@pytest.mark.thorough
 def test_a_shard_that_starts_inside_a_block_is_refused_though_its_shapes_fit():
     x1 = QuantizedArray.from_codes(ones(2, 10944), np.ones((1, 86)), BLOCK)
     x2 = QuantizedArray.from_codes(ones(10944, 2), np.ones((86, 1)), BLOCK, axis=0)
@@ -110,6 +112,7 @@ def test_refusals(call, message):
         call()
 
 
+@pytest.mark.thorough
 def test_a_shard_of_columns_that_starts_inside_a_block_is_refused():
     def run(n):
         w = QuantizedArray.from_codes(ones(8, n), np.float32([[1, 2, 3, 4]]), BLOCK, axis=0)

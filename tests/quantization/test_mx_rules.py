@@ -48,6 +48,7 @@ def test_scales_and_codes(quantizer, dtype):
     assert aj.verify_quantized(expected, x, target=target).verdict == "pass"
 
 
+@pytest.mark.thorough
 def test_the_two_rules_differ_at_a_significand_of_1_75():
     x = F([[7, 1] * 16])
     assert aj.fake_quantize(x, up_to(7))[0, :2].tolist() == [6, 1]
@@ -59,6 +60,7 @@ def test_the_two_rules_differ_at_a_significand_of_1_75():
     assert '"round_amax" rule' in report.findings[0].message
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("quantizer", "value"), [(up_to(7), 6), (ROUND_AMAX, 8)])
 def test_layers_and_files_keep_the_rule(quantizer, value, tmp_path):
     x = np.full((2, 64), 7, BF16)

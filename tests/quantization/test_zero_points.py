@@ -71,6 +71,7 @@ def test_dynamic_zero_points(format, granularity, block):
     assert not np.asarray(q.dequantize())[4].any()
 
 
+@pytest.mark.thorough
 def test_a_range_gives_what_quantize_gives():
     quantizer = asymmetric()
     q = aj.quantize(X, quantizer)
@@ -100,6 +101,7 @@ def test_codes_from_a_checkpoint_split_with_their_zero_points():
             dataclasses.replace(q, zero_point=zero_point).dequantize()
 
 
+@pytest.mark.thorough
 def test_gradients_in_x_the_scale_and_the_zero_point():
     def f(x, scale, zero):
         quantizer = asymmetric("int4", "tensor")

@@ -82,6 +82,7 @@ def save_quantized(folder, change=lambda name, w: w, last="_proj.weight"):
     return folder / "w8a8"
 
 
+@pytest.mark.thorough
 def test_a_quantized_folder_scores_as_its_recipe_does(folder):
     def move_a_factor_into_the_norm(name, w):
         factors = {"post_attention_layernorm": 0.25, "gate_proj": 4, "up_proj": 4}

@@ -172,6 +172,7 @@ def test_gradients_follow_the_lanes(rng, dtype, transform):
     assert float(d_scalar) == wide @ src.astype(float)[origin[written]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_forward_and_second_derivatives(transform):
     x = np.float32([1, 2, 4, np.inf])
@@ -187,6 +188,7 @@ def test_forward_and_second_derivatives(transform):
     assert derivatives(np.float32(2)) == (3 * 2 * 8 + 7, 3 * 6 * 4, 3 * 12 * 2)
 
 
+@pytest.mark.thorough
 def test_gradient_of_a_replicated_scalar_under_shard_map():
     mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "rank"), jax.sharding.PartitionSpec
 

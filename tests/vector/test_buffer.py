@@ -56,6 +56,7 @@ def test_write_and_read_move_exactly_the_views_bytes(rng, dtype, offset, convert
     assert (read.dtype, read.tobytes()) == (values.dtype, values.tobytes())
 
 
+@pytest.mark.thorough
 @settings(max_examples=60)
 @given(
     dtype=st.sampled_from(["int16", "int32"]),
@@ -105,6 +106,7 @@ def test_in_place_with_a_scalar_element_on_either_side():
     assert_array_equal(contents(right, np.int16), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("x64", [False, True])
 def test_64_bit_ands_under_jit_needs_no_x64(x64):
     view, x = LocalTensor(0, "int64", 512), MEMORY.view(np.int64)

@@ -169,6 +169,7 @@ def test_calls_that_do_nothing_compile_once(compilations):
     )
 
 
+@pytest.mark.thorough
 def test_programs_of_old_shapes_are_freed(monkeypatch):
     monkeypatch.setattr(lru_jit, "MAX_CACHED_PROGRAMS", 2)
     shift = lru_jit.lru_jit(lambda by, x: x >> by)

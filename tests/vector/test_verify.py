@@ -212,6 +212,7 @@ def test_a_buffer_whole_or_as_dsts_view():
     assert "That is src1[1]" in report.findings[0].message
 
 
+@pytest.mark.thorough
 def test_an_accumulating_add():
     values = np.random.default_rng(2).integers(0, 1000, 1024, np.int32)
     whole = vector.LocalTensor(0, "int32", 1024)

@@ -54,6 +54,7 @@ def test_an_int8_output_must_match_exactly():
     assert aj.verify(y, x, w, **call).findings[0].rows == (4, 8)
 
 
+@pytest.mark.thorough
 def test_an_x1_scale_for_each_expert_is_judged_and_diagnosed():
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-4, 5, s).astype(ml_dtypes.float8_e4m3fn) for s in ((16, 32), (3, 32, N)))

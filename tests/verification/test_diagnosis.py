@@ -42,6 +42,7 @@ def test_a_doubled_block_scale(rng):
     assert 1.999 < finding.factor_range[0] <= finding.factor <= finding.factor_range[1] < 2.001
 
 
+@pytest.mark.thorough
 def test_one_wrong_entry_of_a_scale_grid(rng):
     job = draw_job(rng, BLOCK)
     scale = job.x2_scale.copy()
@@ -59,6 +60,7 @@ def test_a_rank_that_misses_one_destination(rng):
     assert (x.kind, x.rank, x.factor, x.rows) == ("rank_factor", 3, 0, (4, 8))
 
 
+@pytest.mark.thorough
 def test_a_factor_that_only_the_whole_output_determines(rng):
     job, factor = draw_job(rng, replace(INT8, shape=(4, 256, 256, 512))), 1.0123456
     device = Device("tiled", "rotated_own_first", True, gains=np.array([[1], [factor], [1], [1]]))
@@ -117,6 +119,7 @@ def test_uniform_inputs_get_a_few_findings_from_a_few_checks(monkeypatch, value,
     assert 1 <= sum(elements) / 64**2 < 5
 
 
+@pytest.mark.thorough
 def test_a_suspect_output_is_diagnosed(rng):
     job = draw_job(rng, replace(PLAIN, shape=(16, 32, 300, 48)))
     output = Device("tiled", "rotated_own_first", True).run(job)
@@ -128,6 +131,7 @@ def test_a_suspect_output_is_diagnosed(rng):
     assert "unusual order" in report.findings[0].message
 
 
+@pytest.mark.thorough
 def test_an_unusual_sum_of_exact_partials_gets_no_cause(rng):
     job = draw_job(rng, Setup(None, None, "channel", ("int8",) * 2, "float32", (8, 16, 2048, 32)))
     report = aj.verify(Device("tiled", "random_tree", False).run(job), **keywords(job))

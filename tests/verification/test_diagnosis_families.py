@@ -102,6 +102,7 @@ def test_a_second_small_fault_does_not_hide_the_first(name, second_fault):
     assert "all other elements pass" not in rest.message
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("case", "changes", "words"),
     [
@@ -115,6 +116,7 @@ def test_two_faults_in_the_same_elements_are_both_named(case, changes, words):
     assert len(findings) == 2
 
 
+@pytest.mark.thorough
 def test_a_second_fault_cannot_be_that_the_first_is_undone(rng):
     stale = INT8.but(x1=put(_[:, :40], rng.integers(-127, 128, (4, 40, K))))
     assert [x.kind for x in INT8.verify(stale.run()).findings] == ["unexplained"]
@@ -137,6 +139,7 @@ def test_uninitialized_memory_with_some_nans_is_one_region(rng):
     assert (finding.kind, finding.rows) == ("region", (8, 16))
 
 
+@pytest.mark.thorough
 def test_two_faults_in_two_places_are_both_named():
     output = only_in(_[:16], DROPPED)(INT8)
     output[48:] = INT8.but(x2_scale=first(2)).run()[48:]
@@ -174,12 +177,14 @@ def test_noise_gets_no_cause(rng, name, size):
     assert ("x2_scale" in finding.message) == (case.x2_scale is not None)
 
 
+@pytest.mark.thorough
 def test_a_rank_with_unknown_inputs_is_named(rng):
     output = PLAIN.but(x1=put(1, rng.uniform(-2, 2, (M, K)).astype(BF16))).run()
     (finding,) = PLAIN.verify(output).findings
     assert (finding.kind, "all ranks except rank 1" in finding.message) == ("unexplained", True)
 
 
+@pytest.mark.thorough
 def test_advice_mentions_scales_only_if_the_call_has_some():
     for case in (PLAIN, INT8):
         (finding,) = case.verify(case.run() * 1.25).findings

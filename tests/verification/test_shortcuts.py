@@ -28,6 +28,7 @@ def test_one_bound_for_the_float32_sums(rng, monkeypatch, dtype, order):
     assert ("ascending/float32" in quick.rank_sums) == (order == sorted(order))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float4_e2m1fn"])
 def test_the_granularity_from_a_table_of_codes(rng, monkeypatch, name):
     x = rng.integers(-6, 7, (2, 8, 80)) * 2.0 ** rng.integers(-3, 4, (2, 8, 1))

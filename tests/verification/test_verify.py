@@ -104,6 +104,7 @@ def test_a_short_sum_leaves_room_for_five_other_roundings(rng):
     assert [report.status_map.item() for report in reports] == [0, 1, 1, 2]
 
 
+@pytest.mark.thorough
 def test_a_truncating_accumulator_is_at_worst_suspect_and_a_narrow_one_can_be_declared(rng):
     x1, x2 = rng.random((1, 4, 2048), "f4"), rng.random((1, 2048, 4), "f4")
 
@@ -145,6 +146,7 @@ def test_an_unknown_order_has_three_verdicts():
     assert aj.verify(next_up(np.full((4, 1), 2, BF16)), x1, x2, target="950").failing == 4
 
 
+@pytest.mark.thorough
 def test_an_unknown_order_allows_one_rounding_for_each_addition():
     x1, x2 = spread_partials([256, 1, -256, 1])  # 2 +- 3 * 258 * 2**-8
     verdicts = [
@@ -173,6 +175,7 @@ def test_rank_sums_are_not_mentioned_when_all_fit():
     assert "fit" not in str(report)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("w", "x"),
     [
@@ -225,6 +228,7 @@ def test_one_shard_alone(rng):
     assert "rank 2 holds shard 1" in report.findings[0].message
 
 
+@pytest.mark.thorough
 def test_the_tile_size_does_not_change_the_verdict(rng, monkeypatch):
     job = draw_job(rng, replace(MX, output="bfloat16", shape=(4, 20, 300, 20)))
     output = replace(ASCENDING, gains=np.array([[1], [1], [1.01], [1]])).run(job)
