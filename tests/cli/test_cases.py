@@ -71,6 +71,7 @@ def test_exact_inputs_give_the_golden_in_every_order(cli, scheme, options):
     assert "1 fail" in cli("verify case", exit_code=1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("scheme", "options"),
     [("bfloat16", ""), ("int8", "--target none"), ("fp8", "--output-dtype float16"), ("mxfp4", "")],

@@ -123,6 +123,7 @@ def test_pooling_keeps_each_cells_worst(rng):
     assert cells.shape == (math.ceil(300 / down), math.ceil(1001 / across))
 
 
+@pytest.mark.thorough
 def test_one_bad_element_shows_in_the_picture():
     images = pytest.importorskip("matplotlib.image")
     errors = np.zeros((2049, 4097), np.float32)

@@ -108,6 +108,7 @@ def test_a_closed_pipe_ends_the_command_quietly(ones, line):
     assert (result.returncode, result.stderr) == (-signal.SIGPIPE, "")
 
 
+@pytest.mark.thorough
 @linux_only
 def test_a_full_disk_under_both_streams_is_no_verdict(ones):
     assert shell("ascendjax compare ones.npy ones.npy &> /dev/full").returncode not in (0, 1, 3)

@@ -146,6 +146,7 @@ def test_a_load_during_a_save_gets_the_old_file_whole(path, monkeypatch, load):
     assert load(path).tolist() == [1, 2]
 
 
+@pytest.mark.thorough
 def test_any_cut_or_changed_byte_is_refused(path, rng):
     save_quantized(path, {"w": with_every_code(QUANTIZERS[1], (4, 2), rng)})
     whole = path.read_bytes()

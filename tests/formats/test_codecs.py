@@ -131,6 +131,7 @@ def test_hybrid_rounding_follows_the_vendors_rule(rng, dtype):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("format", [*ELEMENT_FORMATS, E8M0])
 def test_stochastic_rounding_is_unbiased(rng, format):
     points, draws = numbers.grid(format), 20_000

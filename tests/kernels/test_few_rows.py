@@ -140,6 +140,7 @@ def test_each_route_has_the_bits_of_the_reference(rng, case, n_first, rows):
     assert ("reduce_precision" in str(jax.make_jaxpr(call)(x1, x2))) == (rows == 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", ["blocks", "mxfp4", "int8"])
 @pytest.mark.parametrize("mapped", ["pmap", "shard_map", "explicit"])
 def test_one_row_on_devices(rng, case, mapped):

@@ -76,6 +76,7 @@ def test_a_zero_point_that_is_not_whole_or_not_near(rng):
     assert np.isnan(layer(np.nan)).all() and np.isnan(layer(3e9)).all()
 
 
+@pytest.mark.thorough
 def test_a_zero_point_can_be_learned():
     def total(zero):
         x, w = F32([[1, 500]]), F32([[1], [127]])
@@ -84,6 +85,7 @@ def test_a_zero_point_can_be_learned():
     assert jax.grad(total)(5.0) == -2 * 127  # Only the 500 is clipped.
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "k"),
     [
@@ -101,6 +103,7 @@ def test_weight_only_scales_are_stored_in_the_dtype_of_x(rng, name, target, dtyp
     assert_same(aj.linear(x, w, recipe=RECIPES[name], target=target) + 0, expected + 0)
 
 
+@pytest.mark.thorough
 def test_w4a8_is_transposed_for_the_950(rng):
     x, w, recipe = normal(rng, 3, 64, dtype=np.float16), normal(rng, 64, 8), RECIPES["w4a8_mx"]
     expected = (fake(x, recipe.x, 1) @ fake(w, recipe.w, 0)).astype(np.float16)
@@ -123,6 +126,7 @@ def test_a_chip_refuses_zero_points_that_no_bias_can_hold():
         jax.vmap(layer, axis_name="r")(x, w)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("mode", "name"),
     combinations(MODES, ["int8", "folded", "training"], quick=["shard_map-folded", "vmap-int8"]),
@@ -141,6 +145,7 @@ def test_all_reduce_takes_one_token_and_adds_the_bias_once(rng, mode, name):
     assert_close(db, g.sum(0))
 
 
+@pytest.mark.thorough
 def test_all_reduce_on_a_chip_is_the_operator(rng):
     x, w = normal(rng, 2, 3, 32, dtype=jnp.bfloat16), normal(rng, 2, 32, 8)
     options = {"axis_name": "r", "target": "A2"}

@@ -67,6 +67,7 @@ def test_a_weight_stays_in_its_layout_and_both_give_the_same_bits(rng, preset, t
         assert plan.x2.scale.shape == inputs.x2.scale.shape
 
 
+@pytest.mark.thorough
 def test_asymmetric_int4_experts_on_a2():
     x, w = jnp.ones((2, 256), jnp.float16), jnp.tile(jnp.float16([[0], [15]]), (2, 128, 8))
     recipe = aj.Recipe(None, aj.Quantizer("int4", (1, 128), symmetric=False))

@@ -71,6 +71,7 @@ def test_the_forward_product_is_the_operators(rng, name, target, dtype):
     assert_same(aj.linear(x, w, recipe=name, target=target), expected)
 
 
+@pytest.mark.thorough
 def test_half_precision_gradients_are_rounded_once(rng):
     # Rounding a dequantized int8 operand, or a running sum for b, to bfloat16 would show here.
     x, w, b, g = (normal(rng, *s, dtype=jnp.bfloat16) for s in [(600, 8), (8, 4), (4,), (600, 4)])
@@ -82,6 +83,7 @@ def test_half_precision_gradients_are_rounded_once(rng):
         assert_same(actual, exact.astype(jnp.bfloat16))
 
 
+@pytest.mark.thorough
 def test_jvp_and_hessian(rng):
     x, w, tangent = normal(rng, 3, 4), normal(rng, 4, 1), normal(rng, 3, 4)
     qx, qw = fake(x, INT8.x, 1), fake(w, INT8.w, 0)
@@ -150,6 +152,7 @@ def test_weights_quantized_beforehand(rng, name, stored):
     assert_close(dx, gradients(x, fake(w, recipe.w, 0) if recipe.grad else w, g, recipe)[0])
 
 
+@pytest.mark.thorough
 def test_learned_scales_and_saturation(rng):
     recipe = dataclasses.replace(INT8, zero_saturated=True)
     x, w, g = normal(rng, 2, 3, 16), normal(rng, 16, 4), normal(rng, 2, 3, 4)
@@ -230,6 +233,7 @@ def test_vectors_and_empty_arrays(shape, n):
     np.testing.assert_allclose(aj.linear(x, w, recipe="int8"), x @ w, 1e-6, strict=True)
 
 
+@pytest.mark.thorough
 def test_float64_stays_float64(rng):
     x, w = normal(rng, 3, 4, dtype=float), normal(rng, 4, 2, dtype=float)
     with jax.enable_x64(True):

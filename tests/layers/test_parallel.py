@@ -159,6 +159,7 @@ def test_the_forward_product_is_the_operators(rng, kind, name, target, comm_mode
     assert_same(*jax.pmap(both, axis_name="r")(x, w))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("kind", "axis"), combinations(LAYERS, [0, 1, 2, -2], quick=["row-1"]))
 def test_any_batch_axis_with_per_token_scales(rng, kind, axis):
     codes, w = rng.integers(-99, 99, (2, 4, 6, 2, 8)), rng.integers(-9, 9, (2, 8, 3))
@@ -177,6 +178,7 @@ def test_any_batch_axis_with_per_token_scales(rng, kind, axis):
     np.testing.assert_array_equal(y, expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("mode", "static"), combinations(MODES[1:], [False, True], quick=["vmap-False"])
 )

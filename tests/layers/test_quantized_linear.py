@@ -105,6 +105,7 @@ def test_values_and_the_gradient_in_x_on_two_ranks(rng, recipe):
     assert_close(back(g)[0], g @ w)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["pmap", "shard_map"])
 def test_split_k_gives_each_device_its_layer(rng, mode):
     layer, x = static_layer(rng), normal(rng, 3, K, dtype=BF16)
@@ -173,6 +174,7 @@ def test_fields_that_do_not_fit_are_refused(rng, fields, message):
         dataclasses.replace(static_layer(rng), **fields)
 
 
+@pytest.mark.thorough
 def test_calls_that_do_not_fit_are_refused(rng):
     layer, x = stored(rng, "mxfp8"), normal(rng, 2, K)
     with pytest.raises(aj.AscendError, match="whole blocks of 32"):
@@ -208,6 +210,7 @@ def test_a_float_bias_is_never_scaled(rng, recipe, target, operator):
     np.testing.assert_allclose(y, expected, atol=0.1)  # The 950 cuts one scale to 19 bits.
 
 
+@pytest.mark.thorough
 def test_an_explicit_mesh_does_not_change_the_order_of_the_scales(rng):
     layer, x = stored(rng, INT8), normal(rng, 4, K)
     for run in (lambda x: layer(x), lambda x: aj.linear(x, layer.weight, recipe=INT8)):

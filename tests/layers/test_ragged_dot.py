@@ -85,6 +85,7 @@ def test_quantized_experts_give_what_their_floats_give(rng):
         ragged_dot(x, aj.quantize(w, RECIPES["w4a16"].w), SIZES)
 
 
+@pytest.mark.thorough
 def test_a_chip_gets_its_own_kind_of_scale(rng):
     x, w = normal(rng, 48, 32, dtype=jnp.bfloat16), normal(rng, 4, 32, 8)
     qx, qw = aj.quantize(x, INT8.x, target="A2"), aj.quantize(w, INT8.w, axis=1)

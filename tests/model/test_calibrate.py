@@ -115,6 +115,7 @@ def test_ranges_come_out_of_every_construct():
     assert [entry["x_scale"].item() for entry in scales.values()] == [1, 8, 1, 2, 3]
 
 
+@pytest.mark.thorough
 def test_a_path_with_an_unmeasured_layer_keeps_computing_its_scales():
     def fn(p, x, gains):
         def layer(x, own):

@@ -39,6 +39,7 @@ def test_a_statistic_is_summed_for_each_layer_and_keywords_reach_fn():
     assert_same_to_rounding(found, expected)
 
 
+@pytest.mark.thorough
 def test_padding_rows_are_left_out_and_a_batch_may_be_keywords():
     batches = [{"x": x} for (x,) in BATCHES]
     found = aj.collect(
@@ -47,6 +48,7 @@ def test_padding_rows_are_left_out_and_a_batch_may_be_keywords():
     assert_same_to_rounding(found, inputs(np.concatenate([x[KEPT] for (x,) in BATCHES])))
 
 
+@pytest.mark.thorough
 def test_padding_does_not_raise_a_calibrated_scale():
     x = np.where(KEPT[..., None], BATCHES[0][0], np.float32(np.nan))
     scales = aj.calibrate(model, "int8", PARAMS, [(x,)], row_mask=lambda x: KEPT, gain=3.0)

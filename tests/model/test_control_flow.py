@@ -122,6 +122,7 @@ def test_a_quantized_backward_pass():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("outer", ["pmap", *map(slow, ["eager", "vmap", "shard_map", "jvp"])])
 def test_under_transforms(outer):
     def run(fn):

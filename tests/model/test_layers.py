@@ -54,6 +54,7 @@ def test_a_one_hot_is_a_lookup(one_hot):
     assert_same(actual, (table[1:2], linear(table[1:2], table.T)))
 
 
+@pytest.mark.thorough
 def test_a_one_hot_picks_an_expert():
     def fn(p, x, i):
         return x @ jnp.einsum("e,ekn->kn", jax.nn.one_hot(i, 3, dtype="f4"), p["stack"])

@@ -40,6 +40,7 @@ def test_einsum(subscripts, x_shape, w_shape, as_matrices):
     assert_same(jax.jit(quantized)(w, x), jnp.einsum(f"{y_from}->{out}", y))
 
 
+@pytest.mark.thorough
 def test_a_weight_on_the_left_under_a_vmap_over_tokens_sees_all_tokens():
     quantized = aj.quantize_model(lambda w, x: jax.vmap(lambda token: w @ token)(x), PER_TENSOR)
     assert_same_values_and_gradients(
@@ -47,6 +48,7 @@ def test_a_weight_on_the_left_under_a_vmap_over_tokens_sees_all_tokens():
     )
 
 
+@pytest.mark.thorough
 def test_a_tied_embedding_is_quantized_in_the_head_alone():
     tokens = np.array([1, 4, 1])
     quantized = aj.quantize_model(lambda table, tokens: table[tokens] @ table.T, "int8")

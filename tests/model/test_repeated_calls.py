@@ -74,6 +74,7 @@ def test_changed_keys_and_scales_are_seen():
     assert_same(second, aj.quantize_model(dot, NOISY)({"w": W}, X, key=keys[1]))
 
 
+@pytest.mark.thorough
 def test_changed_stored_weights_are_seen():
     dot = jitted_dot()
     model = aj.quantize_model(dot)

@@ -154,6 +154,7 @@ def test_a_derivative_inside_fn_is_refused(wrap):
             trace(fn, "int8")
 
 
+@pytest.mark.thorough
 def test_a_derivative_away_from_the_layers_is_taken():
     def fn(w, x):
         return jax.grad(lambda x: (x * x).sum())(x) @ w

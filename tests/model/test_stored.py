@@ -172,6 +172,7 @@ def test_a_large_stored_bias_does_not_round_the_sum_with_another_bias():
     assert_same(back(jnp.ones_like(y))[0], jnp.full(6, len(x), BF16))
 
 
+@pytest.mark.thorough
 def test_a_product_that_is_not_followed_by_its_bias_runs_without_it():
     def fn(p, x):
         y = x @ p["w"].T
@@ -253,6 +254,7 @@ def test_lora_on_a_frozen_base_has_the_gradients_of_float_weights():
     assert_same_to_rounding(gradients(aj.quantize_model(fn), base), expected)
 
 
+@pytest.mark.thorough
 def test_a_model_inside_shard_map_takes_a_cut_layer():
     def fn(w, x):
         return lax.scan(lambda total, x: (total + x @ w.T, None), x @ w.T, x[None])[0]
@@ -264,6 +266,7 @@ def test_a_model_inside_shard_map_takes_a_cut_layer():
     assert_same(jax.jit(model)(layer, X), 2 * layer(X))
 
 
+@pytest.mark.thorough
 def test_a_model_on_an_explicit_mesh():
     shape, fn = MODELS["scan"]
     layer = aj.quantize_params(fn, "int8", normal(*shape), X)

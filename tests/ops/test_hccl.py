@@ -61,6 +61,7 @@ def test_simulate_takes_another_sum_than_the_targets(rng, driver):
     assert_same(run(order="ring", accumulate="float32"), rank_sum(partials, "ring", "float32"))
 
 
+@pytest.mark.thorough
 def test_the_serial_tree_has_the_gradient_of_a_sum(rng):
     x1, x2, weights = (
         rng.integers(-4, 5, shape).astype("f4") for shape in ((3, 3, 2), (3, 2, 2), (3, 1, 2))

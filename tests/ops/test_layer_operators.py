@@ -131,6 +131,7 @@ def test_a_static_layers_int32_bias_goes_before_the_scale():
         aj.verify(np.float32([[128]]), x1[None], x2[None], x2_scale=one, target="A2")
 
 
+@pytest.mark.thorough
 def test_matmul_under_vmap_and_grad(rng):
     x1, x2 = integers(rng, 2, 3, 40), integers(rng, 40, 4).astype(np.int8)
     arrays = {"x1": x1, "x2_scale": integers(rng, 2, 4), "x2_offset": integers(rng, 2, 4)}
@@ -148,6 +149,7 @@ def test_matmul_under_vmap_and_grad(rng):
     assert_same_trees(gradient(ours, arrays, cotangent), gradient(dense, arrays, cotangent))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", [None, "A2"])
 @pytest.mark.parametrize("bias", [I32, pytest.param(F32, marks=slow)])
 def test_the_gradients_of_scales_see_the_bias_where_it_is_added(rng, bias, target):
@@ -176,6 +178,7 @@ def test_every_rank_gets_the_whole_sum_of_one_token(rng, name, target, ranks):
     assert_same(run(arrays), np.stack([all_reduce(call.partials(arrays))] * ranks))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", [None, *(pytest.param(x, marks=slow) for x in ("A2", "950"))])
 def test_shard_map_knows_the_sum_is_replicated_and_its_gradient_is_the_dense_one(rng, target):
     x1, x2 = (integers(rng, *shape).astype(np.float16) for shape in ((3, 32), (32, 5)))
@@ -305,6 +308,7 @@ def test_grouped_gradients_of_first_and_second_order_are_the_dense_ones(rng):
     assert_same_trees(run(ours, sizes), run(dense, sizes))
 
 
+@pytest.mark.thorough
 def test_a_nan_in_an_idle_expert_or_an_unused_row_reaches_no_result_or_gradient():
     x1, x2 = np.ones((3, 2), np.float32), np.ones((2, 2, 2), np.float32)
     x1[2], x2[0] = np.nan, np.nan

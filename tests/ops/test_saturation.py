@@ -45,12 +45,14 @@ def test_words_saturate_and_only_the_950_must(operator, target):
         assert "overflow gives Inf" in report.findings[0].message
 
 
+@pytest.mark.thorough
 def test_the_clamp_precedes_a_per_token_scale():
     x1_scale = np.full((2, 1), 0.25, np.float32)
     y = aj.quant_matmul(X1, X2, x1_scale=x1_scale, x2_scale=WORDS[None], target="A2")
     assert y[0].tolist() == [16376, -16376, 254]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("target", "scale", "size"),
     [("950", 2.0**120, 255 * 2.0**120), ("950", np.inf, np.inf), ("A2", 2.0**120, np.inf)],

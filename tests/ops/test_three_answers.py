@@ -157,6 +157,7 @@ def test_an_int8_output_needs_the_whole_word():
         run(words, x2_offset=np.float32([5]))
 
 
+@pytest.mark.thorough
 def test_grouped_w4a8_refuses_a_list_that_the_chip_would_misread():
     x1, x2 = np.ones((4, 64), np.int8), np.ones((2, 64, 8), ml_dtypes.int4)
     call = {"x1_scale": np.ones(4, np.float32), "x2_scale": aj.aclnn.pack_scale(np.ones((2, 1, 8)))}
@@ -166,6 +167,7 @@ def test_grouped_w4a8_refuses_a_list_that_the_chip_would_misread():
     assert y[:, 0].tolist() == [64, 64, 64, 0]
 
 
+@pytest.mark.thorough
 def test_the_published_w4a8_takes_the_bias_as_the_correction():
     x1, x2 = np.int8([[100, -3, 7]]), np.array([[2], [-5], [1]], ml_dtypes.int4)
     words = aj.aclnn.pack_scale([[0.5], [0.25]])

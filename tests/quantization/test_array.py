@@ -39,6 +39,7 @@ def test_dequantize_is_differentiable_in_a_float_scale():
     assert jax.grad(total)(jnp.ones((1, 2))).tolist() == [[128, 64]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("granularity", "k", "axis"),
     [

@@ -34,6 +34,7 @@ def test_a2_in_blocks():
     assert_quantizes(aj.Quantizer("int8", (1, 128), min_scale=45), "A3", X * factor, scale)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["A2", "950"])
 def test_the_chips_leave_a_zero_point_unrounded(target):
     high, low = X.max(1, keepdims=True), X.min(1, keepdims=True)

@@ -114,6 +114,7 @@ def test_a_static_scale_saturates_and_keeps_nan():
     assert_same(q.dequantize(), f32([[1, 448], [np.nan] * 2, [np.nan] * 2]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("granularity", ["tensor", "channel", "mx", (2, 32)])
 def test_a_stack_from_vmap_dequantizes_like_its_members(rng, granularity):
     x = (rng.normal(size=(2, 70, 3)) * [[[1]], [[100]]]).astype(f32)
@@ -124,6 +125,7 @@ def test_a_stack_from_vmap_dequantizes_like_its_members(rng, granularity):
     assert_same(jax.vmap(quantize)(x).dequantize(), np.stack([quantize(a).dequantize() for a in x]))
 
 
+@pytest.mark.thorough
 def test_empty_arrays():
     for granularity in ("tensor", "channel", "mx", (2, 32)):
         q = aj.quantize(np.zeros((0, 40), f32), Quantizer(E4M3, granularity))

@@ -101,6 +101,7 @@ def test_a_batch_of_keys_is_refused(function):
         function(X, stochastic, key=jax.random.split(jax.random.key(0)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.uint8, jnp.float8_e8m0fnu])
 def test_e8m0_scales_on_blocks(dtype):
     scale, ones = np.uint8([[120, 121], [122, 123]]).view(dtype), np.ones((256, 256), DTYPES[E4M3])

@@ -144,6 +144,7 @@ def test_shift_right_by_any_count(rng, dtype):
             assert rounded.tolist() == [(2 * n + 2**shift) >> (shift + 1) for n in values]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_gradients_follow_the_lanes(rng, dtype, transform):

@@ -185,6 +185,7 @@ def test_only_a_computed_nan_may_have_any_bits():
         assert verify_vector(actual, vector.adds, x[[1, 0, 2]], x, 0, 2).verdict == verdict
 
 
+@pytest.mark.thorough
 def test_duplicate_and_add():
     actual = device(lambda x, s: s, strides=(1, 1, 12, 8))
     report = verify_vector(actual, vector.duplicate, DST, SCALAR, dst_rep_stride=16, **CALL)

@@ -122,11 +122,13 @@ def test_a_second_fault_cannot_be_that_the_first_is_undone(rng):
     assert [x.kind for x in INT8.verify(stale.run()).findings] == ["unexplained"]
 
 
+@pytest.mark.thorough
 def test_moved_shards_do_not_hide_another_fault():
     findings = PLAIN.verify(np.roll(DROPPED(PLAIN), SHARE, axis=0)).findings
     assert [(x.kind, x.rank) for x in findings] == [("shard_order", None), ("rank_factor", 2)]
 
 
+@pytest.mark.thorough
 def test_a_missing_part_does_not_tie_with_a_small_scale_applied_twice():
     (finding,) = INT8.verify(only_in(_[:16], inputs(x1=put(_[1, :, 128:], 0)))(INT8)).findings
     assert (finding.kind, finding.rank, finding.rows) == ("k_block_factor", 1, (0, 16))

@@ -93,6 +93,7 @@ def test_a2s_digit_kernels_never_fail(rng, dtype, bits, k, groups, rows):
         assert aj.verify(actual, **operands, target="A2", operator=MATMUL).verdict == "pass"
 
 
+@pytest.mark.thorough
 def test_the_digit_kernels_bound_holds_only_where_they_run_and_still_sees_faults(rng):
     actual, operands = weight_only(rng, F16, 8, (96, 64, 32), 1, "normal")
     assert aj.verify(actual, **operands, target="A2", operator=MATMUL).verdict == "fail"

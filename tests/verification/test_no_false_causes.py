@@ -64,6 +64,7 @@ def test_one_error_in_the_last_bit_is_no_wrong_tile(rng):
     assert (finding.kind, "(row 3, column 5)" in finding.message) == ("unexplained", True)
 
 
+@pytest.mark.thorough
 def test_swapped_mxfp4_codes_are_blamed_on_either_matrix(rng):
     shapes = (1, 32, 256), (1, 256, 48)
     x1, x2 = ((2 * rng.normal(size=x)).astype(ml_dtypes.float4_e2m1fn) for x in shapes)

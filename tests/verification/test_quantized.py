@@ -88,6 +88,7 @@ def test_only_a_tie_has_two_codes():
     assert failing([127, 2, 3, 3, 2], 1 + 3 * 2**-23) == [2, 2, 2, 2, 2]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("quantizer", "target"),
     [

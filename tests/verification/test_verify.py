@@ -58,6 +58,7 @@ def test_exact_sums_are_checked_bit_for_bit(rng, setup):
     assert aj.verify(next_up(output), **keywords(job)).failing == output.size
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("setup", [INT8, replace(INT8, word=True)], ids=["float", "word"])
 def test_int8_is_checked_bit_for_bit(rng, setup):
     job = draw_job(rng, setup)
